@@ -1,0 +1,1 @@
+"""Data sources, decoded once into arrays that trials share."""

@@ -1,0 +1,107 @@
+"""Digits whose colour gives their class away: colored-digits and colored-mnist."""
+
+import contextlib
+import io
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from raydebias.data.dataset import SPLITS, DatasetWriter
+from raydebias.data.sampling import generated_bias, limited_rows, noisy_labels, split_rng
+from raydebias.errors import InputError
+from raydebias.progress import log
+from raydebias.spec.sections import DataSpec
+
+# The benchmark's colours (Nam et al., 2020), for classes 0 to 9.
+COLOURS = {
+    "orange": (0.984, 0.313, 0.169),
+    "yellow": (0.990, 0.916, 0.352),
+    "mauve": (0.673, 0.461, 0.580),
+    "sage": (0.783, 0.832, 0.601),
+    "cyan": (0.088, 0.778, 0.982),
+    "mint": (0.321, 0.961, 0.446),
+    "blue": (0.025, 0.236, 0.759),
+    "purple": (0.555, 0.102, 0.762),
+    "olive": (0.208, 0.393, 0.019),
+    "red": (0.834, 0.202, 0.267),
+}
+COLOUR_NOISE = 0.005
+COPIES = 20
+MNIST_FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+
+Grey = dict[str, tuple[np.ndarray, np.ndarray]]  # For each split, uint8 images (N, H, W) and labels.
+
+
+def build_digits(spec: DataSpec, writer: DatasetWriter) -> None:
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    # Split before copying, so that no handwritten digit stands on both sides.
+    parts = np.split(np.random.default_rng(spec.seed).permutation(len(labels)), [1150, 1450])
+    grey = {}
+    for split, part in zip(SPLITS, parts, strict=True):
+        rows = np.tile(part, COPIES)
+        rows = rows[limited_rows(spec, split, len(rows))]
+        grey[split] = _redraw(images[rows].reshape(-1, 1, 8, 8) / 16, split_rng(spec, split, 3)), labels[rows]
+    _colour(spec, grey, writer)
+
+
+def _redraw(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each digit at 16×16 with a small random turn, scale and shift."""
+    count = len(images)
+    angle, scale = rng.uniform(-0.2, 0.2, count), rng.uniform(1.0, 1.2, count)
+    shift = rng.uniform(-0.1, 0.1, (2, count))
+    cos, sin = scale * np.cos(angle), scale * np.sin(angle)
+    affine = torch.from_numpy(np.stack([cos, -sin, shift[0], sin, cos, shift[1]], axis=1)).view(-1, 2, 3)
+    grid = F.affine_grid(affine, [count, 1, 16, 16], align_corners=False)
+    drawn = F.grid_sample(torch.from_numpy(images), grid, align_corners=False)
+    return (drawn[:, 0] * 255).round().to(torch.uint8).numpy()
+
+
+def mnist_files(spec: DataSpec) -> list[Path]:
+    """MNIST's four files, downloaded first where they are missing."""
+    files = [Path(spec.root) / "MNIST" / "raw" / name for name in MNIST_FILES]
+    if not all(path.exists() for path in files):
+        from torchvision.datasets import MNIST
+
+        log.info("Downloading MNIST to %s", files[0].parent)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                MNIST(spec.root, download=True)
+        except (RuntimeError, OSError):
+            raise InputError(
+                f"MNIST could not be downloaded. Put {', '.join(MNIST_FILES)} (unpacked) in {files[0].parent}, "
+                "or set data.root to the folder that holds MNIST/raw."
+            ) from None
+    return files
+
+
+def build_mnist(spec: DataSpec, writer: DatasetWriter) -> None:
+    arrays = []
+    for path, count in zip(mnist_files(spec), (60_000, 60_000, 10_000, 10_000), strict=True):
+        header, shape = (16, (count, 28, 28)) if "images" in path.name else (8, (count,))
+        if path.stat().st_size != header + np.prod(shape):
+            raise InputError(f"{path} is damaged or still packed. Replace it, or delete it to download it.")
+        arrays.append(np.fromfile(path, np.uint8, offset=header).reshape(shape))
+    parts = [*np.split(np.random.default_rng(spec.seed).permutation(60_000), [55_000]), np.arange(10_000)]
+    grey = {}
+    for split, rows in zip(SPLITS, parts, strict=True):
+        images, labels = arrays[2:] if split == "test" else arrays[:2]
+        rows = rows[limited_rows(spec, split, len(rows))]
+        grey[split] = images[rows], labels[rows].astype(np.int64)
+    _colour(spec, grey, writer)
+
+
+def _colour(spec: DataSpec, grey: Grey, writer: DatasetWriter) -> None:
+    palette = np.array(list(COLOURS.values()))
+    for split, (images, labels) in grey.items():
+        bias = generated_bias(spec, split, labels, 10)
+        noise = split_rng(spec, split, 4).normal(0, COLOUR_NOISE, (len(labels), 3))
+        colours = (palette[bias] + noise).clip(0, 1).astype(np.float32)[:, :, None, None]
+        coloured = writer.add_split(split, noisy_labels(spec, split, labels, 10), bias, images.shape[-1])
+        for start in range(0, len(labels), 1024):
+            rows = slice(start, start + 1024)
+            coloured[rows] = np.rint(images[rows, None] * colours[rows])
+    writer.finish([str(digit) for digit in range(10)], list(COLOURS), list(range(10)))

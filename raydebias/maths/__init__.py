@@ -1,0 +1,1 @@
+"""Losses, pairing, mixing and metrics as pure tensor functions."""

@@ -1,0 +1,34 @@
+"""Losses, each from logits or unit vectors."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def generalized_cross_entropy(logits: Tensor, labels: Tensor, q: float) -> Tensor:
+    """Each row's cross-entropy times its detached p^q, which favours images that are already easy."""
+    losses = F.cross_entropy(logits, labels, reduction="none")
+    return losses * (-q * losses.detach()).exp()
+
+
+def mixed_cross_entropy(logits: Tensor, first: Tensor, second: Tensor, weight: Tensor) -> Tensor:
+    """Cross-entropy against `weight` of the first labels and the rest of the second."""
+    log_p = logits.log_softmax(dim=1)
+    on_first, on_second = (log_p.gather(1, labels[:, None]).squeeze(1) for labels in (first, second))
+    return -torch.lerp(on_second, on_first, weight).mean()
+
+
+def generalized_contrastive(embeddings: Tensor, labels: Tensor, temperature: float, q: float) -> Tensor:
+    """SelecMix's GSC loss on unit vectors; q = 0 is the supervised contrastive loss.
+
+    An image with no other of its class in the batch adds nothing.
+    """
+    if len(labels) < 2:
+        return embeddings.sum() * 0
+    itself = torch.eye(len(labels), dtype=torch.bool, device=labels.device)
+    similarity = (embeddings / temperature) @ embeddings.T
+    log_p = similarity.masked_fill(itself, -torch.inf).log_softmax(dim=1).masked_fill(itself, 0)
+    with torch.no_grad():
+        positive = ((labels[:, None] == labels) & ~itself).to(log_p.dtype)
+        weights = (q * log_p).exp_() * positive / positive.sum(dim=1, keepdim=True).clamp(min=1)
+    return -(weights * log_p).sum() / len(labels)

@@ -1,0 +1,68 @@
+"""The contract between a method and the training loop."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from raydebias.data.batches import Batch
+from raydebias.methods.run import Run, Tensors
+from raydebias.models.classifier import Classifier
+from raydebias.spec.sections import Settings
+
+
+class Update:
+    """A loss, and the optimisers that step on its gradient."""
+
+    def __init__(self, loss: Tensor, *optimizers: torch.optim.Optimizer, name: str = "loss") -> None:
+        self.loss = loss
+        self.optimizers = optimizers
+        self.name = name
+
+
+class Method(nn.Module):
+    """A way to train a classifier, written as if for one device.
+
+    The loop alone calls backward and steps. State that outlives an epoch belongs in submodules and
+    buffers, which the checkpoint holds.
+    """
+
+    Config: ClassVar[type[Settings]] = Settings
+    train_defaults: ClassVar[dict[str, Any]] = {}  # Where they differ from the `train` section's own.
+    needs_pixels: ClassVar[bool] = False  # True rules out `model.frozen`.
+
+    def __init__(self, config: Any, run: Run) -> None:
+        super().__init__()
+        self.config = config
+        self.run = run
+        self.model = self.make_model()
+        self.optimizer = run.optimizer(self.model)
+
+    @classmethod
+    def reads_bias(cls, config: Any) -> bool:
+        return False
+
+    def make_model(self) -> Classifier:
+        return self.run.classifier()
+
+    def batches(self) -> Iterator[Batch]:
+        """One epoch of `run.steps_per_epoch` batches."""
+        return map(self.run.batch, self.run.shuffled())
+
+    def updates(self, batch: Batch) -> Iterator[Update]:
+        """One step. Each update is applied before the next is asked for."""
+        raise NotImplementedError
+
+    def diagnostics(self) -> dict[str, Any]:
+        """What to compare with true bias labels, outside the method: `unbiased` rows, an `embed` function."""
+        return {}
+
+
+class Stage(Method):
+    """A first stage: trained by the same loop, and kept only for its outputs."""
+
+    finished = False  # Set this to end training after the current epoch.
+
+    def outputs(self) -> Tensors:
+        raise NotImplementedError

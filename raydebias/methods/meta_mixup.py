@@ -1,0 +1,120 @@
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from raydebias.data.batches import Batch
+from raydebias.errors import RunError
+from raydebias.maths.bilevel import after_inner_step
+from raydebias.maths.losses import mixed_cross_entropy
+from raydebias.maths.pairing import contradicting_partners, mix
+from raydebias.methods.base import Method, Update
+from raydebias.methods.parts.mixing import Mixing, Uniform
+from raydebias.methods.parts.splits import ByOracle, ByProxy, SplitRule
+from raydebias.methods.parts.stages import ContrastiveEncoder
+from raydebias.methods.run import Run
+from raydebias.spec.sections import Settings
+
+
+class RandomPairs(Settings):
+    """The paper's: any image of B with any of U, and their labels mixed too."""
+
+    kind: Literal["random"] = "random"
+
+
+class ContradictingPairs(Settings):
+    """Each image of B with its SelecMix partner from U, under the partner's label."""
+
+    kind: Literal["contradicting"] = "contradicting"
+    temperature: float = Field(0.2, ge=0.001, description="τ of the auxiliary model's contrastive loss")
+    q: float = Field(0.7, ge=0, le=1, description="How strongly GSC favours easy pairs")
+    epochs: int = Field(1, ge=1, le=10_000, description="Of the auxiliary model")
+
+
+class MetaMixup(Method):
+    """Weights the unbiased images up, and meta-learns on mixtures (Ragonesi, Morerio and Murino, 2023).
+
+    Departures, by default: the bias proxy makes the split, and the mixed loss reaches the backbone.
+    """
+
+    class Config(Settings):
+        gamma: float = Field(0.85, gt=0, lt=1, description="Weight of U's loss; some splits use it too")
+        zeta: float = Field(1.0, ge=0, description="Weight of the mixed loss; 0 leaves the meta step out")
+        inner_lr: float = Field(1e-3, ge=0, description="η, the size of the inner step")
+        split: SplitRule = Field(ByProxy(), description="How B and U are found")
+        mixing: Mixing = Field(Uniform(), description="λ, the weight of the image from B")
+        pairs: RandomPairs | ContradictingPairs = Field(RandomPairs(), description="Which images are mixed")
+        mixed_sets: Literal["both", "biased", "unbiased", "unmixed"] = Field(
+            "both", description="B with U; B with B; U with U; or plain draws from all the data"
+        )
+        mixed_loss_reaches: Literal["backbone", "head"] = Field("backbone", description="The paper's is head")
+
+    train_defaults: ClassVar = {"epochs": 2, "lr": 1e-3, "weight_decay": 1.0}
+
+    def __init__(self, config: Config, run: Run) -> None:
+        super().__init__(config, run)
+        self.in_unbiased = config.split.unbiased(run, config.gamma)
+        self.biased, self.unbiased = (mask.nonzero().squeeze(1) for mask in (~self.in_unbiased, self.in_unbiased))
+        if not len(self.biased):
+            raise RunError("The split left no biased images: there are too few in each class for this gamma.")
+        if isinstance(config.pairs, ContradictingPairs) and config.zeta:
+            stage = ContrastiveEncoder.Config(temperature=config.pairs.temperature, q=config.pairs.q)
+            self.embeddings = run.first_stage(ContrastiveEncoder, stage, epochs=config.pairs.epochs)["embeddings"]
+
+    @classmethod
+    def reads_bias(cls, config: Config) -> bool:
+        return isinstance(config.split, ByOracle)
+
+    def batches(self) -> Iterator[Batch]:
+        """A batch from B followed by one from U."""
+        for _ in range(self.run.steps_per_epoch):
+            yield self.run.batch(torch.cat([self._draw(self.biased), self._draw(self.unbiased)]))
+
+    def updates(self, batch: Batch) -> Iterator[Update]:
+        config, head = self.config, self.model.head
+        features = self.model.features(batch.inputs)
+        loss = weighted = self._weighted_loss(features, batch.labels)
+        if config.zeta:
+            inputs, first, second, mix_weight = self._mixed()
+            reaches_backbone = config.mixed_loss_reaches == "backbone"
+            with torch.set_grad_enabled(reaches_backbone):
+                mixed_features = self.model.features(inputs)
+            inner = weighted if reaches_backbone else self._weighted_loss(features.detach(), batch.labels)
+            logits = after_inner_step(head, inner, config.inner_lr, mixed_features)
+            mixed_loss = mixed_cross_entropy(logits, first, second, mix_weight)
+            self.run.log("mixed_loss", mixed_loss)
+            loss = weighted + config.zeta * mixed_loss  # Equation 5
+        yield Update(loss, self.optimizer)
+
+    def diagnostics(self) -> dict[str, Any]:
+        return {"unbiased": self.in_unbiased}
+
+    def _draw(self, rows: Tensor) -> Tensor:
+        return self.run.sample(rows, min(self.run.train.batch_size, self.run.size))
+
+    def _weighted_loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        losses = F.cross_entropy(self.model.head(features), labels, reduction="none")
+        on_biased, on_unbiased = losses.view(2, -1).mean(dim=1)
+        return torch.lerp(on_biased, on_unbiased, self.config.gamma)
+
+    def _mixed(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Fresh mixtures (equation 4): inputs, both labels, and the weight of the first."""
+        run, config = self.run, self.config
+        if config.mixed_sets == "unmixed":
+            rows = self._draw(torch.arange(run.size, device=run.world.device))
+            return run.inputs(rows), run.labels[rows], run.labels[rows], torch.ones_like(rows, dtype=run.dtype)
+        first = self._draw(self.unbiased if config.mixed_sets == "unbiased" else self.biased)
+        second = self._draw(self.biased if config.mixed_sets == "biased" else self.unbiased)
+        labelled = first
+        if isinstance(config.pairs, ContradictingPairs):
+            sides = (self.embeddings[first], run.labels[first], self.embeddings[second], run.labels[second])
+            index, found = contradicting_partners(*sides, positive=run.rng.random() < 0.5)
+            second = labelled = torch.where(found, second[index], second)
+        mix_weight = run.tensor(config.mixing.draw(run.rng, len(first)))
+        images, partners = run.inputs(first), run.inputs(second)
+        mixed = mix(images, partners, mix_weight)
+        run.show(images, partners, mixed)
+        return mixed, run.labels[labelled], run.labels[second], mix_weight

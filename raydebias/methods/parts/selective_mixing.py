@@ -1,0 +1,127 @@
+"""SelecMix's pairing and mixing, for the methods that train on its mixtures."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import AfterValidator, Field
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from raydebias.data.batches import Batch
+from raydebias.maths.losses import generalized_contrastive
+from raydebias.maths.pairing import contradicting_partners, mix
+from raydebias.methods.base import Update
+from raydebias.methods.parts.mixing import Mixing, Uniform
+from raydebias.methods.parts.stages import EMBEDDING_SIZE, ContrastiveEncoder, embed
+from raydebias.methods.run import Run
+from raydebias.models.backbones import backbone_fault
+from raydebias.spec.sections import Settings
+
+
+def _check_backbone(name: str | None) -> str | None:
+    if name is not None and (fault := backbone_fault(name, pretrained=False)):
+        raise ValueError(fault)
+    return name
+
+
+Backbone = Annotated[str | None, AfterValidator(_check_backbone)]
+
+
+class First(Settings):
+    """The auxiliary model trains first, and is then frozen."""
+
+    kind: Literal["first"] = "first"
+    epochs: int = Field(1, ge=1, le=10_000)
+    lr: float = Field(1e-3, gt=0)
+    backbone: Backbone = Field(None, description="By default the classifier's")
+
+
+class Joint(Settings):
+    """The auxiliary model steps with the classifier, as in the paper."""
+
+    kind: Literal["joint"] = "joint"
+    lr: float = Field(1e-3, gt=0)
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    backbone: Backbone = Field(None, description="By default the classifier's")
+
+
+class BiasLabels(Settings):
+    """No auxiliary model: true bias labels say which images are alike (the paper's section 3.1)."""
+
+    kind: Literal["bias_labels"] = "bias_labels"
+
+
+class SelectiveMixingConfig(Settings):
+    temperature: float = Field(0.2, ge=0.001, description="τ of the contrastive loss")
+    q: float = Field(0.7, ge=0, le=1, description="How strongly GSC favours easy pairs; 0 is plain SC")
+    pool: int = Field(1024, ge=2, le=65536, description="Images among which a partner is sought")
+    negatives: float = Field(0.5, ge=0, le=1, description="Share of pools that pair negatives, not positives")
+    mixing: Mixing = Field(Uniform(upper=0.5), description="λ, the weight of the image against its partner")
+    auxiliary: First | Joint | BiasLabels = Field(First(), description="What judges similarity")
+
+
+class SelectiveMixer(nn.Module):
+    def __init__(self, config: SelectiveMixingConfig, run: Run) -> None:
+        super().__init__()
+        self.config = config
+        self.run = run
+        self.partners = torch.arange(run.size, device=run.world.device)  # Rewritten before each use.
+        auxiliary = config.auxiliary
+        if isinstance(auxiliary, First):
+            stage = ContrastiveEncoder.Config(temperature=config.temperature, q=config.q, backbone=auxiliary.backbone)
+            outputs = run.first_stage(ContrastiveEncoder, stage, epochs=auxiliary.epochs, lr=auxiliary.lr)
+            self.embeddings = outputs["embeddings"]
+        elif isinstance(auxiliary, Joint):
+            self.encoder = run.classifier(EMBEDDING_SIZE, auxiliary.backbone)
+            self.optimizer = run.optimizer(self.encoder, lr=auxiliary.lr, kind=auxiliary.optimizer)
+        else:
+            assert run.split.bias is not None
+            self.embeddings = F.one_hot(run.split.bias + 1)[:, 1:].to(run.dtype)
+
+    def batches(self) -> Iterator[Batch]:
+        """Shuffled batches. Each run of `pool` images is paired within itself just before it is needed."""
+        run = self.run
+        steps = list(run.shuffled())
+        pools = iter(torch.cat(steps).tensor_split(max(1, round(run.size / self.config.pool))))
+        paired = 0
+        for rows in steps:
+            while paired < len(rows):
+                pool = next(pools)
+                self._pair(pool)
+                paired += len(pool)
+            paired -= len(rows)
+            yield run.batch(rows)
+
+    def auxiliary_updates(self, batch: Batch) -> Iterator[Update]:
+        if isinstance(self.config.auxiliary, Joint):
+            embeddings = embed(self.encoder, batch.inputs)
+            loss = generalized_contrastive(embeddings, batch.labels, self.config.temperature, self.config.q)
+            yield Update(loss, self.optimizer, name="auxiliary_loss")
+
+    def mixed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each image mixed with its partner, and the partner's label."""
+        run, rows = self.run, self.partners[batch.rows]
+        partners = run.inputs(rows)
+        mixed = mix(batch.inputs, partners, run.tensor(self.config.mixing.draw(run.rng, len(rows))))
+        run.show(batch.inputs, partners, mixed)
+        return mixed, run.labels[rows]
+
+    def diagnostics(self) -> dict[str, Any]:
+        return {"embed": self.encoder} if isinstance(self.config.auxiliary, Joint) else {}
+
+    @torch.no_grad()
+    def _pair(self, pool: Tensor) -> None:
+        run, labels = self.run, self.run.labels[pool]
+        if isinstance(self.config.auxiliary, Joint):
+            stored = run.split.inputs
+            embeddings = F.normalize(run.predict(self.encoder, stored[pool.to(stored.device)]), dim=1)
+        else:
+            embeddings = self.embeddings[pool]
+        positive = run.rng.random() >= self.config.negatives
+        candidates = embeddings
+        if isinstance(self.config.auxiliary, BiasLabels):
+            # Labels tie, and the first of equals would be everyone's partner.
+            candidates = embeddings + run.tensor(run.rng.uniform(0, 0.1, tuple(embeddings.shape)))
+        index, found = contradicting_partners(embeddings, labels, candidates, labels, positive)
+        self.partners[pool] = torch.where(found, pool[index], pool)  # With no partner, an image stays unmixed.

@@ -1,0 +1,70 @@
+"""First stages: a classifier that takes the shortcut, and SelecMix's auxiliary encoder."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from raydebias.data.batches import Batch
+from raydebias.maths.losses import generalized_contrastive, generalized_cross_entropy
+from raydebias.methods.base import Stage, Update
+from raydebias.methods.run import Tensors
+from raydebias.models.classifier import Classifier
+from raydebias.spec.sections import Settings
+
+EMBEDDING_SIZE = 128
+
+
+class ShortcutLearner(Stage):
+    """Trains with GCE, or plain cross-entropy at q = 0, and gives its logits for the training set."""
+
+    class Config(Settings):
+        q: float = 0.0
+        stop_at: float | None = Field(None, description="Stop at this training accuracy")
+        check_every: int | None = Field(None, description="Steps between checks, besides each epoch's end")
+
+    def batches(self) -> Iterator[Batch]:
+        run, every = self.run, self.config.check_every
+        for count, batch in enumerate(super().batches(), 1):
+            yield batch
+            if self.config.stop_at and (count == run.steps_per_epoch or (every and run.step % every == 0)):
+                correct = run.predict(self.model).argmax(dim=1) == run.labels
+                if correct.float().mean() >= self.config.stop_at:
+                    self.finished = True
+                    return
+
+    def updates(self, batch: Batch) -> Iterator[Update]:
+        losses = generalized_cross_entropy(self.model(batch.inputs), batch.labels, self.config.q)
+        yield Update(losses.mean(), self.optimizer)
+
+    def outputs(self) -> Tensors:
+        return {"logits": self.run.predict(self.model)}
+
+
+def embed(encoder: Classifier, inputs: Tensor) -> Tensor:
+    return F.normalize(encoder(inputs), dim=1)
+
+
+class ContrastiveEncoder(Stage):
+    """Trains with the GSC loss, so that its unit vectors cluster by the shortcut."""
+
+    class Config(Settings):
+        temperature: float
+        q: float
+        backbone: str | None = None
+
+    def make_model(self) -> Classifier:
+        return self.run.classifier(EMBEDDING_SIZE, self.config.backbone)
+
+    def updates(self, batch: Batch) -> Iterator[Update]:
+        embeddings = embed(self.model, batch.inputs)
+        loss = generalized_contrastive(embeddings, batch.labels, self.config.temperature, self.config.q)
+        yield Update(loss, self.optimizer)
+
+    def diagnostics(self) -> dict[str, Any]:
+        return {"embed": self.model}
+
+    def outputs(self) -> Tensors:
+        return {"embeddings": F.normalize(self.run.predict(self.model), dim=1)}

@@ -1,0 +1,163 @@
+"""What a method is given: data, networks, optimisers, random numbers and first stages."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raydebias.data.batches import Batch, BiasBatch, as_float, augment
+from raydebias.data.dataset import Split
+from raydebias.models.backbones import make_encoder
+from raydebias.models.classifier import Classifier, two_layer_head
+from raydebias.parallel import World
+from raydebias.spec.sections import ModelSpec, Settings, TrainSpec
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+Tensors = dict[str, Tensor]
+EVALUATION_VALUES = 2**21  # Input values in one evaluation batch: small enough to stay in the CPU's cache.
+
+
+@dataclass
+class Run:
+    """One training run. Random numbers come from `rng` alone, so that resuming and workers change nothing."""
+
+    split: Split  # The training images. Its bias is None unless the method declared that it reads it.
+    classes: int
+    model: ModelSpec
+    train: TrainSpec  # With its precision resolved.
+    world: World
+    stage_runner: Callable[[type, Settings, dict[str, Any]], Tensors]
+    proxy_predictions: Tensor  # For each training image, the class that the bias proxy gave it.
+    conflicting: Tensor | None = None  # Whether each image truly contradicts the shortcut; as for bias.
+    rng: np.random.Generator = field(default_factory=np.random.default_rng)
+    step: int = 0
+    optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    logged: dict[str, list[Tensor]] = field(default_factory=dict)
+    shown: Tensor | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.split)
+
+    @property
+    def labels(self) -> Tensor:
+        return self.split.labels
+
+    @property
+    def steps_per_epoch(self) -> int:
+        # Never so many that a batch would hold one image.
+        return max(1, min(math.ceil(self.size / self.train.batch_size), self.size // 2))
+
+    @property
+    def progress(self) -> float:
+        """The share of all steps that are done."""
+        return min(self.step / (self.steps_per_epoch * self.train.epochs), 1)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of weights, features and losses. Only encoders compute in bf16."""
+        return torch.float64 if self.train.precision == "fp64" else torch.float32
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        dtype = self.dtype if values.dtype.kind == "f" else None
+        return torch.from_numpy(values).to(self.world.device, dtype, non_blocking=True)
+
+    def shuffled(self) -> Iterator[Tensor]:
+        """One epoch's rows, in batches that differ in size by one at most."""
+        return iter(self.tensor(self.rng.permutation(self.size)).tensor_split(self.steps_per_epoch))
+
+    def sample(self, rows: Tensor, count: int) -> Tensor:
+        """`count` of `rows`, with replacement."""
+        return rows[self.tensor(self.rng.integers(len(rows), size=count))]
+
+    def weighted(self, weights: Tensor) -> Iterator[Tensor]:
+        """One epoch's rows, drawn with replacement in proportion to `weights`."""
+        chances = weights.double().cpu().numpy()
+        rows = self.rng.choice(self.size, self.size, p=chances / chances.sum())
+        return iter(self.tensor(rows).tensor_split(self.steps_per_epoch))
+
+    def inputs(self, rows: Tensor) -> Tensor:
+        stored = self.split.inputs
+        inputs = stored.index_select(0, rows.to(stored.device)).to(self.world.device, non_blocking=True)
+        if self.train.flip or self.train.crop:
+            inputs = augment(inputs, self.train.flip, self.train.crop, self.rng)
+        return self._as_input(inputs)
+
+    def batch(self, rows: Tensor) -> Batch:
+        if self.split.bias is None:
+            return Batch(rows, self.inputs(rows), self.labels[rows])
+        return BiasBatch(rows, self.inputs(rows), self.labels[rows], self.split.bias[rows])
+
+    def classifier(self, outputs: int | None = None, backbone: str | None = None) -> Classifier:
+        """A new network as the `model` section describes it, or with another backbone from scratch."""
+        shape = self.split.inputs.shape[1:]
+        if self.model.frozen:
+            return self.wrap(nn.Identity(), shape[0], outputs)
+        pretrained = self.model.pretrained and backbone in (None, self.model.backbone)
+        return self.wrap(*make_encoder(backbone or self.model.backbone, shape, pretrained), outputs)
+
+    def wrap(self, encoder: nn.Module, features: int, outputs: int | None = None) -> Classifier:
+        """Any encoder under a new head, run at this run's precision and across its workers."""
+        head = two_layer_head(features, self.model.head_width, outputs or self.classes)
+        encoder = self.world.synchronise_batch_norm(encoder)
+        if any(isinstance(module, nn.Conv2d) for module in encoder.modules()):
+            encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return self.place(Classifier(encoder, features, head, self._execute))
+
+    def place(self, module: Any) -> Any:
+        return module.to(self.world.device, self.dtype)
+
+    def optimizer(
+        self, *modules: nn.Module, lr: float | None = None, kind: str | None = None
+    ) -> torch.optim.Optimizer:
+        """An optimiser as the `train` section describes it. The loop schedules and checkpoints it."""
+        lr = lr or self.train.lr
+        groups = [{"params": [p for module in modules for p in module.parameters()], "peak_lr": lr}]
+        decay = self.train.weight_decay
+        if (kind or self.train.optimizer) == "sgd":
+            self.optimizers.append(torch.optim.SGD(groups, lr, momentum=0.9, weight_decay=decay))
+        else:
+            self.optimizers.append(torch.optim.AdamW(groups, lr, weight_decay=decay, fused=True))
+        return self.optimizers[-1]
+
+    @torch.no_grad()
+    def predict(self, network: nn.Module, inputs: Tensor | None = None) -> Tensor:
+        """A network's outputs in evaluation mode for stored inputs: by default the whole training set."""
+        inputs = self.split.inputs if inputs is None else inputs
+        rows = max(EVALUATION_VALUES // inputs[0].numel(), self.train.batch_size)
+        chunks: Iterable[Tensor] = inputs.split(rows * (1 if self.world.device.type == "cpu" else 4))
+        training = network.training
+        network.eval()
+        outputs = torch.cat([network(self._as_input(chunk.to(self.world.device))) for chunk in chunks])
+        network.train(training)
+        return outputs
+
+    def first_stage(self, stage: type, config: Settings, **train: Any) -> Tensors:
+        """The outputs of a Stage, trained with these changes to the default `train` section, or cached."""
+        return self.stage_runner(stage, config, train)
+
+    def log(self, name: str, value: Tensor) -> None:
+        """Add to a scalar whose mean over the epoch goes to TensorBoard."""
+        self.logged.setdefault(name, []).append(value.detach())
+
+    def show(self, first: Tensor, second: Tensor, mixed: Tensor) -> None:
+        """Offer pairs and their mixtures to TensorBoard, which gets the first of each epoch."""
+        if self.shown is None and mixed.ndim == 4:
+            self.shown = torch.stack([first[:16], second[:16], mixed[:16]]).detach()
+
+    def _as_input(self, stored: Tensor) -> Tensor:
+        return as_float(stored, self.dtype if self.model.frozen else DTYPES[self.train.precision])
+
+    def _execute(self, encoder: nn.Module, inputs: Tensor) -> Tensor:
+        if self.model.frozen:
+            return inputs
+
+        def encode(rows: Tensor) -> Tensor:
+            with torch.autocast(self.world.device.type, torch.bfloat16, self.train.precision == "bf16"):
+                return encoder(rows).to(self.dtype)
+
+        return self.world.map_rows(encode, inputs)

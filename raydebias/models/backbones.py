@@ -1,0 +1,79 @@
+"""Encoders, which take float images in [0, 1] and give one feature vector each."""
+
+import inspect
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from raydebias.errors import RunError, suggest
+
+BUILT_IN = ("mlp", "convnet")
+MLP_WIDTH = 100
+
+
+class Normalize(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+
+def backbone_fault(name: str, pretrained: bool) -> str | None:
+    """Why this backbone cannot be built, if it cannot."""
+    if name in BUILT_IN:
+        return f"'{name}' has no pretrained weights; try resnet18.a1_in1k." if pretrained else None
+    import timm
+
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(architecture):
+        near = suggest(architecture, [*BUILT_IN, *timm.list_models()])
+        return f"'{name}' is not mlp, convnet or a timm model. {near if len(near) < 100 else ''}".strip()
+    weights = timm.list_pretrained(f"{architecture}.*")
+    if (tag and name not in weights) or (pretrained and not weights):
+        return f"timm has no weights named '{name}'. {suggest(name, weights) if weights else ''}".strip()
+    return None
+
+
+def make_encoder(name: str, shape: Sequence[int], pretrained: bool = False) -> tuple[nn.Module, int]:
+    """The encoder for images of `shape` (channels, height, width), and its number of features."""
+    if name == "mlp":
+        # With the head's hidden layer these are the papers' three hidden layers of 100.
+        first, second = nn.Linear(math.prod(shape), MLP_WIDTH), nn.Linear(MLP_WIDTH, MLP_WIDTH)
+        return nn.Sequential(nn.Flatten(), first, nn.ReLU(), second, nn.ReLU()), MLP_WIDTH
+    if name == "convnet":
+        return convnet(shape[0], (32, 64, 128), kernel=3), 128
+    return _timm_encoder(name, shape, pretrained)
+
+
+def convnet(channels: int, widths: Sequence[int], kernel: int) -> nn.Sequential:
+    """Strided convolutions under average pooling. GroupNorm keeps images independent of their batch."""
+    layers: list[nn.Module] = []
+    for width in widths:
+        layers += [nn.Conv2d(channels, width, kernel, 2, kernel // 2), nn.GroupNorm(4, width), nn.ReLU()]
+        channels = width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def _timm_encoder(name: str, shape: Sequence[int], pretrained: bool) -> tuple[nn.Module, int]:
+    import timm
+
+    architecture = timm.get_pretrained_cfg(name)
+    sized = {"img_size": tuple(shape[1:])} if architecture and architecture.fixed_input_size else {}
+    try:
+        network = timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
+    except Exception as error:
+        if not pretrained:
+            raise
+        reason = inspect.cleandoc(str(error)).partition("\n")[0]
+        raise RunError(f"Cannot load the pretrained weights of {name} from Hugging Face: {reason}") from error
+    config = network.pretrained_cfg
+    features = getattr(network, "head_hidden_size", None) or network.num_features
+    return nn.Sequential(Normalize(config["mean"], config["std"]), network), features

@@ -1,0 +1,1 @@
+"""From a plan to finished studies: Optuna, Ray Tune and the final runs."""

@@ -1,0 +1,1 @@
+"""The space file: reading, checking and resolving it into a plan."""

@@ -1,0 +1,64 @@
+"""What a space asks for, fully resolved: studies, and the runs drawn from them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raydebias.spec.ranges import Tree, describe, searched_keys
+from raydebias.spec.sections import DataSpec, ModelSpec, Objective, ProxySpec, Resources, SearchSpec, TrainSpec
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """Everything that decides one training run's result."""
+
+    data: DataSpec
+    model: ModelSpec
+    proxy: ProxySpec
+    train: TrainSpec
+    method: str
+    params: Tree
+    objective: Objective
+    seed: int
+
+
+@dataclass(frozen=True)
+class StudySpec:
+    """One method in one matrix cell. `tree` holds the method's fields, and `train` as one of them."""
+
+    label: str
+    method: str
+    cell: Tree
+    data: DataSpec
+    model: ModelSpec
+    proxy: ProxySpec
+    tree: Tree
+    defaults: Tree
+    reads_bias: bool
+
+    @property
+    def name(self) -> str:
+        return " ".join([self.label, *(f"{key}={describe(value)}" for key, value in self.cell.items())])
+
+    def budget(self, search: SearchSpec) -> int:
+        return search.trials if searched_keys(self.tree) else 1
+
+    def run(self, config: Tree, objective: Objective, seed: int) -> RunSpec:
+        params = {key: value for key, value in config.items() if key != "train"}
+        train = TrainSpec(**config["train"])
+        return RunSpec(self.data, self.model, self.proxy, train, self.method, params, objective, seed)
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    studies: list[StudySpec]
+    search: SearchSpec
+    resources: Resources
+    space: Tree  # The resolved space, in the space file's own shape.
+    defaults: dict[str, Any]  # Every default that was used, for resuming under a later release.
+
+    @property
+    def data_name(self) -> str:
+        sources = {study.data.source for study in self.studies}
+        return Path(sources.pop()).stem if len(sources) == 1 else "matrix"

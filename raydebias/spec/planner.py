@@ -1,0 +1,165 @@
+"""Turns a space document into a plan, or into one error that lists all its faults."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from raydebias.errors import InputError, suggest
+from raydebias.spec.document import Document, assign
+from raydebias.spec.plan import Plan, StudySpec
+from raydebias.spec.ranges import Tree, corners, describe, flatten
+from raydebias.spec.resolver import Resolver
+from raydebias.spec.sections import (
+    SECTIONS,
+    DataSpec,
+    ModelSpec,
+    ProxySpec,
+    Resources,
+    SearchSpec,
+    Settings,
+    TrainSpec,
+)
+
+MAX_STUDIES = 1000
+MAX_FAULTS_SHOWN = 40
+MATRIX_SECTIONS = ("data", "model", "train", "proxy", "methods")
+_USE_MATRIX = "Scores on different data or networks are not comparable: list the values under `matrix`."
+
+
+class Catalog(Protocol):
+    """What planning needs to know about methods. An unknown name raises InputError."""
+
+    def config(self, method: str) -> type[Settings]: ...
+
+    def train_defaults(self, method: str) -> Tree: ...
+
+    def reads_bias(self, method: str, params: Tree) -> bool: ...
+
+    def conflicts(self, study: StudySpec) -> Iterable[tuple[str, str]]:
+        """Dotted keys whose values cannot work together, each with the reason."""
+
+
+def make_plan(document: Document, catalog: Catalog, defaults: Tree | None = None) -> Plan:
+    """`defaults` is a resumed study's record, which wins over this release's defaults."""
+    resolver = Resolver(defaults or {})
+    space = _resolve(document.tree, catalog, resolver)
+    matrix = _resolve_matrix(document.tree, catalog, resolver, len(space["methods"]))
+    _raise_faults(document, resolver)
+    studies = []
+    for values in itertools.product(*matrix.values()):
+        cell = dict(zip(matrix, values, strict=True))
+        resolved = _resolve(_in_cell(document.tree, cell), catalog, resolver)
+        _raise_faults(document, resolver)
+        studies += [_study(label, cell, resolved, catalog, resolver) for label in resolved["methods"]]
+    for study in studies:
+        for key, reason in catalog.conflicts(study):
+            resolver.fault(("matrix", key) if key in matrix else tuple(key.split(".")), reason)
+    _raise_faults(document, resolver)
+    search, resources = SearchSpec(**space["search"]), Resources(**space["resources"])
+    return Plan(document.name, studies, search, resources, space | {"matrix": matrix}, resolver.defaults)
+
+
+def _in_cell(tree: Tree, cell: Tree) -> Tree:
+    tree = copy.deepcopy({key: value for key, value in tree.items() if key != "matrix"})
+    for key, value in cell.items():
+        assign(tree, key, value)
+    return tree
+
+
+def _resolve(tree: Tree, catalog: Catalog, resolver: Resolver) -> Tree:
+    for key in tree:
+        if key not in (known := [*SECTIONS, "methods", "matrix"]):
+            resolver.fault((key,), f"unknown section. {suggest(key, known)}")
+    space = {}
+    for name, model in SECTIONS.items():
+        if name != "train":
+            fixed = _USE_MATRIX if name in MATRIX_SECTIONS else "It cannot be searched."
+            space[name] = resolver.group(model, tree.get(name), (name,), name, fixed)
+    space["train"] = resolver.given(TrainSpec, tree.get("train"), ("train",), "train")
+    space["methods"] = {}
+    if not tree.get("methods"):
+        resolver.fault(("methods",), "name at least one method, as in `methods: {erm: {}}`.")
+    for label, raw in resolver.mapping(tree.get("methods"), ("methods",)).items():
+        path = ("methods", label)
+        entry = dict(resolver.mapping(raw, path))
+        method = str(entry.pop("method", label))
+        try:
+            config = catalog.config(method)
+        except InputError as error:
+            resolver.fault(path if method == label else (*path, "method"), str(error))
+            continue
+        if not label.strip() or not label.isprintable() or len(label) > 100:
+            resolver.fault(path, "a label is 1 to 100 printable characters.")
+        own_train = resolver.given(TrainSpec, entry.pop("train", None), (*path, "train"), "train")
+        train = _train_defaults(method, catalog, resolver) | space["train"] | own_train
+        space["methods"][label] = {"method": method, **resolver.group(config, entry, path, method), "train": train}
+    return space
+
+
+def _train_defaults(method: str, catalog: Catalog, resolver: Resolver) -> Tree:
+    defaults = TrainSpec(**catalog.train_defaults(method)).model_dump()
+    return {name: resolver.default(f"{method}.train.{name}", value) for name, value in defaults.items()}
+
+
+def _resolve_matrix(tree: Tree, catalog: Catalog, resolver: Resolver, methods: int) -> dict[str, list[Any]]:
+    raw = resolver.mapping(tree.get("matrix"), ("matrix",))
+    cells = math.prod(max(len(values), 1) for values in raw.values())
+    if cells * max(methods, 1) > MAX_STUDIES or len(raw) > 20:
+        limit = f"the limit is {MAX_STUDIES:,} studies and 20 keys"
+        resolver.fault(("matrix",), f"{cells:,} cells for {methods} methods are too many: {limit}.")
+        return {}
+    known = set(resolver.faults)
+    matrix: dict[str, list[Any]] = {}
+    for key, values in raw.items():
+        section, _, rest = key.partition(".")
+        if section not in MATRIX_SECTIONS or not rest:
+            keys = [f"{name}.{field}" for name in MATRIX_SECTIONS[:-1] for field in SECTIONS[name].model_fields]
+            whole = next((name for name in keys if name.endswith(f".{key}")), key)
+            resolver.fault(("matrix", key), f"not a key that a matrix can vary. {suggest(whole, keys)}")
+            continue
+        if not values:
+            resolver.fault(("matrix", key), "needs a list of one or more values.")
+        matrix[key] = []
+        for index, value in enumerate(values):
+            path = ("matrix", key, index)
+            if isinstance(value, dict | list):
+                resolver.fault(path, "a matrix lists plain values, as in [0.98, 0.99].")
+                continue
+            # Each value is checked alone, so that a fault is reported once and at its own line.
+            trial = Resolver(resolver.defaults)
+            resolved = flatten(_resolve(_in_cell(tree, {key: value}), catalog, trial))
+            for _, message in (fault for fault in trial.faults if fault not in known):
+                resolver.fault(path if "unknown" not in message else path[:2], message)
+            value = resolved.get(key, value)
+            if value in matrix[key] and not trial.faults:
+                resolver.fault(path, f"{describe(value)} stands twice.")
+            matrix[key].append(value)
+    return matrix
+
+
+def _study(label: str, cell: Tree, space: Tree, catalog: Catalog, resolver: Resolver) -> StudySpec:
+    tree = dict(space["methods"][label])
+    method = tree.pop("method")
+    defaults = resolver.group(catalog.config(method), {}, (), method)
+    defaults["train"] = _train_defaults(method, catalog, resolver)
+    params = {key: node for key, node in tree.items() if key != "train"}
+    reads_bias = any(catalog.reads_bias(method, corner) for corner in corners(params))
+    data, model, proxy = DataSpec(**space["data"]), ModelSpec(**space["model"]), ProxySpec(**space["proxy"])
+    return StudySpec(label, method, cell, data, model, proxy, tree, defaults, reads_bias)
+
+
+def _raise_faults(document: Document, resolver: Resolver) -> None:
+    located = sorted(
+        ((*document.locate(path), path, message) for path, message in dict.fromkeys(resolver.faults)),
+        key=lambda fault: fault[1],
+    )
+    lines = [
+        f"{where}: {''.join(f'[{part}]' if isinstance(part, int) else f'.{part}' for part in path)[1:]}: {message}"
+        for where, _, path, message in located
+    ]
+    if len(lines) > MAX_FAULTS_SHOWN:
+        lines[MAX_FAULTS_SHOWN:] = [f"... and {len(lines) - MAX_FAULTS_SHOWN} more."]
+    if lines:
+        raise InputError("\n".join(lines))

@@ -1,0 +1,99 @@
+"""The sections of a space file that do not depend on the method."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+Objective = Literal["blind", "worst_group", "group_mean", "accuracy"]
+GROUP_OBJECTIVES = ("worst_group", "group_mean")
+Seed = Annotated[int, Field(ge=0, le=2**31)]
+
+
+class Settings(BaseModel):
+    """Base of every section and of each method's Config.
+
+    Fields are checked one at a time, so that any draw from valid ranges is a valid config.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def _check_bias_ratio(value: float) -> float:
+    if 0.1 <= value <= 1:
+        return value
+    share = value / 100 if value > 1 else value
+    hint = f" Did you mean {max(share, 1 - share):g}?" if 0 < share <= 1 else ""
+    raise ValueError(f"this is the share of images that follow the shortcut, from 0.1 to 1.{hint}")
+
+
+class DataSpec(Settings):
+    source: str = Field("colored-digits", min_length=1, description="A benchmark's name, or a path")
+    root: str = Field("~/data", min_length=1, description="Where a benchmark's files are")
+    bias_ratio: Annotated[float, AfterValidator(_check_bias_ratio)] = Field(
+        0.99, description="Share of training images that follow the shortcut"
+    )
+    label_noise: float = Field(0.0, ge=0, lt=1, description="Share of wrong training and validation labels")
+    max_images: int | None = Field(None, ge=20, description="Use at most this many images of each split")
+    seed: Seed = Field(0, description="Seed of the splits, the bias and the noise")
+
+
+class ModelSpec(Settings):
+    backbone: str = Field("mlp", description="mlp, convnet, or a timm name")
+    pretrained: bool = Field(False, description="Start from timm's weights")
+    frozen: bool = Field(False, description="Compute the backbone's features once and train the head alone")
+    head_width: int = Field(100, ge=1, le=65536, description="Hidden units of the two-layer head")
+
+
+class TrainSpec(Settings):
+    epochs: int = Field(10, ge=1, le=100_000, description="Passes over the training set")
+    batch_size: int = Field(256, ge=2, le=1_000_000, description="Images in a step, over all workers")
+    lr: float = Field(3e-3, gt=0, description="Peak learning rate")
+    weight_decay: float = Field(0.01, ge=0, description="Decoupled for adamw, so 0 is plain Adam")
+    optimizer: Literal["adamw", "sgd"] = Field("adamw", description="SGD has momentum 0.9")
+    schedule: Literal["cosine", "constant"] = Field("cosine", description="How the learning rate falls")
+    precision: Literal["auto", "bf16", "fp32", "fp64"] = Field("auto", description="auto is bf16 where fast")
+    flip: bool = Field(False, description="Mirror half the images left to right")
+    crop: int = Field(0, ge=0, le=512, description="Shift images by up to this many pixels")
+
+
+class ProxySpec(Settings):
+    epochs: int = Field(3, ge=1, le=10_000, description="Passes of each fold's network")
+    lr: float = Field(1e-3, gt=0, description="Learning rate")
+    q: float = Field(0.7, ge=0, le=1, description="How strongly GCE favours easy images")
+    folds: int = Field(2, ge=2, le=20, description="Each image is predicted by a network that never saw it")
+    seed: Seed = Field(0, description="Seed of the folds and the networks")
+
+
+class SearchSpec(Settings):
+    trials: int = Field(12, ge=1, le=100_000, description="For each method in each matrix cell")
+    objective: Objective = Field("blind", description="The validation score that picks the winner")
+    final_seeds: int = Field(3, ge=0, le=1000, description="Fresh runs of each winner; only these are tested")
+    seed: Seed = Field(0, description="Seed of the sampler and of every trial")
+    concurrency: Literal["auto"] | Annotated[int, Field(ge=1, le=10_000)] = Field(
+        "auto", description="Trials at a time"
+    )
+    grace: float = Field(0.33, ge=0.01, le=1, description="Share of a trial before ASHA may stop it; 1 never")
+
+
+def _check_gpus(value: float) -> float:
+    if value > 1 or 0 < value < 0.01:
+        raise ValueError("a worker takes one GPU, none, or a share from 0.01; for more, set resources.workers")
+    return value
+
+
+class Resources(Settings):
+    workers: int = Field(1, ge=1, le=4096, description="Ray Train workers for each trial")
+    cpus: int = Field(1, ge=1, le=4096, description="For each worker")
+    gpus: Literal["auto"] | Annotated[float, Field(ge=0), AfterValidator(_check_gpus)] = Field(
+        "auto", description="For each worker; a fraction shares a card"
+    )
+
+
+SECTIONS: dict[str, type[Settings]] = {
+    "data": DataSpec,
+    "model": ModelSpec,
+    "train": TrainSpec,
+    "proxy": ProxySpec,
+    "search": SearchSpec,
+    "resources": Resources,
+}

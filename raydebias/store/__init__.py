@@ -1,0 +1,1 @@
+"""Every path and format of the output folder and the cache."""

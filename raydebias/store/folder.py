@@ -1,0 +1,116 @@
+"""A folder on a disk or in a bucket, in which files appear whole or not at all."""
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pyarrow import fs
+
+from raydebias.errors import InputError
+
+PARTIAL = ".partial"
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+@functools.cache
+def _bucket(scheme: str, name: str) -> fs.FileSystem:
+    return fs.FileSystem.from_uri(f"{scheme}://{name}")[0]
+
+
+@dataclass(frozen=True)
+class Folder:
+    location: str  # An absolute path, or an s3:// or gs:// address.
+
+    @classmethod
+    def at(cls, location: str | os.PathLike[str]) -> "Folder":
+        text = os.fspath(location).removeprefix("file://")
+        if "://" not in text:
+            return cls(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
+        if not text.startswith(("s3://", "gs://")) or not text[5:].strip("/"):
+            raise InputError(f"'{text}' is not a folder, an s3://bucket/name or a gs://bucket/name.")
+        return cls(text.rstrip("/"))
+
+    def __str__(self) -> str:
+        return self.location
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(f"{self.location}/{name}")
+
+    @property
+    def remote(self) -> bool:
+        return "://" in self.location
+
+    def _resolve(self, name: str = "") -> tuple[fs.FileSystem, str]:
+        scheme, _, path = f"{self.location}/{name}".rstrip("/").rpartition("://")
+        return (_bucket(scheme, path.split("/")[0]) if scheme else fs.LocalFileSystem()), path
+
+    def read(self, name: str) -> bytes | None:
+        """A file's contents, or None where there is no such file."""
+        system, path = self._resolve(name)
+        try:
+            if not self.remote:
+                return Path(path).read_bytes()
+            with system.open_input_file(path) as file:
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def read_json(self, name: str) -> Any:
+        data = self.read(name)
+        try:
+            return None if data is None else json.loads(data)
+        except ValueError as error:
+            raise InputError(f"{self}/{name} is damaged: {error}.") from None
+
+    def write(self, name: str, data: bytes) -> None:
+        system, path = self._resolve(name)
+        if not self.remote:
+            return write_whole(Path(path), data)
+        with system.open_output_stream(path, compression=None) as file:  # An object appears when it closes.
+            file.write(data)
+
+    def write_json(self, name: str, value: Any) -> None:
+        self.write(name, json.dumps(value, indent=1, ensure_ascii=False).encode() + b"\n")
+
+    def exists(self, name: str) -> bool:
+        system, path = self._resolve(name)
+        return system.get_file_info(path).type != fs.FileType.NotFound
+
+    def files(self) -> list[str]:
+        """Every file below this folder, by its path from here."""
+        system, path = self._resolve()
+        found = system.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True))
+        return sorted(item.path[len(path) + 1 :] for item in found if item.is_file)
+
+    def remove(self, name: str) -> None:
+        system, path = self._resolve(name)
+        with contextlib.suppress(FileNotFoundError):
+            system.delete_file(path)
+
+    def clear(self) -> None:
+        """Delete the folder and all in it."""
+        if not self.remote:
+            return shutil.rmtree(self.location, ignore_errors=True)
+        for name in self.files():
+            self.remove(name)

@@ -1,0 +1,60 @@
+"""Names inside the output folder, and the format's version."""
+
+import re
+from typing import Any
+
+from raydebias.errors import InputError
+from raydebias.store.cache import digest
+
+STUDY_FORMAT = 1
+MODEL_FORMAT = 1
+
+STUDY = "study.json"
+TRIALS = "trials.parquet"
+RESULTS = "results.csv"
+JOURNAL = "optuna.journal"
+STATUS = "status.json"
+REPORT = "report.html"
+TENSORBOARD = "tensorboard"
+LOCK = ".lock"
+LEASE = "lease.json"
+
+CHECKPOINTS = "checkpoints"
+KEPT_TRIALS = "best-trials"
+MODELS = "models"
+PROXIES = "proxies"
+
+CHECKPOINT = "checkpoint.safetensors"
+PROXY = "proxy.safetensors"
+PROXY_SUMMARY = "proxy.json"
+WEIGHTS = "model.safetensors"
+MODEL_CARD = "model.json"
+RESULT = "result.json"
+
+
+def check_format(record: Any, supported: int, what: str) -> None:
+    version = record.get("format") if isinstance(record, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{what} was not written by raydebias: it has no format version.")
+    if version > supported:
+        raise InputError(
+            f"{what} has format version {version}, and this release reads up to {supported}. "
+            "Upgrade raydebias to open it."
+        )
+
+
+def slug(name: str) -> str:
+    """A folder name that is safe everywhere and that no other study shares."""
+    short = re.sub(r" (data|model|train|proxy|methods)\.", ",", name)
+    safe = re.sub(r"[^a-z0-9_.=,-]+", "-", short.lower()).strip(".-")[:80]
+    ambiguous = safe != short or "," in name or re.search(r" (?!data\.)", name)
+    return f"{safe}-{digest(name)[:6]}" if ambiguous else safe
+
+
+def trial_run(study: str, number: int) -> str:
+    return f"{slug(study)}/trial-{number}"
+
+
+def final_run(study: str, number: int | None, seed: int) -> str:
+    """`number` is the winning trial, or None for a run of `raydebias train`."""
+    return f"{slug(study)}/{'' if number is None else f'trial-{number}-'}seed-{seed}"

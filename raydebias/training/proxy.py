@@ -1,0 +1,94 @@
+"""The bias proxy: networks that take the shortcut, so that their errors mark the images that contradict it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raydebias.data.dataset import Split
+from raydebias.methods.parts.stages import ShortcutLearner
+from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
+from raydebias.spec.sections import ProxySpec, TrainSpec
+from raydebias.store import layout
+from raydebias.store.folder import Folder
+from raydebias.training.loop import train_epoch
+from raydebias.training.session import Session
+
+# Smaller data gets smaller batches, so that an epoch still has about this many steps.
+STEPS_PER_EPOCH = 100
+
+
+@dataclass(frozen=True)
+class Proxy:
+    """Frozen for a whole study: every trial, on every machine, is scored on the same hard images."""
+
+    spec: ProxySpec
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def fit(cls, session: Session, spec: ProxySpec) -> "Proxy":
+        train, device = session.train, session.world.device
+        folds = torch.from_numpy(np.random.default_rng(spec.seed).permutation(len(train)) % spec.folds)
+        held_out = torch.zeros(len(train), len(session.dataset.classes))
+        tensors = {}
+        for fold in range(spec.folds):
+            learner = _learner(session, spec, fold, (folds != fold).nonzero().squeeze(1))
+            for epoch in range(spec.epochs):
+                train_epoch(learner, epoch, [spec.seed, "proxy", fold])
+            # Out of fold, because a network that has memorised an image cannot get it wrong.
+            held_out[folds == fold] = _probabilities(learner, train.inputs)[folds == fold]
+            tensors |= with_prefix(f"fold.{fold}", learner.model.state_dict())
+        proxy = cls(spec, tensors)
+        for name, probabilities in (("train", held_out), ("val", proxy.probabilities(session, session.val))):
+            confidence, predictions = probabilities.max(dim=1)
+            tensors |= with_prefix(name, {"predictions": predictions.to(device), "confidence": confidence})
+        return proxy
+
+    @classmethod
+    def load(cls, folder: Folder, spec: ProxySpec) -> "Proxy":
+        data = folder.read(layout.PROXY)
+        if data is None:
+            raise FileNotFoundError(f"{folder}/{layout.PROXY} is missing")
+        return cls(spec, unpack(data)[0])
+
+    def save(self, folder: Folder) -> None:
+        folder.write(layout.PROXY, pack(self.tensors))
+
+    def predictions(self, split: str) -> Tensor:
+        return self.tensors[f"{split}.predictions"].cpu()
+
+    def probabilities(self, session: Session, split: Split) -> Tensor:
+        """The mean over the folds' networks, for images that none of them saw."""
+        total = []
+        for fold in range(self.spec.folds):
+            learner = _learner(session, self.spec, fold, torch.arange(len(session.train)))
+            learner.model.load_state_dict(under_prefix(f"fold.{fold}", self.tensors))
+            total.append(_probabilities(learner, split.inputs))
+        return torch.stack(total).mean(dim=0)
+
+
+class _FoldLearner(ShortcutLearner):
+    """Trains on `rows` alone, without copying their images."""
+
+    rows: Tensor
+
+    def batches(self) -> Any:
+        run = self.run
+        order = self.rows[run.tensor(run.rng.permutation(len(self.rows)))]
+        steps = max(1, min(-(-len(order) // run.train.batch_size), len(order) // 2))
+        return map(run.batch, order.tensor_split(steps))
+
+
+def _learner(session: Session, spec: ProxySpec, fold: int, rows: Tensor) -> _FoldLearner:
+    batch_size = min(max(len(rows) // STEPS_PER_EPOCH, 16), 256)
+    train = TrainSpec(epochs=spec.epochs, batch_size=batch_size, lr=spec.lr, weight_decay=0, schedule="constant")
+    config = ShortcutLearner.Config(q=spec.q)
+    learner = session.build(_FoldLearner, config, train, [spec.seed, "proxy", fold], session.train.labels)
+    learner.rows = rows.to(session.world.device)
+    return learner
+
+
+def _probabilities(learner: ShortcutLearner, inputs: Tensor) -> Tensor:
+    return learner.run.predict(learner.model, inputs).softmax(dim=1).float().cpu()
