@@ -14,13 +14,24 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 
+class PeerLostError(Exception):
+    """Another rank is gone. The run is not at fault, and can go on from its checkpoint."""
+
+
+def _exchange(collective: Callable[..., Any], *arguments: Any) -> None:
+    try:
+        collective(*arguments)
+    except RuntimeError as error:
+        raise PeerLostError(str(error)) from error
+
+
 class _Sum(torch.autograd.Function):
     """An all-reduce, whose backward is itself."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
+        _exchange(dist.all_reduce, total)
         return total
 
     @staticmethod
@@ -57,7 +68,7 @@ class World:
         if self.size == 1 or not (tensors := list(tensors)):
             return
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        dist.all_reduce(flat)
+        _exchange(dist.all_reduce, flat)
         flat /= self.size
         for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(part.view(tensor.shape))
@@ -66,7 +77,7 @@ class World:
         if self.size == 1:
             return value
         box = [value]
-        dist.broadcast_object_list(box, src=0)
+        _exchange(dist.broadcast_object_list, box, 0)
         return box[0]
 
     def synchronise_batch_norm(self, module: nn.Module) -> nn.Module:

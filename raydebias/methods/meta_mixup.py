@@ -105,7 +105,12 @@ class MetaMixup(Method):
         run, config = self.run, self.config
         if config.mixed_sets == "unmixed":
             rows = self._draw(torch.arange(run.size, device=run.world.device))
-            return run.inputs(rows), run.labels[rows], run.labels[rows], torch.ones_like(rows, dtype=run.dtype)
+            return (
+                run.inputs(rows),
+                run.labels[rows],
+                run.labels[rows],
+                torch.ones_like(rows, dtype=run.dtype),
+            )
         first = self._draw(self.unbiased if config.mixed_sets == "unbiased" else self.biased)
         second = self._draw(self.biased if config.mixed_sets == "biased" else self.unbiased)
         labelled = first

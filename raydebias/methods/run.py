@@ -111,9 +111,7 @@ class Run:
     def place(self, module: Any) -> Any:
         return module.to(self.world.device, self.dtype)
 
-    def optimizer(
-        self, *modules: nn.Module, lr: float | None = None, kind: str | None = None
-    ) -> torch.optim.Optimizer:
+    def optimizer(self, *modules: nn.Module, lr: float | None = None, kind: str | None = None) -> torch.optim.Optimizer:
         """An optimiser as the `train` section describes it. The loop schedules and checkpoints it."""
         lr = lr or self.train.lr
         groups = [{"params": [p for module in modules for p in module.parameters()], "peak_lr": lr}]

@@ -12,7 +12,9 @@ _RECORD = "__record__"
 
 
 def pack(tensors: Mapping[str, Tensor], record: Any = None) -> bytes:
-    plain = {name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    plain = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+    }
     if record is not None:
         plain[_RECORD] = torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8)
     return safetensors.torch.save(plain)

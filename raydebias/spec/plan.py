@@ -5,7 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from raydebias.spec.ranges import Tree, describe, searched_keys
-from raydebias.spec.sections import DataSpec, ModelSpec, Objective, ProxySpec, Resources, SearchSpec, TrainSpec
+from raydebias.spec.sections import (
+    DataSpec,
+    ModelSpec,
+    Objective,
+    ProxySpec,
+    Resources,
+    SearchSpec,
+    TrainSpec,
+)
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,11 @@ def _resolve(tree: Tree, catalog: Catalog, resolver: Resolver) -> Tree:
             resolver.fault(path, "a label is 1 to 100 printable characters.")
         own_train = resolver.given(TrainSpec, entry.pop("train", None), (*path, "train"), "train")
         train = _train_defaults(method, catalog, resolver) | space["train"] | own_train
-        space["methods"][label] = {"method": method, **resolver.group(config, entry, path, method), "train": train}
+        space["methods"][label] = {
+            "method": method,
+            **resolver.group(config, entry, path, method),
+            "train": train,
+        }
     return space
 
 

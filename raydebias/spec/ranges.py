@@ -73,15 +73,14 @@ def corners(node: Any) -> Iterator[Any]:
 
 
 def searched_keys(tree: Tree) -> list[str]:
-    """The dotted keys whose value, or presence, can differ between trials."""
+    """The dotted keys whose value can differ between trials."""
     configs = [flatten(config) for config in corners(tree)]
     keys = dict.fromkeys(key for config in configs for key in config)
     declared = flatten(tree)
     return [
         key
         for key in keys
-        if isinstance(declared.get(key), dict)
-        or any(key not in config or config[key] != configs[0].get(key) for config in configs)
+        if isinstance(declared.get(key), dict) or len({repr(config[key]) for config in configs if key in config}) > 1
     ]
 
 

@@ -116,9 +116,7 @@ class Resolver:
         except ValidationError as error:
             if isinstance(raw, list) or (isinstance(raw, str) and _FOREIGN_CALL.match(raw)):
                 return self.fault(path, f"{describe(raw)[:60]} is not one value. {SPELLING}")
-            reasons = (
-                re.sub(r"^(Value error, |Input should be )", "", item["msg"]) for item in error.errors()
-            )
+            reasons = (re.sub(r"^(Value error, |Input should be )", "", item["msg"]) for item in error.errors())
             lead = "" if error.errors()[0]["type"] == "value_error" else "expected "
             message = f"{describe(raw)[:60]} is not valid: {lead}{', or '.join(reasons)}"
             return self.fault(path, message if message[-1] in ".?" else f"{message}.")

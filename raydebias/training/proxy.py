@@ -1,13 +1,14 @@
 """The bias proxy: networks that take the shortcut, so that their errors mark the images that contradict it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raydebias.data.dataset import Split
+from raydebias.data.batches import Batch
+from raydebias.data.dataset import Dataset, Split
 from raydebias.methods.parts.stages import ShortcutLearner
 from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
 from raydebias.spec.sections import ProxySpec, TrainSpec
@@ -29,7 +30,7 @@ class Proxy:
 
     @classmethod
     def fit(cls, session: Session, spec: ProxySpec) -> "Proxy":
-        train, device = session.train, session.world.device
+        train = session.train
         folds = torch.from_numpy(np.random.default_rng(spec.seed).permutation(len(train)) % spec.folds)
         held_out = torch.zeros(len(train), len(session.dataset.classes))
         tensors = {}
@@ -43,7 +44,7 @@ class Proxy:
         proxy = cls(spec, tensors)
         for name, probabilities in (("train", held_out), ("val", proxy.probabilities(session, session.val))):
             confidence, predictions = probabilities.max(dim=1)
-            tensors |= with_prefix(name, {"predictions": predictions.to(device), "confidence": confidence})
+            tensors |= with_prefix(name, {"predictions": predictions, "confidence": confidence})
         return proxy
 
     @classmethod
@@ -58,6 +59,17 @@ class Proxy:
 
     def predictions(self, split: str) -> Tensor:
         return self.tensors[f"{split}.predictions"].cpu()
+
+    def hard(self, split: str, labels: Tensor) -> Tensor:
+        """Which training or validation images contradict the shortcut, as far as the proxy can tell."""
+        return self.predictions(split) != labels
+
+    def hard_among(self, session: Session, split: Split) -> Tensor:
+        return self.probabilities(session, split).argmax(dim=1) != split.labels.cpu()
+
+    def summary(self, dataset: Dataset) -> dict[str, int]:
+        splits = {"train": dataset.train, "val": dataset.val}
+        return {f"hard_{name}": int(self.hard(name, split.labels).sum()) for name, split in splits.items()}
 
     def probabilities(self, session: Session, split: Split) -> Tensor:
         """The mean over the folds' networks, for images that none of them saw."""
@@ -74,7 +86,7 @@ class _FoldLearner(ShortcutLearner):
 
     rows: Tensor
 
-    def batches(self) -> Any:
+    def batches(self) -> Iterator[Batch]:
         run = self.run
         order = self.rows[run.tensor(run.rng.permutation(len(self.rows)))]
         steps = max(1, min(-(-len(order) // run.train.batch_size), len(order) // 2))

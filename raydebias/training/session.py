@@ -85,7 +85,12 @@ class Session:
                     break
             return pack(method.outputs(), curves)
 
-        hardware = (describe_device(self.world.device), self.world.size, torch.get_num_threads(), torch.__version__)
+        hardware = (
+            describe_device(self.world.device),
+            self.world.size,
+            torch.get_num_threads(),
+            torch.__version__,
+        )
         code = (STAGE_VERSION, inspect.getsource(stage))
         key = digest(code, config, train, seed, self.model, self.dataset.fingerprint, hardware)
         outputs, curves = unpack(stage_cache.cached(key, self.world, compute))

@@ -1,0 +1,3 @@
+from raydebias.cli.main import main
+
+main()

@@ -1,0 +1,117 @@
+"""`tune` and `train`, for Python and for the command line."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from raydebias.errors import InputError, RunError
+from raydebias.spec.document import Document, Overrides
+from raydebias.spec.plan import Plan
+from raydebias.spec.planner import make_plan
+from raydebias.spec.ranges import searched_keys
+from raydebias.store.cache import digest
+from raydebias.store.folder import Folder
+from raydebias.store.output import Output, read_record
+from raydebias.store.workspace import default_out
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def _storage_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"{error}\nNothing finished is lost: mend that, and the same command resumes.") from error
+
+
+def _override(document: Document, overrides: Overrides | None, options: dict[str, Any]) -> None:
+    document.override(overrides or {})
+    document.override({key: value for key, value in options.items() if value is not None})
+
+
+def _plan(document: Document, record: dict[str, Any] | None = None) -> Plan:
+    from raydebias.training.catalog import MethodCatalog
+
+    return make_plan(document, MethodCatalog(), record["defaults"] if record else None)
+
+
+def plan_search(
+    space: PathLike,
+    out: PathLike | None,
+    data: PathLike | None,
+    trials: int | None,
+    overrides: Overrides | None,
+) -> tuple[Plan, Folder]:
+    document = Document.read(space)
+    _override(document, overrides, {"data.source": data, "search.trials": trials})
+    plan = _plan(document)
+    folder = Folder.at(out) if out else default_out(f"{plan.name}-{plan.data_name}")
+    with _storage_errors():
+        record = read_record(folder)
+    if record:
+        from raydebias.search.record import check_settings
+
+        plan = _plan(document, record)
+        check_settings(record, plan, "tune", folder)
+    return plan, folder
+
+
+def tune(
+    space: PathLike,
+    *,
+    out: PathLike | None = None,
+    data: PathLike | None = None,
+    trials: int | None = None,
+    overrides: Overrides | None = None,
+    address: str | None = None,
+    dry_run: bool = False,
+) -> Output:
+    """Search a space file or a shipped space, then retrain and test each winner.
+
+    The same call again resumes. `overrides` maps dotted keys to values, or lists `KEY=VALUE` strings.
+    With `dry_run` the space is only checked, and the returned folder is left as it was.
+    """
+    plan, folder = plan_search(space, out, data, trials, overrides)
+    if not dry_run:
+        from raydebias.search.driver import execute
+
+        with _storage_errors():
+            execute(plan, folder, "tune", address)
+    return Output(str(folder))
+
+
+def train(
+    method: str,
+    *,
+    data: PathLike | None = None,
+    workers: int | None = None,
+    seed: int | None = None,
+    overrides: Overrides | None = None,
+    out: PathLike | None = None,
+) -> Output:
+    """Train and test one model with fixed settings. The same call again resumes."""
+    import torch
+
+    from raydebias.search.driver import execute
+
+    # Unlike a search, one run has the machine to itself.
+    cpus = torch.get_num_threads() if workers in (None, 1) else 1
+    document = Document("train", {"methods": {method: {}}, "resources": {"cpus": cpus}})
+    options = {
+        "data.source": data,
+        "resources.workers": workers,
+        "search.seed": seed,
+        "search.final_seeds": 1,
+    }
+    _override(document, overrides, options)
+    plan = _plan(document)
+    study = plan.studies[0]
+    if len(plan.studies) > 1 or study.cell or searched_keys(study.tree):
+        raise InputError("`train` runs one method with fixed values. Use `tune` for ranges, a matrix or more methods.")
+    settings = digest(study.data, study.model, study.proxy, study.tree, plan.search)[:6]
+    folder = Folder.at(out) if out else default_out(f"train-{study.label}-{plan.data_name}-{settings}")
+    with _storage_errors():
+        execute(_plan(document, read_record(folder)), folder, "train", None)
+    return Output(str(folder))

@@ -1,0 +1,125 @@
+"""Connects to Ray: a running cluster where there is one, and otherwise a private one on loopback."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import ray_constants, utils
+
+from raydebias.errors import InputError, RunError
+from raydebias.launch import capacity
+from raydebias.launch.capacity import Allotment
+from raydebias.launch.keeper import LOOPBACK_ENVIRONMENT
+from raydebias.progress import log
+from raydebias.spec.sections import Resources
+from raydebias.store.cache import cache_root
+
+
+@dataclass(frozen=True)
+class Connection:
+    allotment: Allotment
+    one_machine: bool
+
+
+def _answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=3).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True
+
+
+def cluster_address(address: str | None) -> str | None:
+    """The cluster to join, as Ray's own tools find it, or None for a private one."""
+    address = address or os.environ.get("RAY_ADDRESS")
+    if address == "local":
+        return None
+    if address in (None, "", "auto"):
+        started = utils.read_ray_address()  # Left by `ray start`, and so by `ray up`.
+        if started and _answers(started):
+            return started
+        if address:
+            raise InputError("The address is `auto`, but no Ray cluster is running on this machine.")
+        return None
+    assert address is not None
+    if not _answers(address):
+        raise InputError(f"No Ray cluster answers at '{address}'. Give host:port, auto, local, or http://host:port.")
+    return address
+
+
+@contextlib.contextmanager
+def _private_ray(cpus: int, dashboard: bool) -> Iterator[str]:
+    scratch = tempfile.mkdtemp(prefix="rd", dir=os.environ.get("RAY_TMPDIR"))
+    command = [sys.executable, "-m", "raydebias.launch.keeper", scratch, str(cpus), "dashboard" * dashboard]
+    environment = os.environ | LOOPBACK_ENVIRONMENT | {"RAYDEBIAS_CACHE": str(cache_root())}
+    environment.pop("RAY_ADDRESS", None)
+    pipes: dict[str, Any] = {
+        "stdin": subprocess.PIPE,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.DEVNULL,
+    }
+    # In its own session, so that Ctrl-C reaches this process alone. Leaving closes its input and waits.
+    with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as keeper:
+        assert keeper.stdin and keeper.stdout
+        try:
+            reply = json.loads(keeper.stdout.readline() or '{"error": "its process ended"}')
+            if "error" in reply:
+                raise RunError(f"The local Ray did not start: {reply['error']}")
+            yield reply["address"]
+        finally:
+            keeper.stdin.close()
+            keeper.wait()
+
+
+@contextlib.contextmanager
+def _driver(address: str, modules: Sequence[str]) -> Iterator[None]:
+    loopback = address.startswith(("127.", "localhost:"))
+    handler = signal.getsignal(signal.SIGTERM)
+    with contextlib.ExitStack() as stack:
+        if loopback:  # Or Ray finds its own address by the route to a public DNS server.
+            stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        stack.callback(ray.shutdown)
+        try:
+            runtime = {"py_modules": list(modules)} if modules else None
+            ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, runtime_env=runtime)
+        except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
+            raise RunError(f"Cannot join Ray at {address}: {error}") from error
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray replaces it.
+        yield
+
+
+@contextlib.contextmanager
+def connect(address: str | None, resources: Resources, modules: Sequence[str] = ()) -> Iterator[Connection]:
+    """`modules` are files or packages that every worker must be able to import."""
+    with contextlib.ExitStack() as stack:
+        if ray.is_initialized():  # The caller's own connection, which is left as it is.
+            room = capacity.joined_cluster()
+        elif joined := cluster_address(address):
+            log.info("Joining the Ray cluster at %s.", joined)
+            stack.enter_context(_driver(joined, modules))
+            room = capacity.joined_cluster()
+        else:
+            cpus = utils.get_num_cpus()
+            room = capacity.this_machine(cpus)
+            room.allot(resources)  # Refuse before waiting for Ray to start.
+            # Ray Train frees a dead trial's placement group through the dashboard.
+            private = stack.enter_context(_private_ray(cpus, dashboard=resources.workers > 1))
+            stack.enter_context(_driver(private, modules))
+        allotment = room.allot(resources)
+        if allotment.must_grow:
+            log.info("Waiting for the autoscaler to add nodes: each trial needs %s.", allotment)
+        yield Connection(allotment, room.one_machine)

@@ -1,0 +1,68 @@
+"""Gets a job what it needs on a node that shares no disk with the driver."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raydebias.data import sources
+from raydebias.data.dataset import Dataset
+from raydebias.errors import InputError
+from raydebias.store import cache, layout
+from raydebias.training.job import Job
+
+CHUNK_BYTES = 32 * 2**20
+_SHARED_FOLDER_NEEDED = (
+    "Only the head can see {}, and trials run on other nodes. "
+    "Use --out s3://… or gs://…, or a folder that every node mounts."
+)
+
+
+@ray.remote(num_cpus=0)
+def _read_chunk(path: str, offset: int) -> bytes:
+    with Path(path).open("rb") as file:
+        file.seek(offset)
+        return file.read(CHUNK_BYTES)
+
+
+@ray.remote(num_cpus=0)
+def _sees(path: str) -> bool:
+    return Path(path).exists()
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A dataset in the driver's cache, which each other node fetches once into its own."""
+
+    node: str
+    folder: str
+    sizes: dict[str, int]
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "Parcel":
+        sizes = {path.name: path.stat().st_size for path in dataset.folder.iterdir()}
+        return cls(ray.get_runtime_context().get_node_id(), str(dataset.folder), sizes)
+
+    def deliver(self, job: Job) -> None:
+        if not job.out.exists(layout.STUDY):  # A node that the autoscaler added could not be asked earlier.
+            raise InputError(_SHARED_FOLDER_NEEDED.format(job.out))
+        cache.entry(sources.CACHE_KIND, job.dataset, self._fetch)
+
+    def _fetch(self, folder: Path) -> None:
+        read = _read_chunk.options(scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False))
+        for name, size in self.sizes.items():
+            with (folder / name).open("wb") as file:
+                for offset in range(0, size, CHUNK_BYTES):
+                    file.write(ray.get(read.remote(f"{self.folder}/{name}", offset)))
+
+
+def check_shared(marker: Path) -> None:
+    """Refuse a local output folder that some live node cannot see."""
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+    asked = [
+        _sees.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True)).remote(str(marker))
+        for node in nodes
+    ]
+    if not all(ray.get(asked)):
+        raise InputError(_SHARED_FOLDER_NEEDED.format(marker.parent))

@@ -1,0 +1,127 @@
+"""The table of a search, as plain values that every format renders."""
+
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any
+
+from raydebias.spec.ranges import describe, flatten
+from raydebias.store.output import Output
+from raydebias.store.tables import Row
+
+FEW_HARD_IMAGES = 100
+BIAS_MARK, COLLAPSE_MARK, FAILURE_MARK = "†", "‡", "§"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One study: its record in study.json, its trials, and its final runs."""
+
+    name: str
+    record: dict[str, Any]
+    trials: list[Row]
+    finals: list[Row]
+
+    @property
+    def label(self) -> str:
+        return self.record["label"]
+
+    @property
+    def cell(self) -> str:
+        return ", ".join(f"{key}={describe(value)}" for key, value in self.record["cell"].items())
+
+    def values(self, column: str) -> list[float]:
+        return [row[column] for row in self.finals if row.get(column) is not None]
+
+    def mean(self, column: str) -> float | None:
+        return fmean(values) if (values := self.values(column)) else None
+
+    def spread(self, column: str) -> float | None:
+        return stdev(values) if len(values := self.values(column)) > 1 else None
+
+    @property
+    def marks(self) -> str:
+        collapsed = 1 in self.values("predicted_classes")
+        failed = any(row["error"] for row in self.finals)
+        return COLLAPSE_MARK * collapsed + FAILURE_MARK * failed
+
+    def text(self, column: str) -> str:
+        mean, spread = self.mean(column), self.spread(column)
+        if mean is None:
+            attempts = self.finals or self.trials
+            return "failed" if attempts and all(row["error"] for row in attempts) else "–"
+        text = f"{100 * mean:.1f}" + ("" if spread is None else f" ± {100 * spread:.1f}")
+        seeds = len(self.values(column))
+        return f"{text}{self.marks}" + (f" (n={seeds})" if seeds < self.record["final_seeds"] else "")
+
+    @property
+    def winning_parameters(self) -> dict[str, Any]:
+        config = flatten((self.record["winner"] or {}).get("config", {}))
+        return {key: config[key] for key in self.record["searched"] if key in config}
+
+
+class Summary:
+    def __init__(self, output: Output) -> None:
+        self.record = output.study
+        keys = ["label", *self.record["space"]["matrix"]]
+        grouped: dict[tuple[str, ...], tuple[list[Row], list[Row]]] = {}
+        for side, rows in enumerate((output.trials, output.results)):
+            for row in rows:
+                grouped.setdefault(_identity(row, keys), ([], []))[side].append(row)
+        self.entries = [
+            Entry(name, entry, *grouped.get(_identity(entry | entry["cell"], keys), ([], [])))
+            for name, entry in self.record["studies"].items()
+        ]
+        self.labels = list(dict.fromkeys(entry.label for entry in self.entries))
+        self.cells = list(dict.fromkeys(entry.cell for entry in self.entries))
+        self.objective: str = self.record["space"]["search"]["objective"]
+
+    def table(self, column: str = "test_accuracy") -> list[list[str]]:
+        """A header, then a row for each method with a cell for each matrix cell."""
+        found = {(entry.label, entry.cell): entry for entry in self.entries}
+        marked = {entry.label for entry in self.entries if entry.record["reads_bias"]}
+        rows = [["method", *(cell.removeprefix("data.") or column.replace("_", " ") for cell in self.cells)]]
+        for label in self.labels:
+            texts = [found[label, cell].text(column) if (label, cell) in found else "" for cell in self.cells]
+            rows.append([label + BIAS_MARK * (label in marked), *texts])
+        return rows
+
+    def caption(self, column: str = "test_accuracy") -> str:
+        name = column.replace("_", " ").capitalize()
+        if self.record["command"] == "train":
+            return f"{name} (%) of one run."
+        seeds, budget = (_span([entry.record[key] for entry in self.entries]) for key in ("final_seeds", "budget"))
+        return (
+            f"{name} (%): mean ± standard deviation over {seeds} fresh seeds. "
+            f"Each winner was picked from {budget} trials by the {self.objective} objective."
+        )
+
+    def legend(self) -> list[str]:
+        marks = "".join(entry.marks for entry in self.entries)
+        reads_bias = any(entry.record["reads_bias"] for entry in self.entries)
+        return [
+            f"{BIAS_MARK} Reads bias labels in training." if reads_bias else "No method read bias labels in training.",
+            *[f"{COLLAPSE_MARK} A model predicts one class for every image."] * (COLLAPSE_MARK in marks),
+            *[f"{FAILURE_MARK} A final run failed, and is left out."] * (FAILURE_MARK in marks),
+        ]
+
+    def warnings(self) -> list[str]:
+        if self.objective != "blind" or self.record["command"] == "train":
+            return []
+        proxies = {entry.cell: entry.record.get("proxy_summary") for entry in self.entries}
+        few = {
+            cell: found["hard_val"] for cell, found in proxies.items() if found and found["hard_val"] < FEW_HARD_IMAGES
+        }
+        if not few:
+            return []
+        counts = "; ".join(f"{count} at {cell}" if cell else str(count) for cell, count in few.items())
+        return [
+            f"Few validation images contradict the shortcut ({counts}), so the choice between close trials is noisy."
+        ]
+
+
+def _identity(row: Row, keys: list[str]) -> tuple[str, ...]:
+    return tuple(describe(row.get(key)).lower() if key != "label" else row[key] for key in keys)
+
+
+def _span(counts: list[int]) -> str:
+    return str(counts[0]) if len(set(counts)) == 1 else f"{min(counts)} to {max(counts)}"

@@ -1,0 +1,230 @@
+"""Decides which job runs next and records what jobs report. It knows nothing of Ray."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal
+
+import optuna
+from optuna.trial import TrialState
+
+from raydebias.data.dataset import Dataset
+from raydebias.errors import RunError
+from raydebias.progress import Progress, log
+from raydebias.search.journal import FileJournal
+from raydebias.search.ledger import Ledger
+from raydebias.search.study import KEPT_MODELS, STATES, Study, trial_row
+from raydebias.spec.plan import Plan, StudySpec
+from raydebias.spec.ranges import Tree, corners
+from raydebias.store import layout
+from raydebias.training.job import End, Epoch, Job, Report
+
+
+@dataclass
+class _Running:
+    spec: StudySpec
+    number: int | None
+    last: Epoch | None = None
+
+
+class Coordinator:
+    """Hands out proxies first, then trials, then final runs, so that the last fill the search's gaps."""
+
+    def __init__(self, plan: Plan, datasets: dict[str, Dataset], ledger: Ledger) -> None:
+        self.plan = plan
+        self.datasets = datasets
+        self.ledger = ledger
+        self.entries: dict[str, dict[str, Any]] = ledger.record["studies"]
+        self.slots = 1  # How many jobs may run at once.
+        self.running: dict[str, _Running] = {}
+        self.studies: dict[str, Study] = {}
+        self._seconds: dict[str, list[float]] = defaultdict(list)
+        self._latest = plan.studies[0].name
+        if ledger.record["command"] == "tune":
+            self._open_journal()
+        for name in self.entries:
+            for run in ledger.final_runs(name).values():
+                ledger.result(run)
+        self._proxies = [spec for spec in plan.studies if not ledger.has_proxy(spec.name)]
+        self._finals: list[tuple[StudySpec, int, str]] = []
+        for spec in plan.studies:
+            self._settle(spec)
+
+    @property
+    def waiting(self) -> int:
+        """Trials and known final runs that have not been handed out."""
+        return sum(study.waiting for study in self.studies.values()) + len(self._finals)
+
+    @property
+    def finished(self) -> bool:
+        return not self.waiting and not self.running
+
+    def next_job(self) -> Job | None:
+        """None means that nothing can start until a running job ends."""
+        if len(self.running) >= self.slots:
+            return None
+        for spec in self._proxies:
+            if (name := self.entries[spec.name]["proxy"]) not in self.running:
+                return self._start("proxy", name, spec, next(corners(spec.tree)), self.plan.search.seed)
+        ready = [study for study in self.studies.values() if study.waiting and study.spec not in self._proxies]
+        if ready:
+            # Spreading the slots over studies lets each draw see all of its study's earlier results.
+            return self._start_trial(min(ready, key=lambda study: (len(study.running), -study.waiting)))
+        for index, (spec, seed, run) in enumerate(self._finals):
+            if spec not in self._proxies:
+                del self._finals[index]
+                winner = self.entries[spec.name]["winner"]
+                return self._start("final", run, spec, winner["config"], seed, winner["number"])
+        return None
+
+    def report(self, job: Job, report: Report) -> bool:
+        """Record a job's report, and say whether the job should go on."""
+        running = self.running[job.name]
+        if isinstance(report, End):
+            if report.fatal:
+                raise RunError(f"The search stopped: {report.error}\nMend that, and the same command resumes it.")
+            self._end(job, TrialState.FAIL if report.error else TrialState.COMPLETE, report.error)
+            return False
+        running.last = report
+        self.ledger.epoch(job, report)
+        if job.kind == "trial":
+            assert running.number is not None
+            if not self.studies[running.spec.name].report(running.number, report):
+                self._end(job, TrialState.PRUNED, None)
+                return False
+            self.journal.commit()
+        self.tick()
+        return True
+
+    def tick(self) -> None:
+        if self.ledger.due:
+            self.ledger.publish(self.progress())
+
+    def progress(self) -> Progress:
+        if not self.studies:
+            last = next((running.last for running in self.running.values() if running.last), None)
+            epochs = self.plan.studies[0].tree["train"]["epochs"]
+            if last is None:
+                return Progress("Training", epochs * self.finished, epochs)
+            left = last.seconds * (epochs / last.number - 1)
+            return Progress("Training", last.number, epochs, f"objective {last.objective:.3f}", left)
+        done = total = 0
+        seconds = 0.0
+        typical = {label: fmean(times[-50:]) for label, times in self._seconds.items()}
+        for name, study in self.studies.items():
+            finals = self.entries[name]["final_seeds"]
+            left = study.waiting + len(study.running) + finals
+            if study.settled:
+                active = [
+                    *(spec for spec, _, _ in self._finals),
+                    *(job.spec for job in self.running.values()),
+                ]
+                left = sum(spec is study.spec for spec in active)
+            total, done = total + study.budget + finals, done + study.budget + finals - left
+            seconds += left * typical.get(study.spec.label, fmean(typical.values() or [0]))
+        leaders = self.studies[self._latest].leaders
+        detail = f"best {leaders[0].value:.3f} for {self._latest}" if leaders else ""
+        return Progress("Searching", done, total, detail, seconds / self.slots if typical else None)
+
+    def _open_journal(self) -> None:
+        self.journal = FileJournal(self.ledger.workspace.local / layout.JOURNAL)
+        storage = optuna.storages.JournalStorage(self.journal)
+        self.studies = {spec.name: Study(spec, self.plan.search, storage) for spec in self.plan.studies}
+        self.journal.commit()
+        for name in optuna.get_all_study_names(storage):
+            trials = storage.get_all_trials(storage.get_study_id_from_name(name), False, tuple(STATES))
+            self.ledger.trial_rows |= {(name, trial.number): trial_row(trial, self.entries[name]) for trial in trials}
+        for name, study in self.studies.items():
+            self.entries[name]["budget"] = study.budget
+            self._sweep(study)
+        self.ledger.save_record()
+
+    def _sweep(self, study: Study) -> None:
+        """Remove what a crash left behind between recording a trial's end and cleaning up after it."""
+        interrupted = {f"trial-{trial.number}" for trial in study.interrupted}
+        kept = interrupted | {f"trial-{trial.number}" for trial in study.leaders}
+        for kind, needed in ((layout.CHECKPOINTS, interrupted), (layout.KEPT_TRIALS, kept)):
+            folder = self.ledger.out / kind / layout.slug(study.spec.name)
+            for run in {name.partition("/")[0] for name in folder.files()} - needed:
+                if "seed-" not in run or self.ledger.result(f"{layout.slug(study.spec.name)}/{run}"):
+                    (folder / run).clear()
+
+    def _start_trial(self, study: Study) -> Job:
+        trial, config = study.ask()
+        self.journal.commit()
+        # A checkpoint must never exist for a trial that the bucket's journal would draw anew.
+        self.ledger.workspace.mirror(self.journal.path)
+        name = study.spec.name
+        self.ledger.trial_rows[name, trial.number] = trial_row(trial, self.entries[name])
+        # Ties go to the lower number, which a trial that is still running may have.
+        bar = (study.leaders[-1].value or 0) - 1e-12 if len(study.leaders) == KEPT_MODELS else None
+        run = layout.trial_run(name, trial.number)
+        return self._start("trial", run, study.spec, config, self.plan.search.seed, trial.number, bar)
+
+    def _start(
+        self,
+        kind: Literal["proxy", "trial", "final"],
+        name: str,
+        spec: StudySpec,
+        config: Tree,
+        seed: int,
+        number: int | None = None,
+        keep_above: float | None = None,
+    ) -> Job:
+        run = spec.run(config, self.plan.search.objective, seed)
+        dataset, proxy = self.datasets[spec.name].folder.name, self.entries[spec.name]["proxy"]
+        job = Job(kind, name, run, dataset, proxy, self.ledger.out, keep_above)
+        self.running[name] = _Running(spec, number)
+        if kind != "proxy":
+            self.ledger.begin(job, spec.name, number)
+        return job
+
+    def _end(self, job: Job, state: TrialState, error: str | None) -> None:
+        running = self.running.pop(job.name)
+        if job.kind == "proxy":
+            if error:
+                raise RunError(f"The bias proxy could not be trained: {error.replace('train.lr', 'proxy.lr')}")
+            self._proxies = [spec for spec in self._proxies if not self.ledger.has_proxy(spec.name)]
+            return
+        if error and self.studies:
+            log.warning("%s failed: %s", job.name, error)
+        if running.last:
+            self._seconds[running.spec.label].append(running.last.seconds)
+        self.ledger.end(job, failed=error is not None)
+        if job.kind == "trial":
+            self._end_trial(job, running, state, error)
+        else:
+            if error:
+                job.model_folder.write_json(layout.RESULT, {"error": error})
+            self.ledger.result(job.name)
+        job.checkpoint_folder.clear()
+        self.tick()
+
+    def _end_trial(self, job: Job, running: _Running, state: TrialState, error: str | None) -> None:
+        assert running.number is not None
+        name = self._latest = running.spec.name
+        study = self.studies[name]
+        before = {running.number, *(trial.number for trial in study.leaders)}
+        trial = study.tell(running.number, state, running.last, error)
+        self.journal.commit()
+        self.ledger.workspace.mirror(self.journal.path)
+        self.ledger.trial_rows[name, trial.number] = trial_row(trial, self.entries[name])
+        for number in before - {leader.number for leader in study.leaders}:
+            (job.out / layout.KEPT_TRIALS / layout.trial_run(name, number)).clear()
+        self._settle(running.spec)
+
+    def _settle(self, spec: StudySpec) -> None:
+        """Once a study has no trial left, name its winner and queue the final runs that are missing."""
+        entry, study = self.entries[spec.name], self.studies.get(spec.name)
+        if study is None:
+            winner = {"number": None, "objective": None, "config": spec.tree}
+        elif study.settled and study.leaders:
+            best = study.leaders[0]
+            winner = {"number": best.number, "objective": best.value, "config": best.user_attrs["config"]}
+        else:
+            return
+        if entry["winner"] != winner:
+            entry["winner"] = winner
+            self.ledger.save_record()
+        runs = self.ledger.final_runs(spec.name)
+        self._finals += [(spec, seed, run) for seed, run in runs.items() if self.ledger.result(run) is None]

@@ -1,0 +1,110 @@
+"""Carries a plan out, from a locked output folder to its last table."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import optuna
+import torch
+
+from raydebias.data import sources
+from raydebias.data.dataset import Dataset
+from raydebias.errors import InputError, RunError
+from raydebias.launch.capacity import Allotment, this_machine
+from raydebias.parallel import World
+from raydebias.progress import log
+from raydebias.search import record as records
+from raydebias.search.coordinator import Coordinator
+from raydebias.search.ledger import Ledger
+from raydebias.spec.plan import Plan
+from raydebias.store import layout
+from raydebias.store.folder import Folder
+from raydebias.store.output import read_record
+from raydebias.store.workspace import Workspace, open_workspace
+from raydebias.training.catalog import check_bias_labels
+from raydebias.training.hardware import device_for
+from raydebias.training.job import Job, Report
+from raydebias.training.trial import run_job
+
+Runner = Callable[[Coordinator], None]
+
+
+def execute(plan: Plan, out: Folder, command: str, address: str | None) -> None:
+    """`command` is tune or train. The latter is a study with no trials and one final run."""
+    with open_workspace(out) as workspace, contextlib.ExitStack() as stack:
+        stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        record = read_record(out)
+        if record is None and (out.read(layout.JOURNAL) or out.exists(layout.RESULTS)):
+            raise InputError(f"{out} holds results but no {layout.STUDY}. Use another --out.")
+        records.check_settings(record, plan, command, out)
+        datasets = _prepare(plan)
+        records.check_data(record, plan, datasets, out)
+        # A new folder gets its record only once the resources are known to suffice.
+        run = None if record else stack.enter_context(_runner(plan, workspace, command, address))
+        ledger = Ledger(workspace, records.updated(record, plan, datasets, command))
+        coordinator = Coordinator(plan, datasets, ledger)
+        try:
+            if not coordinator.finished:
+                ledger.publish(coordinator.progress())
+                (run or stack.enter_context(_runner(plan, workspace, command, address)))(coordinator)
+        except BaseException:
+            with contextlib.suppress(OSError, RunError):
+                ledger.publish(coordinator.progress(), "stopped")
+            raise
+        ledger.publish(coordinator.progress(), "finished")
+        _check_outcome(ledger)
+
+
+def _prepare(plan: Plan) -> dict[str, Dataset]:
+    prepared = {spec: sources.prepare(spec) for spec in dict.fromkeys(study.data for study in plan.studies)}
+    for study in plan.studies:
+        check_bias_labels(study, prepared[study.data], plan.search.objective)
+    return {study.name: prepared[study.data] for study in plan.studies}
+
+
+def _check_outcome(ledger: Ledger) -> None:
+    for what, rows in (("trial", list(ledger.trial_rows.values())), ("final run", ledger.result_rows())):
+        if rows and all(row.get("error") for row in rows):
+            lead = f"Every {what} failed. The first cause" if len(rows) > 1 else "Training failed"
+            raise RunError(f"{lead}: {rows[0]['error']}")
+
+
+def drain(coordinator: Coordinator, reports_of: Callable[[Job], Iterator[Report]]) -> None:
+    """Run the jobs one after another."""
+    while job := coordinator.next_job():
+        for report in reports_of(job):
+            if not coordinator.report(job, report):
+                break
+
+
+@contextlib.contextmanager
+def _runner(plan: Plan, workspace: Workspace, command: str, address: str | None) -> Iterator[Runner]:
+    if command == "train" and plan.resources.workers == 1:
+        allotment = this_machine(torch.get_num_threads()).allot(plan.resources)
+        yield lambda coordinator: _run_here(coordinator, allotment)
+        return
+    from raydebias.launch.connection import connect
+    from raydebias.launch.delivery import check_shared
+    from raydebias.search.tuner import run_jobs
+
+    with connect(address, plan.resources) as connection:
+        if not connection.one_machine and not workspace.out.remote:
+            check_shared(workspace.local / layout.LOCK)
+        allotment, wanted = connection.allotment, plan.search.concurrency
+
+        def run(coordinator: Coordinator) -> None:
+            coordinator.slots = allotment.slots if wanted == "auto" else min(wanted, allotment.slots)
+            log.info("Running up to %d at a time, each on %s.", coordinator.slots, allotment)
+            run_jobs(coordinator, allotment)
+
+        yield run
+
+
+def _run_here(coordinator: Coordinator, allotment: Allotment) -> None:
+    world, threads = World(device_for(allotment.gpus)), torch.get_num_threads()
+    torch.set_num_threads(allotment.cpus)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            drain(coordinator, lambda job: run_job(job, world))
+    finally:
+        torch.set_num_threads(threads)

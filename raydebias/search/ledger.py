@@ -1,0 +1,113 @@
+"""Keeps the output folder's tables, status and TensorBoard files up with the search."""
+
+import dataclasses
+import time
+from typing import Any
+
+from raydebias.progress import Progress, advance, log
+from raydebias.search.record import Record
+from raydebias.spec.ranges import flatten
+from raydebias.store import layout, tables
+from raydebias.store.board import BoardRun
+from raydebias.store.tables import Row
+from raydebias.store.workspace import Workspace
+from raydebias.training.job import Epoch, Job
+
+# The tables are rewritten whole, so doing it for every event would make long searches quadratic.
+PUBLISH_SECONDS = 2.0
+
+
+class Ledger:
+    def __init__(self, workspace: Workspace, record: Record) -> None:
+        self.workspace = workspace
+        self.out = workspace.out
+        self.record = record
+        self.trial_rows: dict[tuple[str, int], Row] = {}
+        self._results: dict[str, Row] = {}
+        self._boards: dict[str, BoardRun] = {}
+        self._changed_boards: set[BoardRun] = set()
+        self._published = 0.0
+        self.save_record()
+
+    def save_record(self) -> None:
+        self.workspace.write_json(layout.STUDY, self.record)
+
+    def final_runs(self, study: str) -> dict[int, str]:
+        """The seeds and names of the runs that test a study's winner."""
+        entry, seed = self.record["studies"][study], self.record["space"]["search"]["seed"]
+        if entry["winner"] is None:
+            return {}
+        number = entry["winner"]["number"]
+        seeds = [seed] if number is None else range(seed + 1, seed + 1 + entry["final_seeds"])
+        return {seed: layout.final_run(study, number, seed) for seed in seeds}
+
+    def result(self, run: str) -> Row | None:
+        if run not in self._results and (found := (self.out / layout.MODELS / run).read_json(layout.RESULT)):
+            self._results[run] = found
+        return self._results.get(run)
+
+    def has_proxy(self, study: str) -> bool:
+        """Whether the study's proxy is ready. The first time that it is, note what it found."""
+        entry = self.record["studies"][study]
+        if "proxy_summary" in entry:
+            return True
+        summary = (self.out / layout.PROXIES / entry["proxy"]).read_json(layout.PROXY_SUMMARY)
+        if summary is None:
+            return False
+        self.record |= {"hardware": summary.pop("device"), "precision": summary.pop("precision")}
+        for other in self.record["studies"].values():
+            if other["proxy"] == entry["proxy"]:
+                other["proxy_summary"] = summary
+        self.save_record()
+        log.debug("The proxy of %s found %s", study, summary)
+        return True
+
+    def begin(self, job: Job, study: str, number: int | None) -> None:
+        board = self._boards[job.name] = BoardRun(self.workspace.local / layout.TENSORBOARD / job.name)
+        if job.kind == "trial" or number is None:
+            entry, spec = self.record["studies"][study], job.spec
+            config = flatten({**spec.params, "train": spec.train.model_dump()})
+            board.parameters({"label": entry["label"], "method": entry["method"]} | entry["cell"] | config, job.name)
+        self._changed_boards.add(board)
+
+    def epoch(self, job: Job, epoch: Epoch) -> None:
+        board = self._boards[job.name]
+        board.scalars({"objective": epoch.objective} | epoch.metrics, epoch.number)
+        for step, values in enumerate(epoch.stage_curves, 1):
+            board.scalars(values, step)
+        if epoch.picture:
+            board.picture("mixed pairs: image, partner, mixture", epoch.picture, epoch.number)
+        self._changed_boards.add(board)
+
+    def end(self, job: Job, failed: bool) -> None:
+        (board := self._boards.pop(job.name)).end(failed)
+        self._changed_boards.add(board)
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() - self._published > PUBLISH_SECONDS
+
+    def publish(self, progress: Progress, state: str = "running") -> None:
+        studies, keys = self.record["studies"], list(self.record["space"]["matrix"])
+        if self.record["command"] == "tune":
+            order = {name: index for index, name in enumerate(studies)}
+            rows = [self.trial_rows[key] for key in sorted(self.trial_rows, key=lambda key: (order[key[0]], key[1]))]
+            searched = [key for entry in studies.values() for key in entry["searched"]]
+            self.workspace.write(layout.TRIALS, tables.encode_trials(rows, keys, searched))
+        self.workspace.write(layout.RESULTS, tables.encode_results(self.result_rows(), keys))
+        while self._changed_boards:
+            self.workspace.mirror(self._changed_boards.pop().path)
+        status = {"state": state, "updated": time.time()} | dataclasses.asdict(progress)
+        self.workspace.write_json(layout.STATUS, status)
+        self._published = time.monotonic()
+        advance(progress)
+
+    def result_rows(self) -> list[Row]:
+        rows: list[dict[str, Any]] = []
+        for study, entry in self.record["studies"].items():
+            for seed, run in self.final_runs(study).items():
+                if result := self._results.get(run):
+                    model = None if result.get("error") else f"{layout.MODELS}/{run}"
+                    about = {"label": entry["label"], "method": entry["method"], **entry["cell"]}
+                    rows.append(about | result | {"seed": seed, "model": model, "trial": entry["winner"]["number"]})
+        return rows

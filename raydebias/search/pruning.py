@@ -1,0 +1,29 @@
+"""Asynchronous successive halving (ASHA) for one study.
+
+Rungs are shares of the schedule, not epochs, because trials may differ in length.
+"""
+
+import bisect
+import math
+
+# With fewer scores at a rung, its median is mostly luck.
+MIN_RIVALS = 3
+
+
+class Rungs:
+    def __init__(self, grace: float) -> None:
+        shares = (grace * 2**level for level in range(8))
+        self.scores: dict[float, list[float]] = {share: [] for share in shares if share < 1}
+
+    def _reached(self, epoch: int, epochs: int) -> list[list[float]]:
+        return [scores for share, scores in self.scores.items() if math.ceil(share * epochs - 1e-9) == epoch]
+
+    def add(self, epoch: int, epochs: int, score: float) -> None:
+        for scores in self._reached(epoch, epochs):
+            bisect.insort(scores, score)
+
+    def should_stop(self, epoch: int, epochs: int, score: float) -> bool:
+        """Whether an added score lies in the worse half of a rung that this epoch reaches."""
+        return epoch < epochs and any(
+            len(scores) > MIN_RIVALS and score < scores[len(scores) // 2] for scores in self._reached(epoch, epochs)
+        )

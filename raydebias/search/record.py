@@ -1,0 +1,120 @@
+"""study.json: what a folder's studies are, and whether a new command may add to them."""
+
+import platform
+from importlib.metadata import version
+from typing import Any
+
+from raydebias.data.dataset import Dataset
+from raydebias.errors import InputError
+from raydebias.spec.plan import Plan, StudySpec
+from raydebias.spec.ranges import Tree, describe, is_choice, is_range, join, searched_keys
+from raydebias.store import layout
+from raydebias.store.cache import digest
+from raydebias.store.folder import Folder
+
+Record = dict[str, Any]
+PACKAGES = ("raydebias", "torch", "ray", "optuna", "timm", "numpy")
+# Files may move. The fingerprint says whether they are still the same data.
+_LOCATIONS = ("data.root", "data.source")
+
+
+def _settings(study: StudySpec) -> Tree:
+    sections = {name: getattr(study, name).model_dump() for name in ("data", "model", "proxy")}
+    return sections | {"methods": {study.label: {"method": study.method, **study.tree}}}
+
+
+def _same(old: Any, new: Any) -> bool:
+    """Equal, but for keys that a later release added."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(key in new and _same(value, new[key]) for key, value in old.items())
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_same, old, new))
+    return old == new
+
+
+def _differences(old: Any, new: Any, key: str = "") -> list[str]:
+    if key in _LOCATIONS or _same(old, new):
+        return []
+    groups = all(isinstance(node, dict) and not is_range(node) and not is_choice(node) for node in (old, new))
+    if groups and old.get("kind") == new.get("kind"):
+        return [line for name in old if name in new for line in _differences(old[name], new[name], join(key, name))]
+    return [f"{key}: was {describe(old)}, now {describe(new)}"]
+
+
+def _refuse(out: Folder, differences: list[str]) -> None:
+    if differences:
+        listed = "".join(f"\n  {line}" for line in dict.fromkeys(differences))
+        raise InputError(
+            f"{out} holds runs that would not be comparable with these:{listed}\n"
+            "Undo the change to resume, or use another --out."
+        )
+
+
+def check_settings(record: Record | None, plan: Plan, command: str, out: Folder) -> None:
+    if record is None:
+        return
+    if record["command"] != command:
+        raise InputError(f"{out} was written by `raydebias {record['command']}`. Use another --out.")
+    old, new = record["space"], plan.space
+    differences = []
+    if set(old["matrix"]) != set(new["matrix"]):
+        differences.append(f"matrix keys: were {describe(list(old['matrix']))}, now {describe(list(new['matrix']))}")
+    shared = {name: old[name] for name in ("data", "model", "proxy")}
+    shared["search"] = {key: old["search"][key] for key in ("objective", "seed")}
+    differences += [line for line in _differences(shared, new) if line.partition(":")[0] not in new["matrix"]]
+    for study in plan.studies:
+        same_label = [entry for entry in record["studies"].values() if entry["label"] == study.label]
+        if command == "train" and not same_label:
+            differences.append(f"method: was {next(iter(record['studies']))}, now {study.label}")
+        # A new cell must use the settings of its label's other cells, or the table would mix them.
+        for entry in same_label[:1]:
+            varied = {*study.cell, *(f"methods.{study.label}.{key}" for key in study.cell)}
+            lines = _differences(entry["settings"], _settings(study))
+            differences += [line for line in lines if line.partition(":")[0] not in varied]
+    _refuse(out, differences)
+
+
+def check_data(record: Record | None, plan: Plan, datasets: dict[str, Dataset], out: Folder) -> None:
+    known = {digest(entry["cell"]): entry for entry in (record or {"studies": {}})["studies"].values()}
+    sources = {entry["settings"]["data"]["source"] for entry in known.values()}
+    differences = []
+    for study in plan.studies:
+        entry, now = known.get(digest(study.cell)), datasets[study.name].fingerprint
+        if entry and entry["fingerprint"] != now:
+            was = f"{entry['settings']['data']['source']} (fingerprint {entry['fingerprint']})"
+            differences.append(f"data: was {was}, now {study.data.source} (fingerprint {now})")
+        elif not entry and sources and study.data.source not in sources and "data.source" not in study.cell:
+            differences.append(f"data.source: was {sources.copy().pop()}, now {study.data.source}")
+    _refuse(out, differences)
+
+
+def updated(record: Record | None, plan: Plan, datasets: dict[str, Dataset], command: str) -> Record:
+    """The record with this plan's studies in it. Studies that the plan leaves out stay as they are."""
+    record = record or {"format": layout.STUDY_FORMAT, "command": command, "studies": {}, "datasets": {}}
+    record |= {
+        "name": plan.name,
+        "space": plan.space,
+        "defaults": plan.defaults,
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
+    }
+    record.setdefault("precision", None)
+    record.setdefault("hardware", None)
+    for study in plan.studies:
+        dataset = datasets[study.name]
+        record["datasets"][dataset.fingerprint] = dataset.info
+        entry = record["studies"].setdefault(study.name, {"winner": None, "final_seeds": 0})
+        same_cell = (other for other in record["studies"].values() if other.get("cell") == study.cell)
+        fresh_proxy = digest(dataset.fingerprint, study.model, study.proxy)
+        entry |= {
+            "proxy": next((other["proxy"] for other in same_cell), fresh_proxy),
+            "label": study.label,
+            "method": study.method,
+            "cell": study.cell,
+            "reads_bias": study.reads_bias,
+            "searched": searched_keys(study.tree),
+            "budget": study.budget(plan.search) if command == "tune" else 0,
+            "final_seeds": max(entry["final_seeds"], plan.search.final_seeds),
+            "fingerprint": dataset.fingerprint,
+            "settings": _settings(study),
+        }
+    return record

@@ -1,0 +1,116 @@
+"""One Optuna study: a method in a matrix cell."""
+
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from raydebias.search.pruning import Rungs
+from raydebias.search.sampling import draw_config, sampler_for
+from raydebias.spec.plan import StudySpec
+from raydebias.spec.ranges import Tree, flatten, nearest_point
+from raydebias.spec.sections import SearchSpec
+from raydebias.store.tables import Row
+from raydebias.training.job import Epoch
+
+KEPT_MODELS = 3
+STATES = {
+    TrialState.RUNNING: "running",
+    TrialState.COMPLETE: "complete",
+    TrialState.PRUNED: "pruned",
+    TrialState.FAIL: "failed",
+}
+
+
+def trial_row(trial: FrozenTrial, entry: dict[str, Any]) -> Row:
+    config = flatten(trial.user_attrs.get("config", {}))
+    return {
+        "label": entry["label"],
+        "method": entry["method"],
+        **entry["cell"],
+        "number": trial.number,
+        "state": STATES[trial.state],
+        "objective": trial.value,
+        "seconds": trial.user_attrs.get("seconds"),
+        "error": trial.user_attrs.get("error"),
+        **{key: config.get(key) for key in entry["searched"]},
+    }
+
+
+class Study:
+    """Rebuilt from the journal at each start, so a resumed search needs nothing else."""
+
+    def __init__(self, spec: StudySpec, search: SearchSpec, storage: optuna.storages.BaseStorage) -> None:
+        self.spec = spec
+        self.search = search
+        self.storage = storage
+        self.optuna = optuna.create_study(
+            storage=storage, study_name=spec.name, direction="maximize", load_if_exists=True
+        )
+        self.rungs = Rungs(search.grace)
+        self.running: dict[int, optuna.Trial] = {}
+        self.leaders: list[FrozenTrial] = []  # The best few complete trials, best first.
+        trials = self.optuna.get_trials(deepcopy=False, states=tuple(STATES))
+        for trial in trials:
+            for epoch, score in trial.intermediate_values.items():
+                self.rungs.add(epoch, trial.user_attrs["config"]["train"]["epochs"], score)
+            self._rank(trial)
+        self.interrupted = [trial for trial in trials if trial.state == TrialState.RUNNING]
+        self.started = len(trials)
+        self.budget = max(spec.budget(search), self.started)
+
+    @property
+    def waiting(self) -> int:
+        """Trials that have yet to be handed out."""
+        return len(self.interrupted) + self.budget - self.started
+
+    @property
+    def settled(self) -> bool:
+        return not self.waiting and not self.running
+
+    def frozen(self, number: int) -> FrozenTrial:
+        return self.storage.get_trial(self.running[number]._trial_id)
+
+    def ask(self) -> tuple[FrozenTrial, Tree]:
+        """An interrupted trial if there is one, or else a new one. The first is the method's defaults."""
+        number = self.interrupted[0].number if self.interrupted else self.started
+        self.optuna.sampler = sampler_for(self.spec.name, self.search.seed, number, self.budget)
+        if self.interrupted:
+            trial = optuna.Trial(self.optuna, self.interrupted.pop(0)._trial_id)
+        else:
+            if number == 0 and not self.optuna.get_trials(deepcopy=False):
+                self.optuna.enqueue_trial(nearest_point(self.spec.tree, self.spec.defaults) or {})
+            trial = self.optuna.ask()
+            self.started += 1
+        if "config" not in trial.user_attrs:
+            trial.set_user_attr("config", draw_config(trial, self.spec.tree))
+        self.running[number] = trial
+        return self.frozen(number), trial.user_attrs["config"]
+
+    def report(self, number: int, epoch: Epoch) -> bool:
+        """Record an epoch, and say whether the trial should go on."""
+        trial, seen = self.running[number], self.frozen(number)
+        epochs = seen.user_attrs["config"]["train"]["epochs"]
+        if epoch.number not in seen.intermediate_values:
+            trial.report(epoch.objective, epoch.number)
+            self.rungs.add(epoch.number, epochs, epoch.objective)
+        elif epoch.number < max(seen.intermediate_values):
+            return True  # It passed this rung before it was interrupted.
+        return not self.rungs.should_stop(epoch.number, epochs, epoch.objective)
+
+    def tell(self, number: int, state: TrialState, last: Epoch | None, error: str | None) -> FrozenTrial:
+        trial = self.running[number]
+        if last:
+            trial.set_user_attr("seconds", last.seconds)
+        if error:
+            trial.set_user_attr("error", error)
+        value = last.objective if last and state == TrialState.COMPLETE else None
+        self.optuna.tell(trial, value, state)
+        self._rank(frozen := self.frozen(number))
+        del self.running[number]
+        return frozen
+
+    def _rank(self, trial: FrozenTrial) -> None:
+        if trial.state == TrialState.COMPLETE:
+            ranked = sorted([*self.leaders, trial], key=lambda rival: (-(rival.value or 0), rival.number))
+            self.leaders = ranked[:KEPT_MODELS]

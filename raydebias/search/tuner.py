@@ -1,0 +1,115 @@
+"""One Ray Tuner for all studies. Its searcher and its scheduler both defer to the coordinator."""
+
+import contextlib
+import logging
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from ray import tune
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import Searcher
+
+from raydebias.launch.capacity import Allotment
+from raydebias.launch.delivery import Parcel
+from raydebias.launch.worker import Order
+from raydebias.search.coordinator import Coordinator
+from raydebias.search.trainable import JobRunner
+from raydebias.training.job import End
+
+# How often a job may lose its process or node before it counts as failed.
+RESTARTS = 5
+_ENVIRONMENT = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1e12",  # The journal is the record; Tune's snapshots are never read.
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e12",
+    "RAY_AIR_NEW_OUTPUT": "0",
+}
+
+
+class _Adapter:
+    def __init__(self, coordinator: Coordinator) -> None:
+        super().__init__()
+        self.coordinator = coordinator
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tune pickles these for its own way of resuming, which is not used.
+
+
+class _Searcher(_Adapter, Searcher):
+    def __init__(self, coordinator: Coordinator, allotment: Allotment) -> None:
+        super().__init__(coordinator)
+        self.allotment = allotment
+        self.parcels = {dataset.folder.name: Parcel.of(dataset) for dataset in coordinator.datasets.values()}
+
+    def suggest(self, trial_id: str) -> Any:
+        if self.coordinator.finished:
+            return Searcher.FINISHED
+        self.coordinator.tick()
+        job = self.coordinator.next_job()
+        return job and {"order": Order(job, self.parcels[job.dataset], self.allotment)}
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """The scheduler has told the coordinator already."""
+
+
+class _Scheduler(_Adapter, FIFOScheduler):
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
+        return self.CONTINUE if self.coordinator.report(trial.config["order"].job, result["report"]) else self.STOP
+
+    def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
+        cause = (trial.get_error() or "").__str__().strip().rpartition("\n")[2]
+        message = f"Its process died {RESTARTS + 1} times, perhaps for lack of memory. {cause}".strip()
+        self.coordinator.report(trial.config["order"].job, End(message))
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        # A free actor goes to the newest trial. Giving it to an older one would cancel the actor that is
+        # starting for that one, and with short trials a second actor would never come up.
+        recent = tune_controller.get_trials()[-4 * self.coordinator.slots :]
+        return next((trial for trial in reversed(recent) if trial.status == Trial.PENDING), None)
+
+
+@contextlib.contextmanager
+def _quietly(slots: int) -> Iterator[None]:
+    logger = logging.getLogger("ray.tune")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    # Every free slot is a pending trial, which is the demand that the autoscaler sees.
+    environment = _ENVIRONMENT | {"TUNE_MAX_PENDING_TRIALS_PG": str(slots)}
+    try:
+        with mock.patch.dict(os.environ, environment), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def run_jobs(coordinator: Coordinator, allotment: Allotment) -> None:
+    bundle = {"CPU": allotment.cpus, "GPU": allotment.gpus}
+    if allotment.workers > 1:
+        # The actor only drives Ray Train. Holding CPUs would leave none for its workers.
+        bundle = {"node:__internal_head__": 0.0001}
+    with tempfile.TemporaryDirectory() as scratch, _quietly(coordinator.slots):
+        tuner = tune.Tuner(
+            tune.with_resources(JobRunner, tune.PlacementGroupFactory([bundle])),
+            tune_config=tune.TuneConfig(
+                search_alg=_Searcher(coordinator, allotment),
+                scheduler=_Scheduler(coordinator),
+                num_samples=-1,
+                reuse_actors=True,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                name="raydebias",
+                storage_path=scratch,
+                verbose=0,
+                failure_config=tune.FailureConfig(max_failures=RESTARTS),
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            ),
+        )
+        tuner.fit()

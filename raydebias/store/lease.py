@@ -1,0 +1,74 @@
+"""One writer for a bucket's folder. Buckets have no locks, so the writer renews a lease."""
+
+import os
+import socket
+import threading
+import time
+import uuid
+
+from raydebias.errors import InputError, RunError
+from raydebias.progress import log
+from raydebias.store import layout
+from raydebias.store.folder import Folder
+
+RENEW_SECONDS = 3.0
+# A lease that stays unchanged this long is dead. Watching it, not its date, needs no agreed clock.
+EXPIRY_SECONDS = 20.0
+
+
+class Lease:
+    def __init__(self, out: Folder) -> None:
+        self.out = out
+        self.token = uuid.uuid4().hex
+        self.lost = False
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._renew, daemon=True)
+
+    def __enter__(self) -> "Lease":
+        if seen := self.out.read_json(layout.LEASE):
+            log.info("Checking whether the search that last wrote to %s is still alive.", self.out)
+            deadline = time.monotonic() + EXPIRY_SECONDS
+            while time.monotonic() < deadline and (now := self.out.read_json(layout.LEASE)):
+                if now != seen:
+                    raise self._taken(now)
+                time.sleep(RENEW_SECONDS / 3)
+        self._write()
+        time.sleep(RENEW_SECONDS / 3)  # Of two that write at once, the later one stays.
+        if (holder := self.out.read_json(layout.LEASE) or {}).get("token") != self.token:
+            raise self._taken(holder)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+        if self._held():
+            self.out.remove(layout.LEASE)
+
+    def check(self) -> None:
+        """Call before each write. After a long silence another search may have taken over."""
+        if self.lost or (time.time() - self._renewed > EXPIRY_SECONDS - RENEW_SECONDS and not self._held()):
+            raise RunError(f"Another search took over {self.out}, so this one has stopped.")
+
+    def _held(self) -> bool:
+        self.lost = self.lost or (self.out.read_json(layout.LEASE) or {}).get("token") != self.token
+        return not self.lost
+
+    def _write(self) -> None:
+        now = time.time()
+        holder = {"token": self.token, "host": socket.gethostname(), "pid": os.getpid(), "renewed": now}
+        self.out.write_json(layout.LEASE, holder)
+        self._renewed = now
+
+    def _renew(self) -> None:
+        while not self._stop.wait(RENEW_SECONDS):
+            try:
+                if not self._held():
+                    return
+                self._write()
+            except OSError as error:
+                log.debug("The lease was not renewed: %s", error)
+
+    def _taken(self, holder: dict[str, object]) -> InputError:
+        where = f"process {holder.get('pid')} on {holder.get('host')}"
+        return InputError(f"Another search is running in {self.out} ({where}). Wait for it, or use another --out.")

@@ -1,0 +1,47 @@
+"""Reads an output folder, finished or not."""
+
+import os
+from typing import Any
+
+from raydebias.errors import InputError
+from raydebias.store import layout, tables
+from raydebias.store.folder import Folder
+from raydebias.store.tables import Row
+
+
+def read_record(out: Folder) -> dict[str, Any] | None:
+    """study.json, or None where no search has started."""
+    record = out.read_json(layout.STUDY)
+    if record is not None:
+        layout.check_format(record, layout.STUDY_FORMAT, f"The study in {out}")
+    return record
+
+
+class Output:
+    """What `tune` and `train` return. Each property reads the folder anew."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = Folder.at(path)
+        self.path = str(self._folder)
+
+    def __repr__(self) -> str:
+        return f"Output({self.path!r})"
+
+    @property
+    def study(self) -> dict[str, Any]:
+        """study.json: the resolved space, the data's fingerprint, versions, and each study's winner."""
+        record = read_record(self._folder)
+        if record is None:
+            raise InputError(f"{self.path} holds no search: it has no {layout.STUDY}.")
+        return record
+
+    @property
+    def trials(self) -> list[Row]:
+        """The rows of trials.parquet."""
+        data = self._folder.read(layout.TRIALS)
+        return tables.decode_trials(data) if data else []
+
+    @property
+    def results(self) -> list[Row]:
+        """The rows of results.csv."""
+        return tables.decode_results(self._folder.read(layout.RESULTS) or b"")

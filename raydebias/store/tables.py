@@ -1,0 +1,83 @@
+"""trials.parquet and results.csv."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+Row = dict[str, Any]
+
+TEST_SCORES = (
+    "test_accuracy",
+    "test_conflicting_accuracy",
+    "test_worst_group_accuracy",
+)
+MORE_RESULTS = (
+    "test_hard_accuracy",
+    "test_easy_accuracy",
+    "predicted_classes",
+    "trial",
+    "error",
+    "test_groups",
+)
+_TEXT_COLUMNS = ("label", "method", "model", "error")
+_TRIAL_TYPES = {
+    "number": pa.int64(),
+    "objective": pa.float64(),
+    "seconds": pa.float64(),
+    "error": pa.string(),
+}
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+def encode_trials(rows: Sequence[Row], matrix_keys: Sequence[str], searched: Iterable[str]) -> bytes:
+    names = ["label", "method", *matrix_keys, "number", "state", "objective", "seconds", *searched, "error"]
+    columns = {}
+    for name in dict.fromkeys(names):
+        values = [row.get(name) for row in rows]
+        if len({float if type(value) is int else type(value) for value in values if value is not None}) > 1:
+            values = [None if value is None else str(value) for value in values]
+        columns[name] = pa.array(values, _TRIAL_TYPES.get(name))
+    pq.write_table(pa.table(columns), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def decode_trials(data: bytes) -> list[Row]:
+    return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False).to_pylist()
+
+
+def encode_csv(rows: Iterable[Row], columns: Sequence[str]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, list | bool):
+            return json.dumps(value, separators=(",", ":"))
+        return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(map(cell, columns))
+    writer.writerows([cell(row.get(column)) for column in columns] for row in rows)
+    return text.getvalue()
+
+
+def encode_results(rows: Iterable[Row], matrix_keys: Sequence[str]) -> bytes:
+    columns = ["label", "method", *matrix_keys, "seed", "objective", *TEST_SCORES, "model", *MORE_RESULTS]
+    return encode_csv(rows, columns).encode()
+
+
+def decode_results(data: bytes) -> list[Row]:
+    def value(column: str, text: str) -> Any:
+        if column not in _TEXT_COLUMNS:
+            try:
+                return json.loads(text)
+            except ValueError:
+                pass
+        return text.removeprefix("'") if text else None
+
+    csv.field_size_limit(max(csv.field_size_limit(), len(data)))
+    rows = csv.DictReader(io.StringIO(data.decode("utf-8-sig"), newline=""))
+    return [{column: value(column, text) for column, text in row.items()} for row in rows]

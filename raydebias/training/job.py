@@ -1,0 +1,54 @@
+"""A unit of work for one worker group, and what it reports back."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from raydebias.spec.plan import RunSpec
+from raydebias.store import layout
+from raydebias.store.folder import Folder
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: Literal["proxy", "trial", "final"]
+    name: str  # Its folder under checkpoints/, tensorboard/ and the models' folders.
+    spec: RunSpec
+    dataset: str  # The prepared data's name in each machine's cache.
+    proxy: str
+    out: Folder
+    keep_above: float | None = None  # A trial saves its model only if it scores above this.
+
+    @property
+    def proxy_folder(self) -> Folder:
+        return self.out / layout.PROXIES / self.proxy
+
+    @property
+    def checkpoint_folder(self) -> Folder:
+        return self.out / layout.CHECKPOINTS / self.name
+
+    @property
+    def model_folder(self) -> Folder:
+        return self.out / (layout.MODELS if self.kind == "final" else layout.KEPT_TRIALS) / self.name
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The end of an epoch. A resumed job first repeats those that its checkpoint covers."""
+
+    number: int  # From 1.
+    objective: float
+    seconds: float  # Since the job began, over all its attempts.
+    metrics: dict[str, float]
+    stage_curves: list[dict[str, float]] = field(default_factory=list)
+    picture: bytes | None = None
+
+
+@dataclass(frozen=True)
+class End:
+    """A job's last report. An error is the run's own; a fatal one is the machine's, and ends the search."""
+
+    error: str | None = None
+    fatal: bool = False
+
+
+Report = Epoch | End
