@@ -7,13 +7,23 @@ from raydebias.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from raydebias.api import train, tune
+    from raydebias.methods.base import Method, Update
     from raydebias.models.saved import load_model
+    from raydebias.spec.sections import Settings
     from raydebias.store.output import Output
 
-__all__ = ["InputError", "Output", "RunError", "load_model", "train", "tune"]
+__all__ = ["InputError", "Method", "Output", "RunError", "Settings", "Update", "load_model", "train", "tune"]
 
 # Imported on first use, so that `--help` needs no torch and `load_model` no Ray.
-_HOMES = {"train": "api", "tune": "api", "load_model": "models.saved", "Output": "store.output"}
+_HOMES = {
+    "train": "api",
+    "tune": "api",
+    "load_model": "models.saved",
+    "Output": "store.output",
+    "Method": "methods.base",
+    "Update": "methods.base",
+    "Settings": "spec.sections",
+}
 
 
 def __getattr__(name: str) -> Any:

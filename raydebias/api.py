@@ -12,6 +12,7 @@ from raydebias.spec.planner import make_plan
 from raydebias.spec.ranges import searched_keys
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
+from raydebias.store.layout import slug
 from raydebias.store.output import Output, read_record
 from raydebias.store.workspace import default_out
 
@@ -98,7 +99,8 @@ def train(
 
     # Unlike a search, one run has the machine to itself.
     cpus = torch.get_num_threads() if workers in (None, 1) else 1
-    document = Document("train", {"methods": {method: {}}, "resources": {"cpus": cpus}})
+    document = Document("train", {"resources": {"cpus": cpus}})
+    document.override({"methods": {method.rpartition(":")[2]: {"method": method}}})
     options = {
         "data.source": data,
         "resources.workers": workers,
@@ -111,7 +113,7 @@ def train(
     if len(plan.studies) > 1 or study.cell or searched_keys(study.tree):
         raise InputError("`train` runs one method with fixed values. Use `tune` for ranges, a matrix or more methods.")
     settings = digest(study.data, study.model, study.proxy, study.tree, plan.search)[:6]
-    folder = Folder.at(out) if out else default_out(f"train-{study.label}-{plan.data_name}-{settings}")
+    folder = Folder.at(out) if out else default_out(f"train-{slug(study.label)}-{plan.data_name}-{settings}")
     with _storage_errors():
         execute(_plan(document, read_record(folder)), folder, "train", None)
     return Output(str(folder))

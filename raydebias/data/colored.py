@@ -1,7 +1,5 @@
 """Digits whose colour gives their class away: colored-digits and colored-mnist."""
 
-import contextlib
-import io
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +7,9 @@ import torch
 from torch.nn import functional as F
 
 from raydebias.data.dataset import SPLITS, DatasetWriter
+from raydebias.data.download import download
 from raydebias.data.sampling import generated_bias, limited_rows, noisy_labels, split_rng
 from raydebias.errors import InputError
-from raydebias.progress import log
 from raydebias.spec.sections import DataSpec
 
 # The benchmark's colours (Nam et al., 2020), for classes 0 to 9.
@@ -62,19 +60,9 @@ def _redraw(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def mnist_files(spec: DataSpec) -> list[Path]:
     """MNIST's four files, downloaded first where they are missing."""
-    files = [Path(spec.root) / "MNIST" / "raw" / name for name in MNIST_FILES]
+    files = [spec.folder / "MNIST" / "raw" / name for name in MNIST_FILES]
     if not all(path.exists() for path in files):
-        from torchvision.datasets import MNIST
-
-        log.info("Downloading MNIST to %s", files[0].parent)
-        try:
-            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-                MNIST(spec.root, download=True)
-        except (RuntimeError, OSError):
-            raise InputError(
-                f"MNIST could not be downloaded. Put {', '.join(MNIST_FILES)} (unpacked) in {files[0].parent}, "
-                "or set data.root to the folder that holds MNIST/raw."
-            ) from None
+        download("MNIST", spec.folder, f"Put {', '.join(MNIST_FILES)} (unpacked) in {files[0].parent}")
     return files
 
 

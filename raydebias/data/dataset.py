@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 INFO = "dataset.json"
+FINDINGS = "findings.json"
 SPLITS = ("train", "val", "test")
 
 
@@ -47,6 +48,12 @@ class Dataset:
     def fingerprint(self) -> str:
         return self.info["fingerprint"]
 
+    @cached_property
+    def findings(self) -> dict[str, Any]:
+        """File names, duplicates and unreadable files. A generated benchmark has none."""
+        path = self.folder / FINDINGS
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
     def has_bias(self, split: str) -> bool:
         return (self.folder / f"{split}-bias.npy").exists()
 
@@ -64,7 +71,8 @@ class Dataset:
 
     def conflicting(self, labels: Tensor, bias: Tensor) -> Tensor:
         """Which images have a bias value other than their class's usual one."""
-        return (bias >= 0) & (bias != torch.tensor(self.info["usual_bias"], device=bias.device)[labels])
+        usual = torch.tensor(self.info["usual_bias"], device=bias.device)[labels]
+        return (bias >= 0) & (usual >= 0) & (bias != usual)
 
     def _open(self, split: str) -> Split:
         bias = map_array(self.folder / f"{split}-bias.npy") if self.has_bias(split) else None
@@ -92,7 +100,16 @@ class DatasetWriter:
             np.save(self.folder / f"{split}-bias.npy", bias.astype(np.int64))
         return allocate(self.folder / f"{split}-inputs.npy", (len(labels), 3, size, size), np.uint8)
 
-    def finish(self, classes: list[str], bias_values: list[str], usual_bias: list[int], **more: Any) -> None:
+    def add_findings(self, findings: dict[str, Any]) -> None:
+        (self.folder / FINDINGS).write_text(json.dumps(findings), encoding="utf-8")
+
+    def finish(
+        self,
+        classes: list[str],
+        bias_values: list[str],
+        usual_bias: list[int],
+        metrics: tuple[str, ...] = ("test_accuracy",),
+    ) -> None:
         fingerprint = hashlib.sha256(json.dumps([classes, bias_values]).encode())
         for path in sorted(self.folder.glob("*.npy")):
             with path.open("rb") as file:
@@ -105,5 +122,6 @@ class DatasetWriter:
             "usual_bias": usual_bias,
             "sizes": {split: shape[0] for split, shape in shapes.items()},
             "shape": shapes["train"][1:],
+            "metrics": metrics,
         }
-        (self.folder / INFO).write_text(json.dumps(info | more), encoding="utf-8")
+        (self.folder / INFO).write_text(json.dumps(info), encoding="utf-8")

@@ -1,10 +1,10 @@
 """From a data section to its prepared dataset, built once and then found in the cache."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from raydebias.data import colored
 from raydebias.data.dataset import Dataset, DatasetWriter
 from raydebias.spec.sections import DataSpec
 from raydebias.store import cache
@@ -14,23 +14,41 @@ CACHE_KIND = "data"
 RECIPE_VERSION = 1
 
 
-@dataclass(frozen=True)
-class Source:
-    files: Callable[[DataSpec], Iterable[Path]]  # A change to any of these rebuilds the dataset.
-    build: Callable[[DataSpec, DatasetWriter], None]
+def _recipe(spec: DataSpec) -> tuple[Callable[[DataSpec, DatasetWriter], None], Sequence[Path], Any]:
+    """How to build the dataset, and the files and other facts on which it depends.
+
+    The imports are local because workers only open what the driver has built.
+    """
+    from raydebias.data import colored
+
+    if spec.source == "colored-digits":
+        return colored.build_digits, [], None
+    if spec.source == "colored-mnist":
+        return colored.build_mnist, colored.mnist_files(spec), None
+    if spec.source == "corrupted-cifar10":
+        from raydebias.data import cifar
+
+        return cifar.build_cifar, cifar.cifar_files(spec), None
+    from raydebias.data.discovery import list_data
+    from raydebias.data.own import build_own
+
+    listing = list_data(spec)
+    return functools.partial(build_own, listing), listing.files, listing.items
 
 
-SOURCES = {
-    "colored-digits": Source(lambda spec: [], colored.build_digits),
-    "colored-mnist": Source(colored.mnist_files, colored.build_mnist),
-}
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        stat = path.stat()
+    except (OSError, ValueError):  # Decoding names the file and its fault.
+        return ()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def prepare(spec: DataSpec) -> Dataset:
-    source = SOURCES[spec.source]
-    stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in source.files(spec)]
-    key = cache.digest(RECIPE_VERSION, spec.model_dump(exclude={"root"}), stamps)
-    return Dataset(cache.entry(CACHE_KIND, key, lambda folder: source.build(spec, DatasetWriter(folder))))
+    build, files, facts = _recipe(spec)
+    settings = spec.model_dump(exclude={"root", "skip_unreadable"})
+    key = cache.digest(RECIPE_VERSION, settings, facts, [_stamp(path) for path in files])
+    return Dataset(cache.entry(CACHE_KIND, key, lambda folder: build(spec, DatasetWriter(folder))))
 
 
 def cached(key: str) -> Dataset:

@@ -113,7 +113,7 @@ def connect(address: str | None, resources: Resources, modules: Sequence[str] = 
             stack.enter_context(_driver(joined, modules))
             room = capacity.joined_cluster()
         else:
-            cpus = utils.get_num_cpus()
+            cpus = int(utils.get_num_cpus())
             room = capacity.this_machine(cpus)
             room.allot(resources)  # Refuse before waiting for Ray to start.
             # Ray Train frees a dead trial's placement group through the dashboard.

@@ -132,7 +132,7 @@ class Crew:
         allotment = self.allotment
         backend = "nccl" if allotment.gpus else "gloo"
         loopback = ray.util.get_node_ip_address().startswith("127.")
-        session = Path(ray._private.worker._global_node.get_session_dir_path())  # type: ignore[union-attr]
+        session = Path(ray._private.worker._global_node.get_session_dir_path())  # type: ignore[attr-defined]
         try:
             with tempfile.TemporaryDirectory(dir=session) as scratch:
                 TorchTrainer(

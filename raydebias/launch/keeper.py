@@ -83,7 +83,7 @@ def main(scratch: Path, cpus: int, dashboard: bool) -> None:
         import ray
 
         with _quiet_dashboard(scratch, dashboard):
-            context = ray.init(
+            context: Any = ray.init(
                 "local",
                 num_cpus=cpus,
                 object_store_memory=OBJECT_STORE_BYTES,

@@ -32,3 +32,17 @@ def generalized_contrastive(embeddings: Tensor, labels: Tensor, temperature: flo
         positive = ((labels[:, None] == labels) & ~itself).to(log_p.dtype)
         weights = (q * log_p).exp_() * positive / positive.sum(dim=1, keepdim=True).clamp(min=1)
     return -(weights * log_p).sum() / len(labels)
+
+
+def mean_of_worst(losses: Tensor, share: float) -> Tensor:
+    """CVaR: the mean of the largest `share` of the losses, where the last one may count in part."""
+    count = share * len(losses)
+    weights = (count - torch.arange(len(losses), dtype=losses.dtype, device=losses.device)).clamp(0, 1)
+    return losses.sort(descending=True, stable=True).values @ weights / count
+
+
+def group_robust(losses: Tensor, groups: Tensor, log_weights: Tensor, step_size: float) -> tuple[Tensor, Tensor]:
+    """Group DRO's loss, and the groups' new log weights. A group that the batch lacks has a loss of 0."""
+    means = torch.zeros_like(log_weights).scatter_reduce(0, groups, losses, "mean", include_self=False)
+    log_weights = (log_weights + step_size * means.detach()).log_softmax(dim=0)
+    return log_weights.exp() @ means, log_weights

@@ -13,10 +13,10 @@ def contradicting_partners(
     """
     similarity = embeddings @ pool_embeddings.T
     if positive:
-        best = similarity.masked_fill_(labels[:, None] != pool_labels, torch.inf).min(dim=1)
+        values, indices = similarity.masked_fill_(labels[:, None] != pool_labels, torch.inf).min(dim=1)
     else:
-        best = similarity.masked_fill_(labels[:, None] == pool_labels, -torch.inf).max(dim=1)
-    return best.indices, best.values.isfinite()
+        values, indices = similarity.masked_fill_(labels[:, None] == pool_labels, -torch.inf).max(dim=1)
+    return indices, values.isfinite()
 
 
 def mix(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:

@@ -1,20 +1,89 @@
-"""Finds a method by its name."""
+"""Finds a method by its name: a built-in one, `file.py:Class` or `module:Class`."""
 
 import functools
+import importlib
+import importlib.util
 import pkgutil
+import sys
+import sysconfig
+from pathlib import Path
+from types import ModuleType
+
+from pydantic import ValidationError
 
 from raydebias.errors import InputError, suggest
 from raydebias.methods.base import Method
+from raydebias.spec.sections import Settings, TrainSpec
+from raydebias.store.cache import digest
 
 BUILT_IN = {
     "erm": "Erm",
     "meta_mixup": "MetaMixup",
     "selecmix": "SelecMix",
+    "logit_adjust": "LogitAdjust",
+    "lff": "Lff",
+    "lff_selecmix": "LffSelecMix",
+    "mixup": "Mixup",
+    "jtt": "Jtt",
+    "group_dro": "GroupDro",
+    "dfa": "Dfa",
+    "cvar_dro": "CvarDro",
+    "end": "EnD",
+    "repair": "Repair",
+    "rebias": "ReBias",
+    "hex": "Hex",
 }
+# Keys of a method's entry in a space file, and columns of trials.parquet.
+RESERVED_FIELDS = {"method", "train", "label", "number", "state", "objective", "seconds", "error"}
+RANGE_WORDS = {"low", "choices", "kind"}
 
 
 @functools.cache
 def find_method(name: str) -> type[Method]:
+    if ":" in name:
+        return _plug_in(name)
     if name not in BUILT_IN:
-        raise InputError(f"unknown method '{name}'. {suggest(name, BUILT_IN)}")
+        raise InputError(f"unknown method '{name}'. {suggest(name, BUILT_IN)} Your own is named file.py:Class.")
     return pkgutil.resolve_name(f"raydebias.methods.{name}:{BUILT_IN[name]}")
+
+
+def code_to_ship(name: str) -> str | None:
+    """The file or package of a plug-in, unless it is installed and so expected on every node."""
+    if ":" not in name:
+        return None
+    place = name.rpartition(":")[0]
+    if place.endswith(".py"):
+        return place
+    top = sys.modules[place.partition(".")[0]]
+    path = Path(next(iter(getattr(top, "__path__", [top.__file__]))))
+    return None if path.is_relative_to(sysconfig.get_path("purelib")) else str(path)
+
+
+def _plug_in(name: str) -> type[Method]:
+    place, _, attribute = name.rpartition(":")
+    try:
+        found = getattr(
+            _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place), attribute
+        )
+    except Exception as error:  # The user's code runs here, and may raise anything.
+        raise InputError(f"cannot load {name}: {type(error).__name__}: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, Method) and issubclass(found.Config, Settings)):
+        raise InputError(f"{name} must subclass raydebias.Method, and its Config raydebias.Settings.")
+    if taken := sorted((RESERVED_FIELDS | RANGE_WORDS) & found.Config.model_fields.keys()):
+        raise InputError(f"{name}: a Config field cannot be named {', '.join(taken)}.")
+    try:
+        found.Config(), TrainSpec(**found.train_defaults)
+    except ValidationError as error:
+        fields = ", ".join(str(item["loc"][0]) for item in error.errors())
+        raise InputError(f"{name}: no valid default for {fields}.") from None
+    return found
+
+
+def _import_file(path: Path) -> ModuleType:
+    # On another node, Ray has put a copy on the import path.
+    path = next((found for found in (path, *(Path(base) / path.name for base in sys.path)) if found.is_file()), path)
+    spec = importlib.util.spec_from_file_location(f"raydebias_plug_in_{digest(str(path))}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

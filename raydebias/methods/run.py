@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from raydebias.data.batches import Batch, BiasBatch, as_float, augment
 from raydebias.data.dataset import Split
+from raydebias.errors import RunError
 from raydebias.models.backbones import make_encoder
 from raydebias.models.classifier import Classifier, two_layer_head
 from raydebias.parallel import World
@@ -46,6 +47,12 @@ class Run:
     @property
     def labels(self) -> Tensor:
         return self.split.labels
+
+    @property
+    def bias(self) -> Tensor:
+        if self.split.bias is None:
+            raise RunError("A method gets bias labels only if its `reads_bias` returns True.")
+        return self.split.bias
 
     @property
     def steps_per_epoch(self) -> int:
@@ -94,18 +101,22 @@ class Run:
 
     def classifier(self, outputs: int | None = None, backbone: str | None = None) -> Classifier:
         """A new network as the `model` section describes it, or with another backbone from scratch."""
+        return self.wrap(*self.encoder(backbone), outputs)
+
+    def encoder(self, backbone: str | None = None) -> tuple[nn.Module, int]:
+        """A new encoder for `wrap`, and its number of features."""
         shape = self.split.inputs.shape[1:]
         if self.model.frozen:
-            return self.wrap(nn.Identity(), shape[0], outputs)
+            return nn.Identity(), shape[0]
         pretrained = self.model.pretrained and backbone in (None, self.model.backbone)
-        return self.wrap(*make_encoder(backbone or self.model.backbone, shape, pretrained), outputs)
+        return make_encoder(backbone or self.model.backbone, shape, pretrained)
 
     def wrap(self, encoder: nn.Module, features: int, outputs: int | None = None) -> Classifier:
         """Any encoder under a new head, run at this run's precision and across its workers."""
         head = two_layer_head(features, self.model.head_width, outputs or self.classes)
         encoder = self.world.synchronise_batch_norm(encoder)
         if any(isinstance(module, nn.Conv2d) for module in encoder.modules()):
-            encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            encoder.to(memory_format=torch.channels_last)
         return self.place(Classifier(encoder, features, head, self._execute))
 
     def place(self, module: Any) -> Any:

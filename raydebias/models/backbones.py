@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,13 @@ class Normalize(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std
+
+
+class SideBySide(nn.ModuleList):
+    """Several encoders whose features are joined."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.cat([encoder(images) for encoder in self], dim=1)
 
 
 def backbone_fault(name: str, pretrained: bool) -> str | None:
@@ -66,9 +74,9 @@ def _timm_encoder(name: str, shape: Sequence[int], pretrained: bool) -> tuple[nn
     import timm
 
     architecture = timm.get_pretrained_cfg(name)
-    sized = {"img_size": tuple(shape[1:])} if architecture and architecture.fixed_input_size else {}
+    sized: dict[str, Any] = {"img_size": tuple(shape[1:])} if architecture and architecture.fixed_input_size else {}
     try:
-        network = timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
+        network: Any = timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
     except Exception as error:
         if not pretrained:
             raise

@@ -19,7 +19,7 @@ class Classifier(nn.Module):
     """`executor` runs the encoder, which is how precision and workers stay out of methods' code."""
 
     def __init__(
-        self, encoder: nn.Module, feature_size: int, head: nn.Module, executor: Executor = _run_directly
+        self, encoder: nn.Module, feature_size: int, head: nn.Sequential, executor: Executor = _run_directly
     ) -> None:
         super().__init__()
         self.encoder = encoder

@@ -7,7 +7,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from raydebias.errors import InputError
-from raydebias.models.backbones import make_encoder
+from raydebias.models.backbones import SideBySide, make_encoder
 from raydebias.models.classifier import Classifier, two_layer_head
 from raydebias.models.weights import pack, unpack
 from raydebias.store import layout
@@ -19,16 +19,18 @@ class SavedModel(Classifier):
 
     def __init__(self, card: dict[str, Any]) -> None:
         shape = tuple(card["preprocessing"]["shape"])
-        encoder, features = make_encoder(card["backbone"], shape)
+        encoders, sizes = zip(*(make_encoder(card["backbone"], shape) for _ in range(card["encoders"])), strict=True)
+        encoder, features = SideBySide(encoders) if len(encoders) > 1 else encoders[0], sum(sizes)
         super().__init__(encoder, features, two_layer_head(features, card["head_width"], len(card["classes"])))
         self.classes: list[str] = card["classes"]
         self.input_shape = shape
 
 
-def save_model(folder: Folder, encoder: nn.Module, head: nn.Module, card: dict[str, Any]) -> None:
+def save_model(folder: Folder, encoder: nn.Module, head: nn.Sequential, card: dict[str, Any]) -> None:
     tensors: dict[str, Tensor] = Classifier(encoder, 0, head).state_dict()
     folder.write(layout.WEIGHTS, pack(tensors))
-    folder.write_json(layout.MODEL_CARD, {"format": layout.MODEL_FORMAT, **card})
+    encoders = len(encoder) if isinstance(encoder, SideBySide) else 1
+    folder.write_json(layout.MODEL_CARD, {"format": layout.MODEL_FORMAT, **card, "encoders": encoders})
 
 
 def load_model(path: str | os.PathLike[str]) -> SavedModel:

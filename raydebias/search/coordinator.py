@@ -216,6 +216,7 @@ class Coordinator:
     def _settle(self, spec: StudySpec) -> None:
         """Once a study has no trial left, name its winner and queue the final runs that are missing."""
         entry, study = self.entries[spec.name], self.studies.get(spec.name)
+        winner: dict[str, Any]
         if study is None:
             winner = {"number": None, "objective": None, "config": spec.tree}
         elif study.settled and study.leaders:

@@ -10,6 +10,7 @@ from raydebias.data import sources
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError, RunError
 from raydebias.launch.capacity import Allotment, this_machine
+from raydebias.methods.registry import code_to_ship
 from raydebias.parallel import World
 from raydebias.progress import log
 from raydebias.search import record as records
@@ -87,7 +88,8 @@ def _runner(plan: Plan, workspace: Workspace, command: str, address: str | None)
     from raydebias.launch.delivery import check_shared
     from raydebias.search.tuner import run_jobs
 
-    with connect(address, plan.resources) as connection:
+    plug_ins = sorted({code for study in plan.studies if (code := code_to_ship(study.method))})
+    with connect(address, plan.resources, plug_ins) as connection:
         if not connection.one_machine and not workspace.out.remote:
             check_shared(workspace.local / layout.LOCK)
         allotment, wanted = connection.allotment, plan.search.concurrency

@@ -6,7 +6,8 @@ from typing import Any
 
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError
-from raydebias.spec.plan import Plan, StudySpec
+from raydebias.spec.document import PATH_KEYS
+from raydebias.spec.plan import Plan, StudySpec, portable_name
 from raydebias.spec.ranges import Tree, describe, is_choice, is_range, join, searched_keys
 from raydebias.store import layout
 from raydebias.store.cache import digest
@@ -15,12 +16,12 @@ from raydebias.store.folder import Folder
 Record = dict[str, Any]
 PACKAGES = ("raydebias", "torch", "ray", "optuna", "timm", "numpy")
 # Files may move. The fingerprint says whether they are still the same data.
-_LOCATIONS = ("data.root", "data.source")
+_LOCATIONS = (*PATH_KEYS, "data.skip_unreadable")
 
 
 def _settings(study: StudySpec) -> Tree:
     sections = {name: getattr(study, name).model_dump() for name in ("data", "model", "proxy")}
-    return sections | {"methods": {study.label: {"method": study.method, **study.tree}}}
+    return sections | {"methods": {study.label: {"method": portable_name(study.method), **study.tree}}}
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -108,7 +109,7 @@ def updated(record: Record | None, plan: Plan, datasets: dict[str, Dataset], com
         entry |= {
             "proxy": next((other["proxy"] for other in same_cell), fresh_proxy),
             "label": study.label,
-            "method": study.method,
+            "method": portable_name(study.method),
             "cell": study.cell,
             "reads_bias": study.reads_bias,
             "searched": searched_keys(study.tree),

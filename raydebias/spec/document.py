@@ -14,8 +14,9 @@ from raydebias.spec.ranges import Tree, flatten
 from raydebias.spec.yamltext import KeyPath
 
 Overrides = Mapping[str, Any] | Iterable[str]
-GENERATED = ("colored-digits", "colored-mnist")
-BENCHMARKS = GENERATED
+GENERATED = ("colored-digits", "colored-mnist", "corrupted-cifar10")
+BENCHMARKS = (*GENERATED, "bar", "waterbirds", "bffhq")
+PATH_KEYS = ("data.source", "data.root", "data.image_folder")
 
 
 def shipped_spaces() -> dict[str, Path]:
@@ -136,7 +137,7 @@ def _matrix_keys(matrix: Tree) -> Tree:
 
 
 def _anchor(key: str, value: Any, folder: Path) -> Any:
-    is_path = key == "data.root" or (key == "data.source" and value not in BENCHMARKS)
+    is_path = key in PATH_KEYS and not (key == "data.source" and value in BENCHMARKS)
     if is_path and type(value) in (str, int) and value != "":
         return absolute(str(value), folder)
     if key == "method" and isinstance(value, str) and ".py:" in value:
@@ -149,6 +150,6 @@ def _parse_override(text: str) -> tuple[str, Any]:
     if not equals:
         raise InputError(f"--set takes KEY=VALUE, such as train.lr=1e-3, not '{text[:60]}'.")
     key = key.strip()
-    if key in ("data.root", "data.source") and not value.lstrip().startswith(("'", '"')):
+    if key in PATH_KEYS and not value.lstrip().startswith(("'", '"')):
         return key, value.strip()  # A path may hold ` #` or `: `, which YAML would cut.
     return key, yamltext.parse(value, f"--set {key}")[0]

@@ -16,6 +16,11 @@ from raydebias.spec.sections import (
 )
 
 
+def portable_name(method: str) -> str:
+    """A method's name without its file's folder, which may differ when a study is resumed elsewhere."""
+    return Path(method).name
+
+
 @dataclass(frozen=True)
 class RunSpec:
     """Everything that decides one training run's result."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from raydebias.errors import InputError, suggest
 from raydebias.spec.document import Document, assign
-from raydebias.spec.plan import Plan, StudySpec
+from raydebias.spec.plan import Plan, StudySpec, portable_name
 from raydebias.spec.ranges import Tree, corners, describe, flatten
 from raydebias.spec.resolver import Resolver
 from raydebias.spec.sections import (
@@ -96,7 +96,7 @@ def _resolve(tree: Tree, catalog: Catalog, resolver: Resolver) -> Tree:
         train = _train_defaults(method, catalog, resolver) | space["train"] | own_train
         space["methods"][label] = {
             "method": method,
-            **resolver.group(config, entry, path, method),
+            **resolver.group(config, entry, path, portable_name(method)),
             "train": train,
         }
     return space
@@ -104,7 +104,7 @@ def _resolve(tree: Tree, catalog: Catalog, resolver: Resolver) -> Tree:
 
 def _train_defaults(method: str, catalog: Catalog, resolver: Resolver) -> Tree:
     defaults = TrainSpec(**catalog.train_defaults(method)).model_dump()
-    return {name: resolver.default(f"{method}.train.{name}", value) for name, value in defaults.items()}
+    return {name: resolver.default(f"{portable_name(method)}.train.{name}", value) for name, value in defaults.items()}
 
 
 def _resolve_matrix(tree: Tree, catalog: Catalog, resolver: Resolver, methods: int) -> dict[str, list[Any]]:
@@ -146,7 +146,7 @@ def _resolve_matrix(tree: Tree, catalog: Catalog, resolver: Resolver, methods: i
 def _study(label: str, cell: Tree, space: Tree, catalog: Catalog, resolver: Resolver) -> StudySpec:
     tree = dict(space["methods"][label])
     method = tree.pop("method")
-    defaults = resolver.group(catalog.config(method), {}, (), method)
+    defaults = resolver.group(catalog.config(method), {}, (), portable_name(method))
     defaults["train"] = _train_defaults(method, catalog, resolver)
     params = {key: node for key, node in tree.items() if key != "train"}
     reads_bias = any(catalog.reads_bias(method, corner) for corner in corners(params))

@@ -1,5 +1,6 @@
 """The sections of a space file that do not depend on the method."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -35,10 +36,27 @@ class DataSpec(Settings):
     label_noise: float = Field(0.0, ge=0, lt=1, description="Share of wrong training and validation labels")
     max_images: int | None = Field(None, ge=20, description="Use at most this many images of each split")
     seed: Seed = Field(0, description="Seed of the splits, the bias and the noise")
+    corruptions: int = Field(
+        1, ge=1, le=2, description="corrupted-cifar10's set: weather and colour, or noise and blur"
+    )
+    image_size: int | None = Field(None, ge=8, le=1024, description="Side of own images; by default theirs, up to 224")
+    val_share: float = Field(0.15, gt=0, lt=0.5, description="Cut from training where there is no validation split")
+    test_share: float = Field(0.15, gt=0, lt=0.5, description="Cut from training where there is no test split")
+    skip_unreadable: bool = Field(False, description="Leave unreadable images out instead of refusing the data")
+    image_folder: str | None = Field(None, description="Where a label file's paths start; by default its folder")
+    path_column: str | None = Field(None, description="In place of `path`")
+    label_column: str | None = Field(None, description="In place of `label`")
+    split_column: str | None = Field(None, description="In place of `split`")
+    bias_column: str | None = Field(None, description="In place of `bias`")
+    group_column: str | None = Field(None, description="Ids, such as patients, that must not straddle a split")
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.root).expanduser()
 
 
 class ModelSpec(Settings):
-    backbone: str = Field("mlp", description="mlp, convnet, or a timm name")
+    backbone: str = Field("mlp", description="mlp, convnet, a timm name, or auto to suit the images")
     pretrained: bool = Field(False, description="Start from timm's weights")
     frozen: bool = Field(False, description="Compute the backbone's features once and train the head alone")
     head_width: int = Field(100, ge=1, le=65536, description="Hidden units of the two-layer head")

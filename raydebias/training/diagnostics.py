@@ -14,7 +14,7 @@ def diagnose(method: Method, dataset: Dataset) -> dict[str, float]:
     if truth.bias is None or not offered:
         return {}
     conflicting = dataset.conflicting(truth.labels, truth.bias)
-    found = {}
+    found: dict[str, float] = {}
     if "unbiased" in offered:
         chosen = offered["unbiased"].cpu()
         hits, claimed, real = int((chosen & conflicting).sum()), int(chosen.sum()), int(conflicting.sum())

@@ -17,7 +17,7 @@ from raydebias.store.folder import Folder
 from raydebias.training.loop import train_epoch
 from raydebias.training.session import Session
 
-# Smaller data gets smaller batches, so that an epoch still has about this many steps.
+# Smaller data gets smaller batches, and then several passes, so that an epoch has at least this many steps.
 STEPS_PER_EPOCH = 100
 
 
@@ -33,13 +33,14 @@ class Proxy:
         train = session.train
         folds = torch.from_numpy(np.random.default_rng(spec.seed).permutation(len(train)) % spec.folds)
         held_out = torch.zeros(len(train), len(session.dataset.classes))
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for fold in range(spec.folds):
             learner = _learner(session, spec, fold, (folds != fold).nonzero().squeeze(1))
             for epoch in range(spec.epochs):
                 train_epoch(learner, epoch, [spec.seed, "proxy", fold])
             # Out of fold, because a network that has memorised an image cannot get it wrong.
             held_out[folds == fold] = _probabilities(learner, train.inputs)[folds == fold]
+            tensors["held_out"] = held_out
             tensors |= with_prefix(f"fold.{fold}", learner.model.state_dict())
         proxy = cls(spec, tensors)
         for name, probabilities in (("train", held_out), ("val", proxy.probabilities(session, session.val))):
@@ -88,7 +89,8 @@ class _FoldLearner(ShortcutLearner):
 
     def batches(self) -> Iterator[Batch]:
         run = self.run
-        order = self.rows[run.tensor(run.rng.permutation(len(self.rows)))]
+        passes = -(-STEPS_PER_EPOCH * run.train.batch_size // len(self.rows))
+        order = self.rows[run.tensor(np.concatenate([run.rng.permutation(len(self.rows)) for _ in range(passes)]))]
         steps = max(1, min(-(-len(order) // run.train.batch_size), len(order) // 2))
         return map(run.batch, order.tensor_split(steps))
 

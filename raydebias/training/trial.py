@@ -15,6 +15,7 @@ from raydebias.methods.base import Method
 from raydebias.methods.registry import find_method
 from raydebias.models.saved import save_model
 from raydebias.parallel import PeerLostError, World
+from raydebias.spec.plan import portable_name
 from raydebias.store import layout
 from raydebias.training import checkpoint
 from raydebias.training.diagnostics import diagnose
@@ -99,7 +100,7 @@ def _save(job: Job, session: Session, method: Method, objective: float) -> None:
         "backbone": spec.model.backbone,
         "head_width": spec.model.head_width,
         "preprocessing": {"colour": "RGB", "shape": shape, "resize": "squash, bilinear", "scale": [0, 1]},
-        "method": spec.method,
+        "method": portable_name(spec.method),
         "params": spec.params,
         "train": method.run.train.model_dump(),
         "seed": spec.seed,

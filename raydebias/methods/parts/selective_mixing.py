@@ -76,8 +76,7 @@ class SelectiveMixer(nn.Module):
             self.encoder = run.classifier(EMBEDDING_SIZE, auxiliary.backbone)
             self.optimizer = run.optimizer(self.encoder, lr=auxiliary.lr, kind=auxiliary.optimizer)
         else:
-            assert run.split.bias is not None
-            self.embeddings = F.one_hot(run.split.bias + 1)[:, 1:].to(run.dtype)
+            self.embeddings = F.one_hot(run.bias).to(run.dtype)
 
     def batches(self) -> Iterator[Batch]:
         """Shuffled batches. Each run of `pool` images is paired within itself just before it is needed."""

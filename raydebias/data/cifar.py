@@ -1,0 +1,63 @@
+"""corrupted-cifar10: photographs whose kind of corruption gives their class away."""
+
+from pathlib import Path
+
+import numpy as np
+
+from raydebias.data.corruptions import SETS, corrupt
+from raydebias.data.dataset import SPLITS, DatasetWriter
+from raydebias.data.download import download
+from raydebias.data.parquet import list_parquet
+from raydebias.data.pictures import decode_into
+from raydebias.data.sampling import generated_bias, limited_rows, noisy_labels, split_rng
+from raydebias.errors import InputError
+from raydebias.progress import Progress, advance
+from raydebias.spec.sections import DataSpec
+
+CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+VALIDATION_SHARE = 0.1
+CHUNK = 500
+
+
+def cifar_files(spec: DataSpec) -> list[Path]:
+    """Parquet files under cifar10/, or else torchvision's copy, downloaded first where it is missing."""
+    if parquet := sorted((spec.folder / "cifar10").rglob("[!.]*.parquet")):
+        return parquet
+    batches = spec.folder / "cifar-10-batches-py"
+    if not (batches / "test_batch").exists():
+        download("CIFAR10", spec.folder, f"Put {batches.name}/, or Parquet files under cifar10/, in {spec.folder}")
+    return sorted(batches.iterdir())
+
+
+def _read(spec: DataSpec, split: str) -> tuple[np.ndarray, np.ndarray]:
+    files = cifar_files(spec)
+    if files[0].suffix != ".parquet":
+        from torchvision.datasets import CIFAR10
+
+        found = CIFAR10(spec.folder, train=split == "train")
+        return found.data.transpose(0, 3, 1, 2), np.array(found.targets)
+    listing = list_parquet([path for path in files if path.name.startswith(split)], spec.folder / "cifar10", spec)
+    if not listing.items or {item.label for item in listing.items} - set(CLASSES):
+        raise InputError(f"{spec.folder}/cifar10 needs {split}-*.parquet with CIFAR-10's images and class names.")
+    images = np.empty((len(listing.items), 3, 32, 32), np.uint8)
+    if faults := decode_into(images, listing.pictures()):
+        raise InputError(f"{len(faults)} images under {spec.folder}/cifar10 are damaged.")
+    return images, np.array([CLASSES.index(item.label) for item in listing.items])
+
+
+def build_cifar(spec: DataSpec, writer: DatasetWriter) -> None:
+    train, test = _read(spec, "train"), _read(spec, "test")
+    order = np.random.default_rng(spec.seed).permutation(len(train[1]))
+    parts = [*np.split(order, [round(len(order) * (1 - VALIDATION_SHARE))]), np.arange(len(test[1]))]
+    corruptions = SETS[spec.corruptions]
+    for split, rows, (images, labels) in zip(SPLITS, parts, (train, train, test), strict=True):
+        rows = rows[limited_rows(spec, split, len(rows))]
+        bias, rng = generated_bias(spec, split, labels[rows], 10), split_rng(spec, split, 4)
+        corrupted = writer.add_split(split, noisy_labels(spec, split, labels[rows], 10), bias, 32)
+        for value, corruption in enumerate(corruptions.values()):
+            chosen = np.flatnonzero(bias == value)
+            for start in range(0, len(chosen), CHUNK):
+                part = chosen[start : start + CHUNK]
+                corrupted[part] = corrupt(images[rows[part]], corruption, rng)
+            advance(Progress(f"Corrupting the {split} images", value + 1, 10))
+    writer.finish(CLASSES, list(corruptions), list(range(10)))

@@ -1,0 +1,152 @@
+"""CIFAR-10-C's corruptions at level 5, on batches of float images (N, 3, H, W) in [0, 1].
+
+torchvision, SciPy and matplotlib give the effects that they have. The packaged versions of CIFAR-10-C's
+code carry ImageNet's strengths and work one image at a time.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from matplotlib.colors import hsv_to_rgb, rgb_to_hsv
+from numpy.random import Generator
+from scipy import ndimage
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.transforms.v2 import functional as T
+
+Corruption = Callable[[Tensor, Generator], Tensor]
+
+
+def _floats(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values).float()
+
+
+def _field(images: Tensor, rng: Generator, mean: float, spread: float) -> Tensor:
+    """One layer of Gaussian noise for each image."""
+    return _floats(rng.normal(mean, spread, (len(images), 1, *images.shape[2:])))
+
+
+def _blur(images: Tensor, sigma: float) -> Tensor:
+    return _floats(ndimage.gaussian_filter(images.numpy(), (0, 0, sigma, sigma), mode="nearest"))
+
+
+def _resample(images: Tensor, zoom: float = 1, shift: Tensor | float = 0) -> Tensor:
+    """Zoomed about the centre, then moved by `shift` pixels, which broadcasts to (N, H, W, 2)."""
+    grid = F.affine_grid(torch.eye(2, 3)[None] / zoom, [1, *images.shape[1:]], align_corners=False)
+    grid = (grid + 2 * shift / images.shape[-1]).expand(len(images), -1, -1, -1)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def _streak(images: Tensor, radius: int, sigma: float, degrees: np.ndarray) -> Tensor:
+    """Motion blur: a one-sided Gaussian along each image's own direction."""
+    direction = _floats(np.stack([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))], 1)).view(-1, 1, 1, 2)
+    weights = (-(torch.arange(radius + 1) ** 2) / (2 * sigma**2)).softmax(dim=0)
+    return torch.stack([w * _resample(images, shift=step * direction) for step, w in enumerate(weights)]).sum(dim=0)
+
+
+def _stretch(layer: Tensor) -> Tensor:
+    low, high = layer.amin((1, 2, 3), keepdim=True), layer.amax((1, 2, 3), keepdim=True)
+    return (layer - low) / (high - low)
+
+
+def _clouds(images: Tensor, rng: Generator, decay: float) -> Tensor:
+    """Fractal noise in [0, 1], each octave weaker by decay²."""
+    octaves = [_floats(rng.uniform(-1, 1, (len(images), 1, 2**level + 1, 2**level + 1))) for level in range(1, 6)]
+    layers = [F.interpolate(octave, images.shape[2:], mode="bilinear", align_corners=True) for octave in octaves]
+    return _stretch(torch.stack([layer / decay ** (2 * level) for level, layer in enumerate(layers)]).sum(dim=0))
+
+
+def _in_hsv(images: Tensor, channel: int, scale: float, offset: float) -> Tensor:
+    hsv = rgb_to_hsv(images.permute(0, 2, 3, 1).numpy())
+    hsv[..., channel] = (hsv[..., channel] * scale + offset).clip(0, 1)
+    return _floats(hsv_to_rgb(hsv)).permute(0, 3, 1, 2)
+
+
+def snow(images: Tensor, rng: Generator) -> Tensor:
+    flakes = _resample(_field(images, rng, 0.3, 0.3), zoom=1.25)
+    flakes = _streak((flakes * (flakes > 0.65)).clamp(0, 1), 14, 12, rng.uniform(-135, -45, len(images)))
+    washed = torch.lerp(images, torch.maximum(images, T.rgb_to_grayscale(images) * 1.5 + 0.5), 0.2)
+    return washed + flakes + flakes.flip(2, 3)
+
+
+def frost(images: Tensor, rng: Generator) -> Tensor:
+    """The original overlays photographs of frost. This draws icy needles over a haze."""
+    seeds = [(_field(images, rng, 0, 1) > 1.9).float() for _ in range(3)]
+    needles = torch.stack([_streak(seed, 4, 3, rng.uniform(0, 360, len(images))) for seed in seeds]).sum(dim=0)
+    texture = (0.35 + 0.35 * _clouds(images, rng, 1.2) + 0.9 * needles).clamp(0, 1)
+    return 0.75 * images + 0.45 * texture * torch.tensor([0.85, 0.95, 1.0]).view(3, 1, 1)
+
+
+def fog(images: Tensor, rng: Generator) -> Tensor:
+    brightest = images.amax((1, 2, 3), keepdim=True)
+    return (images + 1.5 * _clouds(images, rng, 1.75)) * brightest / (brightest + 1.5)
+
+
+def spatter(images: Tensor, rng: Generator) -> Tensor:
+    mud = _blur((_blur(_field(images, rng, 0.65, 0.1), 0.5) > 0.68).float(), 0.6)
+    return torch.lerp(images, torch.tensor([63, 42, 20]).view(3, 1, 1) / 255, mud * (mud >= 0.8))
+
+
+def elastic(images: Tensor, rng: Generator) -> Tensor:
+    size = images.shape[2:]
+    ripples = 3.2 * _blur(_floats(rng.uniform(-1, 1, (len(images), 2, *size))), 0.96)
+    corners = _floats(rng.uniform(-0.96, 0.96, (len(images), 2, 2, 2)))
+    warp = F.interpolate(corners, size, mode="bilinear", align_corners=True)
+    return _resample(images, shift=(ripples + warp).permute(0, 2, 3, 1))
+
+
+def glass(images: Tensor, rng: Generator) -> Tensor:
+    pixels, each = _blur(images, 0.4).numpy(), np.arange(len(images))
+    for _ in range(2):
+        for row in range(images.shape[2] - 1, 1, -1):
+            for column in range(images.shape[3] - 1, 1, -1):
+                up, left = rng.integers(0, 2, (2, len(images)))
+                here, there = (each, slice(None), row, column), (each, slice(None), row - up, column - left)
+                pixels[here], pixels[there] = pixels[there], pixels[here]
+    return _blur(_floats(pixels), 0.4)
+
+
+def impulse(images: Tensor, rng: Generator) -> Tensor:
+    draws = _floats(rng.random(images.shape))
+    return torch.where(draws < 0.07, (draws < 0.035).float(), images)
+
+
+def pixelate(images: Tensor, rng: Generator) -> Tensor:
+    small = F.interpolate(images, int(0.65 * images.shape[-1]), mode="area")
+    return F.interpolate(small, images.shape[2:], mode="nearest-exact")
+
+
+# In each set, the corruption of class 0 comes first.
+SETS: dict[int, dict[str, Corruption]] = {
+    1: {
+        "snow": snow,
+        "frost": frost,
+        "fog": fog,
+        "brightness": lambda images, rng: _in_hsv(images, 2, 1, 0.3),
+        "contrast": lambda images, rng: torch.lerp(images.mean((2, 3), keepdim=True), images, 0.15),
+        "spatter": spatter,
+        "elastic": elastic,
+        "jpeg": lambda images, rng: T.jpeg((images * 255).round().to(torch.uint8).contiguous(), 40) / 255,
+        "pixelate": pixelate,
+        "saturate": lambda images, rng: _in_hsv(images, 1, 2.5, 0.2),
+    },
+    2: {
+        "gaussian noise": lambda images, rng: images + _floats(rng.normal(0, 0.1, images.shape)),
+        "shot noise": lambda images, rng: _floats(rng.poisson(images.numpy() * 50) / 50),
+        "impulse noise": impulse,
+        "speckle noise": lambda images, rng: images * _floats(rng.normal(1, 0.2, images.shape)),
+        "gaussian blur": lambda images, rng: _blur(images, 1),
+        # A disc of radius 1.5 covers three by three pixels.
+        "defocus blur": lambda images, rng: _floats(ndimage.uniform_filter(images.numpy(), (1, 1, 3, 3))),
+        "glass blur": glass,
+        "motion blur": lambda images, rng: _streak(images, 9, 2.5, rng.uniform(-45, 45, len(images))),
+        "zoom blur": lambda images, rng: torch.stack([_resample(images, 1 + n / 100) for n in range(26)]).mean(dim=0),
+        "clean": lambda images, rng: images,
+    },
+}
+
+
+def corrupt(images: np.ndarray, corruption: Corruption, rng: Generator) -> np.ndarray:
+    """uint8 images (N, 3, H, W), corrupted."""
+    return (corruption(_floats(images) / 255, rng).clamp(0, 1) * 255).round().to(torch.uint8).numpy()

@@ -1,0 +1,76 @@
+"""Hugging Face-style Parquet: a column of `{bytes, path}` images, and class names in the metadata."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raydebias.data.listing import SPLIT_NAMES, SPLIT_VALUES, Item, Listing, clean, find_columns, refuse, row_fault
+from raydebias.data.pictures import Picture
+from raydebias.errors import InputError
+from raydebias.spec.sections import DataSpec
+
+BATCH_ROWS = 64
+
+
+def _open(path: Path) -> pq.ParquetFile:
+    return pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)  # Or a whole row group is read at once.
+
+
+def _holds_images(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary()) or (pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
+
+
+def _texts(file: pq.ParquetFile, column: str) -> list[str]:
+    """A column's values, with class numbers replaced by their names. Hugging Face marks no label with -1."""
+    about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
+    names = about.get("info", {}).get("features", {}).get(column, {}).get("names")
+    values = file.read([column])[0].to_pylist()
+    return [clean(value) for value in (map(dict(enumerate(names)).get, values) if names else values)]
+
+
+def _split_in_name(path: Path, folder: Path) -> str:
+    words = re.split(r"[^a-z]+", path.relative_to(folder).as_posix().lower())
+    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), "")
+
+
+def _picture(cell: Any, folder: Path) -> Picture:
+    if isinstance(cell, dict):
+        cell = cell["bytes"] or cell.get("path")
+    return folder / cell.replace("\\", "/") if isinstance(cell, str) else cell or b""
+
+
+def list_parquet(files: list[Path], folder: Path, spec: DataSpec) -> Listing:
+    items, faults, image_columns = [], [], []
+    for path in files:
+        try:
+            file = _open(path)
+            schema = file.schema_arrow
+            embedded = next((field.name for field in schema if _holds_images(field.type)), "path")
+            columns = {
+                role: schema.names[at] for role, at in find_columns(schema.names, spec, path, path=embedded).items()
+            }
+            image_columns.append(columns.pop("path"))
+            cells = {role: _texts(file, column) for role, column in columns.items()}
+        except pa.ArrowException as error:
+            raise InputError(f"{path} is not a readable Parquet file: {error}") from None
+        named_split, shown = _split_in_name(path, folder), path.relative_to(folder)
+        for number, values in enumerate(zip(*cells.values(), strict=True), 1):
+            row, name = dict(zip(cells, values, strict=True)), f"{shown}, row {number}"
+            if fault := row_fault(row["label"], row.get("split")):
+                faults.append(f"{name}: {fault}")
+            split = SPLIT_VALUES.get(row.get("split", "").casefold(), named_split)
+            items.append(Item(name, row["label"], split, row.get("bias", ""), row.get("group", "")))
+    refuse(f"{len(faults):,} rows cannot be used. The first:", faults[:20])
+
+    def pictures() -> Iterator[Picture]:
+        for path, column in zip(files, image_columns, strict=True):
+            base = Path(spec.image_folder) if spec.image_folder else path.parent
+            for batch in _open(path).iter_batches(BATCH_ROWS, columns=[column], use_threads=False):
+                yield from (_picture(cell, base) for cell in batch[0].to_pylist())
+
+    return Listing(items, pictures, files)

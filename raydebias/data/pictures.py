@@ -1,0 +1,98 @@
+"""From an image file to upright RGB pixels: one way, for training and prediction alike."""
+
+import io
+import itertools
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from raydebias.progress import Progress, advance
+
+Picture = Path | bytes | np.ndarray
+MAX_PIXELS = 150_000_000
+# HEIC is listed so that it is reported as unreadable, and not passed over.
+SUFFIXES = {f".{name}" for name in "jpg jpeg jpe jfif png bmp gif tif tiff webp avif ppm pgm heic heif".split()}  # noqa: SIM905
+_CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir")
+_THREADS = min(os.cpu_count() or 1, 16)
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(_CLUTTER)
+
+
+def image_files(folder: Path) -> list[Path]:
+    """The images at any depth below a folder, in an order that no file system changes."""
+    found = []
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=_raise):
+        here = Path(parent).resolve()
+        folders[:] = [
+            name for name in folders if not is_clutter(name) and not here.is_relative_to((here / name).resolve())
+        ]
+        paths = (Path(parent, name) for name in names if not is_clutter(name))
+        found += [path for path in paths if path.suffix.lower() in SUFFIXES]
+    return sorted(found, key=str)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def open_picture(picture: Picture) -> Image.Image:
+    """Reads the header alone."""
+    if isinstance(picture, np.ndarray):
+        return Image.fromarray(picture)
+    try:
+        image = Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture)
+        if image.width * image.height <= MAX_PIXELS:
+            return image
+        image.close()
+    except Image.DecompressionBombError:
+        pass
+    raise ValueError(f"more than the limit of {MAX_PIXELS:,} pixels")
+
+
+def load_picture(picture: Picture, size: int) -> np.ndarray:
+    """uint8 pixels (3, size, size). The whole picture is kept, so other shapes are squashed."""
+    with open_picture(picture) as image:
+        image.draft(None, (2 * size, 2 * size))  # A large JPEG then decodes at a fraction of its size.
+        ImageOps.exif_transpose(image, in_place=True)
+        square = _as_rgb(image).resize((size, size), Image.Resampling.BILINEAR)
+    return np.asarray(square).transpose(2, 0, 1)
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255.
+        values, top = np.asarray(image), 1 if image.mode == "F" else 65535
+        if values.min() < 0 or values.max() > top:
+            raise ValueError(f"its values lie outside 0 to {top}; save it with 8 or 16 bits")
+        image = Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def decode_into(pixels: np.ndarray, pictures: Iterable[Picture], task: str = "Reading images") -> dict[int, str]:
+    """Fill `pixels` (N, 3, size, size) in parallel, and return the fault of each row that stays unfilled."""
+    faults: dict[int, str] = {}
+
+    def decode(part: list[tuple[int, Picture]]) -> None:
+        for row, picture in part:
+            try:
+                pixels[row] = load_picture(picture, pixels.shape[-1])
+            except UnidentifiedImageError:
+                faults[row] = "not an image in a format that Pillow reads"
+            except Exception as error:  # Decoders raise many kinds on damaged files.
+                faults[row] = getattr(error, "strerror", None) or str(error)
+
+    numbered = enumerate(pictures)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        # A chunk at a time, so that embedded files are never all in memory.
+        while chunk := list(itertools.islice(numbered, 32 * _THREADS)):
+            list(pool.map(decode, (chunk[start::_THREADS] for start in range(_THREADS))))
+            if task:
+                advance(Progress(task, chunk[-1][0] + 1, len(pixels)))
+    return dict(sorted(faults.items()))

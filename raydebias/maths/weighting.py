@@ -1,0 +1,46 @@
+"""Weights and priors that undo a shortcut's hold on the training set."""
+
+import torch
+from torch import Tensor
+
+
+def pair_counts(first: Tensor, second: Tensor, rows: int, columns: int) -> Tensor:
+    return torch.bincount(first * columns + second, minlength=rows * columns).view(rows, columns).double()
+
+
+def log_class_given(predictions: Tensor, labels: Tensor, classes: int, smoothing: float) -> Tensor:
+    """log p(class | prediction), with a row for each prediction."""
+    counts = pair_counts(predictions, labels, classes, classes) + smoothing
+    return (counts / counts.sum(dim=1, keepdim=True)).log()
+
+
+def relative_difficulty(losses: Tensor, labels: Tensor, rows: Tensor, classes: int) -> Tensor:
+    """b / (b + d) at `rows`, where `losses` holds b and d for all images, each scaled by its class's maximum."""
+    largest = losses.new_full((2, classes), 1e-12).scatter_reduce_(1, labels.expand(2, -1), losses, "amax")
+    biased, debiased = losses[:, rows] / largest[:, labels[rows]]
+    return biased / (biased + debiased + 1e-8)
+
+
+def repair_objective(mass: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The weighted cross-entropy of a classifier on the bias, and the bias that it shows: 1 − that / entropy.
+
+    Both arguments have a row for each bias value and a column for each class.
+    """
+    shares = mass / mass.sum()
+    loss = -(shares * logits.log_softmax(dim=1)).sum()
+    classes = shares.sum(dim=0)
+    return loss, 1 + loss / (classes * classes.clamp(min=1e-300).log()).sum()
+
+
+@torch.enable_grad()
+def repair_weights(labels: Tensor, bias: Tensor, steps: int, lr: float) -> Tensor:
+    """Each image's REPAIR weight. Images of one class and bias value get equal gradients, so they share one."""
+    counts = pair_counts(bias, labels, int(bias.max()) + 1, int(labels.max()) + 1)
+    omega, logits = (torch.zeros_like(counts, requires_grad=True) for _ in range(2))
+    optimizer = torch.optim.Adam([omega, logits], lr)
+    for _ in range(steps):
+        loss, shown = repair_objective(counts * omega.sigmoid(), logits)
+        (logits.grad,) = torch.autograd.grad(loss, logits, retain_graph=True)
+        (omega.grad,) = torch.autograd.grad(shown, omega)
+        optimizer.step()
+    return omega.detach().sigmoid()[bias, labels]

@@ -1,0 +1,28 @@
+from collections.abc import Iterator
+
+from pydantic import Field
+from torch.nn import functional as F
+
+from raydebias.data.batches import Batch
+from raydebias.maths.dependence import entanglement_terms
+from raydebias.methods.base import Method, Update
+from raydebias.spec.sections import Settings
+
+
+class EnD(Method):
+    """Parts features that share a bias value, and joins a class's across bias values (Tartaglione et al., 2021)."""
+
+    class Config(Settings):
+        alpha: float = Field(0.1, ge=0, description="α, the weight of similarity within a bias value")
+        beta: float = Field(1.0, ge=0, description="β, the weight of distance within a class, across bias values")
+
+    @classmethod
+    def reads_bias(cls, config: Config) -> bool:
+        return True
+
+    def updates(self, batch: Batch) -> Iterator[Update]:
+        # The head's hidden layer, which is trained under a frozen backbone too.
+        hidden = self.model.head[:-1](self.model.features(batch.inputs))
+        together, apart = entanglement_terms(F.normalize(hidden, dim=1), batch.labels, self.run.bias[batch.rows])
+        loss = F.cross_entropy(self.model.head[-1](hidden), batch.labels)
+        yield Update(loss + self.config.alpha * together + self.config.beta * apart, self.optimizer)

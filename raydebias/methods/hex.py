@@ -1,0 +1,39 @@
+from collections.abc import Iterator
+
+import torch
+from pydantic import Field
+from torch import nn
+from torch.nn import functional as F
+
+from raydebias.data.batches import Batch
+from raydebias.maths.dependence import co_occurrence, residual
+from raydebias.methods.base import Method, Update
+from raydebias.methods.run import Run
+from raydebias.spec.sections import Settings
+
+
+class Hex(Method):
+    """Projects what grey-level texture explains out of the logits (Wang et al., 2019).
+
+    Departures: the grey levels are fixed, and a ridge keeps the projection defined.
+    """
+
+    class Config(Settings):
+        levels: int = Field(8, ge=2, le=64, description="Grey levels of the co-occurrence matrix")
+        ridge: float = Field(100.0, gt=0, description="Of the least-squares fit; larger projects less away")
+
+    needs_pixels = True
+
+    def __init__(self, config: Config, run: Run) -> None:
+        super().__init__(config, run)
+        # The head's first-layer columns for the texture. The model alone is the head with texture zeroed.
+        self.texture = run.place(nn.Linear(config.levels**2, run.model.head_width, bias=False))
+        self.texture_optimizer = run.optimizer(self.texture)
+
+    def updates(self, batch: Batch) -> Iterator[Update]:
+        first, rest = self.model.head[0], self.model.head[1:]
+        features = self.model.features(batch.inputs)
+        texture = self.texture(co_occurrence(batch.inputs.to(self.run.dtype), self.config.levels).sqrt())
+        joint, alone = (rest(first(given) + texture) for given in (features, torch.zeros_like(features[:1])))
+        loss = F.cross_entropy(residual(joint, alone, self.config.ridge), batch.labels)
+        yield Update(loss, self.optimizer, self.texture_optimizer)

@@ -1,0 +1,33 @@
+from collections.abc import Iterator
+from typing import ClassVar
+
+from pydantic import Field
+from torch.nn import functional as F
+
+from raydebias.data.batches import Batch
+from raydebias.maths.weighting import log_class_given
+from raydebias.methods.base import Method, Update
+from raydebias.methods.run import Run
+from raydebias.spec.sections import Settings
+
+
+class LogitAdjust(Method):
+    """Gives the loss what the shortcut already tells, so that the network learns the rest (Tsirigotis et al., 2023).
+
+    Departure: the prior is counted from the bias proxy's out-of-fold predictions.
+    """
+
+    class Config(Settings):
+        eta: float = Field(1.3, ge=0, description="η, the weight of log p(class | proxy's prediction)")
+        smoothing: float = Field(1.0, gt=0, description="Added to each count of class and prediction")
+
+    train_defaults: ClassVar = {"epochs": 15, "weight_decay": 0.3}
+
+    def __init__(self, config: Config, run: Run) -> None:
+        super().__init__(config, run)
+        prior = log_class_given(run.proxy_predictions, run.labels, run.classes, config.smoothing)
+        self.offsets = (config.eta * prior).to(run.dtype)
+
+    def updates(self, batch: Batch) -> Iterator[Update]:
+        logits = self.model(batch.inputs) + self.offsets[self.run.proxy_predictions[batch.rows]]
+        yield Update(F.cross_entropy(logits, batch.labels), self.optimizer)

@@ -1,0 +1,33 @@
+"""LfF's relative difficulty: how much harder an image is for the biased network than for the debiased one."""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from raydebias.data.batches import Batch
+from raydebias.maths.weighting import relative_difficulty
+from raydebias.methods.run import Run
+from raydebias.spec.sections import Settings
+
+
+class DifficultyConfig(Settings):
+    gce_q: float = Field(0.7, ge=0, le=1, description="How strongly the biased network favours easy images")
+    momentum: float = Field(0.7, ge=0, lt=1, description="Of the moving average of each image's losses")
+
+
+class Difficulty(nn.Module):
+    averages: Tensor  # Each image's loss under the biased and the debiased network; 0 until it is seen.
+
+    def __init__(self, momentum: float, run: Run) -> None:
+        super().__init__()
+        self.momentum = momentum
+        self.run = run
+        self.register_buffer("averages", run.place(torch.zeros(2, run.size)))
+
+    @torch.no_grad()
+    def weights(self, batch: Batch, biased_logits: Tensor, logits: Tensor) -> Tensor:
+        losses = torch.stack([F.cross_entropy(x, batch.labels, reduction="none") for x in (biased_logits, logits)])
+        before = self.averages[:, batch.rows]
+        self.averages[:, batch.rows] = torch.where(before > 0, torch.lerp(losses, before, self.momentum), losses)
+        return relative_difficulty(self.averages, self.run.labels, batch.rows, self.run.classes)

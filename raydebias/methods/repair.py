@@ -1,0 +1,34 @@
+from collections.abc import Iterator
+from typing import ClassVar
+
+from pydantic import Field
+
+from raydebias.data.batches import Batch
+from raydebias.maths.weighting import repair_weights
+from raydebias.methods.erm import Erm
+from raydebias.methods.run import Run
+from raydebias.spec.sections import Settings
+
+
+class Repair(Erm):
+    """Resamples the data until the bias value no longer predicts the class (Li and Vasconcelos, 2019).
+
+    Departure: rows are drawn by their weights anew in each epoch, and none is dropped for good.
+    """
+
+    class Config(Settings):
+        steps: int = Field(40, ge=1, le=100_000, description="Of the weights; more remove more of the bias")
+        weight_lr: float = Field(0.1, gt=0, description="Learning rate of the weights and their linear classifier")
+
+    train_defaults: ClassVar = {"epochs": 4, "lr": 1e-3, "weight_decay": 1.0}
+
+    def __init__(self, config: Config, run: Run) -> None:
+        super().__init__(config, run)
+        self.weights = repair_weights(run.labels.cpu(), run.bias.cpu(), config.steps, config.weight_lr)
+
+    @classmethod
+    def reads_bias(cls, config: Config) -> bool:
+        return True
+
+    def batches(self) -> Iterator[Batch]:
+        return map(self.run.batch, self.run.weighted(self.weights))
