@@ -1,12 +1,13 @@
 """`tune` and `train`, for Python and for the command line."""
 
 import contextlib
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from raydebias.errors import InputError, RunError
-from raydebias.spec.document import Document, Overrides
+from raydebias.spec.document import Document, Overrides, find_space
 from raydebias.spec.plan import Plan
 from raydebias.spec.planner import make_plan
 from raydebias.spec.ranges import searched_keys
@@ -59,6 +60,36 @@ def plan_search(
     return plan, folder
 
 
+def plan_audit(data: PathLike, overrides: Overrides, out: PathLike | None) -> tuple[Plan, Folder]:
+    document = Document("audit", {"methods": {"erm": {}}, "model": {"backbone": "auto"}})
+    _override(document, overrides, {"data.source": data})
+    plan = _plan(document)
+    return plan, Folder.at(out) if out else default_out(f"audit-{plan.data_name}")
+
+
+def job_address(address: str | None) -> str | None:
+    address = address or os.environ.get("RAY_ADDRESS", "")
+    return address if address.startswith(("http://", "https://")) else None
+
+
+def _submit(address: str, space: PathLike, options: dict[str, Any], overrides: Overrides) -> Output:
+    """Paths go as they were typed, because they name the head's files."""
+    from raydebias.launch.jobs import submit
+
+    if isinstance(overrides, Mapping):
+        overrides = [f"{key}={json.dumps(value, default=str)}" for key, value in overrides.items()]
+    texts = [overrides] if isinstance(overrides, str) else list(overrides)
+    document = Document.read(space)
+    document.override(texts)
+    code: set[str] = set()
+    for name in document.plug_ins():
+        from raydebias.methods.registry import code_to_ship
+
+        code.update(filter(None, [code_to_ship(name)]))
+    flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    return Output(submit(address, find_space(space), sorted(code), flags + [f"--set={text}" for text in texts]))
+
+
 def tune(
     space: PathLike,
     *,
@@ -74,12 +105,16 @@ def tune(
     The same call again resumes. `overrides` maps dotted keys to values, or lists `KEY=VALUE` strings.
     With `dry_run` the space is only checked, and the returned folder is left as it was.
     """
+    if (jobs := job_address(address)) and not dry_run:
+        return _submit(jobs, space, {"out": out, "data": data, "trials": trials}, overrides or {})
     plan, folder = plan_search(space, out, data, trials, overrides)
     if not dry_run:
+        from raydebias.report.page import write_report
         from raydebias.search.driver import execute
 
         with _storage_errors():
             execute(plan, folder, "tune", address)
+            write_report(Output(str(folder)))
     return Output(str(folder))
 
 

@@ -2,6 +2,8 @@
 
 import signal
 import sys
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -59,6 +61,8 @@ def tune(space: str, address: str | None, dry_run: bool, **options: Any) -> None
 
     if dry_run:
         printing.print_plan(*api.plan_search(space, **options))
+    elif api.job_address(address):
+        api.tune(space, address=address, **options)  # The job's own output has been shown.
     else:
         printing.print_outcome(api.tune(space, address=address, **options))
 
@@ -76,6 +80,93 @@ def train(method: str, **options: Any) -> None:
     from raydebias.cli import printing
 
     printing.print_outcome(api.train(method, **options))
+
+
+@main.command()
+@click.argument("out")
+def status(out: str) -> None:
+    """Show a running or finished search, from its folder or bucket."""
+    from raydebias.cli import printing
+    from raydebias.store.output import Output
+
+    printing.print_status(Output(out))
+
+
+@main.command()
+@click.argument("out")
+def report(out: str) -> None:
+    """Write report.html, and the table as Markdown, LaTeX and CSV, for a running or finished search."""
+    from raydebias.report.formats import as_markdown
+    from raydebias.report.page import write_report
+    from raydebias.report.summary import Summary
+    from raydebias.store import layout
+    from raydebias.store.output import Output
+
+    write_report(output := Output(out))
+    click.echo(as_markdown(Summary(output)))
+    click.echo(f"Report: {output.path}/{layout.REPORT}, beside {', '.join(layout.TABLES)}")
+
+
+@main.command()
+@click.option("--data", required=True, metavar="SOURCE", help="The path of your own data, or a benchmark's name.")
+@set_option
+@click.option("--out", metavar="DIR", help="Default: audit-<data> under $RAYDEBIAS_OUT, or under runs.")
+def audit(**options: Any) -> None:
+    """Before a search: class counts, duplicates, unreadable files, and a page that shows the shortcut."""
+    from raydebias import api, audit
+    from raydebias.cli.printing import print_table
+    from raydebias.store import layout
+
+    plan, out = api.plan_audit(**options)
+    found = audit.audit(plan, out)
+    click.echo(f"{found.about}\n")
+    print_table(found.counts)
+    for title, lines in found.faults.items():
+        click.echo(
+            "\n  ".join([f"\n{title}: {len(lines)}", *lines[:20], *["(the page has the rest)"] * (len(lines) > 20)])
+        )
+    click.echo("\n".join(["", found.finding, *found.warnings, f"\nPage: {out}/{layout.AUDIT}"]))
+
+
+@main.command()
+@click.argument("model")
+@click.argument("images", nargs=-1, required=True, metavar="IMAGE|FOLDER...")
+@click.option("--out", metavar="FILE.csv", help="Default: standard output.")
+def predict(model: str, images: tuple[str, ...], out: str | None) -> None:
+    """Write each image's path, prediction and confidence. Unreadable images are named after the rest is written."""
+    from raydebias.data.listing import refuse
+    from raydebias.models.saved import load_model
+    from raydebias.serving.predict import COLUMNS, find_images, predict
+    from raydebias.store.tables import encode_csv
+
+    write, unreadable = _writer(out), list[str]()
+    rows = predict(load_model(model), find_images(images), unreadable)
+    write(encode_csv(rows, COLUMNS).encode(errors="surrogateescape"))
+    refuse("These images cannot be read, and have no row:", unreadable)
+
+
+@main.command()
+@click.argument("model")
+@click.option("--out", required=True, metavar="FILE.onnx")
+def export(model: str, out: str) -> None:
+    """Write a model as one ONNX file."""
+    from raydebias.models.saved import load_model
+    from raydebias.serving.export import to_onnx
+
+    write, loaded = _writer(out), load_model(model)
+    write(to_onnx(loaded))
+    click.echo(f"Wrote {out}. It takes float RGB images in [0, 1] of shape (N, {str(loaded.input_shape)[1:]}.")
+
+
+def _writer(out: str | None) -> Callable[[bytes], object]:
+    from raydebias.store.folder import write_whole
+
+    if out in (None, "-"):
+        return lambda data: click.echo(data, nl=False)
+    path = Path(str(out)).expanduser()
+    if path.exists() and not path.is_file():
+        raise InputError(f"--out must name a file, and {out} is not one.")
+    return lambda data: write_whole(path, data)
 
 
 @main.command()

@@ -1,21 +1,19 @@
 """What the commands print on standard output."""
 
 import shlex
-from typing import Any
 
 import click
 
+from raydebias.cli.display import describe_progress
+from raydebias.report.status import read_status, study_table
 from raydebias.report.summary import Summary
+from raydebias.report.verdict import verdicts
 from raydebias.spec.plan import Plan
 from raydebias.spec.ranges import describe, flatten
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.output import Output
 from raydebias.store.workspace import appendable_folder
-
-
-def _short(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else describe(value)
 
 
 def print_table(rows: list[list[str]]) -> None:
@@ -42,22 +40,39 @@ def print_plan(plan: Plan, out: Folder) -> None:
             click.echo(f"  {key}: {'from the matrix' if varied else describe(node)}")
 
 
+def _print_results(summary: Summary, output: Output) -> None:
+    for column in summary.metrics:
+        click.echo()
+        print_table(summary.table(column))
+        click.echo(summary.caption(column))
+    click.echo("\n".join([*summary.legend(), *summary.warnings()]))
+    for verdict in verdicts(summary):
+        click.echo(f"\nVerdict{' at ' * bool(verdict.cell)}{verdict.cell}. {verdict.headline}")
+        click.echo(f"  {verdict.detail}\n  Model: {output.path}/{verdict.model}")
+
+
 def print_outcome(output: Output) -> None:
     summary = Summary(output)
-    click.echo()
-    print_table(summary.table())
-    click.echo("\n".join([summary.caption(), *summary.legend(), *summary.warnings()]))
+    _print_results(summary, output)
     if summary.record["command"] == "train":
         for row in output.results:
             click.echo(f"\nModel: {output.path}/{row['model']}")
-    elif winners := [entry for entry in summary.entries if entry.record["winner"]]:
+    else:
         click.echo("\nWinning parameters:")
-        for entry in winners:
-            winner = entry.record["winner"]
-            values = " ".join(f"{key}={_short(value)}" for key, value in entry.winning_parameters.items())
-            click.echo(
-                f"  {entry.name} (trial {winner['number']}, objective {winner['objective']:.3f}): {values or 'fixed'}"
-            )
+        for entry in summary.entries:
+            if winner := entry.record["winner"]:
+                about = f"trial {winner['number']}, objective {winner['objective']:.3f}"
+                click.echo(f"  {entry.name} ({about}): {entry.winning_text}")
+        click.echo(f"\nReport: {output.path}/{layout.REPORT}")
     logs = appendable_folder(Folder.at(output.path)) / layout.TENSORBOARD
-    click.echo(f"\nResults: {output.path}/{layout.RESULTS}")
+    click.echo(f"Results: {output.path}/{layout.RESULTS}")
     click.echo(f"Compare runs: tensorboard --logdir {shlex.quote(str(logs))}")
+
+
+def print_status(output: Output) -> None:
+    summary = Summary(output)
+    state, progress = read_status(Folder.at(output.path))
+    click.echo(f"{output.path}: {state}" + (f". {describe_progress(progress)}\n" if progress else "\n"))
+    print_table(study_table(summary))
+    if any(entry.finals for entry in summary.entries):
+        _print_results(summary, output)

@@ -48,6 +48,10 @@ class Dataset:
     def fingerprint(self) -> str:
         return self.info["fingerprint"]
 
+    @property
+    def image_size(self) -> int:
+        return self.info["shape"][-1]
+
     @cached_property
     def findings(self) -> dict[str, Any]:
         """File names, duplicates and unreadable files. A generated benchmark has none."""

@@ -7,9 +7,9 @@ from raydebias.data.folders import list_class_folders
 from raydebias.data.listing import Listing
 from raydebias.data.parquet import list_parquet
 from raydebias.data.pictures import is_clutter
-from raydebias.errors import InputError, suggest
+from raydebias.errors import InputError
 from raydebias.progress import log
-from raydebias.spec.document import BENCHMARKS, GENERATED
+from raydebias.spec.document import GENERATED, missing_source
 from raydebias.spec.sections import DataSpec
 
 # For benchmarks that are read as they are: their usual folder names, and what such a folder holds.
@@ -23,7 +23,7 @@ ON_DISK = {
 def locate(spec: DataSpec) -> Path:
     if spec.source not in ON_DISK:
         if not (path := Path(spec.source)).exists():
-            raise InputError(f"{path} does not exist, and is no benchmark. {suggest(path.name, BENCHMARKS)}")
+            raise InputError(missing_source(spec.source))
         return path
     names, marker = ON_DISK[spec.source]
     places = [*(spec.folder / name for name in names), *(spec.folder / names[0] / name for name in names), spec.folder]

@@ -30,6 +30,7 @@ class Method(nn.Module):
 
     Config: ClassVar[type[Settings]] = Settings
     train_defaults: ClassVar[dict[str, Any]] = {}  # Where they differ from the `train` section's own.
+    finished = False  # A first stage sets this to end its training after the current pass.
     needs_pixels: ClassVar[bool] = False  # True rules out `model.frozen`.
 
     def __init__(self, config: Any, run: Run) -> None:
@@ -47,7 +48,7 @@ class Method(nn.Module):
         return self.run.classifier()
 
     def batches(self) -> Iterator[Batch]:
-        """One epoch of `run.steps_per_epoch` batches."""
+        """One pass of `run.steps_per_pass` batches."""
         return map(self.run.batch, self.run.shuffled())
 
     def updates(self, batch: Batch) -> Iterator[Update]:
@@ -61,8 +62,6 @@ class Method(nn.Module):
 
 class Stage(Method):
     """A first stage: trained by the same loop, and kept only for its outputs."""
-
-    finished = False  # Set this to end training after the current epoch.
 
     def outputs(self) -> Tensors:
         raise NotImplementedError

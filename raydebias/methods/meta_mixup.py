@@ -70,7 +70,7 @@ class MetaMixup(Method):
 
     def batches(self) -> Iterator[Batch]:
         """A batch from B followed by one from U."""
-        for _ in range(self.run.steps_per_epoch):
+        for _ in range(self.run.steps_per_pass):
             yield self.run.batch(torch.cat([self._draw(self.biased), self._draw(self.unbiased)]))
 
     def updates(self, batch: Batch) -> Iterator[Update]:

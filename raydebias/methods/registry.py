@@ -53,7 +53,8 @@ def code_to_ship(name: str) -> str | None:
         return None
     place = name.rpartition(":")[0]
     if place.endswith(".py"):
-        return place
+        return str(_find_file(Path(place)))
+    find_method(name)
     top = sys.modules[place.partition(".")[0]]
     path = Path(next(iter(getattr(top, "__path__", [top.__file__]))))
     return None if path.is_relative_to(sysconfig.get_path("purelib")) else str(path)
@@ -79,9 +80,16 @@ def _plug_in(name: str) -> type[Method]:
     return found
 
 
-def _import_file(path: Path) -> ModuleType:
+def _find_file(path: Path) -> Path:
     # On another node, Ray has put a copy on the import path.
-    path = next((found for found in (path, *(Path(base) / path.name for base in sys.path)) if found.is_file()), path)
+    for found in (path, *(Path(base) / path.name for base in sys.path)):
+        if found.is_file():
+            return found
+    raise InputError(f"{path} does not exist.")
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = _find_file(path)
     spec = importlib.util.spec_from_file_location(f"raydebias_plug_in_{digest(str(path))}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

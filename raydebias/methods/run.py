@@ -55,14 +55,19 @@ class Run:
         return self.split.bias
 
     @property
-    def steps_per_epoch(self) -> int:
+    def steps_per_pass(self) -> int:
         # Never so many that a batch would hold one image.
         return max(1, min(math.ceil(self.size / self.train.batch_size), self.size // 2))
 
     @property
+    def passes(self) -> int:
+        """How often an epoch goes over the training set."""
+        return math.ceil(self.train.min_steps / self.steps_per_pass)
+
+    @property
     def progress(self) -> float:
         """The share of all steps that are done."""
-        return min(self.step / (self.steps_per_epoch * self.train.epochs), 1)
+        return min(self.step / (self.steps_per_pass * self.passes * self.train.epochs), 1)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -74,18 +79,18 @@ class Run:
         return torch.from_numpy(values).to(self.world.device, dtype, non_blocking=True)
 
     def shuffled(self) -> Iterator[Tensor]:
-        """One epoch's rows, in batches that differ in size by one at most."""
-        return iter(self.tensor(self.rng.permutation(self.size)).tensor_split(self.steps_per_epoch))
+        """One pass's rows, in batches that differ in size by one at most."""
+        return iter(self.tensor(self.rng.permutation(self.size)).tensor_split(self.steps_per_pass))
 
     def sample(self, rows: Tensor, count: int) -> Tensor:
         """`count` of `rows`, with replacement."""
         return rows[self.tensor(self.rng.integers(len(rows), size=count))]
 
     def weighted(self, weights: Tensor) -> Iterator[Tensor]:
-        """One epoch's rows, drawn with replacement in proportion to `weights`."""
+        """One pass's rows, drawn with replacement in proportion to `weights`."""
         chances = weights.double().cpu().numpy()
         rows = self.rng.choice(self.size, self.size, p=chances / chances.sum())
-        return iter(self.tensor(rows).tensor_split(self.steps_per_epoch))
+        return iter(self.tensor(rows).tensor_split(self.steps_per_pass))
 
     def inputs(self, rows: Tensor) -> Tensor:
         stored = self.split.inputs

@@ -58,6 +58,13 @@ class Entry:
         config = flatten((self.record["winner"] or {}).get("config", {}))
         return {key: config[key] for key in self.record["searched"] if key in config}
 
+    @property
+    def winning_text(self) -> str:
+        values = {
+            key: f"{v:.3g}" if isinstance(v, float) else describe(v) for key, v in self.winning_parameters.items()
+        }
+        return " ".join(f"{key}={value}" for key, value in values.items()) or "fixed"
+
 
 class Summary:
     def __init__(self, output: Output) -> None:
@@ -74,6 +81,10 @@ class Summary:
         self.labels = list(dict.fromkeys(entry.label for entry in self.entries))
         self.cells = list(dict.fromkeys(entry.cell for entry in self.entries))
         self.objective: str = self.record["space"]["search"]["objective"]
+        # The columns by which the data's own papers compare methods.
+        self.metrics = list(
+            dict.fromkeys(name for info in self.record["datasets"].values() for name in info["metrics"])
+        )
 
     def table(self, column: str = "test_accuracy") -> list[list[str]]:
         """A header, then a row for each method with a cell for each matrix cell."""
@@ -108,14 +119,14 @@ class Summary:
         if self.objective != "blind" or self.record["command"] == "train":
             return []
         proxies = {entry.cell: entry.record.get("proxy_summary") for entry in self.entries}
-        few = {
-            cell: found["hard_val"] for cell, found in proxies.items() if found and found["hard_val"] < FEW_HARD_IMAGES
-        }
-        if not few:
-            return []
-        counts = "; ".join(f"{count} at {cell}" if cell else str(count) for cell, count in few.items())
-        return [
-            f"Few validation images contradict the shortcut ({counts}), so the choice between close trials is noisy."
+        found = {f" at {cell}" if cell else "": proxy for cell, proxy in proxies.items() if proxy}
+        few = [f"{p['hard_val']}{at}" for at, p in found.items() if p["evidence"] and p["hard_val"] < FEW_HARD_IMAGES]
+        noisy = f"Few validation images contradict the shortcut ({'; '.join(few)}), so close trials may swap places."
+        return [noisy] * bool(few) + [
+            f"The proxy shows {'a weak' if proxy['evidence'] else 'no'} sign of a shortcut{at}, "
+            f"so {1 - proxy['evidence']:.0%} of the blind objective is plain accuracy."
+            for at, proxy in found.items()
+            if proxy["evidence"] < 1
         ]
 
 

@@ -1,7 +1,7 @@
 """Decides which job runs next and records what jobs report. It knows nothing of Ray."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from raydebias.search.ledger import Ledger
 from raydebias.search.study import KEPT_MODELS, STATES, Study, trial_row
 from raydebias.spec.plan import Plan, StudySpec
 from raydebias.spec.ranges import Tree, corners
+from raydebias.spec.sections import ModelSpec
 from raydebias.store import layout
 from raydebias.training.job import End, Epoch, Job, Report
 
@@ -171,7 +172,8 @@ class Coordinator:
         number: int | None = None,
         keep_above: float | None = None,
     ) -> Job:
-        run = spec.run(config, self.plan.search.objective, seed)
+        model = ModelSpec(**self.entries[spec.name]["model"])
+        run = replace(spec.run(config, self.plan.search.objective, seed), model=model)
         dataset, proxy = self.datasets[spec.name].folder.name, self.entries[spec.name]["proxy"]
         job = Job(kind, name, run, dataset, proxy, self.ledger.out, keep_above)
         self.running[name] = _Running(spec, number)

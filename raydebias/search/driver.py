@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 import optuna
 import torch
 
-from raydebias.data import sources
-from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError, RunError
 from raydebias.launch.capacity import Allotment, this_machine
 from raydebias.methods.registry import code_to_ship
@@ -21,9 +19,9 @@ from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.output import read_record
 from raydebias.store.workspace import Workspace, open_workspace
-from raydebias.training.catalog import check_bias_labels
 from raydebias.training.hardware import device_for
 from raydebias.training.job import Job, Report
+from raydebias.training.preparation import prepare_data
 from raydebias.training.trial import run_job
 
 Runner = Callable[[Coordinator], None]
@@ -38,7 +36,7 @@ def execute(plan: Plan, out: Folder, command: str, address: str | None) -> None:
         if record is None and (out.read(layout.JOURNAL) or out.exists(layout.RESULTS)):
             raise InputError(f"{out} holds results but no {layout.STUDY}. Use another --out.")
         records.check_settings(record, plan, command, out)
-        datasets = _prepare(plan)
+        datasets = prepare_data(plan)
         records.check_data(record, plan, datasets, out)
         # A new folder gets its record only once the resources are known to suffice.
         run = None if record else stack.enter_context(_runner(plan, workspace, command, address))
@@ -54,13 +52,6 @@ def execute(plan: Plan, out: Folder, command: str, address: str | None) -> None:
             raise
         ledger.publish(coordinator.progress(), "finished")
         _check_outcome(ledger)
-
-
-def _prepare(plan: Plan) -> dict[str, Dataset]:
-    prepared = {spec: sources.prepare(spec) for spec in dict.fromkeys(study.data for study in plan.studies)}
-    for study in plan.studies:
-        check_bias_labels(study, prepared[study.data], plan.search.objective)
-    return {study.name: prepared[study.data] for study in plan.studies}
 
 
 def _check_outcome(ledger: Ledger) -> None:
@@ -97,6 +88,7 @@ def _runner(plan: Plan, workspace: Workspace, command: str, address: str | None)
         def run(coordinator: Coordinator) -> None:
             coordinator.slots = allotment.slots if wanted == "auto" else min(wanted, allotment.slots)
             log.info("Running up to %d at a time, each on %s.", coordinator.slots, allotment)
+            coordinator.ledger.expects_gpu = bool(allotment.gpus)
             run_jobs(coordinator, allotment)
 
         yield run

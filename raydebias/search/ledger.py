@@ -27,6 +27,7 @@ class Ledger:
         self._boards: dict[str, BoardRun] = {}
         self._changed_boards: set[BoardRun] = set()
         self._published = 0.0
+        self.expects_gpu = False
         self.save_record()
 
     def save_record(self) -> None:
@@ -55,6 +56,8 @@ class Ledger:
         if summary is None:
             return False
         self.record |= {"hardware": summary.pop("device"), "precision": summary.pop("precision")}
+        if self.expects_gpu and self.record["hardware"].startswith("CPU"):
+            log.warning("Ray gave a worker a GPU that torch cannot use, so it trains on its CPU. Check the driver.")
         for other in self.record["studies"].values():
             if other["proxy"] == entry["proxy"]:
                 other["proxy_summary"] = summary

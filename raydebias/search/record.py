@@ -6,6 +6,7 @@ from typing import Any
 
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError
+from raydebias.models.choice import chosen_model
 from raydebias.spec.document import PATH_KEYS
 from raydebias.spec.plan import Plan, StudySpec, portable_name
 from raydebias.spec.ranges import Tree, describe, is_choice, is_range, join, searched_keys
@@ -104,8 +105,11 @@ def updated(record: Record | None, plan: Plan, datasets: dict[str, Dataset], com
         dataset = datasets[study.name]
         record["datasets"][dataset.fingerprint] = dataset.info
         entry = record["studies"].setdefault(study.name, {"winner": None, "final_seeds": 0})
-        same_cell = (other for other in record["studies"].values() if other.get("cell") == study.cell)
+        same_cell = [other for other in record["studies"].values() if other.get("cell") == study.cell]
         fresh_proxy = digest(dataset.fingerprint, study.model, study.proxy)
+        # Kept, so that a later release's rule for `auto` leaves the study as it was.
+        model = chosen_model(study.model, dataset.image_size).model_dump()
+        entry.setdefault("model", next((other["model"] for other in same_cell), model))
         entry |= {
             "proxy": next((other["proxy"] for other in same_cell), fresh_proxy),
             "label": study.label,

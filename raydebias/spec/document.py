@@ -35,6 +35,10 @@ def find_space(space: str | os.PathLike[str]) -> Path:
     raise InputError(f"No space file or shipped space is named '{space}'. {suggest(path.stem, shipped)}")
 
 
+def missing_source(source: str) -> str:
+    return f"{source} does not exist, and is no benchmark. {suggest(Path(source).name, BENCHMARKS)}"
+
+
 def absolute(path: str | os.PathLike[str], folder: Path) -> str:
     return os.path.normpath(folder.absolute() / os.path.expanduser(path))  # noqa: PTH111 (never raises)
 
@@ -104,6 +108,13 @@ class Document:
                         self.overridden.append(assign(self.tree, f"matrix.{inner}", [item]))
             self.overridden.append(assign(self.tree, key, value))
             self._normalise(Path.cwd())
+
+    def plug_ins(self) -> list[str]:
+        """The methods that are named by a file or a module."""
+        methods = self.tree.get("methods")
+        entries = methods.items() if isinstance(methods, dict) else ()
+        names = (str(entry.get("method", label) if isinstance(entry, dict) else label) for label, entry in entries)
+        return [name for name in names if ":" in name]
 
     def locate(self, path: KeyPath) -> tuple[str, int]:
         """Where a key was written, and its line."""

@@ -64,6 +64,7 @@ class ModelSpec(Settings):
 
 class TrainSpec(Settings):
     epochs: int = Field(10, ge=1, le=100_000, description="Passes over the training set")
+    min_steps: int = Field(1, ge=1, le=100_000, description="An epoch of small data repeats it to reach this")
     batch_size: int = Field(256, ge=2, le=1_000_000, description="Images in a step, over all workers")
     lr: float = Field(3e-3, gt=0, description="Peak learning rate")
     weight_decay: float = Field(0.01, ge=0, description="Decoupled for adamw, so 0 is plain Adam")
@@ -79,6 +80,7 @@ class ProxySpec(Settings):
     lr: float = Field(1e-3, gt=0, description="Learning rate")
     q: float = Field(0.7, ge=0, le=1, description="How strongly GCE favours easy images")
     folds: int = Field(2, ge=2, le=20, description="Each image is predicted by a network that never saw it")
+    guard: bool = Field(True, description="Let `blind` fall back to accuracy where no shortcut shows")
     seed: Seed = Field(0, description="Seed of the folds and the networks")
 
 

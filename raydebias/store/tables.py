@@ -17,8 +17,14 @@ TEST_SCORES = (
     "test_worst_group_accuracy",
 )
 MORE_RESULTS = (
+    "test_aligned_accuracy",
+    "test_weighted_accuracy",
     "test_hard_accuracy",
     "test_easy_accuracy",
+    "test_conflicting_images",
+    "test_aligned_images",
+    "test_hard_images",
+    "test_easy_images",
     "predicted_classes",
     "trial",
     "error",

@@ -1,15 +1,15 @@
 """Tells the planner what methods exist, and which settings cannot work together."""
 
+import os
 from collections.abc import Iterator
 
-from raydebias.data.dataset import Dataset
-from raydebias.errors import InputError, suggest
 from raydebias.methods.registry import find_method
 from raydebias.models.backbones import backbone_fault
-from raydebias.spec.document import BENCHMARKS
+from raydebias.models.choice import AUTO
+from raydebias.spec.document import BENCHMARKS, missing_source
 from raydebias.spec.plan import StudySpec
 from raydebias.spec.ranges import Tree, corners
-from raydebias.spec.sections import GROUP_OBJECTIVES, Objective, Settings
+from raydebias.spec.sections import Settings
 
 
 class MethodCatalog:
@@ -24,8 +24,10 @@ class MethodCatalog:
 
     def conflicts(self, study: StudySpec) -> Iterator[tuple[str, str]]:
         data, model = study.data, study.model
-        if data.source not in BENCHMARKS:
-            yield "data.source", f"not a benchmark. {suggest(data.source.rpartition('/')[2], BENCHMARKS)}"
+        if data.source not in BENCHMARKS and not os.path.lexists(data.source):
+            yield "data.source", missing_source(data.source)
+        if model.backbone == AUTO:  # Checked once the images' size is known.
+            return
         if fault := backbone_fault(model.backbone, model.pretrained):
             yield "model.backbone", fault
         if not model.frozen:
@@ -36,16 +38,3 @@ class MethodCatalog:
             yield "model.frozen", "features are computed once, so train.flip and train.crop cannot apply."
         if find_method(study.method).needs_pixels:
             yield "model.frozen", f"{study.method} works on pixels, not on a frozen backbone's features."
-
-
-def check_bias_labels(study: StudySpec, dataset: Dataset, objective: Objective) -> None:
-    if study.reads_bias and (dataset.train.bias is None or (dataset.train.bias < 0).any()):
-        raise InputError(
-            f"methods.{study.label} reads bias labels, and {study.data.source} does not have one "
-            "for every training image."
-        )
-    if objective in GROUP_OBJECTIVES and not dataset.has_bias("val"):
-        raise InputError(
-            f"search.objective: {objective} reads the validation set's bias labels, "
-            f"and {study.data.source} has none. Use blind."
-        )

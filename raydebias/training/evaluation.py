@@ -10,8 +10,13 @@ from raydebias.maths.metrics import group_counts, share
 from raydebias.spec.sections import GROUP_OBJECTIVES, Objective
 
 
-def validate(predictions: Tensor, val: Split, hard: Tensor, objective: Objective) -> tuple[float, dict[str, float]]:
-    """The objective, and the accuracies behind it. `hard` marks the images that contradict the shortcut."""
+def validate(
+    predictions: Tensor, val: Split, hard: Tensor, evidence: float, objective: Objective
+) -> tuple[float, dict[str, float]]:
+    """The objective, and the accuracies behind it.
+
+    `hard` marks the images that the proxy gets wrong, and `evidence` is how far a shortcut explains them.
+    """
     correct = predictions == val.labels
     found = {
         "accuracy": share(correct),
@@ -24,24 +29,36 @@ def validate(predictions: Tensor, val: Split, hard: Tensor, objective: Objective
         groups = [right / size for _, _, size, right in group_counts(correct, val.labels, val.bias)]
         value = min(groups) if objective == "worst_group" else fmean(groups)
     elif objective == "blind":
-        value = fmean(scores[name] for name in ("hard_accuracy", "easy_accuracy") if name in scores)
+        balanced = fmean(scores[name] for name in ("hard_accuracy", "easy_accuracy") if name in scores)
+        value = evidence * balanced + (1 - evidence) * scores["accuracy"]
     else:
         value = scores["accuracy"]
     return value, {f"validation/{name}": score for name, score in scores.items()}
 
 
 def test_scores(predictions: Tensor, test: Split, hard: Tensor, dataset: Dataset) -> dict[str, Any]:
-    correct = predictions == test.labels
-    groups, conflicting = [], None
-    if test.bias is not None:
-        groups = group_counts(correct, test.labels, test.bias)
-        conflicting = share(correct[dataset.conflicting(test.labels, test.bias)])
+    correct, subsets = predictions == test.labels, {"hard": hard, "easy": ~hard}
+    groups = [] if test.bias is None else group_counts(correct, test.labels, test.bias)
+    if test.bias is not None and dataset.has_bias("train"):
+        conflicting = dataset.conflicting(test.labels, test.bias)
+        subsets |= {"conflicting": conflicting, "aligned": ~conflicting & (test.bias >= 0)}
+    by_class = [
+        (label, -1, size, right) for label, _, size, right in group_counts(correct, test.labels, test.labels * 0)
+    ]
     return {
         "test_accuracy": share(correct),
-        "test_conflicting_accuracy": conflicting,
         "test_worst_group_accuracy": min((right / size for _, _, size, right in groups), default=None),
-        "test_hard_accuracy": share(correct[hard]),
-        "test_easy_accuracy": share(correct[~hard]),
+        "test_weighted_accuracy": _weighted_as_in_training(groups, dataset.train),
+        **{f"test_{name}_accuracy": share(correct[mask]) for name, mask in subsets.items()},
+        **{f"test_{name}_images": int(mask.sum()) for name, mask in subsets.items()},
         "predicted_classes": len(predictions.unique()),
-        "test_groups": groups or group_counts(correct, test.labels, test.labels * 0),
+        "test_groups": groups or by_class,
     }
+
+
+def _weighted_as_in_training(groups: list[tuple[int, int, int, int]], train: Split) -> float | None:
+    """What Waterbirds' papers call the average."""
+    counted = [] if train.bias is None else group_counts(train.labels >= 0, train.labels, train.bias)
+    sizes = {(label, bias): size for label, bias, size, _ in counted}
+    weights = [sizes.get((label, bias), 0) for label, bias, _, _ in groups]
+    return fmean([right / size for _, _, size, right in groups], weights) if any(weights) else None

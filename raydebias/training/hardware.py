@@ -6,7 +6,8 @@ from raydebias.spec.sections import TrainSpec
 
 
 def device_for(gpus: float) -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if gpus else torch.device("cpu")
+    usable = gpus and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if usable else torch.device("cpu")
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -23,9 +23,9 @@ def train_epoch(method: Method, epoch: int, seed: Any) -> dict[str, float]:
     """Train for epoch number `epoch`, from 0, and return the means of what was logged."""
     run = method.run
     reseed(run, seed, epoch)
-    run.step, run.logged, run.shown = epoch * run.steps_per_epoch, {}, None
+    run.step, run.logged, run.shown = epoch * run.steps_per_pass * run.passes, {}, None
     method.train()
-    for batch in method.batches():
+    for batch in (batch for _ in range(run.passes) if not method.finished for batch in method.batches()):
         factor = (1 + math.cos(math.pi * run.progress)) / 2 if run.train.schedule == "cosine" else 1
         for optimizer in run.optimizers:
             for group in optimizer.param_groups:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from raydebias.data.batches import Batch
 from raydebias.data.dataset import Dataset, Split
+from raydebias.maths.shortcut import error_odds, shortcut_evidence
 from raydebias.methods.parts.stages import ShortcutLearner
 from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
 from raydebias.spec.sections import ProxySpec, TrainSpec
@@ -40,8 +41,8 @@ class Proxy:
                 train_epoch(learner, epoch, [spec.seed, "proxy", fold])
             # Out of fold, because a network that has memorised an image cannot get it wrong.
             held_out[folds == fold] = _probabilities(learner, train.inputs)[folds == fold]
-            tensors["held_out"] = held_out
             tensors |= with_prefix(f"fold.{fold}", learner.model.state_dict())
+        tensors["odds"] = torch.tensor(error_odds(held_out, train.labels.cpu()))
         proxy = cls(spec, tensors)
         for name, probabilities in (("train", held_out), ("val", proxy.probabilities(session, session.val))):
             confidence, predictions = probabilities.max(dim=1)
@@ -61,6 +62,13 @@ class Proxy:
     def predictions(self, split: str) -> Tensor:
         return self.tensors[f"{split}.predictions"].cpu()
 
+    def confidence(self, split: str) -> Tensor:
+        return self.tensors[f"{split}.confidence"].cpu()
+
+    @property
+    def evidence(self) -> float:
+        return shortcut_evidence(float(self.tensors["odds"])) if self.spec.guard else 1.0
+
     def hard(self, split: str, labels: Tensor) -> Tensor:
         """Which training or validation images contradict the shortcut, as far as the proxy can tell."""
         return self.predictions(split) != labels
@@ -68,9 +76,10 @@ class Proxy:
     def hard_among(self, session: Session, split: Split) -> Tensor:
         return self.probabilities(session, split).argmax(dim=1) != split.labels.cpu()
 
-    def summary(self, dataset: Dataset) -> dict[str, int]:
+    def summary(self, dataset: Dataset) -> dict[str, float]:
         splits = {"train": dataset.train, "val": dataset.val}
-        return {f"hard_{name}": int(self.hard(name, split.labels).sum()) for name, split in splits.items()}
+        counts = {f"hard_{name}": int(self.hard(name, split.labels).sum()) for name, split in splits.items()}
+        return {**counts, "odds": float(self.tensors["odds"]), "evidence": self.evidence}
 
     def probabilities(self, session: Session, split: Split) -> Tensor:
         """The mean over the folds' networks, for images that none of them saw."""

@@ -56,7 +56,7 @@ class Session:
             split = dataclasses.replace(split, bias=None)
 
         def first_stage(stage: type, stage_config: Settings, changes: dict[str, Any]) -> Tensors:
-            inherited = {"batch_size": train.batch_size, "precision": train.precision}
+            inherited = {"batch_size": train.batch_size, "min_steps": train.min_steps, "precision": train.precision}
             plain = {"lr": 1e-3, "weight_decay": 0, "schedule": "constant"}
             settings = TrainSpec(**plain | inherited | changes)
             # Whether the stage is cached must not move the method's own random numbers.

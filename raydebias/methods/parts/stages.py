@@ -29,7 +29,7 @@ class ShortcutLearner(Stage):
         run, every = self.run, self.config.check_every
         for count, batch in enumerate(super().batches(), 1):
             yield batch
-            if self.config.stop_at and (count == run.steps_per_epoch or (every and run.step % every == 0)):
+            if self.config.stop_at and (count == run.steps_per_pass or (every and run.step % every == 0)):
                 correct = run.predict(self.model).argmax(dim=1) == run.labels
                 if correct.float().mean() >= self.config.stop_at:
                     self.finished = True

@@ -1,0 +1,99 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Description: The bucket, roles and firewall that cluster/aws.yaml uses
+
+Parameters:
+  Bucket: {Type: String, Description: The name of a new bucket for results}
+  SshFrom: {Type: String, Description: "The addresses that may use SSH, such as 203.0.113.7/32"}
+
+Resources:
+  Results:
+    Type: AWS::S3::Bucket
+    DeletionPolicy: Retain
+    UpdateReplacePolicy: Retain
+    Properties:
+      BucketName: {Ref: Bucket}
+
+  Firewall:
+    Type: AWS::EC2::SecurityGroup
+    Properties:
+      GroupName: raydebias
+      GroupDescription: SSH from the user, and all traffic between nodes
+      SecurityGroupIngress:
+        - {IpProtocol: tcp, FromPort: 22, ToPort: 22, CidrIp: {Ref: SshFrom}}
+  BetweenNodes:
+    Type: AWS::EC2::SecurityGroupIngress
+    Properties:
+      GroupId: {"Fn::GetAtt": [Firewall, GroupId]}
+      SourceSecurityGroupId: {"Fn::GetAtt": [Firewall, GroupId]}
+      IpProtocol: "-1"
+
+  ResultsAccess:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      ManagedPolicyName: raydebias-results
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action: [s3:ListBucket, s3:GetBucketLocation]
+            Resource: {"Fn::Sub": "arn:aws:s3:::${Bucket}"}
+          - Effect: Allow
+            Action: [s3:GetObject, s3:PutObject, s3:DeleteObject, s3:AbortMultipartUpload]
+            Resource: {"Fn::Sub": "arn:aws:s3:::${Bucket}/*"}
+
+  WorkerRole:
+    Type: AWS::IAM::Role
+    Properties:
+      RoleName: raydebias-worker
+      ManagedPolicyArns: [{Ref: ResultsAccess}]
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Allow, Principal: {Service: ec2.amazonaws.com}, Action: sts:AssumeRole}]
+  WorkerProfile:
+    Type: AWS::IAM::InstanceProfile
+    Properties: {InstanceProfileName: raydebias-worker, Roles: [{Ref: WorkerRole}]}
+
+  HeadRole:
+    Type: AWS::IAM::Role
+    Properties:
+      RoleName: raydebias-head
+      ManagedPolicyArns: [{Ref: ResultsAccess}]
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Allow, Principal: {Service: ec2.amazonaws.com}, Action: sts:AssumeRole}]
+      Policies:
+        - PolicyName: autoscale
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action:
+                  - ec2:RunInstances
+                  - ec2:DescribeInstances
+                  - ec2:DescribeInstanceTypes
+                  - ec2:DescribeImages
+                  - ec2:DescribeKeyPairs
+                  - ec2:DescribeSecurityGroups
+                  - ec2:DescribeSubnets
+                Resource: "*"
+              - Effect: Allow
+                Action: ec2:CreateTags
+                Resource: "*"
+                Condition: {StringEquals: {"ec2:CreateAction": RunInstances}}
+              - Effect: Allow
+                Action: [ec2:CreateTags, ec2:TerminateInstances]
+                Resource: "arn:aws:ec2:*:*:instance/*"
+                Condition: {StringEquals: {"aws:ResourceTag/ray-cluster-name": raydebias}}
+              - Effect: Allow
+                Action: iam:PassRole
+                Resource: {"Fn::GetAtt": [WorkerRole, Arn]}
+              - Effect: Allow  # An account's first spot instance needs this role.
+                Action: iam:CreateServiceLinkedRole
+                Resource: "*"
+                Condition: {StringEquals: {"iam:AWSServiceName": spot.amazonaws.com}}
+              - Effect: Allow
+                Action: ssm:GetParameters
+                Resource: "arn:aws:ssm:*::parameter/aws/service/deeplearning/*"
+  HeadProfile:
+    Type: AWS::IAM::InstanceProfile
+    Properties: {InstanceProfileName: raydebias-head, Roles: [{Ref: HeadRole}]}

@@ -1,0 +1,78 @@
+# A CPU head, and spot GPU workers from zero up. Run `ray up cluster/aws.yaml` from the repository's root,
+# after deploying cluster/aws-setup.yaml once. docs/clusters.md has the steps.
+
+# ---- Edit these ----
+initialization_commands:
+  - echo 'export RAYDEBIAS_OUT=s3://YOUR-BUCKET/raydebias' > ~/.raydebias-out
+max_workers: 6  # With each node type's own cap, this bounds the bill.
+provider:
+  region: us-west-2
+  availability_zone: us-west-2a,us-west-2b,us-west-2c
+  # ---- The rest works as it is ----
+  type: aws
+  cache_stopped_nodes: false  # Terminate. A stopped node's disk is still billed.
+  security_group: {GroupName: raydebias}  # From aws-setup.yaml. Ray's own would open SSH to everyone.
+
+cluster_name: raydebias
+auth_mode: token
+auth: {ssh_user: ubuntu}
+idle_timeout_minutes: 5
+upscaling_speed: 10.0
+
+head_node_type: head
+available_node_types:
+  head:
+    max_workers: 0
+    resources: {CPU: 4}
+    node_config:
+      InstanceType: m7i.xlarge
+      # The newest Deep Learning Base image, with NVIDIA's driver, in whichever region this is.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      IamInstanceProfile: {Name: raydebias-head}
+      BlockDeviceMappings: &disk
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 150, VolumeType: gp3, Encrypted: true, DeleteOnTermination: true}
+  one_gpu:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 4, GPU: 1}
+    node_config:
+      InstanceType: g6.xlarge
+      ImageId: *image
+      IamInstanceProfile: {Name: raydebias-worker}
+      InstanceMarketOptions: {MarketType: spot}
+      BlockDeviceMappings: *disk
+  four_gpus:
+    min_workers: 0
+    max_workers: 2
+    resources: {CPU: 48, GPU: 4}
+    node_config:
+      InstanceType: g6.12xlarge
+      ImageId: *image
+      IamInstanceProfile: {Name: raydebias-worker}
+      InstanceMarketOptions: {MarketType: spot}
+      BlockDeviceMappings: *disk
+
+file_mounts:
+  ~/raydebias/raydebias: ./raydebias
+  ~/raydebias/search_spaces: ./search_spaces
+  ~/raydebias/pyproject.toml: ./pyproject.toml
+  ~/raydebias/README.md: ./README.md
+rsync_exclude: ["**/__pycache__"]
+
+setup_commands:
+  - sudo apt-get -o DPkg::Lock::Timeout=600 update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv
+  # The fixed torch keeps a worker that joins next month equal to the head.
+  - python3 -m venv ~/venv && ~/venv/bin/pip install 'ray[default]==2.61.0' torch==2.14.1 -e "$HOME/raydebias[aws]"
+  - grep -q raydebias-out ~/.bashrc || echo 'source ~/venv/bin/activate; source ~/.raydebias-out' >> ~/.bashrc
+head_setup_commands: []
+worker_setup_commands: []
+
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379

@@ -1,0 +1,83 @@
+# A CPU head, and spot GPU workers from zero up. Run `ray up cluster/gcp.yaml` from the repository's root,
+# after running cluster/gcp-setup.sh once. docs/clusters.md has the steps.
+
+# ---- Edit these, and YOUR-PROJECT in the workers' account below ----
+initialization_commands:
+  - echo 'export RAYDEBIAS_OUT=gs://YOUR-BUCKET/raydebias' > ~/.raydebias-out
+max_workers: 6  # With each node type's own cap, this bounds the bill.
+provider:
+  project_id: YOUR-PROJECT
+  region: us-central1
+  availability_zone: us-central1-a
+  type: gcp
+  cache_stopped_nodes: false  # Delete. A stopped node's disk is still billed.
+available_node_types:
+  one_gpu:
+    node_config:
+      serviceAccounts: &account
+        - email: raydebias-worker@YOUR-PROJECT.iam.gserviceaccount.com
+          # ---- The rest works as it is ----
+          scopes: [https://www.googleapis.com/auth/devstorage.read_write]
+      machineType: g2-standard-4  # A G2 machine type includes its L4 GPUs.
+      scheduling: &spot {provisioningModel: SPOT, instanceTerminationAction: DELETE, onHostMaintenance: TERMINATE}
+      disks: &disk
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: 150
+            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2404-nvidia-580
+      networkInterfaces: &network
+        - network: global/networks/raydebias  # From gcp-setup.sh. The default one opens SSH to everyone.
+          accessConfigs: [{type: ONE_TO_ONE_NAT, name: External NAT}]
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 4, GPU: 1}
+  four_gpus:
+    node_config:
+      serviceAccounts: *account
+      machineType: g2-standard-48
+      scheduling: *spot
+      disks: *disk
+      networkInterfaces: *network
+    min_workers: 0
+    max_workers: 2
+    resources: {CPU: 48, GPU: 4}
+  head:
+    node_config:
+      machineType: n2-standard-4
+      disks: *disk
+      networkInterfaces: *network
+    max_workers: 0
+    resources: {CPU: 4}
+head_node_type: head
+
+cluster_name: raydebias
+auth_mode: token
+auth: {ssh_user: ubuntu}
+idle_timeout_minutes: 5
+upscaling_speed: 10.0
+
+file_mounts:
+  ~/raydebias/raydebias: ./raydebias
+  ~/raydebias/search_spaces: ./search_spaces
+  ~/raydebias/pyproject.toml: ./pyproject.toml
+  ~/raydebias/README.md: ./README.md
+rsync_exclude: ["**/__pycache__"]
+
+setup_commands:
+  - sudo apt-get -o DPkg::Lock::Timeout=600 update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv
+  # The fixed torch keeps a worker that joins next month equal to the head.
+  - python3 -m venv ~/venv && ~/venv/bin/pip install 'ray[default]==2.61.0' torch==2.14.1 -e "$HOME/raydebias[gcp]"
+  - grep -q raydebias-out ~/.bashrc || echo 'source ~/venv/bin/activate; source ~/.raydebias-out' >> ~/.bashrc
+head_setup_commands: []
+worker_setup_commands: []
+
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379

@@ -1,0 +1,80 @@
+"""Runs a search as a Ray Job, which goes on when the submitting machine disconnects."""
+
+import logging
+import re
+import shlex
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobStatus, JobSubmissionClient
+
+from raydebias.errors import InputError, RunError
+from raydebias.progress import log
+from raydebias.store import layout
+from raydebias.store.cache import digest
+
+POLL_SECONDS = 2.0
+# Ray's own lines in a job's log, such as those about its runtime environment.
+_RAY_LINE = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+\s|Running entrypoint for job")
+
+
+def submit(address: str, space: Path, code: Sequence[str], options: Sequence[str]) -> str:
+    """Run `raydebias tune` on the head, follow it, and return its output folder.
+
+    The space file and `code` are uploaded. If the same search is running already, this follows that one.
+    """
+    logging.getLogger("ray.dashboard").setLevel(logging.ERROR)
+    key = digest(space.name, space.read_bytes().hex(), options)
+    try:
+        client = JobSubmissionClient(address)
+        running = (job for job in client.list_jobs() if not job.status.is_terminal())
+        job = next((job.submission_id for job in running if (job.metadata or {}).get("raydebias") == key), None)
+        job = job or _start(client, space, code, options, key)
+    except AuthenticationError:
+        raise InputError(f"{address} needs the cluster's token, in ~/.ray/auth_token or RAY_AUTH_TOKEN.") from None
+    except (OSError, ValueError):
+        raise InputError(f"No Ray dashboard answers at {address}. Is the tunnel (`ray dashboard`) open?") from None
+    except RuntimeError as error:
+        raise RunError(f"{address} did not take the job: {error}") from error
+    log.info(
+        "Following job %s. It goes on without this machine; to end it: ray job stop --address %s %s", job, address, job
+    )
+    try:
+        return _follow(client, job)
+    except OSError:
+        raise RunError(f"Lost {address}. Job {job} goes on, and the same command follows it again.") from None
+
+
+def _start(client: JobSubmissionClient, space: Path, code: Sequence[str], options: Sequence[str], key: str) -> str:
+    with tempfile.TemporaryDirectory() as upload:
+        for path in (space, *map(Path, code)):
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, Path(upload, path.name))
+        # The job's own folder is temporary, so relative paths start from the head's home.
+        command = f'space="$PWD"/{shlex.quote(space.name)}; cd && exec python -m raydebias tune --space "$space"'
+        return client.submit_job(
+            entrypoint=f"{command} {shlex.join(options)}",
+            runtime_env={"working_dir": upload},
+            metadata={"raydebias": key},
+        )
+
+
+def _follow(client: JobSubmissionClient, job: str) -> str:
+    shown = 0
+    while True:
+        info = client.get_job_info(job)
+        text = client.get_job_logs(job)
+        text, failed, error = text.partition("\nError: ")
+        lines = [line for line in (text + "\n" * bool(failed)).split("\n")[:-1] if not _RAY_LINE.match(line)]
+        for line in lines[shown:]:
+            log.info("%s", line)
+        shown = len(lines)
+        if info.status == JobStatus.SUCCEEDED:
+            return re.findall(rf"^Results: (.*)/{layout.RESULTS}$", text, re.MULTILINE)[-1]
+        if info.status.is_terminal():
+            message = error.strip() or f"Job {job} {info.status.lower()}. The same command resumes it."
+            raise (InputError if info.driver_exit_code == 2 else RunError)(message)
+        time.sleep(POLL_SECONDS)

@@ -1,0 +1,27 @@
+"""Whether a proxy's errors look like a shortcut's, or merely like difficult images."""
+
+import math
+
+from torch import Tensor
+
+# The odds at which evidence starts and at which it is full. docs/selection.md has what they were set on.
+DIFFICULT_ODDS, SHORTCUT_ODDS = 3.5, 8.0
+
+
+def error_odds(probabilities: Tensor, labels: Tensor) -> float:
+    """How often the first choice is right, against the second, up to the margin that holds 3/4 of the errors.
+
+    Errors on difficult images lie near the decision boundary, where the two are right about equally
+    often. A shortcut's errors lie far from it, among images on which the proxy is otherwise reliable.
+    """
+    best, choices = probabilities.clamp(min=1e-30).log().topk(2, dim=1)
+    margins, right = best[:, 0] - best[:, 1], choices == labels[:, None]
+    if right[:, 0].all():
+        return 0.0
+    first, second = right[margins <= margins[~right[:, 0]].quantile(0.75)].sum(dim=0).tolist()
+    return first / (second + 2)  # So that a handful of errors proves little.
+
+
+def shortcut_evidence(odds: float) -> float:
+    """From 0, no sign of a shortcut, to 1."""
+    return min(math.log(max(odds / DIFFICULT_ODDS, 1)) / math.log(SHORTCUT_ODDS / DIFFICULT_ODDS), 1.0)

@@ -1,0 +1,71 @@
+"""report.html and the table's files."""
+
+import json
+import shlex
+from statistics import fmean
+from typing import Any
+
+from raydebias.report import formats, plots
+from raydebias.report.render import render
+from raydebias.report.summary import Entry, Summary
+from raydebias.report.verdict import verdicts
+from raydebias.spec.sections import DataSpec
+from raydebias.store import layout
+from raydebias.store.folder import Folder
+from raydebias.store.output import Output
+
+
+def write_report(output: Output) -> None:
+    summary, out = Summary(output), Folder.at(output.path)
+    methods = [
+        {"label": label, "entries": entries, "figure": plots.search_panels(entries)}
+        for label in summary.labels
+        for entries in [[entry for entry in summary.entries if entry.label == label]]
+    ]
+    page = render(
+        "report.html",
+        summary=summary,
+        finished=(out.read_json(layout.STATUS) or {}).get("state") == "finished",
+        verdicts=verdicts(summary),
+        by_ratio=plots.accuracy_by_ratio(summary),
+        methods=methods,
+        command=lambda entry: retrain_command(entry, summary),
+        groups=lambda entry: group_table(entry, summary.record["datasets"][entry.record["fingerprint"]]),
+    )
+    out.write(layout.REPORT, page)
+    for name, as_text in zip(layout.TABLES, (formats.as_markdown, formats.as_latex, formats.as_csv), strict=True):
+        out.write(name, as_text(summary).encode())
+
+
+def retrain_command(entry: Entry, summary: Summary) -> str:
+    """Repeats the winner's first final run. Every value is spelled out, so later defaults change nothing."""
+    record, space = entry.record, summary.record["space"]
+    data = record["settings"]["data"]
+    label = record["method"].rpartition(":")[2]
+    unset = DataSpec()
+    values = {f"data.{key}": value for key, value in data.items() if key != "source" and value != getattr(unset, key)}
+    values |= {"model": record["model"], "proxy": record["settings"]["proxy"]}
+    values |= {key if key == "train" else f"methods.{label}.{key}": v for key, v in record["winner"]["config"].items()}
+    values |= {"search.objective": summary.objective, "resources.cpus": space["resources"]["cpus"]}
+    seed = entry.finals[0]["seed"] if entry.finals else space["search"]["seed"]
+    words = ["raydebias", "train", "--method", record["method"], "--data", data["source"], "--seed", str(seed)]
+    sets = (shlex.quote(f"{key}={json.dumps(value, ensure_ascii=False)}") for key, value in values.items())
+    return " \\\n  --set ".join([shlex.join(words), *sets])
+
+
+def group_table(entry: Entry, info: dict[str, Any]) -> dict[str, Any] | None:
+    """Test accuracy over the seeds, with a row for each class and a column for each bias value."""
+    scores: dict[tuple[int, int], list[float]] = {}
+    for row in entry.finals:
+        for label, bias, size, right in row["test_groups"] or ():
+            scores.setdefault((label, bias), []).append(right / size)
+    columns = sorted({bias for _, bias in scores})
+    rows = [
+        (info["classes"][label], [fmean(scores[label, bias]) if (label, bias) in scores else None for bias in columns])
+        for label in sorted({label for label, _ in scores})
+    ]
+    return (
+        {"columns": [info["bias_values"][bias] if bias >= 0 else "all" for bias in columns], "rows": rows}
+        if rows
+        else None
+    )

@@ -1,0 +1,113 @@
+"""The report's figures. A figure of one method has a colour for each matrix cell."""
+
+import base64
+import io
+import warnings
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullFormatter
+
+from raydebias.report.importance import importances, is_logarithmic
+from raydebias.report.summary import Entry, Summary
+
+RATIO = "data.bias_ratio"
+PANELS_IN_A_ROW = 4
+# Without parse_math, a dollar sign in a user's label would start a formula.
+style = matplotlib.rc_context(
+    {
+        "text.parse_math": False,
+        "font.size": 9,
+        "svg.fonttype": "none",
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+    }
+)
+
+
+def _as_address(figure: Figure) -> str:
+    with warnings.catch_warnings(action="ignore"):  # About glyphs, which the browser supplies.
+        figure.savefig(text := io.BytesIO(), format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue()).decode()
+
+
+@style
+def accuracy_by_ratio(summary: Summary) -> str | None:
+    lines: dict[str, list[Entry]] = {}
+    column = summary.metrics[0]
+    for entry in summary.entries:
+        if RATIO in entry.record["cell"] and entry.values(column):
+            rest = (f"{key}={value}" for key, value in entry.record["cell"].items() if key != RATIO)
+            lines.setdefault(" ".join([entry.label, *rest]), []).append(entry)
+    ratios = sorted({entry.record["cell"][RATIO] for line in lines.values() for entry in line})
+    if not ratios:
+        return None
+    figure = Figure((7.5, 4), layout="constrained")
+    axes, handles = figure.subplots(), []
+    for index, line in enumerate(lines.values()):
+        line.sort(key=lambda entry: entry.record["cell"][RATIO])
+        places = [ratios.index(entry.record["cell"][RATIO]) for entry in line]
+        means, spreads = ([100 * (of(entry, column) or 0) for entry in line] for of in (Entry.mean, Entry.spread))
+        handles.append(axes.errorbar(places, means, spreads, marker="osD^"[index // 10 % 4], capsize=3))
+    axes.set_xticks(range(len(ratios)), map(str, ratios))
+    axes.set(xlabel="share of training images that follow the shortcut", ylabel=f"{column.replace('_', ' ')} (%)")
+    axes.grid(axis="y", alpha=0.3)
+    figure.legend(handles, lines, loc="outside right upper", frameon=False)
+    return _as_address(figure)
+
+
+@style
+def search_panels(entries: Sequence[Entry]) -> str | None:
+    """One method's history, its parameters' importance, and a slice for each parameter."""
+    keys = list(dict.fromkeys(key for entry in entries for key in entry.record["searched"]))
+    if not keys or not any(row["objective"] is not None for entry in entries for row in entry.trials):
+        return None
+    rows = -(-len(keys) // PANELS_IN_A_ROW)
+    heights = [max(2.4, 0.28 * len(keys)), 2.1 * rows]
+    figure = Figure((10.5, sum(heights)), layout="constrained")
+    top, bottom = figure.subfigures(2, height_ratios=heights)
+    history, importance = top.subplots(1, 2)
+    slices = bottom.subplots(rows, PANELS_IN_A_ROW, sharey=True, squeeze=False)
+    for index, entry in enumerate(entries):
+        colour = f"C{index % 10}"
+        _history(history, entry, colour)
+        shares, height = importances(entry), 0.8 / len(entries)
+        places = np.arange(len(keys)) - 0.4 + (index + 0.5) * height
+        importance.barh(places, [shares.get(key, 0) for key in keys], height, color=colour)
+        for axes, key in zip(slices.flat, keys, strict=False):
+            _scatter(axes, entry, key, colour)
+            axes.set_xlabel(key)
+            if is_logarithmic(entry, key) and any(row.get(key) and row["objective"] for row in entry.trials):
+                axes.set_xscale("log")
+                axes.xaxis.set_major_formatter("{x:g}")
+                axes.xaxis.set_minor_formatter(NullFormatter())
+                axes.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 3)))
+    history.set(title="History: the best so far", xlabel="trial", ylabel="objective")
+    history.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if 1 < len(entries) <= 10:
+        history.legend(frameon=False, fontsize=8)
+    importance.set_yticks(range(len(keys)), keys)
+    importance.set(title="Importance (needs four complete trials)", ylim=(len(keys) - 0.5, -0.5), xlim=(0, 1))
+    for axes in slices[:, 0]:
+        axes.set_ylabel("objective")
+    for axes in slices.flat[len(keys) :]:
+        axes.set_visible(False)
+    return _as_address(figure)
+
+
+def _history(axes: Axes, entry: Entry, colour: str) -> None:
+    _scatter(axes, entry, "number", colour)
+    complete = [row for row in entry.trials if row["state"] == "complete"]
+    best = np.maximum.accumulate([row["objective"] for row in complete])
+    axes.step([row["number"] for row in complete], best, where="post", color=colour, label=entry.cell)
+
+
+def _scatter(axes: Axes, entry: Entry, key: str, colour: str) -> None:
+    for state, marker in (("complete", "o"), ("pruned", "x")):
+        rows = [row for row in entry.trials if row["state"] == state and row.get(key) is not None]
+        places = [str(row[key]) if isinstance(row[key], bool) else row[key] for row in rows]
+        if rows:
+            axes.scatter(places, [row["objective"] for row in rows], 14, colour, marker=marker, alpha=0.8)

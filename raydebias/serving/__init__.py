@@ -1,0 +1,1 @@
+"""Uses a saved model, with no Ray, no network and no training data."""
