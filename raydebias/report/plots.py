@@ -4,12 +4,13 @@ import base64
 import io
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from raydebias.report.importance import importances, is_logarithmic
 from raydebias.report.summary import Entry, Summary
@@ -46,7 +47,8 @@ def accuracy_by_ratio(summary: Summary) -> str | None:
     if not ratios:
         return None
     figure = Figure((7.5, 4), layout="constrained")
-    axes, handles = figure.subplots(), []
+    axes = figure.subplots()
+    handles: list[Any] = []
     for index, line in enumerate(lines.values()):
         line.sort(key=lambda entry: entry.record["cell"][RATIO])
         places = [ratios.index(entry.record["cell"][RATIO]) for entry in line]
@@ -55,7 +57,7 @@ def accuracy_by_ratio(summary: Summary) -> str | None:
     axes.set_xticks(range(len(ratios)), map(str, ratios))
     axes.set(xlabel="share of training images that follow the shortcut", ylabel=f"{column.replace('_', ' ')} (%)")
     axes.grid(axis="y", alpha=0.3)
-    figure.legend(handles, lines, loc="outside right upper", frameon=False)
+    figure.legend(handles, list(lines), loc="outside right upper", frameon=False)
     return _as_address(figure)
 
 
@@ -68,7 +70,8 @@ def search_panels(entries: Sequence[Entry]) -> str | None:
     rows = -(-len(keys) // PANELS_IN_A_ROW)
     heights = [max(2.4, 0.28 * len(keys)), 2.1 * rows]
     figure = Figure((10.5, sum(heights)), layout="constrained")
-    top, bottom = figure.subfigures(2, height_ratios=heights)
+    grid = figure.add_gridspec(2, height_ratios=heights)
+    top, bottom = (figure.add_subfigure(grid[row]) for row in (0, 1))
     history, importance = top.subplots(1, 2)
     slices = bottom.subplots(rows, PANELS_IN_A_ROW, sharey=True, squeeze=False)
     for index, entry in enumerate(entries):
@@ -84,7 +87,7 @@ def search_panels(entries: Sequence[Entry]) -> str | None:
                 axes.set_xscale("log")
                 axes.xaxis.set_major_formatter("{x:g}")
                 axes.xaxis.set_minor_formatter(NullFormatter())
-                axes.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 3)))
+                axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     history.set(title="History: the best so far", xlabel="trial", ylabel="objective")
     history.xaxis.set_major_locator(MaxNLocator(integer=True))
     if 1 < len(entries) <= 10:

@@ -60,9 +60,9 @@ def _judge(erm: Entry, rival: Entry, objective: str) -> Verdict:
     margin = Z_95 * math.sqrt(gain_variance)
     images = "that contradict the shortcut" if labelled else "that the bias proxy gets wrong (an estimate)"
     detail = (
-        f"Against {erm.label}, {rival.label} scores {100 * gain:+.1f} points (95% interval {100 * (gain - margin):+.1f} "
-        f"to {100 * (gain + margin):+.1f}) on the {counts[0]:,} test images {images}, "
-        f"and {100 * change:+.1f} on the other {counts[1]:,}."
+        f"Against {erm.label}, {rival.label} scores {100 * gain:+.1f} points "
+        f"(95% interval {100 * (gain - margin):+.1f} to {100 * (gain + margin):+.1f}) on the {counts[0]:,} "
+        f"test images {images}, and {100 * change:+.1f} on the other {counts[1]:,}."
     )
     if not evidence:
         return _verdict(

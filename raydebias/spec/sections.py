@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 Objective = Literal["blind", "worst_group", "group_mean", "accuracy"]
 GROUP_OBJECTIVES = ("worst_group", "group_mean")
@@ -27,8 +27,16 @@ def _check_bias_ratio(value: float) -> float:
     raise ValueError(f"this is the share of images that follow the shortcut, from 0.1 to 1.{hint}")
 
 
+def _check_source(value: object) -> object:
+    if value in (None, ""):
+        raise ValueError("this space needs your data: add --data PATH")
+    return value
+
+
 class DataSpec(Settings):
-    source: str = Field("colored-digits", min_length=1, description="A benchmark's name, or a path")
+    source: Annotated[str, BeforeValidator(_check_source)] = Field(
+        "colored-digits", description="A benchmark's name, or a path"
+    )
     root: str = Field("~/data", min_length=1, description="Where a benchmark's files are")
     bias_ratio: Annotated[float, AfterValidator(_check_bias_ratio)] = Field(
         0.99, description="Share of training images that follow the shortcut"

@@ -1,0 +1,46 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Before Ray, boto3 or the hub's client is imported: nothing here may leave the machine.
+os.environ |= {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "RAY_ADDRESS": "local",
+}
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders():
+    import torch
+
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"RAYDEBIAS_CACHE": f"{folder}/cache", "RAYDEBIAS_OUT": f"{folder}/runs"}
+        yield
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("RAYDEBIAS_DATA"):
+        pytest.skip("RAYDEBIAS_DATA does not name a folder with real MNIST, CIFAR-10 and BAR")
+    return Path(os.environ["RAYDEBIAS_DATA"]).resolve()
+
+
+@pytest.fixture
+def pretrained():
+    from huggingface_hub import try_to_load_from_cache
+
+    if not try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors"):
+        pytest.skip("the weights of resnet18.a1_in1k have not been downloaded")
+    return "resnet18.a1_in1k"

@@ -1,0 +1,76 @@
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from raydebias import InputError
+from raydebias.data.batches import augment
+from raydebias.data.colored import COLOURS
+from raydebias.data.corruptions import SETS, corrupt
+from raydebias.data.sources import prepare
+from raydebias.spec.sections import DataSpec
+from tests.helpers import digits
+
+
+def test_each_class_has_exactly_its_ratio_and_the_test_set_no_bias():
+    dataset = digits(3000, 0.9)
+    for split, ratio in ((dataset.train, 0.9), (dataset.val, 0.9), (dataset.unseal_test(), 0.1)):
+        for label in range(10):
+            counts = split.bias[split.labels == label].bincount(minlength=10).tolist()
+            assert counts.pop(label) == round(ratio * (split.labels == label).sum().item())
+            assert max(counts) - min(counts) <= 1
+
+
+def test_the_colour_is_the_bias_values():
+    train = digits().train
+    seen = torch.nn.functional.normalize(train.inputs.float().sum(dim=(2, 3)))
+    assert torch.equal(
+        (seen @ torch.nn.functional.normalize(torch.tensor([*COLOURS.values()])).T).argmax(1), train.bias
+    )
+
+
+def test_label_noise_spares_the_images_and_the_test_labels():
+    clean, noisy = digits(), digits(noise=0.1)
+    assert (clean.train.labels != noisy.train.labels).sum() == (clean.val.labels != noisy.val.labels).sum() == 30
+    assert torch.equal(clean.train.inputs, noisy.train.inputs) and clean.fingerprint != noisy.fingerprint
+    assert torch.equal(clean.unseal_test().labels, noisy.unseal_test().labels)
+
+
+@pytest.mark.parametrize(("source", "dataset"), [("colored-mnist", "MNIST"), ("corrupted-cifar10", "CIFAR10")])
+def test_a_failed_download_says_where_to_put_the_files(tmp_path, source, dataset):
+    offline = mock.patch(f"torchvision.datasets.{dataset}", side_effect=OSError)
+    with offline, pytest.raises(InputError, match=str(tmp_path)):
+        prepare(DataSpec(source=source, root=str(tmp_path)))
+
+
+def test_the_twenty_corruptions_differ_and_repeat():
+    images = digits().train.inputs[:4].numpy()
+    corruptions = [corruption for group in SETS.values() for corruption in group.values()]
+    first, again = ([corrupt(images, c, np.random.default_rng(0)).tobytes() for c in corruptions] for _ in range(2))
+    assert first == again and len(set(first)) == 20 and first[-1] == images.tobytes()
+
+
+def test_augmentation_only_mirrors_and_shifts():
+    images = torch.arange(25).view(1, 1, 5, 5).expand(200, 3, 5, 5)
+    rng = np.random.default_rng(0)
+    assert {tuple(image[0, 0].tolist()) for image in augment(images, True, 0, rng)} == {
+        (0, 1, 2, 3, 4),
+        (4, 3, 2, 1, 0),
+    }
+    assert set(augment(images, False, 1, rng)[:, 0, 2, 2].tolist()) == {6, 7, 8, 11, 12, 13, 16, 17, 18}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "sizes", "some_class"),
+    [
+        ({"source": "colored-mnist"}, [55_000, 5000, 10_000], "7"),
+        ({"source": "corrupted-cifar10", "max_images": 500}, [500, 500, 500], "frog"),
+        ({"source": "bar", "image_size": 32}, [1650, 291, 654], "pole vaulting"),
+    ],
+)
+def test_real_data_is_found_under_its_root(real_data, settings, sizes, some_class):
+    dataset = prepare(DataSpec(root=str(real_data), **settings))
+    assert list(dataset.info["sizes"].values()) == sizes and some_class in dataset.classes
+    assert not dataset.findings.get("unreadable")

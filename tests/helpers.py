@@ -1,0 +1,145 @@
+"""Small spaces and data, and ways to run the product on them."""
+
+import contextlib
+import functools
+import json
+import logging
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from click.testing import CliRunner
+from PIL import Image
+
+from raydebias import Output, api
+from raydebias.cli.main import main
+from raydebias.data import sources
+from raydebias.methods.registry import find_method
+from raydebias.parallel import World
+from raydebias.search import driver
+from raydebias.spec.sections import DataSpec, ModelSpec, TrainSpec
+from raydebias.training.loop import train_epoch
+from raydebias.training.session import Session
+from raydebias.training.trial import run_job
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "raydebias"]
+TINY = {
+    "data": {"max_images": 300, "bias_ratio": 0.9},
+    "proxy": {"epochs": 1},
+    "train": {"epochs": 3, "batch_size": 64, "lr": {"low": 1e-4, "high": 1e-2, "log": True}},
+    "methods": {"erm": {}},
+    "search": {"trials": 3, "final_seeds": 1, "concurrency": 1},
+}
+
+
+def space_file(folder, **sections):
+    """TINY, with `methods` replaced and other sections updated."""
+    tree = TINY | {name: (TINY.get(name, {}) if name != "methods" else {}) | keys for name, keys in sections.items()}
+    (path := Path(folder) / "space.yaml").write_text(json.dumps(tree))
+    return path
+
+
+@contextlib.contextmanager
+def without_ray(reports_of=lambda job: run_job(job, World())):
+    """Searches run their jobs in this process, one after another."""
+    runner = contextlib.nullcontext(lambda coordinator: driver.drain(coordinator, reports_of))
+    with mock.patch.object(driver, "_runner", lambda *_: runner):
+        yield
+
+
+def search(folder, reports_of=None, **sections):
+    Path(folder).mkdir(exist_ok=True)
+    plan, out = api.plan_search(space_file(folder, **sections), Path(folder) / "out", None, None, None)
+    with without_ray(*filter(None, [reports_of])):
+        driver.execute(plan, out, "tune", None)
+    return Output(str(out))
+
+
+def cli(*words):
+    """The command line in this process, without Ray."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        with without_ray():
+            return CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+    finally:
+        logging.getLogger("raydebias").propagate = True
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def run(*words, status=0, **options):
+    done = subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+@contextlib.contextmanager
+def started(command, **options):
+    process = subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+        process.stdout.close()
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "what was waited for never happened"
+        time.sleep(0.05)
+    return value
+
+
+def outcomes(output):
+    return [{key: value for key, value in row.items() if key != "seconds"} for row in output.trials]
+
+
+@functools.cache
+def digits(images=300, ratio=0.8, noise=0.0):
+    return sources.prepare(DataSpec(max_images=images, bias_ratio=ratio, label_noise=noise))
+
+
+def build(name, params=None, world=None, dataset=None, backbone="mlp", seed=0, **train):
+    """A method on small data. The true colours stand in for the proxy's predictions."""
+    method = find_method(name)
+    session = Session(dataset or digits(), ModelSpec(backbone=backbone), world or World())
+    train = TrainSpec(**{"epochs": 2, "batch_size": 64, "precision": "fp32"} | train)
+    return session.build(method, method.Config(**params or {}), train, seed, session.train.bias)
+
+
+def trained(name, params=None, seed=0, **options):
+    method = build(name, params, seed=seed, **options)
+    for epoch in range(method.run.train.epochs):
+        train_epoch(method, epoch, seed)
+    return method
+
+
+def save_noise(path, seed, size=8):
+    """A picture that no other seed gives."""
+    pixels = np.random.default_rng(seed).integers(0, 256, (size, size, 3), np.uint8)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, "png")
+    return pixels.transpose(2, 0, 1)
+
+
+def class_folders(folder, classes=("cat", "dog"), each=10, first_seed=0):
+    names = [f"{label}/{number}.png" for label in classes for number in range(each)]
+    for seed, name in enumerate(names, first_seed):
+        save_noise(Path(folder) / name, seed)
+    return names
+
+
+def write_split(split, folder):
+    """A prepared split as a plain folder of PNG files for each class."""
+    for row, (pixels, label) in enumerate(zip(split.inputs, split.labels.tolist(), strict=True)):
+        (parent := Path(folder) / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(parent / f"{row}.png", compress_level=1)

@@ -1,0 +1,109 @@
+"""Ray clusters and a mock of AWS, all on loopback."""
+
+import contextlib
+import os
+import secrets
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from raydebias.launch.keeper import LOOPBACK_ENVIRONMENT, free_port
+from tests.helpers import started, wait_for
+
+BIN = Path(sys.executable).parent
+
+
+def answers(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def marked(marker):
+    """The live processes that inherited this value of TEST_MARKER."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("TEST_MARKER") == marker and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def family(pid):
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).children(recursive=True)
+    return []
+
+
+def titled(pid, title):
+    found = []
+    for process in family(pid):
+        with contextlib.suppress(psutil.Error):
+            if title in " ".join(process.cmdline()[:1]):
+                found.append(process)
+    return found
+
+
+def kill(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+@contextlib.contextmanager
+def quiet_environment(**more):
+    """Its home has a cluster file, so Ray's dashboard asks no metadata address which cloud it is on."""
+    with tempfile.TemporaryDirectory(prefix="rd") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        Path(home, ".ray").mkdir()
+        Path(home, ".ray/auth_token").write_text(secrets.token_hex(32))
+        inherited = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS" and "AWS_" not in key}
+        own = {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "PATH": f"{BIN}:{os.environ['PATH']}",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        yield inherited | LOOPBACK_ENVIRONMENT | own | more
+
+
+@contextlib.contextmanager
+def ray_node(environment, *options):
+    """Ends only the processes that it started."""
+    marker = secrets.token_hex(8)
+    common = ["--block", "--disable-usage-stats", "--node-ip-address=127.0.0.1", "--object-store-memory=200000000"]
+    ports = ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+    environment = environment | {"TEST_MARKER": marker, "PYTHONUNBUFFERED": "1"}
+    with started([BIN / "ray", "start", *common, *ports, *options], env=environment) as node:
+        try:
+            lines = []
+            while "--block" not in (line := node.stdout.readline()):
+                assert line, "".join(lines)
+                lines.append(line)
+            yield node
+        finally:
+            kill([*family(node.pid), *marked(marker)])
+
+
+@contextlib.contextmanager
+def mock_aws():
+    """The environment that points boto3 and pyarrow at a moto server."""
+    port = free_port()
+    environment = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing",
+        "AWS_DEFAULT_REGION": "us-west-2",
+    }
+    with started(["sh", "-c", f'exec "$0" -H 127.0.0.1 -p {port} >/dev/null 2>&1', BIN / "moto_server"]):
+        wait_for(lambda: answers(port))
+        yield environment
+
+
+def aws_client(service, environment):
+    import boto3
+
+    keys = {"aws_access_key_id": "testing", "aws_secret_access_key": "testing"}
+    return boto3.client(service, "us-west-2", endpoint_url=environment["AWS_ENDPOINT_URL"], **keys)

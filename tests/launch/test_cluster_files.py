@@ -1,0 +1,83 @@
+"""What Ray's schema does not check."""
+
+import tomllib
+
+import pytest
+from ruamel.yaml import YAML
+
+from raydebias import InputError
+from raydebias.launch.capacity import Capacity, Nodes
+from raydebias.spec.sections import Resources
+from tests.helpers import ROOT
+
+(PIN,) = (
+    line.partition("==")[2]
+    for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    if line.startswith("ray[")
+)
+
+
+def read(name):
+    return YAML(typ="safe").load(ROOT / "cluster" / name)
+
+
+def workers_of(config):
+    return [kind for name, kind in config["available_node_types"].items() if name != config["head_node_type"]]
+
+
+@pytest.mark.parametrize("name", ["aws.yaml", "gcp.yaml"])
+def test_a_launcher_file_is_valid_and_bounded(name, monkeypatch):
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    monkeypatch.chdir(ROOT)
+    validate_config(prepare_config(config := read(name)))
+    workers = workers_of(config)
+    assert [(kind["min_workers"], kind["resources"]["GPU"]) for kind in workers] == [(0, 1), (0, 4)]
+    assert config["max_workers"] == sum(kind["max_workers"] for kind in workers)
+    assert all("spot" in str(kind["node_config"]).lower() for kind in workers)
+    assert "spot" not in str(config["available_node_types"]["head"]).lower()
+    assert config["provider"]["cache_stopped_nodes"] is False and config["auth_mode"] == "token"
+    assert f"=={PIN}'" in str(config["setup_commands"]) and "0.0.0.0" not in str(config)
+    assert all((ROOT / source).exists() for source in config["file_mounts"].values())
+
+
+def test_aws_node_configs_are_what_ec2_takes():
+    import botocore.session
+    from botocore.validate import validate_parameters
+    from moto.ec2.models.instance_types import INSTANCE_TYPES
+
+    shape = botocore.session.get_session().get_service_model("ec2").operation_model("RunInstances").input_shape
+    profiles = {item["Properties"].get("InstanceProfileName") for item in read("aws-setup.yaml")["Resources"].values()}
+    for kind in read("aws.yaml")["available_node_types"].values():
+        node = kind["node_config"]
+        validate_parameters(node | {"MinCount": 1, "MaxCount": 1}, shape)
+        facts = INSTANCE_TYPES[node["InstanceType"]]
+        gpus = sum(card["Count"] for card in facts.get("GpuInfo", {}).get("Gpus", []))
+        assert (kind["resources"]["CPU"], kind["resources"].get("GPU", 0)) == (facts["VCpuInfo"]["DefaultVCpus"], gpus)
+        assert node["IamInstanceProfile"]["Name"] in profiles
+
+
+def test_gcp_workers_have_an_account_and_their_machines_cores():
+    for kind in workers_of(read("gcp.yaml")):
+        node = kind["node_config"]
+        assert node["machineType"] == f"g2-standard-{kind['resources']['CPU']}"
+        assert node["serviceAccounts"][0]["email"].partition("@")[0] in (ROOT / "cluster/gcp-setup.sh").read_text()
+
+
+def test_rays_autoscaler_understands_the_kuberay_file():
+    from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+
+    cluster = read("kuberay.yaml")
+    cluster["metadata"]["namespace"] = "default"
+    kinds = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()
+    assert [(kind["resources"].get("GPU", 0), kind["min_workers"]) for kind in kinds] == [(0, 0), (1, 0), (4, 0)]
+    assert cluster["spec"]["rayVersion"] == PIN and f"ray:{PIN}-" in (ROOT / "cluster/Dockerfile").read_text()
+
+
+def test_capacity_counts_what_the_autoscaler_can_add():
+    cluster = Capacity([Nodes(4, 0)], [Nodes(4, 0), Nodes(4, 1, 4), Nodes(48, 4, 2)])
+    allotment = cluster.allot(Resources())
+    assert (allotment.gpus, allotment.slots, allotment.must_grow) == (1, 12, True)
+    assert [cluster.allot(Resources(**keys)).slots for keys in ({"gpus": 0.25}, {"workers": 4})] == [48, 3]
+    with pytest.raises(InputError, match="never hold more than 12"):
+        cluster.allot(Resources(workers=13))

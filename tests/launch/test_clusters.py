@@ -1,0 +1,192 @@
+"""Several workers, several nodes, Ray's autoscaler, and AWS as moto mocks it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from ruamel.yaml import YAML
+
+from raydebias import Output
+from raydebias.launch.keeper import free_port
+from tests.cli.test_commands import documented_plug_in
+from tests.helpers import COMMAND, ROOT, outcomes, run, search, space_file, started, wait_for
+from tests.launch.clusters import BIN, aws_client, family, kill, mock_aws, quiet_environment, ray_node, titled
+from tests.launch.test_local_ray import journal_lines
+
+pytestmark = pytest.mark.cluster
+LIVE_NODES = "print(json.dumps([node['Resources'] for node in ray.nodes() if node['Alive']]))"
+GROUPS = "print(json.dumps([group['state'] for group in ray.util.placement_group_table().values()]))"
+
+
+def ask_ray(environment, code):
+    script = f"import json, ray; ray.init('auto', logging_level=50, log_to_driver=False); {code}"
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
+    return json.loads(done.stdout)
+
+
+def head_options(port, dashboard):
+    return ["--head", f"--port={port}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={free_port()}"]
+
+
+def test_two_workers_for_each_trial_survive_pruning_and_a_killed_worker(tmp_path):
+    space = {
+        "methods": {"selecmix": {}},
+        "train": {"precision": "fp64", "epochs": 6, "min_steps": 20},
+        "search": {"trials": 7},
+    }
+    alone = search(tmp_path / "alone", **space)
+    assert "pruned" in {row["state"] for row in alone.trials}
+    out, dashboard = tmp_path / "out", free_port()
+    words = ["tune", "--space", space_file(tmp_path, **space, resources={"workers": 2}), "--out", out]
+    with (
+        quiet_environment(RAY_API_SERVER_ADDRESS=f"http://127.0.0.1:{dashboard}") as environment,
+        ray_node(environment, *head_options(free_port(), dashboard), "--num-cpus=2") as head,
+        started([*COMMAND, *words], env=environment) as process,
+    ):
+        wait_for(lambda: list(out.glob("checkpoints/*/trial-1/*.safetensors")))
+        kill(titled(head.pid, "ray::RayTrainWorker")[-1:])
+        assert process.wait() == 0, process.stdout.read()
+        states = ask_ray(environment, GROUPS)
+    assert set(states) == {"REMOVED"} and len(states) >= 3  # The driving actor's, and Ray Train's two.
+    assert outcomes(Output(out)) == outcomes(alone)
+
+
+def test_train_with_two_workers_on_a_private_ray(tmp_path):
+    words = ["train", "--method", "meta_mixup", "--set", "data.max_images=500", "--set", "train.precision=fp64"]
+    for workers in (1, 2):
+        run(*words, "--workers", workers, "--out", tmp_path / str(workers))
+    assert Output(tmp_path / "1").results == Output(tmp_path / "2").results
+
+
+def test_a_search_spans_two_nodes_and_survives_losing_one(tmp_path):
+    port, out = free_port(), tmp_path / "out"
+    space = space_file(tmp_path, train={"epochs": 6, "min_steps": 200}, search={"trials": 8, "concurrency": "auto"})
+    with (
+        quiet_environment(RAYDEBIAS_CACHE=str(tmp_path / "first")) as environment,
+        ray_node(environment, *head_options(port, free_port()), "--num-cpus=1"),
+        ray_node(
+            environment | {"RAYDEBIAS_CACHE": str(tmp_path / "second")}, f"--address=127.0.0.1:{port}", "--num-cpus=1"
+        ) as second,
+        started(
+            [*COMMAND, "tune", "--space", space, "--out", out, "--address", f"127.0.0.1:{port}"], env=environment
+        ) as process,
+    ):
+        wait_for(lambda: len(list(out.glob("checkpoints/*/*/*.safetensors"))) == 2)
+        kill(family(second.pid))
+        assert process.wait() == 0, process.stdout.read()
+    assert len(list(tmp_path.glob("second/data/*/dataset.json"))) == 1
+    assert len(trials := Output(out).trials) == 8 and {row["state"] for row in trials} <= {"complete", "pruned"}
+
+
+def test_the_autoscaler_grows_from_zero_for_a_command_and_for_a_job(tmp_path):
+    shipped, port, dashboard = YAML(typ="safe").load(ROOT / "cluster/aws.yaml"), free_port(), free_port()
+    types = {
+        "ray.head.default" if name == shipped["head_node_type"] else name: kind | {"node_config": {}}
+        for name, kind in shipped["available_node_types"].items()
+    }
+    provider = {
+        "type": "external",
+        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+        "gcs_address": f"127.0.0.1:{port}",
+        "use_node_id_as_ip": True,
+        "disable_node_updaters": True,
+        "disable_launch_config_check": True,
+    }
+    for kind in types.values():
+        kind["resources"] |= {"object_store_memory": 100_000_000}
+    config = {"available_node_types": types, "head_node_type": "ray.head.default", "provider": provider}
+    config |= {"cluster_name": "fake", "max_workers": shipped["max_workers"], "idle_timeout_minutes": 0.2}
+    empty = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
+    config |= {f"{name}_commands": [] for name in empty} | {"auth": {}, "file_mounts": {}, "cluster_synced_files": []}
+    (tmp_path / "fake.yaml").write_text(json.dumps(config))
+    head_id = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"
+    fake = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "RAY_CLOUD_INSTANCE_ID": head_id}
+    fake |= {"RAY_OVERRIDE_NODE_ID_FOR_TESTING": head_id, "RAY_NODE_TYPE_NAME": "ray.head.default"}
+    options = [*head_options(port, dashboard), "--num-cpus=4", f"--autoscaling-config={tmp_path}/fake.yaml"]
+    small = ["--trials", 2, "--set", "data.max_images=300", "--set", "matrix={}", "--set", "search.concurrency=2"]
+    with quiet_environment(RAYDEBIAS_OUT=str(tmp_path / "runs")) as environment, ray_node(environment | fake, *options):
+
+        def gpus():
+            return sum(node.get("GPU", 0) for node in ask_ray(environment, LIVE_NODES))
+
+        assert gpus() == 0
+        done = run("tune", "--space", "search_spaces/meta_mixup.yaml", *small, cwd=ROOT, env=environment)
+        assert "Waiting for the autoscaler" in done.stderr and "1 GPU" in done.stderr
+        assert len(Output(tmp_path / "runs/meta_mixup-colored-digits").results) == 6
+        wait_for(lambda: gpus() == 0)
+
+        (laptop := tmp_path / "laptop").mkdir()
+        space = space_file(laptop, methods=documented_plug_in(laptop))
+        words = ["tune", "--space", space, "--address", f"http://127.0.0.1:{dashboard}"]
+        with started([*COMMAND, *words], env=environment) as first:
+            job = next(line for line in first.stdout if "Following job" in line).split()[2]
+        again = run(*words, env=environment)
+        assert job in again.stderr and "Results:" in again.stderr
+        assert len(Output(tmp_path / "runs/space-colored-digits").trials) == 3
+        assert "train.lr" in run(*words, "--set", "train.lr=-1", status=2, env=environment).stderr
+
+
+def test_a_search_in_a_bucket_resumes_from_another_machine(tmp_path):
+    space = {"train": {"min_steps": 100}, "search": {"trials": 6}}
+    words = ["tune", "--space", space_file(tmp_path, **space), "--out", "s3://results/study"]
+    with mock_aws() as aws:
+        bucket = aws_client("s3", aws)
+        bucket.create_bucket(Bucket="results", CreateBucketConfiguration={"LocationConstraint": "us-west-2"})
+
+        def machine(name):
+            (tmp_path / name).mkdir()
+            return {
+                "cwd": tmp_path / name,
+                "env": os.environ | aws | {"RAYDEBIAS_CACHE": str(tmp_path / name / "cache")},
+            }
+
+        with started([*COMMAND, *words], **machine("first")) as process:
+            wait_for(lambda: any(journal_lines(out) > 20 for out in tmp_path.glob("first/cache/mirrors/*")))
+            process.send_signal(signal.SIGKILL)
+        assert "erm" in run("status", "s3://results/study", **machine("laptop")).stdout
+        run(*words, **machine("second"))
+        for item in bucket.list_objects_v2(Bucket="results")["Contents"]:
+            (tmp_path / item["Key"]).parent.mkdir(parents=True, exist_ok=True)
+            bucket.download_file("results", item["Key"], tmp_path / item["Key"])
+    assert outcomes(Output(tmp_path / "study")) == outcomes(search(tmp_path / "local", **space))
+    assert len(list(tmp_path.glob("study/tensorboard/erm/trial-?"))) == 6 and (tmp_path / "study/report.html").exists()
+
+
+def test_ray_up_and_down(tmp_path):
+    # moto hands out public-looking addresses, so these only record what they would have sent.
+    for name in ("ssh", "rsync"):
+        (tmp_path / name).write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/sent\n')
+        (tmp_path / name).chmod(0o755)
+    with mock_aws() as aws, quiet_environment(**aws, PATH=f"{tmp_path}:{BIN}:{os.environ['PATH']}") as environment:
+        values = {"Bucket": "results", "SshFrom": "203.0.113.7/32"}
+        aws_client("cloudformation", aws).create_stack(
+            StackName="raydebias",
+            TemplateBody=(ROOT / "cluster/aws-setup.yaml").read_text(),
+            Parameters=[{"ParameterKey": key, "ParameterValue": value} for key, value in values.items()],
+            Capabilities=["CAPABILITY_NAMED_IAM"],
+        )
+        ec2 = aws_client("ec2", aws)
+
+        def ray(command):
+            done = subprocess.run(
+                [BIN / "ray", command, "-y", "cluster/aws.yaml"],
+                cwd=ROOT,
+                env=environment,
+                capture_output=True,
+                text=True,
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
+            return [node for group in ec2.describe_instances()["Reservations"] for node in group["Instances"]]
+
+        (head,) = ray("up")
+        assert head["State"]["Name"] == "running" and head["IamInstanceProfile"]["Arn"].endswith("/raydebias-head")
+        (firewall,) = ec2.describe_security_groups(GroupIds=[head["SecurityGroups"][0]["GroupId"]])["SecurityGroups"]
+        assert [place["CidrIp"] for rule in firewall["IpPermissions"] for place in rule["IpRanges"]] == [
+            values["SshFrom"]
+        ]
+        sent = (tmp_path / "sent").read_text()
+        assert all(part in sent for part in ("RAYDEBIAS_OUT=s3://", "RAY_AUTH_MODE", "--dashboard-host=127.0.0.1"))
+        assert [node["State"]["Name"] for node in ray("down")] == ["terminated"]

@@ -1,0 +1,178 @@
+"""What every registered method must do."""
+
+import typing
+
+import pytest
+import torch
+
+from raydebias import RunError, load_model
+from raydebias.data.batches import BiasBatch
+from raydebias.methods.registry import BUILT_IN, find_method
+from raydebias.models.saved import save_model
+from raydebias.parallel import World, join_by_file
+from raydebias.spec.ranges import flatten
+from raydebias.spec.resolver import kinds_of
+from raydebias.spec.sections import TrainSpec
+from raydebias.store.folder import Folder
+from raydebias.training import checkpoint
+from raydebias.training.loop import train_epoch
+from tests.helpers import build, digits, trained
+
+
+def variants(name):
+    """The defaults, and each other kind of each nested field."""
+    config = find_method(name).Config
+    others = [
+        {field: {"kind": kind}}
+        for field in config.model_fields
+        for kind in kinds_of(config, field)
+        if kind != config.model_fields[field].default.kind
+    ]
+    return [{}, *others]
+
+
+CASES = [(name, params) for name in BUILT_IN for params in variants(name)]
+every_case = pytest.mark.parametrize(
+    ("name", "params"), CASES, ids=[f"{n}{list(flatten(p).values())}" for n, p in CASES]
+)
+every_method = pytest.mark.parametrize("name", BUILT_IN)
+
+
+def weights(method):
+    return torch.cat([parameter.detach().flatten() for parameter in method.model.parameters()])
+
+
+def other_value(model, field, value):
+    info = model.model_fields[field]
+    special = {"backbone": "convnet", "check_every": 1, "precision": "bf16", "max_epochs": 1, "min_steps": 10}
+    if field in special:
+        return special[field]
+    if typing.get_origin(info.annotation) is typing.Literal:
+        return next(option for option in typing.get_args(info.annotation) if option != value)
+    if isinstance(value, bool):
+        return not value
+    return value // 16 if field == "pool" else value + 1 if isinstance(value, int) else value / 8
+
+
+@every_method
+def test_it_learns(name):
+    dataset = digits(2000, 0.5)
+    method = trained(name, dataset=dataset, epochs=5, lr=3e-3)
+    predictions = method.run.predict(method.model, dataset.val.inputs).argmax(dim=1)
+    conflicting = dataset.val.bias != dataset.val.labels
+    # Colour alone scores 0 on these, and chance 0.1.
+    assert (predictions == dataset.val.labels)[conflicting].float().mean() > 0.3
+
+
+@every_case
+def test_resumed_equals_uninterrupted(name, params, tmp_path):
+    options = {"precision": "auto", "crop": 1, "epochs": 2}
+    first = build(name, params, **options)
+    train_epoch(first, 0, 0)
+    checkpoint.save(first, [{}], Folder.at(tmp_path))
+    torch.manual_seed(123)
+    second = build(name, params, **options)
+    assert checkpoint.restore(second, Folder.at(tmp_path)) == [{}]
+    train_epoch(second, 1, 0)
+    torch.testing.assert_close(second.state_dict(), trained(name, params, **options).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_a_resnet_resumes_with_its_running_statistics(optimizer, tmp_path):
+    options = {"backbone": "test_resnet", "optimizer": optimizer, "dataset": digits(60), "batch_size": 30}
+    first, second = build("erm", **options), build("erm", **options)
+    train_epoch(first, 0, 0)
+    checkpoint.save(first, [], Folder.at(tmp_path))
+    checkpoint.restore(second, Folder.at(tmp_path))
+    train_epoch(second, 1, 0)
+    torch.testing.assert_close(second.state_dict(), trained("erm", **options).state_dict(), rtol=0, atol=0)
+
+
+@every_method
+def test_one_seed_gives_one_result(name):
+    first, again, other = (weights(trained(name, seed=seed, epochs=1)) for seed in (41, 41, 42))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+
+
+@every_case
+def test_every_field_changes_the_run(name, params):
+    config = find_method(name).Config(**params)
+    values, before = config.model_dump(), weights(trained(name, params))
+    changes = {}
+    for field, value in values.items():
+        if isinstance(value, dict) and (field in params or not params):
+            nested = type(getattr(config, field))
+            changes |= {
+                f"{field}.{key}": {field: value | {key: other_value(nested, key, item)}}
+                for key, item in value.items()
+                if key != "kind"
+            }
+        elif not params:
+            changes[field] = {field: other_value(type(config), field, value)}
+    if params:
+        changes["kind"] = {field: type(config)().model_dump()[field] for field in params}
+    ignored = [key for key, change in changes.items() if torch.equal(before, weights(trained(name, params | change)))]
+    assert not ignored
+
+
+@every_method
+def test_every_train_field_changes_the_run(name):
+    base = {"epochs": 1, "batch_size": 128, "precision": "fp32", "weight_decay": 0.1}
+    before = weights(trained(name, **base))
+    for field, value in TrainSpec(**base).model_dump().items():
+        change = {field: 64 if field == "batch_size" else other_value(TrainSpec, field, value)}
+        assert not torch.equal(before, weights(trained(name, **base | change))), field
+
+
+@every_case
+def test_bias_labels_reach_only_those_that_declare_them(name, params):
+    method = build(name, params)
+    declared = method.reads_bias(method.config)
+    assert declared == (
+        name in ("group_dro", "end", "repair") or {"oracle", "bias_labels"} & {*flatten(params).values()} != set()
+    )
+    assert isinstance(next(method.batches()), BiasBatch) == declared
+    if not declared:
+        assert method.run.conflicting is None
+        with pytest.raises(RunError, match="reads_bias"):
+            _ = method.run.bias
+
+
+@every_method
+def test_its_saved_model_predicts_the_same(name, tmp_path):
+    method = trained(name, epochs=1)
+    card = {
+        "classes": list("0123456789"),
+        "backbone": "mlp",
+        "head_width": 100,
+        "preprocessing": {"shape": (3, 16, 16)},
+    }
+    save_model(Folder.at(tmp_path), method.model.encoder, method.model.head, card)
+    images = digits().val.inputs
+    torch.testing.assert_close(load_model(tmp_path)(images / 255), method.run.predict(method.model, images))
+
+
+@every_method
+def test_batches_of_two_stay_finite(name):
+    assert weights(trained(name, dataset=digits(21, 0.5), batch_size=2, epochs=1)).isfinite().all()
+
+
+def in_float64(world):
+    # 101 images in batches of 33 or 34, so that the shards are uneven.
+    options = {"world": world, "dataset": digits(101), "batch_size": 35, "precision": "fp64", "crop": 1}
+    return [weights(trained(name, params, **options)) for name, params in CASES]
+
+
+def as_rank(rank, folder):
+    torch.set_num_threads(1)
+    join_by_file(f"{folder}/group", rank, 2, cuda=False)
+    torch.save(in_float64(World.current(torch.device("cpu"))), f"{folder}/{rank}.pt")
+
+
+@pytest.mark.slow
+def test_two_workers_match_one(tmp_path):
+    alone = in_float64(World())
+    torch.multiprocessing.spawn(as_rank, (tmp_path,), nprocs=2)
+    for case, one, *ranks in zip(CASES, alone, *(torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)), strict=True):
+        assert torch.equal(*ranks), case
+        assert (ranks[0] - one).abs().max() < 1e-9, case

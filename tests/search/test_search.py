@@ -1,0 +1,174 @@
+"""The search's rules, with its jobs run in this process."""
+
+import math
+import shutil
+from pathlib import Path
+from statistics import fmean
+from unittest import mock
+
+import numpy as np
+import optuna
+import pytest
+import torch
+
+from raydebias import InputError, RunError, load_model
+from raydebias.data import sources
+from raydebias.data.dataset import Dataset
+from raydebias.parallel import World
+from raydebias.search.pruning import Rungs
+from raydebias.search.sampling import draw_config, sampler_for
+from raydebias.spec.document import Document
+from raydebias.spec.planner import make_plan
+from raydebias.training.catalog import MethodCatalog
+from raydebias.training.job import End, Epoch
+from raydebias.training.trial import run_job
+from tests.helpers import digits, outcomes, search
+
+PAPERS = {"erm": {}, "meta_mixup": {"zeta": {"low": 0.1, "high": 10}}, "selecmix": {}}
+
+
+def scripted(scores):
+    """Real proxies and final runs, and trials that report what `scores(job)` gives."""
+
+    def reports_of(job):
+        if job.kind != "trial":
+            return run_job(job, World())
+        return [*(Epoch(number, score, 1.0, {}) for number, score in enumerate(scores(job), 1)), End()]
+
+    return reports_of
+
+
+def test_tpe_beats_random_draws_at_the_shipped_budget():
+    plan = make_plan(Document.read("meta_mixup"), MethodCatalog())
+    tree, budget = plan.studies[-1].tree, plan.search.trials
+
+    def objective(trial):
+        config = draw_config(trial, tree)
+        pairs = config["pairs"]
+        branch = 1 - (pairs["q"] - 0.8) ** 2 if pairs["kind"] == "contradicting" else 0.3
+        return branch - 20 * (config["gamma"] - 0.9) ** 2 - math.log10(config["zeta"] / 3) ** 2
+
+    def best(sampler_of):
+        study = optuna.create_study(direction="maximize")
+        for number in range(budget):
+            study.sampler = sampler_of(number)
+            study.optimize(objective, 1)
+        return study.best_value
+
+    tpe = [best(lambda number, seed=seed: sampler_for("study", seed, number, budget)) for seed in range(40)]
+    random = [best(lambda number, seed=seed: optuna.samplers.RandomSampler(seed * 99 + number)) for seed in range(120)]
+    assert fmean(tpe) > fmean(random) + 0.03
+
+
+def test_the_first_trial_is_the_defaults_and_a_fixed_method_runs_once(tmp_path):
+    output = search(tmp_path, methods={"meta_mixup": PAPERS["meta_mixup"], "erm": {"train": {"lr": 0.01}}})
+    assert [row["label"] for row in output.trials] == ["meta_mixup"] * 3 + ["erm"]
+    assert (output.trials[0]["zeta"], output.trials[0]["train.lr"]) == (1, 1e-3)
+
+
+def test_one_seed_gives_one_search(tmp_path):
+    first, again, other = (
+        search(tmp_path / f, methods=PAPERS, search={"seed": s}) for f, s in zip("abc", (5, 5, 6), strict=True)
+    )
+    assert (outcomes(first), first.results) == (outcomes(again), again.results)
+    assert outcomes(first) != outcomes(other)
+
+
+def test_scrambled_bias_labels_and_test_labels_change_no_objective(tmp_path, monkeypatch):
+    honest = search(tmp_path / "honest", methods=PAPERS)
+    source = digits(300, 0.9).folder
+    monkeypatch.setenv("RAYDEBIAS_CACHE", str(tmp_path / "cache"))
+    copy = shutil.copytree(source, sources.cached(source.name).folder)
+    for path in [*copy.glob("*-bias.npy"), copy / "test-labels.npy"]:
+        np.save(path, np.random.default_rng(0).permutation(np.load(path)))
+    scrambled = search(tmp_path / "scrambled", methods=PAPERS)
+    assert outcomes(scrambled) == outcomes(honest)
+    assert [row["test_accuracy"] for row in scrambled.results] != [row["test_accuracy"] for row in honest.results]
+
+
+def test_only_final_runs_open_the_test_split(tmp_path):
+    with mock.patch.object(Dataset, "unseal_test", side_effect=AssertionError):
+        output = search(tmp_path, methods=PAPERS, search={"final_seeds": 0})
+    assert {row["state"] for row in output.trials} == {"complete"}
+
+
+def test_pruning_compares_trials_of_one_study_only(tmp_path):
+    def scores(job):
+        number = int(job.name.rpartition("-")[2])
+        return [0.9 - number / 100 if job.spec.method == "erm" else 0.1 + number / 100] * 3
+
+    output = search(tmp_path, scripted(scores), methods={"erm": {}, "mixup": {}}, search={"trials": 6})
+    assert [row["state"] for row in output.trials] == ["complete"] * 3 + ["pruned"] * 3 + ["complete"] * 6
+
+
+def test_rungs_are_shares_of_the_schedule_after_a_grace_period():
+    rungs = Rungs(0.5)
+    for epoch, epochs in ((1, 2), (5, 10), (2, 4)):
+        rungs.add(epoch, epochs, 0.9)
+    rungs.add(10, 20, 0.1)
+    assert [epoch for epoch in range(1, 21) if rungs.should_stop(epoch, 20, 0.1)] == [10]
+
+
+def test_the_score_and_the_weights_come_from_the_same_epoch(tmp_path):
+    assert search(tmp_path / "a", scripted(lambda job: [0.5, 0.9, 0.6])).trials[0]["objective"] == 0.6
+    output = search(tmp_path / "b", search={"objective": "accuracy"}, train={"precision": "fp32"})
+    val, winner = digits(300, 0.9).val, output.study["studies"]["erm"]["winner"]
+    for folder, score in (
+        (f"best-trials/erm/trial-{winner['number']}", winner["objective"]),
+        (output.results[0]["model"], output.results[0]["objective"]),
+    ):
+        predictions = load_model(f"{output.path}/{folder}")(val.inputs / 255).argmax(dim=1)
+        assert (predictions == val.labels).sum().item() / len(val) == score
+
+
+def test_a_nan_trial_fails_once_and_never_wins(tmp_path):
+    runs = []
+
+    def reports_of(job):
+        runs.append(job.name)
+        return run_job(job, World())
+
+    train = {"lr": {"choices": [1e30, 0.003]}}
+    output = search(tmp_path, reports_of, train=train, search={"trials": 6})
+    failed = [row for row in output.trials if row["state"] == "failed"]
+    assert failed and all(
+        row["train.lr"] == 1e30 and "nan" in row["error"] and row["objective"] is None for row in failed
+    )
+    assert len(runs) == len(set(runs))
+    assert output.study["studies"]["erm"]["winner"]["config"]["train"]["lr"] == 0.003
+
+
+def test_when_every_trial_fails_the_first_cause_is_given(tmp_path):
+    with pytest.raises(RunError, match=r"Every trial failed.*nan"):
+        search(tmp_path, train={"lr": {"low": 1e14, "high": 1e15}})
+
+
+def test_only_the_best_few_keep_weights(tmp_path):
+    output = search(tmp_path, search={"trials": 12, "grace": 1})
+    best = sorted(output.trials, key=lambda row: -row["objective"])[:3]
+    kept = {path.parent.name for path in Path(output.path).glob("[bc]*/**/*.safetensors")}
+    assert kept == {f"trial-{row['number']}" for row in best}
+
+
+@pytest.mark.parametrize("objective", ["blind", "accuracy", "group_mean", "worst_group"])
+def test_each_objective_by_hand(objective):
+    from raydebias.data.dataset import Split
+    from raydebias.training.evaluation import validate
+
+    val = Split(None, torch.tensor([0, 0, 0, 0, 1, 1]), torch.tensor([0, 0, 0, 1, 1, 1]))
+    predictions, hard = torch.tensor([0, 0, 0, 1, 1, 0]), torch.tensor([False, False, False, True, False, False])
+    expected = {"blind": (0 + 4 / 5) / 2, "accuracy": 4 / 6, "group_mean": (1 + 0 + 0.5) / 3, "worst_group": 0}
+    assert validate(predictions, val, hard, 1.0, objective)[0] == pytest.approx(expected[objective])
+    assert validate(predictions, val, hard, 0.0, "blind")[0] == pytest.approx(4 / 6)
+
+
+def test_a_matrix_cannot_vary_the_bias_of_own_data(tmp_path):
+    from tests.helpers import class_folders
+
+    class_folders(tmp_path / "pets")
+    with pytest.raises(InputError, match=r"matrix=\{\}"):
+        search(tmp_path, data={"source": "pets"}, matrix={"data.bias_ratio": [0.9, 0.99]})
+    with pytest.raises(InputError, match=r"methods\.group_dro reads bias labels"):
+        search(tmp_path, data={"source": "pets"}, methods={"group_dro": {}})
+    with pytest.raises(InputError, match="Use blind"):
+        search(tmp_path, data={"source": "pets"}, search={"objective": "worst_group"})
