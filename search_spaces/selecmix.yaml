@@ -10,11 +10,12 @@ methods:
       weight_decay: {low: 1e-3, high: 1, log: true}
   selecmix:
     train:
-      epochs: 6
-      lr: {low: 5e-4, high: 5e-3, log: true}
+      epochs: 8
+      lr: {low: 1e-3, high: 8e-3, log: true}
+      weight_decay: {low: 1e-2, high: 1, log: true}
     temperature: {low: 0.05, high: 1, log: true}
     q: {low: 0, high: 1}
-    pool: {low: 128, high: 1024, log: true}  # The more conflicts there are, the smaller it should be.
+    pool: {low: 256, high: 1536, log: true}  # The more conflicts there are, the smaller it should be.
     mixing:
       choices:
         - {kind: uniform, upper: {low: 0.2, high: 0.8}}

@@ -1,15 +1,17 @@
 """CIFAR-10-C's corruptions at level 5, on batches of float images (N, 3, H, W) in [0, 1].
 
-torchvision, SciPy and matplotlib give the effects that they have. The packaged versions of CIFAR-10-C's
+Pillow, SciPy and matplotlib give the effects that they have. The packaged versions of CIFAR-10-C's
 code carry ImageNet's strengths and work one image at a time.
 """
 
+import io
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from matplotlib.colors import hsv_to_rgb, rgb_to_hsv
 from numpy.random import Generator
+from PIL import Image
 from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional as F
@@ -112,6 +114,14 @@ def impulse(images: Tensor, rng: Generator) -> Tensor:
     return torch.where(draws < 0.07, (draws < 0.035).float(), images)
 
 
+def jpeg(images: Tensor, rng: Generator) -> Tensor:
+    decoded = []
+    for pixels in (images * 255).round().byte().permute(0, 2, 3, 1).numpy():
+        Image.fromarray(pixels).save(data := io.BytesIO(), "jpeg", quality=40)
+        decoded.append(np.asarray(Image.open(data)))
+    return _floats(np.stack(decoded)).permute(0, 3, 1, 2) / 255
+
+
 def pixelate(images: Tensor, rng: Generator) -> Tensor:
     small = F.interpolate(images, int(0.65 * images.shape[-1]), mode="area")
     return F.interpolate(small, images.shape[2:], mode="nearest-exact")
@@ -127,7 +137,7 @@ SETS: dict[int, dict[str, Corruption]] = {
         "contrast": lambda images, rng: torch.lerp(images.mean((2, 3), keepdim=True), images, 0.15),
         "spatter": spatter,
         "elastic": elastic,
-        "jpeg": lambda images, rng: T.jpeg((images * 255).round().to(torch.uint8).contiguous(), 40) / 255,
+        "jpeg": jpeg,
         "pixelate": pixelate,
         "saturate": lambda images, rng: _in_hsv(images, 1, 2.5, 0.2),
     },

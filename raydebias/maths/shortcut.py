@@ -7,6 +7,14 @@ from torch import Tensor
 # The odds at which evidence starts and at which it is full. docs/selection.md has what they were set on.
 DIFFICULT_ODDS, SHORTCUT_ODDS = 3.5, 8.0
 
+# Hard images are few, so their accuracy is noisy and may not count for more than this.
+MAX_BALANCE = 0.7
+
+
+def balance_for(classes: int) -> float:
+    """The weight of the hard images: their share if the shortcut told nothing about the class."""
+    return min(1 - 1 / classes, MAX_BALANCE)
+
 
 def error_odds(probabilities: Tensor, labels: Tensor) -> float:
     """How often the first choice is right, against the second, up to the margin that holds 3/4 of the errors.

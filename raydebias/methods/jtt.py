@@ -18,7 +18,7 @@ class Jtt(Erm):
 
     class Config(Settings):
         first_epochs: int = Field(1, ge=1, le=10_000, description="T, the first network's epochs")
-        upweight: float = Field(50.0, ge=1, description="λ, how many times as often an error is drawn")
+        upweight: float = Field(100.0, ge=1, description="λ, how many times as often an error is drawn")
 
     train_defaults: ClassVar = {"epochs": 4, "lr": 1e-3, "weight_decay": 1.0}
 

@@ -17,7 +17,7 @@ class Repair(Erm):
     """
 
     class Config(Settings):
-        steps: int = Field(40, ge=1, le=100_000, description="Of the weights; more remove more of the bias")
+        steps: int = Field(80, ge=1, le=100_000, description="Of the weights; more remove more of the bias")
         weight_lr: float = Field(0.1, gt=0, description="Learning rate of the weights and their linear classifier")
 
     train_defaults: ClassVar = {"epochs": 4, "lr": 1e-3, "weight_decay": 1.0}

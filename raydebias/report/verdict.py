@@ -69,7 +69,7 @@ def _judge(erm: Entry, rival: Entry, objective: str) -> Verdict:
             erm, "No gain: use ERM.", f"The proxy's errors look like difficult images, not a shortcut. {detail}"
         )
     # The hard images count as they do in the blind objective.
-    weight = evidence / 2 + (1 - evidence) * counts[0] / sum(counts)
+    weight = evidence * erm.record["proxy_summary"]["balance"] + (1 - evidence) * counts[0] / sum(counts)
     net = weight * gain + (1 - weight) * change
     net_margin = Z_95 * math.sqrt(weight**2 * gain_variance + (1 - weight) ** 2 * easy_variance)
     preferred = fmean(rival.values("objective")) > fmean(erm.values("objective"))

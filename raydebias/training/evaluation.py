@@ -11,11 +11,11 @@ from raydebias.spec.sections import GROUP_OBJECTIVES, Objective
 
 
 def validate(
-    predictions: Tensor, val: Split, hard: Tensor, evidence: float, objective: Objective
+    predictions: Tensor, val: Split, hard: Tensor, hard_weight: float, objective: Objective
 ) -> tuple[float, dict[str, float]]:
     """The objective, and the accuracies behind it.
 
-    `hard` marks the images that the proxy gets wrong, and `evidence` is how far a shortcut explains them.
+    `hard` marks the images that the proxy gets wrong, and `hard_weight` is how much they count.
     """
     correct = predictions == val.labels
     found = {
@@ -28,9 +28,8 @@ def validate(
         assert val.bias is not None
         groups = [right / size for _, _, size, right in group_counts(correct, val.labels, val.bias)]
         value = min(groups) if objective == "worst_group" else fmean(groups)
-    elif objective == "blind":
-        balanced = fmean(scores[name] for name in ("hard_accuracy", "easy_accuracy") if name in scores)
-        value = evidence * balanced + (1 - evidence) * scores["accuracy"]
+    elif objective == "blind" and len(scores) == len(found):
+        value = hard_weight * scores["hard_accuracy"] + (1 - hard_weight) * scores["easy_accuracy"]
     else:
         value = scores["accuracy"]
     return value, {f"validation/{name}": score for name, score in scores.items()}

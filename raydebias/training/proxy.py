@@ -9,7 +9,7 @@ from torch import Tensor
 
 from raydebias.data.batches import Batch
 from raydebias.data.dataset import Dataset, Split
-from raydebias.maths.shortcut import error_odds, shortcut_evidence
+from raydebias.maths.shortcut import balance_for, error_odds, shortcut_evidence
 from raydebias.methods.parts.stages import ShortcutLearner
 from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
 from raydebias.spec.sections import ProxySpec, TrainSpec
@@ -27,23 +27,31 @@ class Proxy:
     """Frozen for a whole study: every trial, on every machine, is scored on the same hard images."""
 
     spec: ProxySpec
+    precision: str
     tensors: dict[str, Tensor]
 
     @classmethod
-    def fit(cls, session: Session, spec: ProxySpec) -> "Proxy":
+    def fit(cls, session: Session, spec: ProxySpec, precision: str = "auto") -> "Proxy":
         train = session.train
         folds = torch.from_numpy(np.random.default_rng(spec.seed).permutation(len(train)) % spec.folds)
         held_out = torch.zeros(len(train), len(session.dataset.classes))
         tensors: dict[str, Tensor] = {}
         for fold in range(spec.folds):
-            learner = _learner(session, spec, fold, (folds != fold).nonzero().squeeze(1))
+            learner = _learner(session, spec, precision, fold, (folds != fold).nonzero().squeeze(1))
             for epoch in range(spec.epochs):
                 train_epoch(learner, epoch, [spec.seed, "proxy", fold])
             # Out of fold, because a network that has memorised an image cannot get it wrong.
             held_out[folds == fold] = _probabilities(learner, train.inputs)[folds == fold]
             tensors |= with_prefix(f"fold.{fold}", learner.model.state_dict())
-        tensors["odds"] = torch.tensor(error_odds(held_out, train.labels.cpu()))
-        proxy = cls(spec, tensors)
+        odds = error_odds(held_out, train.labels.cpu())
+        # Stored, so that a later release scores a resumed study as this one did.
+        found = {
+            "odds": odds,
+            "evidence": shortcut_evidence(odds) if spec.guard else 1,
+            "balance": balance_for(len(session.dataset.classes)),
+        }
+        tensors |= {name: torch.tensor(value, dtype=torch.float64) for name, value in found.items()}
+        proxy = cls(spec, precision, tensors)
         for name, probabilities in (("train", held_out), ("val", proxy.probabilities(session, session.val))):
             confidence, predictions = probabilities.max(dim=1)
             tensors |= with_prefix(name, {"predictions": predictions, "confidence": confidence})
@@ -54,10 +62,11 @@ class Proxy:
         data = folder.read(layout.PROXY)
         if data is None:
             raise FileNotFoundError(f"{folder}/{layout.PROXY} is missing")
-        return cls(spec, unpack(data)[0])
+        tensors, record = unpack(data)
+        return cls(spec, record["precision"], tensors)
 
     def save(self, folder: Folder) -> None:
-        folder.write(layout.PROXY, pack(self.tensors))
+        folder.write(layout.PROXY, pack(self.tensors, {"precision": self.precision}))
 
     def predictions(self, split: str) -> Tensor:
         return self.tensors[f"{split}.predictions"].cpu()
@@ -65,9 +74,10 @@ class Proxy:
     def confidence(self, split: str) -> Tensor:
         return self.tensors[f"{split}.confidence"].cpu()
 
-    @property
-    def evidence(self) -> float:
-        return shortcut_evidence(float(self.tensors["odds"])) if self.spec.guard else 1.0
+    def hard_weight(self, hard: Tensor) -> float:
+        """From the hard images' own share, with no sign of a shortcut, up to the balance with a clear one."""
+        evidence, balance = float(self.tensors["evidence"]), float(self.tensors["balance"])
+        return evidence * balance + (1 - evidence) * int(hard.sum()) / len(hard)
 
     def hard(self, split: str, labels: Tensor) -> Tensor:
         """Which training or validation images contradict the shortcut, as far as the proxy can tell."""
@@ -79,13 +89,13 @@ class Proxy:
     def summary(self, dataset: Dataset) -> dict[str, float]:
         splits = {"train": dataset.train, "val": dataset.val}
         counts = {f"hard_{name}": int(self.hard(name, split.labels).sum()) for name, split in splits.items()}
-        return {**counts, "odds": float(self.tensors["odds"]), "evidence": self.evidence}
+        return {**counts, **{name: float(self.tensors[name]) for name in ("odds", "evidence", "balance")}}
 
     def probabilities(self, session: Session, split: Split) -> Tensor:
         """The mean over the folds' networks, for images that none of them saw."""
         total = []
         for fold in range(self.spec.folds):
-            learner = _learner(session, self.spec, fold, torch.arange(len(session.train)))
+            learner = _learner(session, self.spec, self.precision, fold, torch.arange(len(session.train)))
             learner.model.load_state_dict(under_prefix(f"fold.{fold}", self.tensors))
             total.append(_probabilities(learner, split.inputs))
         return torch.stack(total).mean(dim=0)
@@ -104,9 +114,11 @@ class _FoldLearner(ShortcutLearner):
         return map(run.batch, order.tensor_split(steps))
 
 
-def _learner(session: Session, spec: ProxySpec, fold: int, rows: Tensor) -> _FoldLearner:
+def _learner(session: Session, spec: ProxySpec, precision: str, fold: int, rows: Tensor) -> _FoldLearner:
     batch_size = min(max(len(rows) // STEPS_PER_EPOCH, 16), 256)
-    train = TrainSpec(epochs=spec.epochs, batch_size=batch_size, lr=spec.lr, weight_decay=0, schedule="constant")
+    train = TrainSpec(
+        epochs=spec.epochs, batch_size=batch_size, lr=spec.lr, weight_decay=0, schedule="constant", precision=precision
+    )
     config = ShortcutLearner.Config(q=spec.q)
     learner = session.build(_FoldLearner, config, train, [spec.seed, "proxy", fold], session.train.labels)
     learner.rows = rows.to(session.world.device)

@@ -51,7 +51,7 @@ def failure(error: Exception) -> End:
 
 
 def _fit_proxy(job: Job, session: Session) -> None:
-    proxy = Proxy.fit(session, job.spec.proxy)
+    proxy = Proxy.fit(session, job.spec.proxy, job.spec.train.precision)
     if session.world.leads:
         proxy.save(job.proxy_folder)
         device = session.world.device
@@ -77,7 +77,7 @@ def _train(job: Job, session: Session) -> Iterator[Epoch]:
         logits = method.run.predict(method.model, session.val.inputs)
         if not logits.isfinite().all():
             raise RunError(f"The model's outputs became nan in epoch {index + 1}. Try a lower train.lr.")
-        objective, scores = validate(logits.argmax(dim=1), session.val, hard, proxy.evidence, spec.objective)
+        objective, scores = validate(logits.argmax(dim=1), session.val, hard, proxy.hard_weight(hard), spec.objective)
         metrics |= scores | diagnose(method, session.dataset)
         epoch = Epoch(index + 1, objective, time.perf_counter() - started, metrics, session.stage_curves * (not index))
         history.append(dataclasses.asdict(epoch))

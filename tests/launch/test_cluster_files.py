@@ -37,7 +37,7 @@ def test_a_launcher_file_is_valid_and_bounded(name, monkeypatch):
     assert all("spot" in str(kind["node_config"]).lower() for kind in workers)
     assert "spot" not in str(config["available_node_types"]["head"]).lower()
     assert config["provider"]["cache_stopped_nodes"] is False and config["auth_mode"] == "token"
-    assert f"=={PIN}'" in str(config["setup_commands"]) and "0.0.0.0" not in str(config)
+    assert f"=={PIN}'" in " ".join(config["setup_commands"]) and "0.0.0.0" not in str(config)
     assert all((ROOT / source).exists() for source in config["file_mounts"].values())
 
 

@@ -148,7 +148,7 @@ def test_a_search_in_a_bucket_resumes_from_another_machine(tmp_path):
             process.send_signal(signal.SIGKILL)
         assert "erm" in run("status", "s3://results/study", **machine("laptop")).stdout
         run(*words, **machine("second"))
-        for item in bucket.list_objects_v2(Bucket="results")["Contents"]:
+        for item in (item for item in bucket.list_objects_v2(Bucket="results")["Contents"] if item["Size"]):
             (tmp_path / item["Key"]).parent.mkdir(parents=True, exist_ok=True)
             bucket.download_file("results", item["Key"], tmp_path / item["Key"])
     assert outcomes(Output(tmp_path / "study")) == outcomes(search(tmp_path / "local", **space))

@@ -101,7 +101,9 @@ def test_a_model_that_predicts_one_class_is_flagged():
 def final(label, objective, hard, easy, images, evidence):
     row = {"objective": objective, "model": label, "test_hard_accuracy": hard, "test_easy_accuracy": easy}
     row |= {"test_hard_images": images, "test_easy_images": 2000}
-    return Entry(label, {"label": label, "cell": {}, "proxy_summary": {"evidence": evidence}}, [], [row])
+    return Entry(
+        label, {"label": label, "cell": {}, "proxy_summary": {"evidence": evidence, "balance": 0.5}}, [], [row]
+    )
 
 
 @pytest.mark.parametrize(

@@ -157,9 +157,9 @@ def test_each_objective_by_hand(objective):
 
     val = Split(None, torch.tensor([0, 0, 0, 0, 1, 1]), torch.tensor([0, 0, 0, 1, 1, 1]))
     predictions, hard = torch.tensor([0, 0, 0, 1, 1, 0]), torch.tensor([False, False, False, True, False, False])
-    expected = {"blind": (0 + 4 / 5) / 2, "accuracy": 4 / 6, "group_mean": (1 + 0 + 0.5) / 3, "worst_group": 0}
-    assert validate(predictions, val, hard, 1.0, objective)[0] == pytest.approx(expected[objective])
-    assert validate(predictions, val, hard, 0.0, "blind")[0] == pytest.approx(4 / 6)
+    expected = {"blind": 0.75 * 0 + 0.25 * 4 / 5, "accuracy": 4 / 6, "group_mean": (1 + 0 + 0.5) / 3, "worst_group": 0}
+    assert validate(predictions, val, hard, 0.75, objective)[0] == pytest.approx(expected[objective])
+    assert validate(predictions, val, hard & False, 0.75, "blind")[0] == pytest.approx(4 / 6)
 
 
 def test_a_matrix_cannot_vary_the_bias_of_own_data(tmp_path):
