@@ -78,7 +78,7 @@ def _finding(summary: dict[str, Any]) -> str:
         return f"{errors} It is often sure of those errors, which is the sign of a shortcut or of wrong labels."
     if summary["evidence"]:
         return f"{errors} There is a weak sign of a shortcut."
-    return f"{errors} They look like difficult images: no sign of a shortcut, or none that any image contradicts."
+    return f"{errors} It is unsure of those errors: there is no shortcut, or too few images contradict it to tell."
 
 
 def _cautions(summary: dict[str, Any]) -> list[str]:

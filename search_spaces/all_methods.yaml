@@ -39,6 +39,10 @@ methods:
     beta: {low: 0.03, high: 5, log: true}
   repair:
     steps: {low: 40, high: 120}
+  rebias:
+    train: {epochs: 6}
+    weight: {low: 1, high: 100, log: true}
+    sigma: {low: 0.1, high: 0.6, log: true}
   hex:
     ridge: {low: 10, high: 1e5, log: true}
 search:

@@ -16,13 +16,13 @@ TEXTURE_WIDTHS = (8, 16, 32)
 class ReBias(Method):
     """Makes the features independent of those of a network that cannot see shape (Bahng et al., 2020).
 
-    Departure: the kernels compare unit vectors, so that one σ suits every backbone.
+    Departure: the kernels compare centred unit vectors, so that a network cannot escape them by rescaling.
     """
 
     class Config(Settings):
-        weight: float = Field(100.0, ge=0, description="Weight of HSIC for the main network")
+        weight: float = Field(3.0, ge=0, description="Weight of HSIC for the main network")
         biased_weight: float = Field(1.0, ge=0, description="Weight of HSIC for the texture network")
-        sigma: float = Field(1.0, gt=0, description="σ, the radius of the RBF kernels")
+        sigma: float = Field(0.3, gt=0, description="σ, the radius of the RBF kernels")
 
     needs_pixels = True
 
@@ -32,11 +32,13 @@ class ReBias(Method):
         self.biased_optimizer = run.optimizer(self.biased_model)
 
     def updates(self, batch: Batch) -> Iterator[Update]:
-        config = self.config
-        features, texture = self.model.features(batch.inputs), self.biased_model.features(batch.inputs)
-        first, second = F.normalize(features, dim=1), F.normalize(texture, dim=1)
-        loss = F.cross_entropy(self.biased_model.head(texture), batch.labels)
-        loss = loss - config.biased_weight * hsic(first.detach(), second, config.sigma)
-        yield Update(loss, self.biased_optimizer, name="biased_loss")
-        loss = F.cross_entropy(self.model.head(features), batch.labels)
-        yield Update(loss + config.weight * hsic(first, second.detach(), config.sigma), self.optimizer)
+        config, networks = self.config, (self.model, self.biased_model)
+        hidden = [network.head[:-1](network.features(batch.inputs)) for network in networks]
+        loss, biased_loss = (
+            F.cross_entropy(network.head[-1](units), batch.labels)
+            for network, units in zip(networks, hidden, strict=True)
+        )
+        main, texture = (F.normalize(units - units.mean(dim=0), dim=1) for units in hidden)
+        biased_loss = biased_loss - config.biased_weight * hsic(main.detach(), texture, config.sigma)
+        yield Update(biased_loss, self.biased_optimizer, name="biased_loss")
+        yield Update(loss + config.weight * hsic(main, texture.detach(), config.sigma), self.optimizer)

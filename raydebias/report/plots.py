@@ -85,13 +85,14 @@ def search_panels(entries: Sequence[Entry]) -> str | None:
             axes.set_xlabel(key)
             if is_logarithmic(entry, key) and any(row.get(key) and row["objective"] for row in entry.trials):
                 axes.set_xscale("log")
+                low, high = axes.get_xlim()
                 axes.xaxis.set_major_formatter("{x:g}")
                 axes.xaxis.set_minor_formatter(NullFormatter())
-                axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+                axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 200 * low else (1, 3)))
     history.set(title="History: the best so far", xlabel="trial", ylabel="objective")
     history.xaxis.set_major_locator(MaxNLocator(integer=True))
     if 1 < len(entries) <= 10:
-        history.legend(frameon=False, fontsize=8)
+        top.legend(loc="outside right upper", frameon=False, fontsize=8)
     importance.set_yticks(range(len(keys)), keys)
     importance.set(title="Importance (needs four complete trials)", ylim=(len(keys) - 0.5, -0.5), xlim=(0, 1))
     for axes in slices[:, 0]:

@@ -75,6 +75,7 @@ class Ledger:
 
     def epoch(self, job: Job, epoch: Epoch) -> None:
         board = self._boards[job.name]
+        # HParams shows the first five tags by default, so the others are named to sort after this one.
         board.scalars({"objective": epoch.objective} | epoch.metrics, epoch.number)
         for step, values in enumerate(epoch.stage_curves, 1):
             board.scalars(values, step)

@@ -41,7 +41,7 @@ def diagnose(method: Method, dataset: Dataset) -> dict[str, float]:
         }.items():
             if total := (weights * mask).sum():
                 found[f"similarity_{name}"] = float((similarity * weights * mask).sum() / total)
-    return {f"diagnostics/{name}": value for name, value in found.items()}
+    return {f"with_bias_labels/{name}": value for name, value in found.items()}
 
 
 def _spread(mask: torch.Tensor, count: int) -> torch.Tensor:

@@ -79,7 +79,7 @@ class Session:
             method = self.build(stage, config, train, seed, proxy_predictions)
             curves = []
             for epoch in range(train.epochs):
-                logged = {f"first_stage/{name}": mean for name, mean in train_epoch(method, epoch, seed).items()}
+                logged = {f"stage/{name}": mean for name, mean in train_epoch(method, epoch, seed).items()}
                 curves.append(logged | diagnose(method, self.dataset))
                 if method.finished:
                     break

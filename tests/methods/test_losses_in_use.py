@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from raydebias.data.batches import Batch
 from raydebias.maths.bilevel import after_inner_step
+from raydebias.training.diagnostics import diagnose
 from tests.helpers import build, digits, trained
 
 
@@ -136,3 +137,13 @@ def test_group_dro_balances_its_batches():
     aligned = torch.cat([batch.bias == batch.labels for batch in method.batches()])
     assert aligned.float().mean().item() == approx(0.1, abs=0.03)
     assert method.log_weights.exp().sum().item() == approx(1)
+
+
+def test_diagnostics_compare_with_the_true_bias():
+    dataset = digits(1000)
+    oracle = diagnose(build("meta_mixup", {"split": {"kind": "oracle"}}, dataset=dataset), dataset)
+    assert oracle == {f"with_bias_labels/split_{name}": 1 for name in ("precision", "recall", "f1")}
+    curves = diagnose(trained("selecmix", {"auxiliary": {"kind": "joint"}}, dataset=dataset), dataset)
+    similarity = {name.partition("similarity_")[2]: value for name, value in curves.items()}
+    assert similarity["positives"] > similarity["contradicting_positives"]
+    assert similarity["negatives"] < similarity["contradicting_negatives"]
