@@ -55,6 +55,7 @@ def plan_search(
     if record:
         from raydebias.search.record import check_settings
 
+        document.order_matrix(record["space"]["matrix"])
         plan = _plan(document, record)
         check_settings(record, plan, "tune", folder)
     return plan, folder

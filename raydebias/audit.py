@@ -11,6 +11,7 @@ from torch import Tensor
 
 from raydebias.data import sources
 from raydebias.data.dataset import Dataset
+from raydebias.errors import RunError
 from raydebias.models.choice import chosen_model, describe_model
 from raydebias.parallel import World
 from raydebias.progress import log
@@ -48,7 +49,10 @@ def audit(plan: Plan, out: Folder) -> Audit:
     dataset = sources.prepare(study.data)
     model = chosen_model(study.model, dataset.image_size)
     log.info("Training the bias proxy: %s.", describe_model(model))
-    proxy = Proxy.fit(Session(dataset, model, World(device_for(plan.resources.gpus != 0))), study.proxy)
+    try:
+        proxy = Proxy.fit(Session(dataset, model, World(device_for(plan.resources.gpus != 0))), study.proxy)
+    except RunError as error:
+        raise RunError(str(error).replace("train.lr", "proxy.lr")) from error
     summary = proxy.summary(dataset)
     copies = dataset.findings.get("duplicates", [])
     found = Audit(

@@ -1,5 +1,6 @@
 """The commands. Heavy imports stay inside their bodies, so that `--help` answers at once."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -126,6 +127,7 @@ def audit(**options: Any) -> None:
             "\n  ".join([f"\n{title}: {len(lines)}", *lines[:20], *["(the page has the rest)"] * (len(lines) > 20)])
         )
     click.echo("\n".join(["", found.finding, *found.warnings, f"\nPage: {out}/{layout.AUDIT}"]))
+    click.echo(f"Images to check: {out}/{layout.HARD_IMAGES}")
 
 
 @main.command()
@@ -166,6 +168,9 @@ def _writer(out: str | None) -> Callable[[bytes], object]:
     path = Path(str(out)).expanduser()
     if path.exists() and not path.is_file():
         raise InputError(f"--out must name a file, and {out} is not one.")
+    nearest = next(parent for parent in path.absolute().parents if parent.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"Cannot write {out}: {nearest} is not a writable folder.")
     return lambda data: write_whole(path, data)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from raydebias.data import label_file, published
 from raydebias.data.folders import list_class_folders
 from raydebias.data.listing import Listing
-from raydebias.data.parquet import list_parquet
+from raydebias.data.parquet import has_images, list_parquet
 from raydebias.data.pictures import is_clutter
 from raydebias.errors import InputError
 from raydebias.progress import log
@@ -68,7 +68,8 @@ def _list_folder(folder: Path, spec: DataSpec) -> Listing:
         log.info("Reading the labels in %s.", labelled[0])
         return label_file.list_label_file(labelled[0], spec)
     found = (path for depth in range(3) for path in folder.glob("*/" * depth + "*.parquet"))
-    if parquet := sorted(path for path in found if not any(map(is_clutter, path.relative_to(folder).parts))):
+    shown = (path for path in found if not any(map(is_clutter, path.relative_to(folder).parts)))
+    if parquet := sorted(path for path in shown if has_images(path, spec)):
         return list_parquet(parquet, folder, spec)
     if spec.group_column or spec.bias_column or spec.label_column:
         if tables:
@@ -81,5 +82,5 @@ def _list_folder(folder: Path, spec: DataSpec) -> Listing:
     if spec.source == "bar" or published.is_bar(folder):
         return published.list_bar(folder)
     if tables:
-        log.warning("Taking the labels from folder names. To use %s, give it as --data.", tables[0].name)
+        log.warning("Taking the labels from folder names, since %s has no path and label columns.", tables[0].name)
     return list_class_folders(folder)

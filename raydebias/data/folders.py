@@ -15,6 +15,8 @@ def list_class_folders(folder: Path) -> Listing:
     nested = {parts[0] for parts in found.values() if len(parts) > 2}
     others = sorted(top for top in tops if top.casefold() not in SPLIT_NAMES)
     has_splits = any(SPLIT_NAMES.get(top.casefold()) == "train" for top in (nested if others else tops))
+    if len(tops) == 1 and nested and not has_splits:
+        return list_class_folders(folder / tops.pop())  # As an unpacked archive has it.
     if has_splits and others:
         raise InputError(f"{folder} has a training split, and beside it {', '.join(others)}, not val or test.")
     if has_splits and (flat := sorted(tops - nested)):

@@ -2,11 +2,13 @@
 
 import csv
 import io
+import re
 from pathlib import Path
 
 from raydebias.data.listing import SPLIT_VALUES, Item, Listing, clean, find_columns, refuse, row_fault
 from raydebias.errors import InputError
 from raydebias.spec.sections import DataSpec
+from raydebias.store.layout import HARD_IMAGES
 
 SUFFIXES = (".csv", ".tsv")
 _PUBLISHED = (
@@ -20,7 +22,8 @@ def _rows(path: Path) -> list[tuple[int, list[str]]]:
     try:
         text = path.read_text(encoding="utf-8-sig")
         first = next((line for line in text.split("\n") if line.strip(',;\t| "')), "")
-        separator = csv.Sniffer().sniff(first, ",;\t|").delimiter
+        # The most frequent only, since a column's name may hold another, as in `path;label;weight, kg`.
+        separator = csv.Sniffer().sniff(first, max(",;\t|", key=first.count)).delimiter
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
     except csv.Error:
@@ -39,10 +42,15 @@ def _columns(header: list[str], spec: DataSpec, path: Path) -> tuple[dict[str, i
 
 
 def is_label_file(path: Path, spec: DataSpec) -> bool:
-    try:
-        return bool(_columns(_rows(path)[0][1], spec, path))
-    except InputError:
-        return False
+    """Whether it is meant as one. If it is faulty, reading it then names the fault."""
+    with path.open("rb") as file:
+        lines = file.read(4096).replace(b"\0", b"").lower().splitlines()[:10]
+    own = {"path": spec.path_column or "path", "label": spec.label_column or "label"}
+    return path.name != HARD_IMAGES and any(
+        all(re.search(rb"(?<!\w)%b(?!\w)" % re.escape(name.lower().encode()), line) for name in columns.values())
+        for columns in (own, *_PUBLISHED)
+        for line in lines
+    )
 
 
 def list_label_file(path: Path, spec: DataSpec) -> Listing:

@@ -61,13 +61,15 @@ def build_own(listing: Listing, spec: DataSpec, writer: DatasetWriter) -> None:
         for start in range(0, len(rows), step):
             stored[start : start + step] = pixels[readable[rows[start : start + step]]]
         names[split] = [items[row].name for row in rows]
+    brightest = int(pixels.max())
     del pixels
     scratch.unlink()
     findings = {
         "unreadable": unreadable,
         "duplicates": [_describe(rows, items, splits) for rows in _sharing(pictures)],
         "straddling_ids": [groups[rows[0]] for rows in _sharing(groups) if len(set(splits[rows])) > 1],
-        "untrained_classes": [classes[label] for label in np.setdiff1d(labels, labels[splits == "train"])],
+        "untrained_classes": np.delete(classes, labels[splits == "train"]).tolist(),
+        "brightest": brightest,
         "names": names,
     }
     writer.add_findings(findings)

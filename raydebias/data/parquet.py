@@ -25,6 +25,16 @@ def _holds_images(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary()) or (pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
 
 
+def has_images(path: Path, spec: DataSpec) -> bool:
+    """False for other tables that lie beside the data, such as a search's own."""
+    try:
+        schema = pq.read_schema(path)
+    except pa.ArrowException:
+        return True  # Reading it names the fault.
+    wanted = (spec.path_column or "path").casefold()
+    return any(_holds_images(field.type) or field.name.casefold() == wanted for field in schema)
+
+
 def _texts(file: pq.ParquetFile, column: str) -> list[str]:
     """A column's values, with class numbers replaced by their names. Hugging Face marks no label with -1."""
     about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))

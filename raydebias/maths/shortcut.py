@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 # The odds at which evidence starts and at which it is full. docs/selection.md has what they were set on.
@@ -14,6 +15,21 @@ MAX_BALANCE = 0.7
 def balance_for(classes: int) -> float:
     """The weight of the hard images: their share if the shortcut told nothing about the class."""
     return min(1 - 1 / classes, MAX_BALANCE)
+
+
+def balanced_accuracy(correct: Tensor, labels: Tensor, hard: Tensor, balance: float, classes: int) -> float:
+    """Accuracy with `balance` of the weight on the hard images, while each class keeps its share of the whole.
+
+    Otherwise, where one class has all the hard images, always predicting that class would win.
+    """
+    cells = labels * 2 + hard
+    sizes, hits = (
+        torch.bincount(part, minlength=2 * classes).view(-1, 2).cpu().double() for part in (cells, cells[correct])
+    )
+    shares = sizes.sum(dim=1) / len(labels)
+    on_hard = torch.minimum(balance * sizes[:, 1] / sizes[:, 1].sum().clamp(min=1), (1 - 1 / classes) * shares)
+    on_hard = torch.where(sizes[:, 0] > 0, on_hard, shares)
+    return float((torch.stack([shares - on_hard, on_hard], dim=1) * hits / sizes.clamp(min=1)).sum())
 
 
 def error_odds(probabilities: Tensor, labels: Tensor) -> float:

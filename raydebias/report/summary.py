@@ -100,10 +100,13 @@ class Summary:
         name = column.replace("_", " ").capitalize()
         if self.record["command"] == "train":
             return f"{name} (%) of one run."
-        seeds, budget = (_span([entry.record[key] for entry in self.entries]) for key in ("final_seeds", "budget"))
+        seeds, budget = (
+            _span([entry.record[key] for entry in self.entries], noun)
+            for key, noun in (("final_seeds", "fresh seed"), ("budget", "trial"))
+        )
         return (
-            f"{name} (%): mean ± standard deviation over {seeds} fresh seeds. "
-            f"Each winner was picked from {budget} trials by the {self.objective} objective."
+            f"{name} (%): mean ± standard deviation over {seeds}. "
+            f"Each winner was picked from {budget} by the {self.objective} objective."
         )
 
     def legend(self) -> list[str]:
@@ -121,7 +124,7 @@ class Summary:
         proxies = {entry.cell: entry.record.get("proxy_summary") for entry in self.entries}
         found = {f" at {cell}" if cell else "": proxy for cell, proxy in proxies.items() if proxy}
         few = [f"{p['hard_val']}{at}" for at, p in found.items() if p["evidence"] and p["hard_val"] < FEW_HARD_IMAGES]
-        noisy = f"Few validation images contradict the shortcut ({'; '.join(few)}), so close trials may swap places."
+        noisy = f"Few validation images contradict the shortcut ({'; '.join(few)}), so the pick is noisy."
         return [noisy] * bool(few) + [
             f"The proxy shows {'a weak' if proxy['evidence'] else 'no'} sign of a shortcut{at}, "
             f"so {1 - proxy['evidence']:.0%} of the blind objective is plain accuracy."
@@ -134,5 +137,6 @@ def _identity(row: Row, keys: list[str]) -> tuple[str, ...]:
     return tuple(describe(row.get(key)).lower() if key != "label" else row[key] for key in keys)
 
 
-def _span(counts: list[int]) -> str:
-    return str(counts[0]) if len(set(counts)) == 1 else f"{min(counts)} to {max(counts)}"
+def _span(counts: list[int], noun: str) -> str:
+    numbers = " to ".join(map(str, sorted({min(counts), max(counts)})))
+    return f"{numbers} {noun}{'s' * (numbers != '1')}"

@@ -7,6 +7,7 @@ from statistics import fmean
 from raydebias.report.summary import Entry, Summary
 
 Z_95 = 1.96
+FEWEST_IMAGES = 10
 # Below this evidence of a shortcut, only a gain that the test set proves is worth leaving ERM for.
 CLEAR_EVIDENCE = 0.5
 
@@ -24,7 +25,7 @@ def verdicts(summary: Summary) -> list[Verdict]:
     """One for each matrix cell in which erm and another method have final runs."""
     found = []
     for cell in summary.cells:
-        done = [entry for entry in summary.entries if entry.cell == cell and entry.values("objective")]
+        done = [entry for entry in summary.entries if entry.cell == cell and _usable(entry)]
         erms, others = (
             [entry for entry in done if (entry.record["method"] == "erm") == side] for side in (True, False)
         )
@@ -33,6 +34,12 @@ def verdicts(summary: Summary) -> list[Verdict]:
             erm, rival = (max(side, key=lambda entry: fmean(entry.values("objective"))) for side in (erms, others))
             found.append(_judge(erm, rival, summary.objective))
     return found
+
+
+def _usable(entry: Entry) -> bool:
+    return bool(entry.values("objective")) and (
+        entry.record["method"] == "erm" or 1 not in entry.values("predicted_classes")
+    )
 
 
 def _change(erm: Entry, rival: Entry, subset: str) -> tuple[float, float]:
@@ -58,10 +65,11 @@ def _judge(erm: Entry, rival: Entry, objective: str) -> Verdict:
     (gain, gain_variance), (change, easy_variance) = (_change(erm, rival, subset) for subset in (hard, easy))
     counts = [erm.values(f"test_{subset}_images")[0] for subset in (hard, easy)]
     margin = Z_95 * math.sqrt(gain_variance)
+    low, high = max(gain - margin, -1), min(gain + margin, 1)
     images = "that contradict the shortcut" if labelled else "that the bias proxy gets wrong (an estimate)"
     detail = (
         f"Against {erm.label}, {rival.label} scores {100 * gain:+.1f} points "
-        f"(95% interval {100 * (gain - margin):+.1f} to {100 * (gain + margin):+.1f}) on the {counts[0]:,} "
+        f"(95% interval {100 * low:+.1f} to {100 * high:+.1f}) on the {counts[0]:,} "
         f"test images {images}, and {100 * change:+.1f} on the other {counts[1]:,}."
     )
     if not evidence:
@@ -73,12 +81,13 @@ def _judge(erm: Entry, rival: Entry, objective: str) -> Verdict:
     net = weight * gain + (1 - weight) * change
     net_margin = Z_95 * math.sqrt(weight**2 * gain_variance + (1 - weight) ** 2 * easy_variance)
     preferred = fmean(rival.values("objective")) > fmean(erm.values("objective"))
-    if preferred and net > 0 and gain > margin and (evidence >= CLEAR_EVIDENCE or net > net_margin):
+    proven = low > 0 and counts[0] >= FEWEST_IMAGES
+    if preferred and net > 0 and proven and (evidence >= CLEAR_EVIDENCE or net > net_margin):
         return _verdict(rival, f"Gain: use {rival.label}.", detail)
     if preferred and net > 0 and gain > 0 and evidence >= CLEAR_EVIDENCE:
         return _verdict(rival, f"Not proven: {rival.label} leads, but the test images are too few to be sure.", detail)
-    reason = "" if preferred else f"{erm.label} has the better validation score. "
-    return _verdict(erm, "No gain: use ERM.", reason + detail)
+    reason = "That shows no gain worth its cost." if preferred else f"No method beats {erm.label} on validation."
+    return _verdict(erm, "No gain: use ERM.", f"{detail} {reason}")
 
 
 def _verdict(entry: Entry, headline: str, detail: str) -> Verdict:

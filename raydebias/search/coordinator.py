@@ -41,6 +41,8 @@ class Coordinator:
         self.studies: dict[str, Study] = {}
         self._seconds: dict[str, list[float]] = defaultdict(list)
         self._latest = plan.studies[0].name
+        for spec in plan.studies:
+            ledger.forget_failures(spec.name)
         if ledger.record["command"] == "tune":
             self._open_journal()
         for name in self.entries:
@@ -199,7 +201,8 @@ class Coordinator:
             if error:
                 job.model_folder.write_json(layout.RESULT, {"error": error})
             self.ledger.result(job.name)
-        job.checkpoint_folder.clear()
+        if job.kind == "trial" or not error:
+            job.checkpoint_folder.clear()
         self.tick()
 
     def _end_trial(self, job: Job, running: _Running, state: TrialState, error: str | None) -> None:

@@ -47,9 +47,18 @@ class Ledger:
             self._results[run] = found
         return self._results.get(run)
 
+    def forget_failures(self, study: str) -> None:
+        """A final run may have failed for lack of memory, so each new start tries it again."""
+        for run in self.final_runs(study).values():
+            if (self.result(run) or {}).get("error"):
+                (self.out / layout.MODELS / run).remove(layout.RESULT)
+                del self._results[run]
+
     def has_proxy(self, study: str) -> bool:
         """Whether the study's proxy is ready. The first time that it is, note what it found."""
         entry = self.record["studies"][study]
+        if not (self.out / layout.PROXIES / entry["proxy"]).exists(layout.PROXY):
+            return False
         if "proxy_summary" in entry:
             return True
         summary = (self.out / layout.PROXIES / entry["proxy"]).read_json(layout.PROXY_SUMMARY)

@@ -109,6 +109,11 @@ class Document:
             self.overridden.append(assign(self.tree, key, value))
             self._normalise(Path.cwd())
 
+    def order_matrix(self, keys: Iterable[str]) -> None:
+        """Studies are named in the matrix's order, so a resumed search must keep its first one."""
+        if matrix := self.tree.get("matrix"):
+            self.tree["matrix"] = {key: matrix[key] for key in (*keys, *matrix) if key in matrix}
+
     def plug_ins(self) -> list[str]:
         """The methods that are named by a file or a module."""
         methods = self.tree.get("methods")

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -62,7 +63,8 @@ def encode_csv(rows: Iterable[Row], columns: Sequence[str]) -> str:
     def cell(value: Any) -> Any:
         if isinstance(value, list | bool):
             return json.dumps(value, separators=(",", ":"))
-        return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+        runs = isinstance(value, str) and value.startswith(_FORMULA_STARTS) and not re.fullmatch(r"[+-][\d.]+", value)
+        return f"'{value}" if runs else value
 
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(map(cell, columns))

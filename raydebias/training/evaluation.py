@@ -8,16 +8,13 @@ from torch import Tensor
 from raydebias.data.dataset import Dataset, Split
 from raydebias.maths.metrics import group_counts, share
 from raydebias.spec.sections import GROUP_OBJECTIVES, Objective
+from raydebias.training.proxy import Proxy
 
 
-def validate(
-    predictions: Tensor, val: Split, hard: Tensor, hard_weight: float, objective: Objective
-) -> tuple[float, dict[str, float]]:
-    """The objective, and the accuracies behind it.
-
-    `hard` marks the images that the proxy gets wrong, and `hard_weight` is how much they count.
-    """
-    correct = predictions == val.labels
+def validate(logits: Tensor, val: Split, proxy: Proxy, objective: Objective) -> tuple[float, dict[str, float]]:
+    """The objective, and the accuracies behind it."""
+    correct = logits.argmax(dim=1) == val.labels
+    hard = proxy.hard("val", val.labels.cpu()).to(correct.device)
     found = {
         "accuracy": share(correct),
         "hard_accuracy": share(correct[hard]),
@@ -28,8 +25,8 @@ def validate(
         assert val.bias is not None
         groups = [right / size for _, _, size, right in group_counts(correct, val.labels, val.bias)]
         value = min(groups) if objective == "worst_group" else fmean(groups)
-    elif objective == "blind" and len(scores) == len(found):
-        value = hard_weight * scores["hard_accuracy"] + (1 - hard_weight) * scores["easy_accuracy"]
+    elif objective == "blind":
+        value = proxy.blind_score(correct, val.labels, hard, logits.shape[1])
     else:
         value = scores["accuracy"]
     return value, {f"validation/{name}": score for name, score in scores.items()}

@@ -13,6 +13,8 @@ from raydebias.spec.plan import Plan, StudySpec
 from raydebias.spec.sections import GROUP_OBJECTIVES, Objective
 from raydebias.training.catalog import MethodCatalog
 
+DARKEST = 32
+
 
 def prepare_data(plan: Plan) -> dict[str, Dataset]:
     """Each study's dataset, by the study's name."""
@@ -63,7 +65,10 @@ def data_warnings(dataset: Dataset) -> list[str]:
         "An id stands in two of your splits, which flatters the scores": found.get("straddling_ids"),
         "A class has no training images": found.get("untrained_classes"),
     }
-    return [f"{text} ({len(cases):,} in all): {cases[0]}" for text, cases in kinds.items() if cases]
+    warnings = [f"{text} ({len(cases):,} in all): {cases[0]}" for text, cases in kinds.items() if cases]
+    if found.get("brightest", 255) < DARKEST:
+        warnings.append("Every image is nearly black. Deep images are read as 0 to 65535: stretch yours to that range.")
+    return warnings
 
 
 def _check_bias_labels(study: StudySpec, dataset: Dataset, objective: Objective) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from raydebias.data.batches import Batch
 from raydebias.data.dataset import Dataset, Split
-from raydebias.maths.shortcut import balance_for, error_odds, shortcut_evidence
+from raydebias.maths.shortcut import balance_for, balanced_accuracy, error_odds, shortcut_evidence
 from raydebias.methods.parts.stages import ShortcutLearner
 from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
 from raydebias.spec.sections import ProxySpec, TrainSpec
@@ -74,10 +74,11 @@ class Proxy:
     def confidence(self, split: str) -> Tensor:
         return self.tensors[f"{split}.confidence"].cpu()
 
-    def hard_weight(self, hard: Tensor) -> float:
-        """From the hard images' own share, with no sign of a shortcut, up to the balance with a clear one."""
+    def blind_score(self, correct: Tensor, labels: Tensor, hard: Tensor, classes: int) -> float:
+        """From plain accuracy, with no sign of a shortcut, to balanced accuracy with a clear one."""
         evidence, balance = float(self.tensors["evidence"]), float(self.tensors["balance"])
-        return evidence * balance + (1 - evidence) * int(hard.sum()) / len(hard)
+        balanced = balanced_accuracy(correct, labels, hard, balance, classes)
+        return evidence * balanced + (1 - evidence) * int(correct.sum()) / len(correct)
 
     def hard(self, split: str, labels: Tensor) -> Tensor:
         """Which training or validation images contradict the shortcut, as far as the proxy can tell."""

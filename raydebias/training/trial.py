@@ -47,7 +47,8 @@ def run_job(job: Job, world: World) -> Generator[Report, None, None]:
 def failure(error: Exception) -> End:
     known = isinstance(error, RunError | InputError | OSError)
     message = str(error) if known else f"{type(error).__name__}: {error}"
-    return End(message, fatal=isinstance(error, InputError | OSError))
+    # After an accelerator's error, every later job in this process would fail too.
+    return End(message, fatal=isinstance(error, InputError | OSError | torch.AcceleratorError))
 
 
 def _fit_proxy(job: Job, session: Session) -> None:
@@ -65,7 +66,6 @@ def _fit_proxy(job: Job, session: Session) -> None:
 def _train(job: Job, session: Session) -> Iterator[Epoch]:
     spec, world, started = job.spec, session.world, time.perf_counter()
     proxy = Proxy.load(job.proxy_folder, spec.proxy)
-    hard = proxy.hard("val", session.dataset.val.labels).to(world.device)
     method_class = find_method(spec.method)
     config = method_class.Config(**spec.params)
     method = session.build(method_class, config, spec.train, spec.seed, proxy.predictions("train").to(world.device))
@@ -77,7 +77,7 @@ def _train(job: Job, session: Session) -> Iterator[Epoch]:
         logits = method.run.predict(method.model, session.val.inputs)
         if not logits.isfinite().all():
             raise RunError(f"The model's outputs became nan in epoch {index + 1}. Try a lower train.lr.")
-        objective, scores = validate(logits.argmax(dim=1), session.val, hard, proxy.hard_weight(hard), spec.objective)
+        objective, scores = validate(logits, session.val, proxy, spec.objective)
         metrics |= scores | diagnose(method, session.dataset)
         epoch = Epoch(index + 1, objective, time.perf_counter() - started, metrics, session.stage_curves * (not index))
         history.append(dataclasses.asdict(epoch))

@@ -98,6 +98,7 @@ def test_unreadable_files_are_all_named_before_training(tmp_path, rows):
         lambda text: text.replace(",", ";"),
         lambda text: text.replace(",", "\t"),
         lambda text: text.replace(",", ", "),
+        lambda text: text.replace(",", ";").replace("label", "label;weight, kg"),
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
         lambda text: text.replace("path,label", "Path,Label "),
@@ -135,6 +136,27 @@ def test_an_ambiguous_label_file_names_the_cause(tmp_path, rows, change, cause):
     path.write_bytes(change(path.read_bytes()))
     with pytest.raises(InputError, match=cause):
         load(path)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_folders_faulty_label_file_is_not_passed_over(tmp_path, rows, encoding):
+    (tmp_path / "images/labels.csv").write_text("path,label\ncat/0.png,café\n", encoding=encoding)
+    with pytest.raises(InputError, match="not UTF-8"):
+        load(tmp_path / "images")
+
+
+def test_our_own_output_and_an_outer_folder_change_nothing(tmp_path, rows):
+    before = load(tmp_path / "images").fingerprint
+    assert load(tmp_path).fingerprint == before
+    search(tmp_path / "images", data={"source": "."})
+    (tmp_path / "images/contradicting.csv").write_text("path,split,label\ncat/0.png,train,cat\n")
+    assert load(tmp_path / "images").fingerprint == before
+
+
+def test_twelve_bit_images_get_a_warning(tmp_path):
+    for seed, name in enumerate(class_folders(tmp_path)):
+        Image.fromarray(np.random.default_rng(seed).integers(0, 4096, (8, 8), np.uint16)).save(tmp_path / name)
+    assert "nearly black" in data_warnings(load(tmp_path))[0]
 
 
 def test_parquet_equals_the_same_folder(tmp_path, rows):

@@ -71,7 +71,7 @@ def test_a_killed_search_loses_nothing(tmp_path, unbroken, seed):
     with started([*COMMAND, *words], env=os.environ | {"TEST_MARKER": str(tmp_path)}) as process:
         wait_for(lambda: journal_lines(out) >= moment)
         time.sleep(rng.uniform(0, 0.2))
-        victims = wait_for(lambda: titled(process.pid, "ray::JobRunner")) if seed % 2 else [process]
+        victims = wait_for(lambda: titled(process.pid, "ray::ResourceTrainable")) if seed % 2 else [process]
         others = family(process.pid)
         kill(victims)
         assert process.wait() == (0 if seed % 2 else -signal.SIGKILL), process.stdout.read()

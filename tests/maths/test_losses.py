@@ -8,7 +8,7 @@ from pytest import approx
 
 from raydebias.maths import dependence, losses, weighting
 from raydebias.maths.pairing import contradicting_partners, mix
-from raydebias.maths.shortcut import error_odds, shortcut_evidence
+from raydebias.maths.shortcut import balanced_accuracy, error_odds, shortcut_evidence
 
 
 def t(*values):
@@ -119,6 +119,13 @@ def test_co_occurrence_by_hand():
 def test_residual_removes_the_fitted_part():
     assert dependence.residual(t([1], [3]), t([1], [1]), 1e-12).flatten().tolist() == approx([-1, 1])
     assert dependence.residual(t([1], [3]), t([1], [1]), 2).flatten().tolist() == approx([0, 2])
+
+
+def test_balanced_accuracy_gives_the_hard_images_their_weight_and_a_constant_guess_nothing():
+    labels = torch.arange(40) % 4
+    hard = torch.arange(40) < 4
+    assert balanced_accuracy(~hard, labels, hard, 0.7, 4) == approx(0.3)
+    assert balanced_accuracy(labels == 0, labels, hard & (labels == 0), 0.7, 4) == approx(0.25)
 
 
 def test_only_errors_far_from_the_boundary_are_evidence_of_a_shortcut():

@@ -9,14 +9,14 @@ from unittest import mock
 import pytest
 import torch
 
-from raydebias import InputError, Output, load_model
+from raydebias import InputError, Output, RunError, load_model
 from raydebias.methods.meta_mixup import MetaMixup
 from raydebias.parallel import World
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.workspace import open_workspace
 from raydebias.training.trial import run_job
-from tests.helpers import ROOT, cli, outcomes, search, space_file
+from tests.helpers import ROOT, class_folders, cli, outcomes, save_noise, search, space_file
 
 SPACE = {"methods": {"erm": {}, "meta_mixup": {}}, "search": {"trials": 5}}
 
@@ -113,8 +113,6 @@ def test_an_incomparable_change_is_refused_with_the_difference(unbroken, change,
 
 
 def test_changed_images_are_refused(tmp_path):
-    from tests.helpers import class_folders, save_noise
-
     class_folders(tmp_path / "pets")
     search(tmp_path, data={"source": "pets"})
     (tmp_path / "pets").rename(tmp_path / "moved")
@@ -129,6 +127,24 @@ def test_a_later_releases_defaults_leave_a_study_valid(tmp_path, monkeypatch):
     monkeypatch.setattr(MetaMixup, "train_defaults", {"weight_decay": 0.123})
     output = search(tmp_path, methods={"meta_mixup": {}}, search={"trials": 2})
     assert output.study["studies"]["meta_mixup"]["winner"]["config"]["train"]["weight_decay"] == 1
+
+
+def test_the_order_of_matrix_keys_does_not_matter(tmp_path):
+    matrix = {"data.bias_ratio": [0.9], "train.epochs": [1]}
+    before = search(tmp_path, matrix=matrix).trials
+    assert search(tmp_path, matrix=dict(reversed(matrix.items()))).trials == before
+
+
+def test_a_final_run_that_ran_out_of_memory_is_tried_again(tmp_path):
+    with mock.patch("raydebias.training.trial._test", side_effect=torch.OutOfMemoryError), pytest.raises(RunError):
+        search(tmp_path)
+    assert search(tmp_path).results[0]["error"] is None
+
+
+def test_a_deleted_proxy_is_trained_again(tmp_path, unbroken):
+    search(tmp_path, search={"trials": 1})
+    shutil.rmtree(tmp_path / "out" / layout.PROXIES)
+    assert outcomes(search(tmp_path, search={"trials": 2})) == outcomes(unbroken)[:2]
 
 
 def test_a_second_search_on_one_folder_is_refused(tmp_path):

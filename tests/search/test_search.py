@@ -13,16 +13,18 @@ import torch
 
 from raydebias import InputError, RunError, load_model
 from raydebias.data import sources
-from raydebias.data.dataset import Dataset
+from raydebias.data.dataset import Dataset, Split
 from raydebias.parallel import World
 from raydebias.search.pruning import Rungs
 from raydebias.search.sampling import draw_config, sampler_for
 from raydebias.spec.document import Document
 from raydebias.spec.planner import make_plan
 from raydebias.training.catalog import MethodCatalog
+from raydebias.training.evaluation import validate
 from raydebias.training.job import End, Epoch
+from raydebias.training.proxy import Proxy
 from raydebias.training.trial import run_job
-from tests.helpers import digits, outcomes, search
+from tests.helpers import class_folders, digits, outcomes, search
 
 PAPERS = {"erm": {}, "meta_mixup": {"zeta": {"low": 0.1, "high": 10}}, "selecmix": {}}
 
@@ -152,19 +154,17 @@ def test_only_the_best_few_keep_weights(tmp_path):
 
 @pytest.mark.parametrize("objective", ["blind", "accuracy", "group_mean", "worst_group"])
 def test_each_objective_by_hand(objective):
-    from raydebias.data.dataset import Split
-    from raydebias.training.evaluation import validate
-
     val = Split(None, torch.tensor([0, 0, 0, 0, 1, 1]), torch.tensor([0, 0, 0, 1, 1, 1]))
-    predictions, hard = torch.tensor([0, 0, 0, 1, 1, 0]), torch.tensor([False, False, False, True, False, False])
-    expected = {"blind": 0.75 * 0 + 0.25 * 4 / 5, "accuracy": 4 / 6, "group_mean": (1 + 0 + 0.5) / 3, "worst_group": 0}
-    assert validate(predictions, val, hard, 0.75, objective)[0] == pytest.approx(expected[objective])
-    assert validate(predictions, val, hard & False, 0.75, "blind")[0] == pytest.approx(4 / 6)
+    logits = torch.eye(2)[[0, 0, 0, 1, 1, 0]]
+    # The one hard image takes half of its class's four sixths.
+    expected = {"blind": 2 / 6 + 1 / 6, "accuracy": 4 / 6, "group_mean": (1 + 0 + 0.5) / 3, "worst_group": 0}
+    proxy = Proxy(None, "fp32", {"val.predictions": val.bias, "evidence": 1, "balance": 0.5})
+    assert validate(logits, val, proxy, objective)[0] == pytest.approx(expected[objective])
+    proxy.tensors["evidence"] = 0
+    assert validate(logits, val, proxy, "blind")[0] == pytest.approx(4 / 6)
 
 
 def test_a_matrix_cannot_vary_the_bias_of_own_data(tmp_path):
-    from tests.helpers import class_folders
-
     class_folders(tmp_path / "pets")
     with pytest.raises(InputError, match=r"matrix=\{\}"):
         search(tmp_path, data={"source": "pets"}, matrix={"data.bias_ratio": [0.9, 0.99]})
