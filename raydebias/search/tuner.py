@@ -5,6 +5,7 @@ import logging
 import os
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -34,17 +35,19 @@ _ENVIRONMENT = {
 
 
 class _Adapter:
-    def __init__(self, coordinator: Coordinator) -> None:
+    def __init__(self, coordinator: Coordinator, lost: list[Order]) -> None:
         super().__init__()
         self.coordinator = coordinator
+        self.lost = lost  # Orders whose process died, to be given out again.
+        self.deaths: Counter[str] = Counter()
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tune pickles these for its own way of resuming, which is not used.
 
 
 class _Searcher(_Adapter, Searcher):
-    def __init__(self, coordinator: Coordinator, allotment: Allotment) -> None:
-        super().__init__(coordinator)
+    def __init__(self, coordinator: Coordinator, lost: list[Order], allotment: Allotment) -> None:
+        super().__init__(coordinator, lost)
         self.allotment = allotment
         self.parcels = {dataset.folder.name: Parcel.of(dataset) for dataset in coordinator.datasets.values()}
 
@@ -52,6 +55,8 @@ class _Searcher(_Adapter, Searcher):
         if self.coordinator.finished:
             return Searcher.FINISHED
         self.coordinator.tick()
+        if self.lost:
+            return {"order": self.lost.pop()}
         job = self.coordinator.next_job()
         return job and {"order": Order(job, self.parcels[job.dataset], self.allotment)}
 
@@ -64,9 +69,15 @@ class _Scheduler(_Adapter, FIFOScheduler):
         return self.CONTINUE if self.coordinator.report(trial.config["order"].job, result["report"]) else self.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
-        cause = (trial.get_error() or "").__str__().strip().rpartition("\n")[2]
+        # Tune's own retries skip a trial whose actor dies while it starts, so the job gets a new trial.
+        order = trial.config["order"]
+        self.deaths[order.job.name] += 1
+        if self.deaths[order.job.name] <= RESTARTS:
+            self.lost.append(order)
+            return
+        cause = str(trial.get_error() or "").strip().rpartition("\n")[2]
         message = f"Its process died {RESTARTS + 1} times, perhaps for lack of memory. {cause}".strip()
-        self.coordinator.report(trial.config["order"].job, End(message))
+        self.coordinator.report(order.job, End(message))
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
         # A free actor goes to the newest trial. Giving it to an older one would cancel the actor that is
@@ -94,12 +105,13 @@ def run_jobs(coordinator: Coordinator, allotment: Allotment) -> None:
     if allotment.workers > 1:
         # The actor only drives Ray Train. Holding CPUs would leave none for its workers.
         bundle = {"node:__internal_head__": 0.0001}
+    lost: list[Order] = []
     with tempfile.TemporaryDirectory() as scratch, _quietly(coordinator.slots):
         tuner = tune.Tuner(
             tune.with_resources(JobRunner, tune.PlacementGroupFactory([bundle])),
             tune_config=tune.TuneConfig(
-                search_alg=_Searcher(coordinator, allotment),
-                scheduler=_Scheduler(coordinator),
+                search_alg=_Searcher(coordinator, lost, allotment),
+                scheduler=_Scheduler(coordinator, lost),
                 num_samples=-1,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: trial.trial_id,
@@ -108,8 +120,11 @@ def run_jobs(coordinator: Coordinator, allotment: Allotment) -> None:
                 name="raydebias",
                 storage_path=scratch,
                 verbose=0,
-                failure_config=tune.FailureConfig(max_failures=RESTARTS),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         )
-        tuner.fit()
+        try:
+            tuner.fit()
+        except tune.TuneError as error:
+            # Tune wraps what the coordinator raises, such as a full disk, in a traceback's text.
+            raise error.__context__ or error from None

@@ -54,6 +54,21 @@ def test_two_workers_for_each_trial_survive_pruning_and_a_killed_worker(tmp_path
     assert outcomes(Output(out)) == outcomes(alone)
 
 
+def test_a_trial_that_always_dies_fails_and_a_workers_full_disk_is_one_message(tmp_path):
+    (tmp_path / "bad.py").write_text(
+        "import os, raydebias\n"
+        "class Dies(raydebias.Method):\n def updates(self, batch): os._exit(1)\n"
+        "class Full(raydebias.Method):\n def updates(self, batch): raise OSError(28, os.strerror(28))\n"
+    )
+    methods = {name: {"method": f"bad.py:{name}"} for name in ("Dies", "Full")}
+    done = run(
+        "tune", "--space", space_file(tmp_path, methods=methods), "--trials", 1, "--out", tmp_path / "out", status=1
+    )
+    assert "No space left" in done.stderr and "Traceback" not in done.stderr
+    dies, full = Output(tmp_path / "out").trials
+    assert (dies["state"], full["state"]) == ("failed", "running") and "died 6 times" in dies["error"]
+
+
 def test_train_with_two_workers_on_a_private_ray(tmp_path):
     words = ["train", "--method", "meta_mixup", "--set", "data.max_images=500", "--set", "train.precision=fp64"]
     for workers in (1, 2):

@@ -35,7 +35,9 @@ def journal_lines(out):
 
 
 def ask(port, path, body=None):
-    request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", body and json.dumps(body).encode())
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/{path}", body and json.dumps(body).encode(), {"Content-Type": "text/plain"}
+    )
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
         return json.load(reply)
 
