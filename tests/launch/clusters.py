@@ -87,6 +87,28 @@ def ray_node(environment, *options):
             kill([*family(node.pid), *marked(marker)])
 
 
+SECOND_NODE = """
+import sys, time
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0)
+Node(RayParams(gcs_address=sys.argv[1], num_cpus=1, object_store_memory=10**8, **ports), head=False)
+print("ready", flush=True)
+time.sleep(3600)
+"""
+
+
+@contextlib.contextmanager
+def second_node(environment, address):
+    """`ray start --address` refuses to run while Ray is bound to loopback."""
+    with started([sys.executable, "-c", SECOND_NODE, address], env=environment) as node:
+        try:
+            assert "ready\n" in iter(node.stdout.readline, "")
+            yield node
+        finally:
+            kill(family(node.pid))
+
+
 @contextlib.contextmanager
 def mock_aws():
     """The environment that points boto3 and pyarrow at a moto server."""

@@ -13,7 +13,17 @@ from raydebias import Output
 from raydebias.launch.keeper import free_port
 from tests.cli.test_commands import documented_plug_in
 from tests.helpers import COMMAND, ROOT, outcomes, run, search, space_file, started, wait_for
-from tests.launch.clusters import BIN, aws_client, family, kill, mock_aws, quiet_environment, ray_node, titled
+from tests.launch.clusters import (
+    BIN,
+    aws_client,
+    family,
+    kill,
+    mock_aws,
+    quiet_environment,
+    ray_node,
+    second_node,
+    titled,
+)
 from tests.launch.test_local_ray import journal_lines
 
 pytestmark = pytest.mark.cluster
@@ -82,9 +92,7 @@ def test_a_search_spans_two_nodes_and_survives_losing_one(tmp_path):
     with (
         quiet_environment(RAYDEBIAS_CACHE=str(tmp_path / "first")) as environment,
         ray_node(environment, *head_options(port, free_port()), "--num-cpus=1"),
-        ray_node(
-            environment | {"RAYDEBIAS_CACHE": str(tmp_path / "second")}, f"--address=127.0.0.1:{port}", "--num-cpus=1"
-        ) as second,
+        second_node(environment | {"RAYDEBIAS_CACHE": str(tmp_path / "second")}, f"127.0.0.1:{port}") as second,
         started(
             [*COMMAND, "tune", "--space", space, "--out", out, "--address", f"127.0.0.1:{port}"], env=environment
         ) as process,
