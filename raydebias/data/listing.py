@@ -69,6 +69,8 @@ def row_fault(label: str, split: str | None) -> str | None:
     """`split` is None where there is no such column."""
     if not label:
         return "no label"
+    if any(unicodedata.category(character) == "Cc" for character in label):
+        return f"the label {label!r} holds a control character"
     if split is not None and split.casefold() not in SPLIT_VALUES:
         return f"the split is '{split}', not train, val or test"
     return None

@@ -66,6 +66,8 @@ def _check_limits(text: bytes | str, origin: str) -> None:
             anchors[anchor] = (values - before, depth - len(open_nodes))
         elif isinstance(event, events.ScalarEvent):
             values += 1
+            if not event.style and "\xa0" in event.value:
+                raise InputError(f"{where}: found a no-break space, as web pages have. Type a plain one.")
         if open_nodes:
             open_nodes[-1][2] = max(open_nodes[-1][2], depth)
         if depth > MAX_DEPTH:

@@ -128,6 +128,7 @@ def test_a_spreadsheets_label_file_equals_the_clean_one(tmp_path, rows, change):
         (lambda text: text + b"x.png,Cat\n", "'Cat' and 'cat'"),
         (lambda text: text.replace(b",dog", b",cat"), "two classes"),
         (lambda text: text.replace(b".png", b".jpg"), "data.image_folder"),
+        (lambda text: text + b"x.png,cat\0\n", "control character"),
         (lambda text: b"", "header"),
     ],
 )

@@ -61,6 +61,7 @@ def test_exponents_are_numbers_everywhere(plan):
         ("methods: [erm]\nmodel: {backbone: resnet18, frozen: true}", "pretrained"),
         ("methods: [erm]\nmodel: {backbone: restnet18}", "'resnet18'"),
         ("methods: [erm]\n# caf\xe9".encode("latin-1"), "not UTF-8"),
+        ("methods: [erm]\ndata:\n  seed:\xa01", ":3: .*no-break space"),
         ("", "sections"),
         ("#" * yamltext.MAX_BYTES + "\n", "limit"),
         ("a: " + "[" * 5000, "limit of 24"),
