@@ -5,18 +5,19 @@ from torch import Tensor
 
 
 def contradicting_partners(
-    embeddings: Tensor, labels: Tensor, pool_embeddings: Tensor, pool_labels: Tensor, positive: bool
+    embeddings: Tensor, labels: Tensor, pool_embeddings: Tensor, pool_labels: Tensor, classes: int, positive: bool
 ) -> tuple[Tensor, Tensor]:
     """Each image's partner as an index into the pool, and whether it has one.
 
     A positive is the least similar image of the same class, a negative the most similar of another.
     """
-    similarity = embeddings @ pool_embeddings.T
-    if positive:
-        values, indices = similarity.masked_fill_(labels[:, None] != pool_labels, torch.inf).min(dim=1)
-    else:
-        values, indices = similarity.masked_fill_(labels[:, None] == pool_labels, -torch.inf).max(dim=1)
-    return indices, values.isfinite()
+    # The mask is built once for each class and copied, which is far quicker than comparing every pair.
+    same = torch.arange(classes, device=labels.device)[:, None] == pool_labels
+    masks = torch.where(same == positive, 0, -torch.inf).to(embeddings.dtype)
+    scores = masks.index_select(0, labels).addmm_(embeddings, pool_embeddings.T, alpha=-1 if positive else 1)
+    # NumPy's argmax is vectorised, and torch's on the CPU is not.
+    indices = torch.from_numpy(scores.numpy().argmax(axis=1)) if scores.is_cpu else scores.argmax(dim=1)
+    return indices, scores.gather(1, indices[:, None]).squeeze(1).isfinite()
 
 
 def mix(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:

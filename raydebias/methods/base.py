@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from raydebias.data.batches import Batch
+from raydebias.methods.optimizer import Optimizer
 from raydebias.methods.run import Run, Tensors
 from raydebias.models.classifier import Classifier
 from raydebias.spec.sections import Settings
@@ -15,7 +15,7 @@ from raydebias.spec.sections import Settings
 class Update:
     """A loss, and the optimisers that step on its gradient."""
 
-    def __init__(self, loss: Tensor, *optimizers: torch.optim.Optimizer, name: str = "loss") -> None:
+    def __init__(self, loss: Tensor, *optimizers: Optimizer, name: str = "loss") -> None:
         self.loss = loss
         self.optimizers = optimizers
         self.name = name

@@ -116,7 +116,7 @@ class MetaMixup(Method):
         labelled = first
         if isinstance(config.pairs, ContradictingPairs):
             sides = (self.embeddings[first], run.labels[first], self.embeddings[second], run.labels[second])
-            index, found = contradicting_partners(*sides, positive=run.rng.random() < 0.5)
+            index, found = contradicting_partners(*sides, run.classes, positive=run.rng.random() < 0.5)
             second = labelled = torch.where(found, second[index], second)
         mix_weight = run.tensor(config.mixing.draw(run.rng, len(first)))
         images, partners = run.inputs(first), run.inputs(second)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from raydebias.data.batches import Batch, BiasBatch, as_float, augment
 from raydebias.data.dataset import Split
 from raydebias.errors import RunError
+from raydebias.methods.optimizer import Optimizer
 from raydebias.models.backbones import make_encoder
 from raydebias.models.classifier import Classifier, two_layer_head
 from raydebias.parallel import World
@@ -36,7 +37,7 @@ class Run:
     conflicting: Tensor | None = None  # Whether each image truly contradicts the shortcut; as for bias.
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
     step: int = 0
-    optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    optimizers: list[Optimizer] = field(default_factory=list)
     logged: dict[str, list[Tensor]] = field(default_factory=dict)
     shown: Tensor | None = None
 
@@ -127,15 +128,10 @@ class Run:
     def place(self, module: Any) -> Any:
         return module.to(self.world.device, self.dtype)
 
-    def optimizer(self, *modules: nn.Module, lr: float | None = None, kind: str | None = None) -> torch.optim.Optimizer:
+    def optimizer(self, *modules: nn.Module, lr: float | None = None, kind: str | None = None) -> Optimizer:
         """An optimiser as the `train` section describes it. The loop schedules and checkpoints it."""
-        lr = lr or self.train.lr
-        groups = [{"params": [p for module in modules for p in module.parameters()], "peak_lr": lr}]
-        decay = self.train.weight_decay
-        if (kind or self.train.optimizer) == "sgd":
-            self.optimizers.append(torch.optim.SGD(groups, lr, momentum=0.9, weight_decay=decay))
-        else:
-            self.optimizers.append(torch.optim.AdamW(groups, lr, weight_decay=decay, fused=True))
+        train, parameters = self.train, nn.ModuleList(modules).parameters()
+        self.optimizers.append(Optimizer(parameters, kind or train.optimizer, lr or train.lr, train.weight_decay))
         return self.optimizers[-1]
 
     @torch.no_grad()

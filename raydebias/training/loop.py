@@ -27,11 +27,8 @@ def train_epoch(method: Method, epoch: int, seed: Any) -> dict[str, float]:
     method.train()
     for batch in (batch for _ in range(run.passes) if not method.finished for batch in method.batches()):
         factor = (1 + math.cos(math.pi * run.progress)) / 2 if run.train.schedule == "cosine" else 1
-        for optimizer in run.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * factor
         for update in method.updates(batch):
-            _apply(update, run)
+            _apply(update, run, factor)
         run.step += 1
     run.world.average_batch_norm(method)
     # Read only here, so that a step never waits for the device.
@@ -42,12 +39,12 @@ def train_epoch(method: Method, epoch: int, seed: Any) -> dict[str, float]:
     return means
 
 
-def _apply(update: Update, run: Run) -> None:
-    parameters = [p for optimizer in update.optimizers for group in optimizer.param_groups for p in group["params"]]
+def _apply(update: Update, run: Run, factor: float) -> None:
+    parameters = [parameter for optimizer in update.optimizers for parameter in optimizer.parameters]
     for parameter in parameters:
         parameter.grad = None
-    update.loss.backward(inputs=[parameter for parameter in parameters if parameter.requires_grad])
+    update.loss.backward(inputs=parameters)
     run.world.average(parameter.grad for parameter in parameters if parameter.grad is not None)
     for optimizer in update.optimizers:
-        optimizer.step()
+        optimizer.step(factor)
     run.log(update.name, update.loss)

@@ -52,12 +52,12 @@ def test_gsc_is_finite_on_any_batch(labels):
 def test_partners_by_hand():
     angles, labels = t(0, 40, 170, 10, 120).deg2rad(), n(0, 0, 0, 1, 1)
     vectors = torch.stack([angles.cos(), angles.sin()], dim=1)
-    assert contradicting_partners(vectors, labels, vectors, labels, True)[0].tolist() == [2, 2, 0, 4, 3]
-    assert contradicting_partners(vectors, labels, vectors, labels, False)[0].tolist() == [3, 3, 4, 0, 2]
+    assert contradicting_partners(vectors, labels, vectors, labels, 2, True)[0].tolist() == [2, 2, 0, 4, 3]
+    assert contradicting_partners(vectors, labels, vectors, labels, 2, False)[0].tolist() == [3, 3, 4, 0, 2]
 
 
 def test_a_batch_of_one_class_has_no_negatives():
-    assert not contradicting_partners(torch.eye(2), n(0, 0), torch.eye(2), n(0, 0), False)[1].any()
+    assert not contradicting_partners(torch.eye(2), n(0, 0), torch.eye(2), n(0, 0), 2, False)[1].any()
 
 
 def test_mix_weights_the_first_image():

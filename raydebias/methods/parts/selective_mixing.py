@@ -122,5 +122,5 @@ class SelectiveMixer(nn.Module):
         if isinstance(self.config.auxiliary, BiasLabels):
             # Labels tie, and the first of equals would be everyone's partner.
             candidates = embeddings + run.tensor(run.rng.uniform(0, 0.1, tuple(embeddings.shape)))
-        index, found = contradicting_partners(embeddings, labels, candidates, labels, positive)
+        index, found = contradicting_partners(embeddings, labels, candidates, labels, run.classes, positive)
         self.partners[pool] = torch.where(found, pool[index], pool)  # With no partner, an image stays unmixed.

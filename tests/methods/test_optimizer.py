@@ -1,0 +1,25 @@
+import copy
+
+import pytest
+import torch
+
+from raydebias.methods.optimizer import Optimizer
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", ["adamw", "sgd"])
+def test_it_steps_as_torchs_own_does(kind, dtype):
+    torch.manual_seed(0)
+    ours = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Flatten(), torch.nn.Linear(72, 5))
+    theirs = copy.deepcopy(ours.to(dtype, memory_format=torch.channels_last))
+    optimizer = Optimizer(ours.parameters(), kind, lr=0.02, weight_decay=0.3)
+    options = {"lr": 0.01, "weight_decay": 0.3} | ({"momentum": 0.9} if kind == "sgd" else {})
+    reference = (torch.optim.SGD if kind == "sgd" else torch.optim.AdamW)(theirs.parameters(), **options)
+    for step in range(6):
+        images = torch.randn(4, 3, 5, 5, dtype=dtype)
+        for network in (ours, theirs):
+            network.zero_grad()
+            network[: 1 if step == 2 else None](images).square().mean().backward()  # Once, the head has no gradient.
+        optimizer.step(factor=0.5)
+        reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
