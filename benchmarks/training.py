@@ -1,0 +1,116 @@
+"""CPU time of steps and epochs on Colored MNIST, on one thread, beside their baselines.
+
+Run it alone: python benchmarks/training.py DATA_ROOT
+"""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import torch
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
+
+from raydebias.data import sources
+from raydebias.data.dataset import Dataset
+from raydebias.methods.base import Method
+from raydebias.methods.registry import find_method
+from raydebias.methods.run import DTYPES
+from raydebias.models.backbones import make_encoder
+from raydebias.models.classifier import two_layer_head
+from raydebias.parallel import World
+from raydebias.spec.sections import DataSpec, ModelSpec, ProxySpec, TrainSpec
+from raydebias.store.folder import Folder
+from raydebias.training import checkpoint
+from raydebias.training.evaluation import validate
+from raydebias.training.loop import train_epoch
+from raydebias.training.proxy import Proxy
+from raydebias.training.session import Session
+
+ROUNDS = 3
+BATCH = 256
+Work = Callable[[], object]
+
+
+def usual_epoch(dataset: Dataset, folder: Path) -> Work:
+    """A DataLoader over PNG files, in fp32."""
+    for name, split in (("train", dataset.train), ("val", dataset.val)):
+        for row, label in enumerate(split.labels.tolist()):
+            (parent := folder / name / str(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(split.inputs[row].permute(1, 2, 0).numpy()).save(parent / f"{row}.png")
+    train, val = (DataLoader(ImageFolder(folder / name, ToTensor()), BATCH, shuffle=True) for name in ("train", "val"))
+    encoder, size = make_encoder("mlp", dataset.info["shape"])
+    network = nn.Sequential(encoder, two_layer_head(size, 100, 10))
+    optimizer = torch.optim.AdamW(network.parameters(), 3e-3)
+
+    def epoch() -> int:
+        for images, labels in train:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(network(images), labels).backward()
+            optimizer.step()
+        torch.save([network.state_dict(), optimizer.state_dict()], folder / "checkpoint.pt")
+        with torch.no_grad():
+            return sum(int((network(images).argmax(dim=1) == labels).sum()) for images, labels in val)
+
+    return epoch
+
+
+def bare_products(method: Method) -> Work:
+    """An epoch's matrix products, forward and backward, each in the precision that the method gives it."""
+    pairs = []
+    for part, dtype in ((method.model.encoder, DTYPES[method.run.train.precision]), (method.model.head, torch.float32)):
+        for layer in (layer for layer in part.modules() if isinstance(layer, nn.Linear)):
+            weight = layer.weight.detach().to(dtype)
+            gradient, inputs = (torch.rand(BATCH, width, dtype=dtype) for width in weight.shape)
+            pairs += [(inputs, weight.T), (gradient.T, inputs)] + [(gradient, weight)] * bool(pairs)
+
+    def epoch() -> None:
+        for left, right in pairs * method.run.steps_per_pass:
+            left @ right
+
+    return epoch
+
+
+def main(root: str, folder: Path) -> None:
+    torch.set_num_threads(1)
+    dataset = sources.prepare(DataSpec(source="colored-mnist", root=root))
+    session = Session(dataset, ModelSpec(), World())
+    proxy = Proxy.fit(session, ProxySpec(epochs=1))
+    erm, meta_mixup, selecmix = (
+        session.build(method, method.Config(), TrainSpec(**method.train_defaults), 0, proxy.predictions("train"))
+        for method in map(find_method, ("erm", "meta_mixup", "selecmix"))
+    )
+
+    def whole_epoch() -> None:
+        train_epoch(erm, 0, 0)
+        validate(erm.run.predict(erm.model, session.val.inputs), session.val, proxy, "blind")
+        checkpoint.save(erm, [], Folder.at(folder))
+
+    work: dict[str, Work] = {
+        "usual recipe's epoch": usual_epoch(dataset, folder),
+        "erm epoch": whole_epoch,
+        "bare products": bare_products(erm),
+        "erm step": lambda: train_epoch(erm, 0, 0),
+        "meta_mixup step": lambda: train_epoch(meta_mixup, 0, 0),
+        "selecmix step": lambda: train_epoch(selecmix, 0, 0),
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in work}
+    for name in list(work) * ROUNDS:  # In turn, so that a slow spell of the machine touches all alike.
+        start = time.process_time()
+        work[name]()
+        seconds[name].append(time.process_time() - start)
+    print("measure,precision,cpu_milliseconds")
+    for name, times in seconds.items():
+        steps = 1 if "epoch" in name else erm.run.steps_per_pass
+        print(f"{name},{'fp32' if 'usual' in name else erm.run.train.precision},{median(times) / steps * 1e3:.1f}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(sys.argv[1], Path(scratch))
