@@ -34,12 +34,12 @@ def resident(inputs: Tensor, device: torch.device) -> Tensor:
 
 def augment(images: Tensor, flip: bool, crop: int, rng: np.random.Generator) -> Tensor:
     """Mirror half the images and shift each by up to `crop` pixels, repeating the border."""
-    count, _, height, width = images.shape
+    count, channels, height, width = images.shape
     shifts = rng.integers(-crop, crop + 1, (2, count, 1))
     rows = (np.arange(height) + shifts[0]).clip(0, height - 1)
     columns = (np.arange(width) + shifts[1]).clip(0, width - 1)
     if flip:
         columns = np.where(rng.random((count, 1)) < 0.5, columns[:, ::-1], columns)
-    down, across = (torch.from_numpy(index).to(images.device, non_blocking=True) for index in (rows, columns))
-    shifted = images.gather(2, down[:, None, :, None].expand_as(images)) if crop else images
-    return shifted.gather(3, across[:, None, None, :].expand_as(images))
+    down, across = (torch.from_numpy(index).to(images.device, non_blocking=True) for index in (rows * width, columns))
+    pixels = (down[:, :, None] + across[:, None, :]).view(count, 1, -1).expand(-1, channels, -1)
+    return images.flatten(2).gather(2, pixels).view(images.shape)

@@ -8,9 +8,16 @@ def pair_counts(first: Tensor, second: Tensor, rows: int, columns: int) -> Tenso
     return torch.bincount(first * columns + second, minlength=rows * columns).view(rows, columns).double()
 
 
-def log_class_given(predictions: Tensor, labels: Tensor, classes: int, smoothing: float) -> Tensor:
-    """log p(class | prediction), with a row for each prediction."""
+def boost_for(hard: Tensor, share: float) -> float:
+    """How many times as often as the others the hard images must be drawn, to make up at least `share`."""
+    count = int(hard.sum())
+    return max(share / (1 - share) * (len(hard) - count) / count, 1) if count else 1
+
+
+def log_class_given(predictions: Tensor, labels: Tensor, classes: int, smoothing: float, boost: float = 1) -> Tensor:
+    """log p(class | prediction), with a row for each prediction, when its errors are drawn `boost` times as often."""
     counts = pair_counts(predictions, labels, classes, classes) + smoothing
+    counts *= torch.full_like(counts, boost).fill_diagonal_(1)
     return (counts / counts.sum(dim=1, keepdim=True)).log()
 
 

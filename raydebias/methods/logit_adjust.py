@@ -1,11 +1,12 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
+import torch
 from pydantic import Field
 from torch.nn import functional as F
 
 from raydebias.data.batches import Batch
-from raydebias.maths.weighting import log_class_given
+from raydebias.maths.weighting import boost_for, log_class_given
 from raydebias.methods.base import Method, Update
 from raydebias.methods.run import Run
 from raydebias.spec.sections import Settings
@@ -20,13 +21,21 @@ class LogitAdjust(Method):
     class Config(Settings):
         eta: float = Field(1.3, ge=0, description="η, the weight of log p(class | proxy's prediction)")
         smoothing: float = Field(1.0, gt=0, description="Added to each count of class and prediction")
+        hard_share: float = Field(0.0, ge=0, lt=1, description="Least share of a batch that the proxy gets wrong")
 
     train_defaults: ClassVar = {"epochs": 15, "weight_decay": 0.3}
 
     def __init__(self, config: Config, run: Run) -> None:
         super().__init__(config, run)
-        prior = log_class_given(run.proxy_predictions, run.labels, run.classes, config.smoothing)
+        self.hard = run.proxy_predictions != run.labels
+        self.boost = boost_for(self.hard, config.hard_share)
+        prior = log_class_given(run.proxy_predictions, run.labels, run.classes, config.smoothing, self.boost)
         self.offsets = (config.eta * prior).to(run.dtype)
+
+    def batches(self) -> Iterator[Batch]:
+        if self.boost == 1:
+            return super().batches()
+        return map(self.run.batch, self.run.weighted(torch.where(self.hard, self.boost, 1.0)))
 
     def updates(self, batch: Batch) -> Iterator[Update]:
         logits = self.model(batch.inputs) + self.offsets[self.run.proxy_predictions[batch.rows]]

@@ -51,6 +51,7 @@ def other_value(model, field, value):
         "max_epochs": 1,
         "min_steps": 10,
         "negatives": 1,
+        "hard_share": 0.5,
     }
     if field in special:
         return special[field]

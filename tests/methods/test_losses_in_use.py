@@ -101,6 +101,15 @@ def test_logit_adjust_adds_the_prior_in_training_only():
     assert not method.run.predict(method.model).any()
 
 
+def test_logit_adjusts_prior_describes_the_batches_that_it_draws():
+    method = build("logit_adjust", {"eta": 1, "smoothing": 1e-9, "hard_share": 0.6})
+    rows = torch.cat([batch.rows for _ in range(40) for batch in method.batches()])
+    guesses = method.run.proxy_predictions[rows]
+    assert (guesses != method.run.labels[rows]).float().mean().item() == approx(0.6, abs=0.02)
+    assert method.offsets.exp().diagonal()[guesses].mean().item() == approx(0.4, abs=0.02)
+    assert build("logit_adjust", {"hard_share": 0.1}).boost == 1  # A fifth of these images are hard already.
+
+
 def test_lff_keeps_a_moving_average_of_each_images_loss():
     difficulty = build("lff").difficulty
     batch = Batch(torch.tensor([0]), None, torch.tensor([0]))
