@@ -1,25 +1,32 @@
 # The papers' Colored MNIST table, with the same ranges at every ratio.
 data:
   source: colored-mnist
+proxy:
+  screen_labels: true
 train:
-  lr: {low: 5e-4, high: 8e-3, log: true}
-  weight_decay: {low: 1e-2, high: 1, log: true}
+  crop: {low: 1, high: 2}  # Every method gets shifts, which the papers do not use. To compare: --set train.crop=0
+  lr: {low: 1e-3, high: 6e-3, log: true}
+  weight_decay: {low: 0.05, high: 1, log: true}
 methods:
   erm:
-    train: {epochs: 15}
-  meta_mixup:
     train:
-      epochs: {low: 2, high: 6}
-      weight_decay: {low: 0.3, high: 3, log: true}
+      epochs: 12
+      weight_decay: {low: 3e-3, high: 1, log: true}
+  meta_mixup:
+    train: {epochs: 3}
     gamma: {low: 0.5, high: 0.95}
-    zeta: {low: 0.03, high: 3, log: true}
+    zeta: {low: 0.1, high: 3, log: true}
   selecmix:
-    temperature: {low: 0.05, high: 1, log: true}
-    q: {low: 0, high: 1}
-    pool: {low: 128, high: 2048, log: true}
+    train: {epochs: 8}
+    temperature: {low: 0.1, high: 0.5, log: true}
+    q: {low: 0.5, high: 1}
+    pool: {low: 96, high: 2048, log: true}
   logit_adjust:
-    eta: {low: 0.8, high: 1.5}
+    train: {epochs: 12}
+    eta: {low: 0.9, high: 1.3}
+    hard_share: {low: 0.04, high: 0.2, log: true}
 matrix:
   data.bias_ratio: [0.95, 0.98, 0.99, 0.995]
 search:
-  trials: 16
+  trials: 10
+  grace: 1  # An early score on a few dozen hard images says too little to stop a trial.

@@ -89,6 +89,7 @@ class ProxySpec(Settings):
     q: float = Field(0.7, ge=0, le=1, description="How strongly GCE favours easy images")
     folds: int = Field(2, ge=2, le=20, description="Each image is predicted by a network that never saw it")
     guard: bool = Field(True, description="Let `blind` fall back to accuracy where no shortcut shows")
+    screen_labels: bool = Field(False, description="Leave images that look mislabelled out of the hard ones")
     seed: Seed = Field(0, description="Seed of the folds and the networks")
 
 

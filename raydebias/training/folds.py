@@ -1,0 +1,68 @@
+"""Short runs on all but one part of the training set, so that each image is judged by a network that never saw it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raydebias.data.batches import Batch
+from raydebias.maths.weighting import boost_for
+from raydebias.methods.parts.stages import ShortcutLearner
+from raydebias.spec.sections import ProxySpec, TrainSpec
+from raydebias.training.loop import train_epoch
+from raydebias.training.session import Session
+
+# Smaller data gets smaller batches, and then several passes, so that an epoch has at least this many steps.
+STEPS_PER_EPOCH = 100
+
+
+class FoldLearner(ShortcutLearner):
+    """Trains on `rows` alone, without copying their images."""
+
+    rows: Tensor
+    favoured: Tensor | None = None  # Which of the rows fill half of each batch.
+
+    def batches(self) -> Iterator[Batch]:
+        run, count = self.run, len(self.rows)
+        passes = -(-STEPS_PER_EPOCH * run.train.batch_size // count)
+        if self.favoured is None:
+            order = np.concatenate([run.rng.permutation(count) for _ in range(passes)])
+        else:
+            chances = np.where(self.favoured.numpy(), boost_for(self.favoured, 0.5), 1)
+            order = run.rng.choice(count, count * passes, p=chances / chances.sum())
+        steps = max(1, min(-(-len(order) // run.train.batch_size), len(order) // 2))
+        return map(run.batch, self.rows[run.tensor(order)].tensor_split(steps))
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        return self.run.predict(self.model, inputs).float().cpu()
+
+
+def fold_learner(
+    session: Session, spec: ProxySpec, precision: str, fold: int, rows: Tensor, schedule: str = "constant"
+) -> FoldLearner:
+    batch_size = min(max(len(rows) // STEPS_PER_EPOCH, 16), 256)
+    train = TrainSpec(
+        epochs=spec.epochs, batch_size=batch_size, lr=spec.lr, weight_decay=0, schedule=schedule, precision=precision
+    )
+    config = ShortcutLearner.Config(q=spec.q)
+    learner = session.build(FoldLearner, config, train, [spec.seed, "proxy", fold], session.train.labels)
+    learner.rows = rows.to(session.world.device)
+    return learner
+
+
+def cross_fit(
+    session: Session, spec: ProxySpec, precision: str, favoured: Tensor | None = None, schedule: str = "constant"
+) -> tuple[list[FoldLearner], Tensor]:
+    """Each fold's network, and the out-of-fold logits of the training set."""
+    train, learners = session.train, []
+    folds = torch.from_numpy(np.random.default_rng(spec.seed).permutation(len(train)) % spec.folds)
+    held_out = torch.zeros(len(train), len(session.dataset.classes))
+    for fold in range(spec.folds):
+        learner = fold_learner(session, spec, precision, fold, (folds != fold).nonzero().squeeze(1), schedule)
+        learner.favoured = None if favoured is None else favoured[folds != fold]
+        for epoch in range(spec.epochs):
+            train_epoch(learner, epoch, [spec.seed, "proxy", fold])
+        held_out[folds == fold] = learner.logits(train.inputs)[folds == fold]
+        learners.append(learner)
+    return learners, held_out

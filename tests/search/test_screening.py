@@ -1,0 +1,26 @@
+import torch
+
+from raydebias.maths.screening import margins, mislabelled_below
+from raydebias.parallel import World
+from raydebias.spec.sections import ModelSpec, ProxySpec
+from raydebias.training.proxy import Proxy
+from raydebias.training.session import Session
+from tests.helpers import digits
+
+
+def test_the_cut_by_hand():
+    assert margins(torch.tensor([[1.0, 4.0, 2.0]]), torch.tensor([2]), torch.tensor([1])).tolist() == [-2]
+    relabelled = torch.tensor([-4.0, -3.0, -2.0, -1.0, 0.0])
+    assert mislabelled_below(torch.tensor([-3.5, -2.5, -1.5, -0.5, 1.0, 2.0]), relabelled) == 1
+    assert mislabelled_below(torch.tensor([-0.5, 1.0, 2.0]), relabelled) == -torch.inf
+    assert mislabelled_below(torch.tensor([]), relabelled) == -torch.inf
+
+
+def test_screening_keeps_conflicts_and_drops_wrong_labels():
+    clean, noisy = digits(10_000, 0.97), digits(10_000, 0.97, 0.1)
+    proxy = Proxy.fit(Session(noisy, ModelSpec(), World()), ProxySpec(screen_labels=True), "fp32")
+    for name in ("train", "val"):
+        split, truth = getattr(noisy, name), getattr(clean, name).labels
+        hard, wrong = proxy.hard(name, split.labels), split.labels != truth
+        assert hard[wrong & (split.bias == truth)].float().mean() < 0.1
+        assert hard[~wrong & (split.bias != truth)].float().mean() > 0.5
