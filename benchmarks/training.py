@@ -11,19 +11,14 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from PIL import Image
+import usual
 from torch import nn
-from torch.utils.data import DataLoader
-from torchvision.datasets import ImageFolder
-from torchvision.transforms import ToTensor
 
 from raydebias.data import sources
 from raydebias.data.dataset import Dataset
 from raydebias.methods.base import Method
 from raydebias.methods.registry import find_method
 from raydebias.methods.run import DTYPES
-from raydebias.models.backbones import make_encoder
-from raydebias.models.classifier import two_layer_head
 from raydebias.parallel import World
 from raydebias.spec.sections import DataSpec, ModelSpec, ProxySpec, TrainSpec
 from raydebias.store.folder import Folder
@@ -34,29 +29,22 @@ from raydebias.training.proxy import Proxy
 from raydebias.training.session import Session
 
 ROUNDS = 3
-BATCH = 256
 Work = Callable[[], object]
 
 
 def usual_epoch(dataset: Dataset, folder: Path) -> Work:
-    """A DataLoader over PNG files, in fp32."""
-    for name, split in (("train", dataset.train), ("val", dataset.val)):
-        for row, label in enumerate(split.labels.tolist()):
-            (parent := folder / name / str(label)).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(split.inputs[row].permute(1, 2, 0).numpy()).save(parent / f"{row}.png")
-    train, val = (DataLoader(ImageFolder(folder / name, ToTensor()), BATCH, shuffle=True) for name in ("train", "val"))
-    encoder, size = make_encoder("mlp", dataset.info["shape"])
-    network = nn.Sequential(encoder, two_layer_head(size, 100, 10))
+    usual.write_images(dataset.train, folder / "train")
+    usual.write_images(dataset.val, folder / "val")
+    train, val, network = usual.loader(folder / "train"), usual.loader(folder / "val"), usual.network()
     optimizer = torch.optim.AdamW(network.parameters(), 3e-3)
 
-    def epoch() -> int:
+    def epoch() -> None:
         for images, labels in train:
             optimizer.zero_grad()
             nn.functional.cross_entropy(network(images), labels).backward()
             optimizer.step()
         torch.save([network.state_dict(), optimizer.state_dict()], folder / "checkpoint.pt")
-        with torch.no_grad():
-            return sum(int((network(images).argmax(dim=1) == labels).sum()) for images, labels in val)
+        usual.predict(network, val)
 
     return epoch
 
@@ -67,7 +55,7 @@ def bare_products(method: Method) -> Work:
     for part, dtype in ((method.model.encoder, DTYPES[method.run.train.precision]), (method.model.head, torch.float32)):
         for layer in (layer for layer in part.modules() if isinstance(layer, nn.Linear)):
             weight = layer.weight.detach().to(dtype)
-            gradient, inputs = (torch.rand(BATCH, width, dtype=dtype) for width in weight.shape)
+            gradient, inputs = (torch.rand(usual.BATCH, width, dtype=dtype) for width in weight.shape)
             pairs += [(inputs, weight.T), (gradient.T, inputs)] + [(gradient, weight)] * bool(pairs)
 
     def epoch() -> None:

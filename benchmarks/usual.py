@@ -1,0 +1,41 @@
+"""The usual recipe, which the benchmarks compare with: a DataLoader over PNG files, in fp32."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
+
+from raydebias.data.dataset import Split
+from raydebias.models.backbones import make_encoder
+from raydebias.models.classifier import two_layer_head
+
+BATCH = 256
+
+
+def write_images(split: Split, folder: Path, classes: Sequence[int] | None = None) -> None:
+    for row, label in enumerate(classes or split.labels.tolist()):
+        (parent := folder / f"{label:02}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(split.inputs[row].permute(1, 2, 0).numpy()).save(parent / f"{row}.png")
+
+
+def loader(folder: Path) -> DataLoader:
+    """A batch's targets are the numbers that name its images' folders."""
+    numbers = sorted(int(path.name) for path in folder.iterdir())
+    return DataLoader(ImageFolder(folder, ToTensor(), numbers.__getitem__), BATCH, shuffle=True)
+
+
+def network() -> nn.Module:
+    encoder, size = make_encoder("mlp", (3, 28, 28))
+    return nn.Sequential(encoder, two_layer_head(size, 100, 10))
+
+
+@torch.no_grad()
+def predict(model: nn.Module, batches: DataLoader) -> tuple[torch.Tensor, torch.Tensor]:
+    """Predictions and targets."""
+    predictions, targets = zip(*((model(images).argmax(dim=1), target) for images, target in batches), strict=True)
+    return torch.cat(predictions), torch.cat(targets)
