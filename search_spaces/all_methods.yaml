@@ -7,7 +7,10 @@ train:
   weight_decay: {low: 1e-2, high: 1, log: true}
 methods:
   erm:
-    train: {epochs: 15}
+    train:
+      epochs: 15
+      lr: {low: 1e-3, high: 2e-2, log: true}
+      weight_decay: {low: 3e-3, high: 1, log: true}
   meta_mixup:
     train: {weight_decay: {low: 0.3, high: 3, log: true}}
     gamma: {low: 0.6, high: 0.95}

@@ -11,6 +11,7 @@ methods:
   erm:
     train:
       epochs: 12
+      lr: {low: 1e-3, high: 2e-2, log: true}
       weight_decay: {low: 3e-3, high: 1, log: true}
   meta_mixup:
     train: {epochs: 3}
