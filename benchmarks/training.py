@@ -28,7 +28,7 @@ from raydebias.training.loop import train_epoch
 from raydebias.training.proxy import Proxy
 from raydebias.training.session import Session
 
-ROUNDS = 3
+ROUNDS = 7
 Work = Callable[[], object]
 
 
@@ -96,7 +96,7 @@ def main(root: str, folder: Path) -> None:
     print("measure,precision,cpu_milliseconds")
     for name, times in seconds.items():
         steps = 1 if "epoch" in name else erm.run.steps_per_pass
-        print(f"{name},{'fp32' if 'usual' in name else erm.run.train.precision},{median(times) / steps * 1e3:.1f}")
+        print(f"{name},{'fp32' if 'usual' in name else erm.run.train.precision},{median(times) / steps * 1e3:.2f}")
 
 
 if __name__ == "__main__":
