@@ -4,15 +4,16 @@ data:
 proxy:
   screen_labels: true
 train:
-  crop: {low: 1, high: 2}  # Every method gets shifts, which the papers do not use. To compare: --set train.crop=0
+  crop: {low: 1, high: 2}  # Shifts, which the papers do not use. all_methods.yaml has none.
   lr: {low: 1e-3, high: 6e-3, log: true}
   weight_decay: {low: 0.05, high: 1, log: true}
 methods:
   erm:
     train:
-      epochs: 12
-      lr: {low: 1e-3, high: 2e-2, log: true}
-      weight_decay: {low: 3e-3, high: 1, log: true}
+      epochs: 24  # It learns from the few conflicts slowly, and more slowly still when they are shifted.
+      crop: {low: 0, high: 1}
+      lr: {low: 2e-3, high: 1.2e-2, log: true}
+      weight_decay: {low: 3e-3, high: 0.1, log: true}
   meta_mixup:
     train: {epochs: 3}
     gamma: {low: 0.5, high: 0.95}
@@ -21,7 +22,7 @@ methods:
     train: {epochs: 8}
     temperature: {low: 0.1, high: 0.5, log: true}
     q: {low: 0.5, high: 1}
-    pool: {low: 96, high: 2048, log: true}
+    pool: auto
   logit_adjust:
     train: {epochs: 12}
     eta: {low: 0.9, high: 1.3}

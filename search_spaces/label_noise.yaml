@@ -11,13 +11,17 @@ train:
   weight_decay: {low: 0.05, high: 1, log: true}
 methods:
   erm:
+    train:
+      epochs: 15
+      crop: {low: 0, high: 1}
+      weight_decay: {low: 3e-3, high: 0.3, log: true}
   meta_mixup:
     train: {epochs: 2}
     gamma: {low: 0.5, high: 0.95}
     zeta: {low: 0.1, high: 3, log: true}
   selecmix: &selecmix
     q: {low: 0, high: 1}
-    pool: {low: 128, high: 2048, log: true}
+    pool: auto
   lff:
     gce_q: {low: 0.4, high: 1}
   lff_selecmix: *selecmix

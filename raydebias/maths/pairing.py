@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+LARGEST_AUTO_POOL = 4096  # Pairing costs the square of the pool.
+
 
 def contradicting_partners(
     embeddings: Tensor, labels: Tensor, pool_embeddings: Tensor, pool_labels: Tensor, classes: int, positive: bool
@@ -18,6 +20,11 @@ def contradicting_partners(
     # NumPy's argmax is vectorised, and torch's on the CPU is not.
     indices = torch.from_numpy(scores.numpy().argmax(axis=1)) if scores.is_cpu else scores.argmax(dim=1)
     return indices, scores.gather(1, indices[:, None]).squeeze(1).isfinite()
+
+
+def pool_for(hard: Tensor, classes: int) -> int:
+    """A pool with one hard image of each class. A smaller one often has none, and a larger one wastes most."""
+    return min(max(round(classes * len(hard) / max(int(hard.sum()), 1)), 2), LARGEST_AUTO_POOL)
 
 
 def mix(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:

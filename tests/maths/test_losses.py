@@ -7,7 +7,7 @@ import torch
 from pytest import approx
 
 from raydebias.maths import dependence, losses, weighting
-from raydebias.maths.pairing import contradicting_partners, mix
+from raydebias.maths.pairing import contradicting_partners, mix, pool_for
 from raydebias.maths.shortcut import balanced_accuracy, error_odds, shortcut_evidence
 
 
@@ -135,3 +135,8 @@ def test_only_errors_far_from_the_boundary_are_evidence_of_a_shortcut():
     assert shortcut_evidence(error_odds(probabilities, (draws < chance).long())) == 0
     assert shortcut_evidence(error_odds(probabilities, ((chance > 0.5) ^ (draws < 0.05)).long())) == 1
     assert error_odds(probabilities, (chance > 0.5).long()) == 0
+
+
+@pytest.mark.parametrize(("hard", "classes", "pool"), [(10, 10, 1000), (50, 10, 200), (50, 2, 40), (0, 10, 4096)])
+def test_an_automatic_pool_holds_a_hard_image_for_each_class(hard, classes, pool):
+    assert pool_for(torch.arange(1000) < hard, classes) == pool

@@ -156,3 +156,13 @@ def test_diagnostics_compare_with_the_true_bias():
     similarity = {name.partition("similarity_")[2]: value for name, value in curves.items()}
     assert similarity["positives"] > similarity["contradicting_positives"]
     assert similarity["negatives"] < similarity["contradicting_negatives"]
+
+
+def test_an_automatic_pool_trains_as_its_size_does():
+    dataset = digits(500, 0.9)
+    size = round(10 * 500 / int((dataset.train.bias != dataset.train.labels).sum()))
+    auto, same, other = (
+        trained("selecmix", {"pool": pool}, dataset=dataset, epochs=1).model.head[0].weight
+        for pool in ("auto", size, 2 * size)
+    )
+    assert torch.equal(auto, same) and not torch.equal(auto, other)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from raydebias.data.batches import Batch
 from raydebias.maths.losses import generalized_contrastive
-from raydebias.maths.pairing import contradicting_partners, mix
+from raydebias.maths.pairing import contradicting_partners, mix, pool_for
 from raydebias.methods.base import Update
 from raydebias.methods.parts.mixing import Mixing, Uniform
 from raydebias.methods.parts.stages import EMBEDDING_SIZE, ContrastiveEncoder, embed
@@ -55,7 +55,9 @@ class BiasLabels(Settings):
 class SelectiveMixingConfig(Settings):
     temperature: float = Field(0.2, ge=0.001, description="τ of the contrastive loss")
     q: float = Field(0.7, ge=0, le=1, description="How strongly GSC favours easy pairs; 0 is plain SC")
-    pool: int = Field(1024, ge=2, le=65536, description="Images among which a partner is sought")
+    pool: Annotated[int, Field(ge=2, le=65536)] | Literal["auto"] = Field(
+        1024, description="Images among which a partner is sought; auto suits the share of hard images"
+    )
     negatives: float = Field(0.5, ge=0, le=1, description="Share of pools that pair negatives, not positives")
     mixing: Mixing = Field(Uniform(upper=0.5), description="λ, the weight of the image against its partner")
     auxiliary: First | Joint | BiasLabels = Field(First(), description="What judges similarity")
@@ -67,6 +69,7 @@ class SelectiveMixer(nn.Module):
         self.config = config
         self.run = run
         self.partners = torch.arange(run.size, device=run.world.device)  # Rewritten before each use.
+        self.pool = pool_for(run.proxy_predictions != run.labels, run.classes) if config.pool == "auto" else config.pool
         auxiliary = config.auxiliary
         if isinstance(auxiliary, First):
             stage = ContrastiveEncoder.Config(temperature=config.temperature, q=config.q, backbone=auxiliary.backbone)
@@ -82,7 +85,7 @@ class SelectiveMixer(nn.Module):
         """Shuffled batches. Each run of `pool` images is paired within itself just before it is needed."""
         run = self.run
         steps = list(run.shuffled())
-        pools = iter(torch.cat(steps).tensor_split(max(1, round(run.size / self.config.pool))))
+        pools = iter(torch.cat(steps).tensor_split(max(1, round(run.size / self.pool))))
         paired = 0
         for rows in steps:
             while paired < len(rows):
