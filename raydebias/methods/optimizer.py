@@ -26,6 +26,11 @@ class Optimizer:
     def tensors(self) -> dict[str, Tensor]:
         return {f"{slot}.{name}": tensor for name, each in self.state.items() for slot, tensor in enumerate(each)}
 
+    def drop_subnormals(self) -> None:
+        """A dead unit's momentum decays until rounding holds it just above zero, where Intel's CPUs are slow."""
+        for tensor in self.tensors().values():
+            tensor.masked_fill_(tensor.abs() < torch.finfo(tensor.dtype).tiny, 0)
+
     @torch.no_grad()
     def step(self, factor: float) -> None:
         """One step at `factor` times the peak learning rate. A parameter with no gradient is left alone."""

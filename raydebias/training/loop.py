@@ -31,6 +31,8 @@ def train_epoch(method: Method, epoch: int, seed: Any) -> dict[str, float]:
             _apply(update, run, factor)
         run.step += 1
     run.world.average_batch_norm(method)
+    for optimizer in run.optimizers:
+        optimizer.drop_subnormals()
     # Read only here, so that a step never waits for the device.
     means = {name: torch.stack(values).mean().item() for name, values in run.logged.items()}
     for name, mean in means.items():

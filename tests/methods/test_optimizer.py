@@ -23,3 +23,17 @@ def test_it_steps_as_torchs_own_does(kind, dtype):
         optimizer.step(factor=0.5)
         reference.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["adamw", "sgd"])
+def test_a_dead_units_momentum_ends_at_zero(kind):
+    weights = torch.ones(2, requires_grad=True)
+    optimizer = Optimizer([weights], kind, lr=1e-3, weight_decay=0)
+    for step in range(1200):
+        weights.grad = torch.tensor([step == 0, 1e-20])
+        optimizer.step(1)
+    momentum = next(iter(optimizer.tensors().values()))
+    live = momentum[1].item()
+    optimizer.drop_subnormals()
+    assert momentum.tolist() == [0, live]
+    assert live > 0
