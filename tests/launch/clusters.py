@@ -63,6 +63,7 @@ def quiet_environment(**more):
         own = {
             "HOME": home,
             "RAY_TMPDIR": home,
+            "TMPDIR": home,  # `ray up` caches the ids of subnets and keys there, which the next mock cloud lacks.
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "AWS_EC2_METADATA_DISABLED": "true",
         }
