@@ -1,6 +1,6 @@
 """A search's overhead and memory, and its time to a good model beside stock Ray Tune with Optuna.
 
-Run it alone: python benchmarks/search.py DATA_ROOT
+Run it alone: python benchmarks/search.py DATA_ROOT TRIALS, with as many trials as take three minutes.
 Both search logit_adjust on Colored MNIST at 0.99, from the same first trial. Each finds its data ready on disk,
 and the stock search is given the proxy's predictions, for which raydebias has to train.
 """
@@ -34,7 +34,7 @@ from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.training.proxy import Proxy
 
-GOAL, EPOCHS, TRIALS = 0.85, 15, 40
+GOAL, EPOCHS = 0.85, 15
 SPACE = f"""
 data: {{source: colored-mnist, bias_ratio: 0.99}}
 train:
@@ -43,7 +43,7 @@ train:
   weight_decay: {{low: 1e-2, high: 1, log: true}}
 methods:
   logit_adjust: {{eta: {{low: 0.8, high: 1.5}}}}
-search: {{trials: {TRIALS}, final_seeds: 0}}
+search: {{final_seeds: 0}}
 """
 # Every trial keeps its model, so that all can be tested once the search is over.
 KEEPING_ALL = """
@@ -55,19 +55,18 @@ raydebias.tune(sys.argv[1], out=sys.argv[2], overrides=sys.argv[3:])
 
 
 def trial_memory(driver: psutil.Process) -> int:
-    """The most private memory that one trial's process holds now."""
+    """The most private memory that any of the driver's descendants holds now. Trials are the largest."""
     sizes = [0]
     with contextlib.suppress(psutil.Error):
-        sizes += [
-            child.memory_full_info().uss for child in driver.children(True) if "JobRunner" in " ".join(child.cmdline())
-        ]
+        sizes += [child.memory_full_info().uss for child in driver.children(True)]
     return max(sizes)
 
 
-def ours(dataset: Dataset, root: str, folder: Path) -> dict[str, float]:
+def ours(dataset: Dataset, root: str, trials: int, folder: Path) -> dict[str, float]:
     (space := folder / "space.yaml").write_text(SPACE)
     out, start, memory = folder / "out", time.time(), 0
-    with subprocess.Popen([sys.executable, "-c", KEEPING_ALL, space, out, f"data.root={root}"]) as driver:
+    overrides = [f"data.root={root}", f"search.trials={trials}"]
+    with subprocess.Popen([sys.executable, "-c", KEEPING_ALL, space, out, *overrides]) as driver:
         while driver.poll() is None:
             memory = max(memory, trial_memory(psutil.Process(driver.pid)))
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -120,7 +119,7 @@ class AtTheGoal(tune.Stopper):
         return self.reached < math.inf
 
 
-def stock(dataset: Dataset, folder: Path) -> float:
+def stock(dataset: Dataset, trials: int, folder: Path) -> float:
     proxy = Proxy.load(Folder.at(next((folder / "out" / layout.PROXIES).iterdir())), ProxySpec())
     for name, split in (("train", dataset.train), ("val", dataset.val)):
         usual.write_images(split, folder / name, (10 * proxy.predictions(name) + split.labels).tolist())
@@ -141,16 +140,16 @@ def stock(dataset: Dataset, folder: Path) -> float:
         results = tune.Tuner(
             tune.with_parameters(stock_trial, folder=folder, prior=prior),
             param_space=ranges,
-            tune_config=tune.TuneConfig("max", "score", searcher, scheduler, TRIALS),
+            tune_config=tune.TuneConfig("max", "score", searcher, scheduler, trials),
             run_config=tune.RunConfig(storage_path=str(folder / "stock"), stop=AtTheGoal(), verbose=0),
         ).fit()
     return min(result.metrics.get("reached", math.inf) for result in results if result.metrics) - start
 
 
 if __name__ == "__main__":
-    data = sources.prepare(DataSpec(source="colored-mnist", root=sys.argv[1]))
+    data, count = sources.prepare(DataSpec(source="colored-mnist", root=sys.argv[1])), int(sys.argv[2])
     with tempfile.TemporaryDirectory() as scratch:
-        figures = ours(data, sys.argv[1], Path(scratch))
+        figures = ours(data, sys.argv[1], count, Path(scratch))
         with contextlib.redirect_stdout(sys.stderr):
-            figures["stock seconds to the goal"] = stock(data, Path(scratch))
+            figures["stock seconds to the goal"] = stock(data, count, Path(scratch))
     print("measure,value", *(f"{name},{value:.1f}" for name, value in figures.items()), sep="\n")
