@@ -91,10 +91,17 @@ class Ledger:
         if epoch.picture:
             board.picture("mixed pairs: image, partner, mixture", epoch.picture, epoch.number)
         self._changed_boards.add(board)
+        if job.kind == "final" and epoch.number == job.spec.train.epochs:  # Its worker records the result next.
+            self._mirror(board)
 
     def end(self, job: Job, failed: bool) -> None:
         (board := self._boards.pop(job.name)).end(failed)
-        self._changed_boards.add(board)
+        self._mirror(board)
+
+    def _mirror(self, board: BoardRun) -> None:
+        """A run that counts as finished is never repeated, so its curves must reach the bucket first."""
+        self.workspace.mirror(board.path)
+        self._changed_boards.discard(board)
 
     @property
     def due(self) -> bool:

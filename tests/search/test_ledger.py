@@ -1,0 +1,27 @@
+import math
+
+from raydebias.search import ledger
+from raydebias.search.study import Study
+from raydebias.store.workspace import Workspace
+from raydebias.training import trial
+from tests.helpers import search
+
+
+def test_curves_are_mirrored_before_their_run_counts_as_finished(tmp_path, monkeypatch):
+    """A finished run is never repeated, so curves that reach the bucket later are lost to a kill."""
+    mirrored, up_to_date = {}, []
+
+    def checking(finish):
+        def checked(*arguments):
+            events = list(tmp_path.rglob("events.out.*"))
+            up_to_date.append(bool(events) and all(mirrored.get(path) == path.read_bytes() for path in events))
+            return finish(*arguments)
+
+        return checked
+
+    monkeypatch.setattr(ledger, "PUBLISH_SECONDS", math.inf)
+    monkeypatch.setattr(Workspace, "mirror", lambda self, path: mirrored.update({path: path.read_bytes()}))
+    monkeypatch.setattr(Study, "tell", checking(Study.tell))
+    monkeypatch.setattr(trial, "_test", checking(trial._test))
+    search(tmp_path, search={"trials": 2, "final_seeds": 1})
+    assert up_to_date == [True] * 3
