@@ -1,6 +1,7 @@
 """Connects to Ray: a running cluster where there is one, and otherwise a private one on loopback."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -61,10 +62,23 @@ def cluster_address(address: str | None) -> str | None:
 
 
 @contextlib.contextmanager
-def _private_ray(cpus: int, dashboard: bool) -> Iterator[str]:
+def _warm_workers() -> Iterator[dict[str, str]]:
+    """Has Tune use the workers that Ray starts for each core. Yields the variables that make them import torch.
+
+    Tune gives its actors a runtime environment, which only a new process can have. A private Ray's workers
+    inherit this process's variables, so they need none.
+    """
+    from ray.tune.execution.class_cache import _ActorClassCache
+
+    with mock.patch.object(_ActorClassCache, "get", staticmethod(functools.cache(ray.remote))):
+        yield {"RAY_preload_python_modules": "ray.tune,torch", "OMP_NUM_THREADS": "1"}
+
+
+@contextlib.contextmanager
+def _private_ray(cpus: int, dashboard: bool, variables: dict[str, str]) -> Iterator[str]:
     scratch = tempfile.mkdtemp(prefix="rd", dir=os.environ.get("RAY_TMPDIR"))
     command = [sys.executable, "-m", "raydebias.launch.keeper", scratch, str(cpus), "dashboard" * dashboard]
-    environment = os.environ | LOOPBACK_ENVIRONMENT | {"RAYDEBIAS_CACHE": str(cache_root())}
+    environment = os.environ | LOOPBACK_ENVIRONMENT | variables | {"RAYDEBIAS_CACHE": str(cache_root())}
     environment.pop("RAY_ADDRESS", None)
     pipes: dict[str, Any] = {
         "stdin": subprocess.PIPE,
@@ -103,8 +117,13 @@ def _driver(address: str, modules: Sequence[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def connect(address: str | None, resources: Resources, modules: Sequence[str] = ()) -> Iterator[Connection]:
-    """`modules` are files or packages that every worker must be able to import."""
+def connect(
+    address: str | None, resources: Resources, modules: Sequence[str] = (), trials: int = 0
+) -> Iterator[Connection]:
+    """`modules` are files or packages that every worker must be able to import.
+
+    `trials` could run at once. If they fill a private Ray's cores, its workers import torch while it starts.
+    """
     with contextlib.ExitStack() as stack:
         if ray.is_initialized():  # The caller's own connection, which is left as it is.
             room = capacity.joined_cluster()
@@ -115,9 +134,12 @@ def connect(address: str | None, resources: Resources, modules: Sequence[str] = 
         else:
             cpus = int(utils.get_num_cpus())
             room = capacity.this_machine(cpus)
-            room.allot(resources)  # Refuse before waiting for Ray to start.
+            each = room.allot(resources)  # Refuse before waiting for Ray to start.
+            # Otherwise some of those workers would hold torch for nothing, or load it before they have their GPU.
+            warm = min(trials, each.slots) == cpus and not each.gpus and not modules
+            variables = stack.enter_context(_warm_workers()) if warm else {}
             # Ray Train frees a dead trial's placement group through the dashboard.
-            private = stack.enter_context(_private_ray(cpus, dashboard=resources.workers > 1))
+            private = stack.enter_context(_private_ray(cpus, resources.workers > 1, variables))
             stack.enter_context(_driver(private, modules))
         allotment = room.allot(resources)
         if allotment.must_grow:

@@ -80,10 +80,12 @@ def _runner(plan: Plan, workspace: Workspace, command: str, address: str | None)
     from raydebias.search.tuner import run_jobs
 
     plug_ins = sorted({code for study in plan.studies if (code := code_to_ship(study.method))})
-    with connect(address, plan.resources, plug_ins) as connection:
+    wanted = plan.search.concurrency
+    at_once = sum(study.budget(plan.search) for study in plan.studies) if wanted == "auto" else wanted
+    with connect(address, plan.resources, plug_ins, at_once) as connection:
         if not connection.one_machine and not workspace.out.remote:
             check_shared(workspace.local / layout.LOCK)
-        allotment, wanted = connection.allotment, plan.search.concurrency
+        allotment = connection.allotment
 
         def run(coordinator: Coordinator) -> None:
             coordinator.slots = allotment.slots if wanted == "auto" else min(wanted, allotment.slots)
