@@ -13,7 +13,7 @@ from raydebias.data.batches import Batch, BiasBatch, as_float, augment
 from raydebias.data.dataset import Split
 from raydebias.errors import RunError
 from raydebias.methods.optimizer import Optimizer
-from raydebias.models.backbones import make_encoder
+from raydebias.models.backbones import make_encoder, trains_channels_last
 from raydebias.models.classifier import Classifier, two_layer_head
 from raydebias.parallel import World
 from raydebias.spec.sections import ModelSpec, Settings, TrainSpec
@@ -121,7 +121,7 @@ class Run:
         """Any encoder under a new head, run at this run's precision and across its workers."""
         head = two_layer_head(features, self.model.head_width, outputs or self.classes)
         encoder = self.world.synchronise_batch_norm(encoder)
-        if any(isinstance(module, nn.Conv2d) for module in encoder.modules()):
+        if trains_channels_last(encoder):
             encoder.to(memory_format=torch.channels_last)
         return self.place(Classifier(encoder, features, head, self._execute))
 

@@ -70,6 +70,18 @@ def convnet(channels: int, widths: Sequence[int], kernel: int) -> nn.Sequential:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
+def trains_channels_last(encoder: nn.Module) -> bool:
+    """Whether to train in the layout that is faster for convolutions.
+
+    In it, the CPU gradient of a strided 1×1 convolution of fewer channels than a vector register holds writes past its
+    buffer: https://github.com/uxlfoundation/oneDNN/issues/6035. ReBias, RepVGG, MobileOne and FastViT start with one.
+    """
+    convolutions = [module for module in encoder.modules() if isinstance(module, nn.Conv2d)]
+    return bool(convolutions) and not any(
+        layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 16 for layer in convolutions
+    )
+
+
 def _timm_encoder(name: str, shape: Sequence[int], pretrained: bool) -> tuple[nn.Module, int]:
     import timm
 
