@@ -29,10 +29,10 @@ from raydebias.data.dataset import Dataset
 from raydebias.launch.connection import connect
 from raydebias.maths.shortcut import balance_for, balanced_accuracy
 from raydebias.maths.weighting import log_class_given
+from raydebias.selection.gce import GceProxy
 from raydebias.spec.sections import DataSpec, ProxySpec, Resources
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.training.proxy import Proxy
 
 GOAL, EPOCHS = 0.85, 15
 SPACE = f"""
@@ -120,7 +120,7 @@ class AtTheGoal(tune.Stopper):
 
 
 def stock(dataset: Dataset, trials: int, folder: Path) -> float:
-    proxy = Proxy.load(Folder.at(next((folder / "out" / layout.PROXIES).iterdir())), ProxySpec())
+    proxy = GceProxy.load(Folder.at(next((folder / "out" / layout.PROXIES).iterdir())), ProxySpec())
     for name, split in (("train", dataset.train), ("val", dataset.val)):
         usual.write_images(split, folder / name, (10 * proxy.predictions(name) + split.labels).tolist())
     usual.write_images(dataset.unseal_test(), folder / "test")

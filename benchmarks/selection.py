@@ -14,10 +14,10 @@ import raydebias
 from raydebias.api import plan_search
 from raydebias.data import sources
 from raydebias.data.batches import as_float
+from raydebias.selection.gce import GceProxy
+from raydebias.selection.objectives import validate
 from raydebias.store import layout
 from raydebias.store.tables import Row, encode_csv
-from raydebias.training.evaluation import validate
-from raydebias.training.proxy import Proxy
 
 OBJECTIVES = ("blind", "accuracy", "group_mean")
 
@@ -28,7 +28,8 @@ def scored_trials(space: str, out: str, overrides: list[str]) -> list[Row]:
     output, rows = raydebias.Output(out), []
     for study in plan.studies:
         dataset = sources.prepare(study.data)
-        proxy = Proxy.load(folder / layout.PROXIES / output.study["studies"][study.name]["proxy"], study.proxy)
+        proxy = GceProxy.load(folder / layout.PROXIES / output.study["studies"][study.name]["proxy"], study.proxy)
+        hard = proxy.hard("val", dataset.val.labels)
         test = dataset.unseal_test()
         val_images, test_images = (as_float(split.inputs, torch.float32) for split in (dataset.val, test))
         for trial in output.trials:
@@ -38,7 +39,9 @@ def scored_trials(space: str, out: str, overrides: list[str]) -> list[Row]:
                 )
                 logits = model(val_images)
                 row = {"cell": " ".join(map(str, study.cell.values())), "label": study.label, "number": trial["number"]}
-                scores = {name: validate(logits, dataset.val, proxy, name)[0] for name in OBJECTIVES[1:]}
+                scores = {
+                    name: validate(logits, dataset.val, hard, name, proxy.blind_score)[0] for name in OBJECTIVES[1:]
+                }
                 scores["blind"] = trial["objective"]
                 scores["test_accuracy"] = (model(test_images).argmax(dim=1) == test.labels).double().mean().item()
                 rows.append(row | {name: round(score, 5) for name, score in scores.items()})

@@ -20,12 +20,12 @@ from raydebias.methods.base import Method
 from raydebias.methods.registry import find_method
 from raydebias.methods.run import DTYPES
 from raydebias.parallel import World
+from raydebias.selection.gce import GceProxy
+from raydebias.selection.validation import Holdout
 from raydebias.spec.sections import DataSpec, ModelSpec, ProxySpec, TrainSpec
 from raydebias.store.folder import Folder
 from raydebias.training import checkpoint
-from raydebias.training.evaluation import validate
 from raydebias.training.loop import train_epoch
-from raydebias.training.proxy import Proxy
 from raydebias.training.session import Session
 
 ROUNDS = 7
@@ -69,7 +69,7 @@ def main(root: str, folder: Path) -> None:
     torch.set_num_threads(1)
     dataset = sources.prepare(DataSpec(source="colored-mnist", root=root))
     session = Session(dataset, ModelSpec(), World())
-    proxy = Proxy.fit(session, ProxySpec(epochs=1))
+    proxy = GceProxy.fit(session, ProxySpec(epochs=1))
     erm, meta_mixup, selecmix = (
         session.build(method, method.Config(), TrainSpec(**method.train_defaults), 0, proxy.predictions("train"))
         for method in map(find_method, ("erm", "meta_mixup", "selecmix"))
@@ -77,8 +77,8 @@ def main(root: str, folder: Path) -> None:
 
     def whole_epoch() -> None:
         train_epoch(erm, 0, 0)
-        validate(erm.run.predict(erm.model, session.val.inputs), session.val, proxy, "blind")
-        checkpoint.save(erm, [], Folder.at(folder))
+        Holdout(session, proxy).score([erm], "blind")
+        checkpoint.save([erm], [], Folder.at(folder))
 
     work: dict[str, Work] = {
         "usual recipe's epoch": usual_epoch(dataset, folder),

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from raydebias.errors import InputError, RunError
-from raydebias.spec.document import Document, Overrides, find_space
+from raydebias.spec.document import Document, Overrides, find_space, shipped_spaces
 from raydebias.spec.plan import Plan
 from raydebias.spec.planner import make_plan
 from raydebias.spec.ranges import searched_keys
+from raydebias.spec.sections import ADDED_FIELDS, Settings
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.store.layout import slug
@@ -34,7 +35,7 @@ def _override(document: Document, overrides: Overrides | None, options: dict[str
 
 
 def _plan(document: Document, record: dict[str, Any] | None = None) -> Plan:
-    from raydebias.training.catalog import MethodCatalog
+    from raydebias.trials.catalog import MethodCatalog
 
     return make_plan(document, MethodCatalog(), record["defaults"] if record else None)
 
@@ -46,23 +47,38 @@ def plan_search(
     trials: int | None,
     overrides: Overrides | None,
 ) -> tuple[Plan, Folder]:
+    options = {"data.source": data, "search.trials": trials}
+    if isinstance(overrides, Iterator):
+        overrides = list(overrides)
     document = Document.read(space)
-    _override(document, overrides, {"data.source": data, "search.trials": trials})
+    _override(document, overrides, options)
     plan = _plan(document)
     folder = Folder.at(out) if out else default_out(f"{plan.name}-{plan.data_name}")
     with _storage_errors():
         record = read_record(folder)
-    if record:
-        from raydebias.search.record import check_settings
+    if not record:
+        return plan, folder
+    from raydebias.search.record import check_settings
 
-        document.order_matrix(record["space"]["matrix"])
-        plan = _plan(document, record)
-        check_settings(record, plan, "tune", folder)
-    return plan, folder
+    # A shipped space may have changed since the study began.
+    refusals = []
+    for version in (document, *Document.retired(space)):
+        try:
+            if version is not document:
+                _override(version, overrides, options)
+            version.order_matrix(record["space"]["matrix"])
+            check_settings(record, plan := _plan(version, record), "tune", folder)
+        except InputError as error:
+            refusals.append(error)
+        else:
+            return plan, folder
+    raise min(refusals, key=lambda error: str(error).count("\n"))
 
 
 def plan_audit(data: PathLike, overrides: Overrides, out: PathLike | None) -> tuple[Plan, Folder]:
-    document = Document("audit", {"methods": {"erm": {}}, "model": {"backbone": "auto"}})
+    # The data and model of the search that follows, which then finds its features cached.
+    search = Document.read(shipped_spaces()["own_images"]).tree
+    document = Document("audit", {"methods": {"erm": {}}, "data": search["data"], "model": search["model"]})
     _override(document, overrides, {"data.source": data})
     plan = _plan(document)
     return plan, Folder.at(out) if out else default_out(f"audit-{plan.data_name}")
@@ -148,8 +164,15 @@ def train(
     study = plan.studies[0]
     if len(plan.studies) > 1 or study.cell or searched_keys(study.tree):
         raise InputError("`train` runs one method with fixed values. Use `tune` for ranges, a matrix or more methods.")
-    settings = digest(study.data, study.model, study.proxy, study.tree, plan.search)[:6]
+    sections = (_as_first_released(section) for section in (study.data, study.model, study.proxy))
+    settings = digest(*sections, study.tree, plan.search)[:6]
     folder = Folder.at(out) if out else default_out(f"train-{slug(study.label)}-{plan.data_name}-{settings}")
     with _storage_errors():
         execute(_plan(document, read_record(folder)), folder, "train", None)
     return Output(str(folder))
+
+
+def _as_first_released(section: Settings) -> dict[str, Any]:
+    """Without later fields at their defaults, so that a run's folder keeps its name from release to release."""
+    changed = section.model_dump(exclude_defaults=True)
+    return section.model_dump(exclude=ADDED_FIELDS - changed.keys())

@@ -13,18 +13,21 @@ from raydebias.data import sources
 from raydebias.data.dataset import Dataset
 from raydebias.errors import RunError
 from raydebias.models.choice import chosen_model, describe_model
+from raydebias.models.frozen import FrozenBackbone
 from raydebias.parallel import World
 from raydebias.progress import log
 from raydebias.report.render import render
 from raydebias.report.summary import FEW_HARD_IMAGES
-from raydebias.report.verdict import CLEAR_EVIDENCE
+from raydebias.selection.gce import GceProxy
+from raydebias.selection.pick import CLEAR_EVIDENCE
 from raydebias.spec.plan import Plan
+from raydebias.spec.sections import TrainSpec
 from raydebias.store import layout, tables
 from raydebias.store.folder import Folder
-from raydebias.training.hardware import device_for
-from raydebias.training.preparation import data_warnings, describe_data
-from raydebias.training.proxy import Proxy
+from raydebias.training.features import encoded
+from raydebias.training.hardware import device_for, with_precision
 from raydebias.training.session import Session
+from raydebias.trials.preparation import data_warnings, describe_data
 
 TOO_FEW_HARD_IMAGES = 20
 SHOWN_ON_A_SIDE = 12
@@ -49,8 +52,12 @@ def audit(plan: Plan, out: Folder) -> Audit:
     dataset = sources.prepare(study.data)
     model = chosen_model(study.model, dataset.image_size)
     log.info("Training the bias proxy: %s.", describe_model(model))
+    device, inputs = device_for(plan.resources.gpus != 0), dataset
+    if model.frozen:
+        backbone = FrozenBackbone(model.backbone, tuple(dataset.info["shape"]), model.input_size)
+        inputs = encoded(dataset, backbone, with_precision(TrainSpec(), device).precision, device)
     try:
-        proxy = Proxy.fit(Session(dataset, model, World(device_for(plan.resources.gpus != 0))), study.proxy)
+        proxy = GceProxy.fit(Session(inputs, model, World(device)), study.proxy)
     except RunError as error:
         raise RunError(str(error).replace("train.lr", "proxy.lr")) from error
     summary = proxy.summary(dataset)
@@ -97,7 +104,7 @@ def _cautions(summary: dict[str, Any]) -> list[str]:
     return cautions
 
 
-def _counts(dataset: Dataset, proxy: Proxy) -> list[list[str]]:
+def _counts(dataset: Dataset, proxy: GceProxy) -> list[list[str]]:
     train = dataset.train.labels
     sides = (train, dataset.val.labels, dataset.unseal_test().labels, train[proxy.hard("train", train)])
     counts = torch.stack([torch.bincount(labels, minlength=len(dataset.classes)) for labels in sides], dim=1)
@@ -109,7 +116,7 @@ def _name(dataset: Dataset, split: str, row: int) -> str:
     return dataset.findings["names"][split][row] if dataset.findings else f"{split} image {row}"
 
 
-def _hard_rows(dataset: Dataset, proxy: Proxy) -> list[tuple[str, str, str, str, float]]:
+def _hard_rows(dataset: Dataset, proxy: GceProxy) -> list[tuple[str, str, str, str, float]]:
     rows, names = [], dataset.classes
     for split, labels in (("train", dataset.train.labels), ("val", dataset.val.labels)):
         guesses, sureness = proxy.predictions(split), proxy.confidence(split)
@@ -120,7 +127,7 @@ def _hard_rows(dataset: Dataset, proxy: Proxy) -> list[tuple[str, str, str, str,
     return sorted(rows, key=lambda row: -row[-1])
 
 
-def _sheet(dataset: Dataset, proxy: Proxy, label: int) -> dict[str, Any]:
+def _sheet(dataset: Dataset, proxy: GceProxy, label: int) -> dict[str, Any]:
     train, guesses = dataset.train, proxy.predictions("train")
     rows = (train.labels == label).nonzero().flatten()
     rows = rows[proxy.confidence("train")[rows].argsort(descending=True, stable=True)]

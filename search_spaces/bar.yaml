@@ -1,10 +1,13 @@
 # Biased Action Recognition on a frozen ResNet-18, sized for a CPU. Put the data in <data.root>/bar.
 data:
   source: bar
+  split_rule: stratified
 model:
   backbone: resnet18.a1_in1k
   pretrained: true
   frozen: true
+proxy:
+  kind: gce
 train:
   batch_size: 128
   min_steps: 50

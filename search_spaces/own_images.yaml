@@ -2,28 +2,30 @@
 # Nothing is flipped or cropped, since that can change a label.
 data:
   source:  # From --data.
+  max_image_size: 168
 model:
-  backbone: auto  # A frozen pretrained ResNet-18, or an MLP for images up to 48 pixels wide.
+  backbone: auto  # A frozen DINOv2-S, or an MLP for images under 32 pixels wide.
+  pretrained: auto  # These two keep any timm backbone that you name pretrained and frozen.
+  frozen: auto
 train:
+  epochs: 3
   batch_size: 128
-  min_steps: 100  # Small data still gets enough steps.
+  min_steps: 20  # Small data still gets enough steps.
+  lr: {low: 1e-3, high: 1.5e-2, log: true}
+  weight_decay: {low: 1e-2, high: 10, log: true}
 methods:
   erm:
-    train:
-      epochs: 10
-      lr: {low: 2e-4, high: 1e-2, log: true}
-      weight_decay: {low: 1e-3, high: 3, log: true}
+  heads:  # Left out where the backbone is not frozen.
   logit_adjust:
-    train:
-      epochs: 10
-      lr: {low: 5e-4, high: 1e-2, log: true}
-      weight_decay: {low: 0.03, high: 3, log: true}
-    eta: {low: 0.3, high: 1.6}
+    eta: {low: 0.5, high: 1.5}
   meta_mixup:
-    train:
-      epochs: 3
-      lr: {low: 5e-4, high: 5e-3, log: true}
-    gamma: {low: 0.3, high: 0.9}
+    train: {min_steps: 12}  # Each of its steps takes three batches.
+    gamma: {low: 0.6, high: 0.95}
     zeta: {low: 0.1, high: 3, log: true}
+    mixing: {kind: uniform, upper: {low: 0.2, high: 1}}
+  selecmix:
+    auxiliary: proxy
+    pool: {low: 32, high: 256, log: true}
+    negatives: {low: 0, high: 0.7}
 search:
-  trials: 10
+  trials: 8

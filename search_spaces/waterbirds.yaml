@@ -8,6 +8,7 @@ model:
   backbone: resnet50.a1_in1k
   pretrained: true
 proxy:
+  kind: gce  # Also on frozen features, so that training leaves the validation split alone, as in the papers.
   epochs: 1
   lr: 1e-4
   guard: false  # The shortcut is there by construction.

@@ -37,10 +37,19 @@ def real_data():
     return Path(os.environ["RAYDEBIAS_DATA"]).resolve()
 
 
-@pytest.fixture
-def pretrained():
+def downloaded(name):
     from huggingface_hub import try_to_load_from_cache
 
-    if not try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors"):
-        pytest.skip("the weights of resnet18.a1_in1k have not been downloaded")
-    return "resnet18.a1_in1k"
+    if not try_to_load_from_cache(f"timm/{name}", "model.safetensors"):
+        pytest.skip(f"the weights of {name} have not been downloaded")
+    return name
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    return downloaded("resnet18.a1_in1k")
+
+
+@pytest.fixture(scope="session")
+def default_backbone():
+    return downloaded("vit_small_patch14_reg4_dinov2.lvd142m")

@@ -13,18 +13,21 @@ from unittest import mock
 
 import numpy as np
 from click.testing import CliRunner
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from raydebias import Output, api
 from raydebias.cli.main import main
 from raydebias.data import sources
 from raydebias.methods.registry import find_method
 from raydebias.parallel import World
+from raydebias.report.summary import Summary
+from raydebias.report.verdict import verdicts
 from raydebias.search import driver
 from raydebias.spec.sections import DataSpec, ModelSpec, TrainSpec
+from raydebias.store.tables import encode_csv
 from raydebias.training.loop import train_epoch
 from raydebias.training.session import Session
-from raydebias.training.trial import run_job
+from raydebias.trials.run import run_job
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "raydebias"]
@@ -103,6 +106,10 @@ def outcomes(output):
     return [{key: value for key, value in row.items() if key != "seconds"} for row in output.trials]
 
 
+def picks(output):
+    return [(verdict.label, verdict.model, verdict.shortcut) for verdict in verdicts(Summary(output))]
+
+
 @functools.cache
 def digits(images=300, ratio=0.8, noise=0.0):
     return sources.prepare(DataSpec(max_images=images, bias_ratio=ratio, label_noise=noise))
@@ -143,3 +150,30 @@ def write_split(split, folder):
     for row, (pixels, label) in enumerate(zip(split.inputs, split.labels.tolist(), strict=True)):
         (parent := Path(folder) / str(label)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(parent / f"{row}.png", compress_level=1)
+
+
+def shapes(folder, ratio=0.9, each=150, tested=40, wrong=0, grain=0):
+    """Rings and bars, of which `ratio` in training have their class's tint. Returns the label file's rows."""
+    rng, rows = np.random.default_rng(0), []
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    mislabelled = set(rng.permutation(2 * each)[:wrong].tolist())
+    for number in range(2 * (each + tested)):
+        label, split = number % 2, "train" if number < 2 * each else "test"
+        follows = number // 2 < ratio * each if split == "train" else number // 2 % 2
+        tint = label if follows else 1 - label
+        image = Image.new("RGB", (32, 32), tuple(rng.integers(0, 50, 3) + [(150, 40, 40), (40, 40, 150)][tint]))
+        x, y = rng.integers(3, 12, 2).tolist()
+        if label:
+            ImageDraw.Draw(image).ellipse((x, y, x + 17, y + 17), outline="white", width=3)
+        else:
+            ImageDraw.Draw(image).rectangle((x + 7, y, x + 11, y + 17), fill="white")
+        grainy = (image + rng.normal(0, grain, (32, 32, 1))).clip(0, 255).astype(np.uint8)
+        Image.fromarray(grainy).save(Path(folder) / f"{number}.png")
+        named = ("bar", "ring")[label ^ (number in mislabelled)]
+        rows.append({"path": f"{number}.png", "label": named, "split": split, "bias": ("red", "blue")[tint]})
+    return rows
+
+
+def write_rows(path, rows, *columns):
+    Path(path).write_text(encode_csv(rows, columns or list(rows[0])), encoding="utf-8")
+    return path

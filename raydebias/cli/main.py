@@ -177,9 +177,9 @@ def _writer(out: str | None) -> Callable[[bytes], object]:
 @main.command()
 def methods() -> None:
     """List the methods and their parameters."""
-    from raydebias.methods.registry import BUILT_IN, find_method
+    from raydebias.methods.registry import NAMED, find_method
 
-    for name in BUILT_IN:
+    for name in NAMED:
         method = find_method(name)
         about = (method.__doc__ or "").partition("\n")[0] + " Reads bias labels." * method.reads_bias(method.Config())
         parameters = ", ".join(method.Config.model_fields)

@@ -40,7 +40,7 @@ def _read(spec: DataSpec, split: str) -> tuple[np.ndarray, np.ndarray]:
     if not listing.items or {item.label for item in listing.items} - set(CLASSES):
         raise InputError(f"{spec.folder}/cifar10 needs {split}-*.parquet with CIFAR-10's images and class names.")
     images = np.empty((len(listing.items), 3, 32, 32), np.uint8)
-    if faults := decode_into(images, listing.pictures()):
+    if faults := decode_into(images, list(listing.pictures())):
         raise InputError(f"{len(faults)} images under {spec.folder}/cifar10 are damaged.")
     return images, np.array([CLASSES.index(item.label) for item in listing.items])
 

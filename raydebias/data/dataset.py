@@ -1,8 +1,14 @@
-"""A prepared dataset: a folder of arrays that every process on a machine maps, and none copies."""
+"""A prepared dataset: a table of rows, and inputs that every process on a machine maps and none copies.
+
+A generated benchmark's folder holds its pixels. A user's data holds keys into the picture store instead.
+"""
 
 import hashlib
 import json
 import os
+import tempfile
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from raydebias.data.picture_store import content_key, pixel_store
+from raydebias.store import cache
 
 INFO = "dataset.json"
 FINDINGS = "findings.json"
@@ -28,8 +37,9 @@ class Split:
 
 
 def map_array(path: Path) -> Tensor:
-    # Copy-on-write because torch wants a writable array; nothing writes, so the pages stay shared.
-    return torch.from_numpy(np.load(path, mmap_mode="c"))
+    # Read-only, since the system refuses a writable mapping that is larger than its memory.
+    with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so.
+        return torch.from_numpy(np.load(path, mmap_mode="r"))
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,55 @@ class Dataset:
         return json.loads(path.read_bytes()) if path.exists() else {}
 
     def has_bias(self, split: str) -> bool:
-        return (self.folder / f"{split}-bias.npy").exists()
+        return self._path(split, "bias").exists()
+
+    def inputs(self, split: str) -> Tensor:
+        return map_array(self._inputs(split))
+
+    def labels(self, split: str) -> Tensor:
+        return torch.from_numpy(np.load(self._path(split, "labels")))
+
+    def bias(self, split: str) -> Tensor | None:
+        return torch.from_numpy(np.load(self._path(split, "bias"))) if self.has_bias(split) else None
+
+    def units(self, split: str) -> np.ndarray:
+        """A number for each row. Copies of a picture, and images with one id, share theirs in all splits."""
+        if (path := self._path(split, "units")).exists():
+            return np.load(path)
+        return np.arange(self.info["sizes"][split]) * len(SPLITS) + SPLITS.index(split)
+
+    def keys(self, split: str) -> list[bytes]:
+        """What names each row's picture in a store."""
+        if (path := self._path(split, "keys")).exists():
+            return np.load(path).tolist()
+        return [content_key(image) for image in np.load(self._path(split, "inputs"), mmap_mode="r")]
+
+    def pixel_reader(self, split: str) -> Callable[[list[int]], np.ndarray]:
+        """Reads some rows' pixels without gathering the whole split."""
+        if not self._path(split, "keys").exists():
+            return np.load(self._path(split, "inputs"), mmap_mode="r").__getitem__
+        store, keys = pixel_store(self.image_size), self.keys(split)
+        return lambda rows: store.get([keys[row] for row in rows])
+
+    def views(self, split: str) -> Tensor:
+        """Beside a frozen backbone's features: what its earlier layers saw, in columns of `info["views"]`."""
+        return map_array(self._path(split, "views"))
+
+    def files(self) -> dict[str, Path]:
+        """All that another machine needs, by the name that it has there."""
+        inputs = {f"{split}-inputs.npy": self._inputs(split) for split in SPLITS}
+        return {path.name: path for path in self.folder.iterdir()} | inputs
+
+    def is_whole(self) -> bool:
+        """False where a file was cut short, or part of the cache was deleted."""
+        try:
+            for path in self.folder.glob("*.npy"):
+                np.load(path, mmap_mode="r")
+            store, _ = pixel_store(self.image_size), self.findings
+            stored = (split for split in SPLITS if not self._path(split, "inputs").exists())
+            return all(key in store for split in stored for key in self.keys(split))
+        except (OSError, ValueError, EOFError):
+            return False
 
     @cached_property
     def train(self) -> Split:
@@ -79,9 +137,22 @@ class Dataset:
         return (bias >= 0) & (usual >= 0) & (bias != usual)
 
     def _open(self, split: str) -> Split:
-        bias = map_array(self.folder / f"{split}-bias.npy") if self.has_bias(split) else None
-        inputs, labels = (map_array(self.folder / f"{split}-{part}.npy") for part in ("inputs", "labels"))
-        return Split(inputs, labels, bias)
+        return Split(self.inputs(split), self.labels(split), self.bias(split))
+
+    def _path(self, split: str, part: str) -> Path:
+        return self.folder / f"{split}-{part}.npy"
+
+    def _inputs(self, split: str) -> Path:
+        """A user's pixels are gathered only for a network that trains on them, and anew only for other pictures."""
+        if (path := self._path(split, "inputs")).exists():
+            return path
+        keys, size = self.keys(split), self.image_size
+        key = cache.digest(content_key(b"".join(keys)).decode(), size)
+        return cache.entry("pixels", key, lambda folder: _gather(keys, size, folder / "pixels.npy")) / "pixels.npy"
+
+
+def _gather(keys: list[bytes], size: int, path: Path) -> None:
+    pixel_store(size).get(keys, allocate(path, (len(keys), 3, size, size), np.uint8))
 
 
 def allocate(path: Path, shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:
@@ -99,10 +170,19 @@ class DatasetWriter:
 
     def add_split(self, split: str, labels: np.ndarray, bias: np.ndarray | None, size: int) -> np.ndarray:
         """Store a split's labels, and return the mapped array for its square images."""
+        self._add_labels(split, labels, bias)
+        return allocate(self.folder / f"{split}-inputs.npy", (len(labels), 3, size, size), np.uint8)
+
+    def add_rows(self, split: str, keys: np.ndarray, labels: np.ndarray, bias: np.ndarray, units: np.ndarray) -> None:
+        """Store a split whose pictures are in the picture store."""
+        self._add_labels(split, labels, bias)
+        np.save(self.folder / f"{split}-keys.npy", keys)
+        np.save(self.folder / f"{split}-units.npy", units.astype(np.int64))
+
+    def _add_labels(self, split: str, labels: np.ndarray, bias: np.ndarray | None) -> None:
         np.save(self.folder / f"{split}-labels.npy", labels.astype(np.int64))
         if bias is not None and (bias >= 0).any():
             np.save(self.folder / f"{split}-bias.npy", bias.astype(np.int64))
-        return allocate(self.folder / f"{split}-inputs.npy", (len(labels), 3, size, size), np.uint8)
 
     def add_findings(self, findings: dict[str, Any]) -> None:
         (self.folder / FINDINGS).write_text(json.dumps(findings), encoding="utf-8")
@@ -113,19 +193,34 @@ class DatasetWriter:
         bias_values: list[str],
         usual_bias: list[int],
         metrics: tuple[str, ...] = ("test_accuracy",),
+        size: int | None = None,
+        by_pixels: bool = False,
     ) -> None:
+        """`size` is for stored pictures. `by_pixels` gives them the fingerprint that format 1 recorded."""
         fingerprint = hashlib.sha256(json.dumps([classes, bias_values]).encode())
         for path in sorted(self.folder.glob("*.npy")):
-            with path.open("rb") as file:
-                fingerprint.update(hashlib.file_digest(file, "sha256").digest())
-        shapes = {split: np.load(self.folder / f"{split}-inputs.npy", mmap_mode="r").shape for split in SPLITS}
+            if by_pixels and path.stem.endswith("keys"):
+                assert size is not None
+                with tempfile.NamedTemporaryFile(dir=self.folder) as scratch:
+                    _gather(np.load(path).tolist(), size, Path(scratch.name))
+                    fingerprint.update(_file_digest(Path(scratch.name)))
+            elif not (by_pixels and path.stem.endswith("units")):
+                fingerprint.update(_file_digest(path))
+        if size and not by_pixels:
+            fingerprint.update(str(size).encode())
+        side = size or np.load(self.folder / "train-inputs.npy", mmap_mode="r").shape[-1]
         info = {
             "fingerprint": fingerprint.hexdigest()[:20],
             "classes": classes,
             "bias_values": bias_values,
             "usual_bias": usual_bias,
-            "sizes": {split: shape[0] for split, shape in shapes.items()},
-            "shape": shapes["train"][1:],
+            "sizes": {split: len(np.load(self.folder / f"{split}-labels.npy", mmap_mode="r")) for split in SPLITS},
+            "shape": (3, side, side),
             "metrics": metrics,
         }
         (self.folder / INFO).write_text(json.dumps(info), encoding="utf-8")
+
+
+def _file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

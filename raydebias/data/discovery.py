@@ -9,7 +9,7 @@ from raydebias.data.parquet import has_images, list_parquet
 from raydebias.data.pictures import is_clutter
 from raydebias.errors import InputError
 from raydebias.progress import log
-from raydebias.spec.document import GENERATED, missing_source
+from raydebias.spec.document import BENCHMARKS, GENERATED, missing_source
 from raydebias.spec.sections import DataSpec
 
 # For benchmarks that are read as they are: their usual folder names, and what such a folder holds.
@@ -36,10 +36,14 @@ def locate(spec: DataSpec) -> Path:
 
 
 def takes_bias_ratio(spec: DataSpec) -> bool:
-    return spec.source in GENERATED or (spec.source not in ON_DISK and len(published.dfa_ratios(Path(spec.source))) > 1)
+    return spec.source in GENERATED or (
+        spec.source not in BENCHMARKS and len(published.dfa_ratios(Path(spec.source))) > 1
+    )
 
 
 def list_data(spec: DataSpec) -> Listing:
+    if spec.source == "pacs":
+        return published.list_pacs(spec.folder)
     path = locate(spec)
     try:
         return _list_folder(path, spec) if path.is_dir() else _list_file(path, spec)

@@ -1,7 +1,6 @@
-"""Builds a prepared dataset from a listing: decodes it once, finds its faults, and splits it."""
+"""Builds the row table of a user's data: each image's key, label, bias value, unit and split."""
 
 import contextlib
-import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -9,30 +8,28 @@ from statistics import median
 
 import numpy as np
 
-from raydebias.data.dataset import SPLITS, DatasetWriter, allocate
+from raydebias.data.dataset import SPLITS, DatasetWriter
+from raydebias.data.decoding import decode_new
 from raydebias.data.listing import Item, Listing, refuse
-from raydebias.data.pictures import decode_into, open_picture
+from raydebias.data.pictures import open_picture
+from raydebias.data.planting import planted_rows, planted_values
 from raydebias.data.sampling import limited_rows, noisy_labels
-from raydebias.data.splitting import cut_splits, inseparable
+from raydebias.data.splitting import cut_splits, inseparable, unit_draws
 from raydebias.errors import InputError
 from raydebias.spec.sections import DataSpec
 
-LARGEST_AUTO_SIZE = 224
 SIZE_SAMPLE = 200
-COPY_BYTES = 2**24
 
 
 def build_own(listing: Listing, spec: DataSpec, writer: DatasetWriter) -> None:
     classes = _names((item.label for item in listing.items), "labels")
     if len(classes) < 2:
         raise InputError(f"{spec.source} needs at least two classes, and has: {', '.join(classes) or 'none'}.")
-    size = spec.image_size or _natural_size(listing)
-    scratch = writer.folder / "decoded.npy"
-    pixels = allocate(scratch, (len(listing.items), 3, size, size), np.uint8)
-    faults = decode_into(pixels, listing.pictures())
-    unreadable = [f"{listing.items[row].name}: {fault}" for row, fault in faults.items()]
-    readable = np.delete(np.arange(len(pixels)), list(faults))
-    items = [listing.items[row] for row in readable]
+    size = spec.image_size or _natural_size(listing, spec)
+    decoded = decode_new(listing, size)
+    unreadable = [f"{listing.items[row].name}: {fault}" for row, fault in decoded.faults.items()]
+    readable = np.delete(np.arange(len(listing.items)), list(decoded.faults))
+    items, keys = [listing.items[row] for row in readable], decoded.keys[readable]
     if len({item.label for item in items}) < 2:
         refuse(
             "Too few images can be read. Paths in a label file start from its folder, or data.image_folder:", unreadable
@@ -43,38 +40,66 @@ def build_own(listing: Listing, spec: DataSpec, writer: DatasetWriter) -> None:
         _numbers([item.label for item in items], classes),
         _numbers([item.bias for item in items], bias_values),
     )
-    pictures = [hashlib.blake2b(pixels[row], digest_size=12).digest() for row in readable]
-    groups = [item.group for item in items]
+    facts = decoded.facts.get(keys.tolist())
+    pictures, groups = facts["pixels"].tolist(), [item.group for item in items]
+    units = inseparable(pictures, groups)
     try:
         given = np.array([item.split for item in items], "U5")
-        splits = cut_splits(given, labels, inseparable(pictures, groups), spec)
+        splits = cut_splits(given, labels, units, unit_draws(units, keys, groups, spec.seed), spec)
     except InputError as error:
         refuse(f"{error} These images cannot be read:", unreadable)
         raise
+    chosen = {split: np.flatnonzero(splits == split) for split in SPLITS}
+    usual = _usual_bias(labels[chosen["train"]], bias[chosen["train"]], len(classes))
+    if spec.planted_ratio is not None:
+        usual = _plant(chosen, labels, bias, keys, classes, spec)
 
     names = {}
-    for split in SPLITS:
-        rows = np.flatnonzero(splits == split)
+    for split, rows in chosen.items():
         rows = rows[limited_rows(spec, split, len(rows))]
-        stored = writer.add_split(split, noisy_labels(spec, split, labels[rows], len(classes)), bias[rows], size)
-        step = max(COPY_BYTES // pixels[0].nbytes, 1)
-        for start in range(0, len(rows), step):
-            stored[start : start + step] = pixels[readable[rows[start : start + step]]]
+        writer.add_rows(
+            split, keys[rows], noisy_labels(spec, split, labels[rows], len(classes)), bias[rows], units[rows]
+        )
         names[split] = [items[row].name for row in rows]
-    brightest = int(pixels.max())
-    del pixels
-    scratch.unlink()
     findings = {
         "unreadable": unreadable,
         "duplicates": [_describe(rows, items, splits) for rows in _sharing(pictures)],
         "straddling_ids": [groups[rows[0]] for rows in _sharing(groups) if len(set(splits[rows])) > 1],
-        "untrained_classes": np.delete(classes, labels[splits == "train"]).tolist(),
-        "brightest": brightest,
+        "untrained_classes": np.delete(classes, labels[chosen["train"]]).tolist(),
+        "brightest": int(facts["brightest"].max()),
         "names": names,
     }
     writer.add_findings(findings)
-    usual = _usual_bias(labels[splits == "train"], bias[splits == "train"], len(classes))
-    writer.finish(classes, bias_values, usual, metrics=listing.metrics)
+    writer.finish(classes, bias_values, usual, listing.metrics, size, by_pixels=spec.split_rule == "stratified")
+
+
+def _plant(
+    chosen: dict[str, np.ndarray],
+    labels: np.ndarray,
+    bias: np.ndarray,
+    keys: np.ndarray,
+    classes: list[str],
+    spec: DataSpec,
+) -> list[int]:
+    """Thin the training and validation rows in `chosen`, and return each class's usual bias value."""
+    assert spec.planted_ratio is not None
+    rows = np.concatenate([chosen["train"], chosen["val"]])
+    if (unknown := int((bias[rows] < 0).sum())) or len(set(bias[rows])) < 2:
+        lack = f"{unknown:,} of them have none" if unknown else "they all have the same"
+        raise InputError(f"data.planted_ratio needs a bias value for each training and validation image, and {lack}.")
+    usual = planted_values(labels[rows], bias[rows], len(classes), int(bias.max()) + 1)
+    draws = unit_draws(np.arange(len(keys)), keys, [""] * len(keys), spec.seed, 1)
+    for split in ("train", "val"):
+        rows = chosen[split]
+        kept = rows[planted_rows(labels[rows], bias[rows] == usual[labels[rows]], draws[rows], spec.planted_ratio)]
+        lost = np.setdiff1d(labels[rows], labels[kept])
+        if len(lost) and (split == "train" or not len(kept)):
+            raise InputError(
+                f"data.planted_ratio: no {split} image of '{classes[lost[0]]}' would be left. "
+                "Each class needs images with its usual bias value, and images without it."
+            )
+        chosen[split] = kept
+    return usual.tolist()
 
 
 def _names(values: Iterable[str], what: str) -> list[str]:
@@ -92,13 +117,15 @@ def _numbers(values: list[str], names: list[str]) -> np.ndarray:
     return np.array([number.get(value, -1) for value in values])
 
 
-def _natural_size(listing: Listing) -> int:
+def _natural_size(listing: Listing, spec: DataSpec) -> int:
     """The typical side of a sample spread over the data. Enlarging would add nothing."""
     sides = []
     for picture in itertools.islice(listing.pictures(), 0, None, max(len(listing.items) // SIZE_SAMPLE, 1)):
         with contextlib.suppress(Exception), open_picture(picture) as image:  # Decoding reports the faults.
             sides.append((image.width * image.height) ** 0.5)
-    return min(max(round(median(sides or [0])), 8), LARGEST_AUTO_SIZE)
+    # Where sides vary, coarse steps keep a few new images from changing the size of all.
+    step = 8 if len(set(sides)) > 1 and spec.split_rule == "hash" else 1
+    return min(max(step * round(median(sides or [0]) / step), 8), spec.max_image_size)
 
 
 def _sharing(keys: Sequence[Hashable]) -> list[list[int]]:

@@ -1,16 +1,13 @@
 """From an image file to upright RGB pixels: one way, for training and prediction alike."""
 
 import io
-import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
-
-from raydebias.progress import Progress, advance
 
 Picture = Path | bytes | np.ndarray
 MAX_PIXELS = 150_000_000
@@ -39,6 +36,15 @@ def image_files(folder: Path) -> list[Path]:
 
 def _raise(error: OSError) -> None:
     raise error
+
+
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """What changes when a file does."""
+    try:
+        stat = path.stat()
+    except (OSError, ValueError):  # Decoding names the file and its fault.
+        return ()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 
 def open_picture(picture: Picture) -> Image.Image:
@@ -75,7 +81,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def decode_into(pixels: np.ndarray, pictures: Iterable[Picture], task: str = "Reading images") -> dict[int, str]:
+def decode_into(pixels: np.ndarray, pictures: Sequence[Picture]) -> dict[int, str]:
     """Fill `pixels` (N, 3, size, size) in parallel, and return the fault of each row that stays unfilled."""
     faults: dict[int, str] = {}
 
@@ -88,11 +94,7 @@ def decode_into(pixels: np.ndarray, pictures: Iterable[Picture], task: str = "Re
             except Exception as error:  # Decoders raise many kinds on damaged files.
                 faults[row] = getattr(error, "strerror", None) or str(error)
 
-    numbered = enumerate(pictures)
+    numbered = list(enumerate(pictures))
     with ThreadPoolExecutor(_THREADS) as pool:
-        # A chunk at a time, so that embedded files are never all in memory.
-        while chunk := list(itertools.islice(numbered, 32 * _THREADS)):
-            list(pool.map(decode, (chunk[start::_THREADS] for start in range(_THREADS))))
-            if task:
-                advance(Progress(task, chunk[-1][0] + 1, len(pixels)))
+        list(pool.map(decode, (numbered[start::_THREADS] for start in range(_THREADS))))
     return dict(sorted(faults.items()))

@@ -1,4 +1,4 @@
-"""The folder layouts in which BAR, DFA (with BFFHQ) and LfF publish their data."""
+"""The folder layouts in which BAR, PACS, DFA (with BFFHQ) and LfF publish their data."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from raydebias.errors import InputError
 from raydebias.spec.sections import DataSpec
 
 _BAR_NAME = r"(?P<label>[^\d_][^_]*)_\d+"
+_PACS_STYLES = ("art_painting", "cartoon", "photo", "sketch")
 _DFA_NAME = r".*_(?P<label>\d+)_(?P<bias>\d+)"
 
 
@@ -36,6 +37,23 @@ def is_bar(folder: Path) -> bool:
 
 def list_bar(folder: Path) -> Listing:
     return _by_file_name(folder, [(folder / split, split) for split in ("train", "test")], _BAR_NAME, "<class>_<n>")
+
+
+def list_pacs(root: Path) -> Listing:
+    """`<style>/<class>/…`, at most one folder below `root/pacs`. The style is the bias value."""
+    places = (
+        place for name in ("pacs", "PACS") for depth in ("", "*/") for place in root.glob(f"{name}/{depth}sketch")
+    )
+    if (found := next(places, None)) is None:
+        raise InputError(
+            f"pacs is not downloaded for you. Put its {', '.join(_PACS_STYLES)} in {root / 'pacs'}, or set data.root."
+        )
+    files = [
+        path for style in _PACS_STYLES if (found.parent / style).is_dir() for path in image_files(found.parent / style)
+    ]
+    parts = [path.relative_to(found.parent).parts for path in files]
+    items = [Item("/".join(names), clean(names[-2]), bias=names[0]) for names in parts]
+    return Listing.of_files(items, files, "test_group_mean_accuracy", "test_worst_group_accuracy")
 
 
 def dfa_ratios(folder: Path) -> dict[float, Path]:

@@ -1,17 +1,20 @@
 """From a data section to its prepared dataset, built once and then found in the cache."""
 
 import functools
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from raydebias.data.dataset import Dataset, DatasetWriter
+from raydebias.errors import InputError
+from raydebias.spec.document import GENERATED
 from raydebias.spec.sections import DataSpec
 from raydebias.store import cache
 
 CACHE_KIND = "data"
 # Raise this whenever the same settings and files would give other arrays.
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2
 
 
 def _recipe(spec: DataSpec) -> tuple[Callable[[DataSpec, DatasetWriter], None], Sequence[Path], Any]:
@@ -21,6 +24,8 @@ def _recipe(spec: DataSpec) -> tuple[Callable[[DataSpec, DatasetWriter], None], 
     """
     from raydebias.data import colored
 
+    if spec.source in GENERATED and spec.planted_ratio is not None:
+        raise InputError(f"data.planted_ratio is for real images. {spec.source} takes data.bias_ratio.")
     if spec.source == "colored-digits":
         return colored.build_digits, [], None
     if spec.source == "colored-mnist":
@@ -33,22 +38,23 @@ def _recipe(spec: DataSpec) -> tuple[Callable[[DataSpec, DatasetWriter], None], 
     from raydebias.data.own import build_own
 
     listing = list_data(spec)
-    return functools.partial(build_own, listing), listing.files, listing.items
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    try:
-        stat = path.stat()
-    except (OSError, ValueError):  # Decoding names the file and its fault.
-        return ()
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return functools.partial(build_own, listing), listing.files, (listing.items, listing.metrics)
 
 
 def prepare(spec: DataSpec) -> Dataset:
+    from raydebias.data.pictures import file_stamp
+
     build, files, facts = _recipe(spec)
     settings = spec.model_dump(exclude={"root", "skip_unreadable"})
-    key = cache.digest(RECIPE_VERSION, settings, facts, [_stamp(path) for path in files])
-    return Dataset(cache.entry(CACHE_KIND, key, lambda folder: build(spec, DatasetWriter(folder))))
+    key = cache.digest(RECIPE_VERSION, settings, facts, [file_stamp(path) for path in files])
+    return stored(key, lambda folder: build(spec, DatasetWriter(folder)))
+
+
+def stored(key: str, build: Callable[[Path], None]) -> Dataset:
+    """The cache's dataset of this name, built where it is missing or damaged."""
+    if (found := cached(key)).folder.is_dir() and not found.is_whole():
+        shutil.rmtree(found.folder, ignore_errors=True)
+    return Dataset(cache.entry(CACHE_KIND, key, build))
 
 
 def cached(key: str) -> Dataset:

@@ -8,6 +8,7 @@ from scipy.sparse.csgraph import connected_components
 
 from raydebias.errors import InputError
 from raydebias.spec.sections import DataSpec
+from raydebias.store.cache import digest
 
 
 def inseparable(*keys: Sequence[Hashable]) -> np.ndarray:
@@ -21,27 +22,68 @@ def inseparable(*keys: Sequence[Hashable]) -> np.ndarray:
     return connected_components(links, directed=False)[1]
 
 
-def cut_splits(given: np.ndarray, labels: np.ndarray, units: np.ndarray, spec: DataSpec) -> np.ndarray:
-    """Each row's split. A missing split takes its share of each class from training, in whole units."""
+def unit_draws(units: np.ndarray, keys: np.ndarray, groups: Sequence[str], *seed: int) -> np.ndarray:
+    """For each row, a number from 0 to 1 that depends on nothing but the seed and its id, or else its picture."""
+    names: dict[int, tuple[bool, str]] = {}
+    for unit, key, group in zip(units.tolist(), keys.tolist(), groups, strict=True):
+        name = (not group, group or key.decode())
+        names[unit] = min(name, names.get(unit, name))
+    draws = {unit: int(digest(seed, name), 16) / 16**20 for unit, name in names.items()}
+    return np.array([draws[unit] for unit in units.tolist()])
+
+
+def cut_splits(
+    given: np.ndarray, labels: np.ndarray, units: np.ndarray, draws: np.ndarray, spec: DataSpec
+) -> np.ndarray:
+    """Each row's split. A missing split takes its share from training, in whole units."""
     splits = np.where(given == "", "train", given)
     pool = np.flatnonzero(splits == "train")
     missing = {name: share for name, share in (("test", spec.test_share), ("val", spec.val_share)) if name not in given}
     # A unit with a row in a given split stays in training, so that the cut leaks nothing more.
-    movable = ~np.isin(units[pool], np.delete(units, pool))
-    names, first, sizes = np.unique(units[pool][movable], return_index=True, return_counts=True)
-    unit_labels, rng = labels[pool][movable][first], np.random.default_rng([spec.seed, 5])
-    for label in np.unique(unit_labels):
-        members = rng.permutation(np.flatnonzero(unit_labels == label))
-        total, left = sizes[members].sum(), members[1:]  # Every class keeps a unit for training.
-        for name, share in missing.items():
-            middles = sizes[left].cumsum() - sizes[left] / 2
-            count = max(1, int(np.searchsorted(middles, share * total)))
-            splits[pool[np.isin(units[pool], names[left[:count]])]] = name
-            left = left[count:]
+    rows = pool[~np.isin(units[pool], np.delete(units, pool))]
+    if spec.split_rule == "hash":
+        splits[rows] = _by_draw(labels[rows], units[rows], draws[rows], missing)
+    else:
+        splits[rows] = _by_class(labels[rows], units[rows], spec.seed, missing)
     for name in ("train", *missing):
         if name not in splits:
             raise InputError(
                 f"No images are left for the {name} split. A class needs at least three that are not copies of "
                 "each other and do not share an id."
             )
+    return splits
+
+
+def _by_draw(labels: np.ndarray, units: np.ndarray, draws: np.ndarray, shares: dict[str, float]) -> np.ndarray:
+    """Test takes the lowest draws and validation the highest, so that neither share moves the other split."""
+    splits = np.full(len(labels), "train")
+    places = {"test": draws, "val": 1 - draws}
+    for name, share in shares.items():
+        splits[places[name] < share] = name
+    # The rest happens only on very small data, where chance leaves a class or a split with nothing.
+    for label in np.setdiff1d(labels, labels[splits == "train"]):
+        rows = np.flatnonzero(labels == label)
+        splits[units == units[rows[np.abs(draws[rows] - 0.5).argmin()]]] = "train"
+    for name in (name for name in shares if name not in splits):
+        for row in places[name].argsort(kind="stable"):
+            moved = np.where(units == units[row], name, splits)
+            if set(moved) > set(splits) and np.isin(labels, labels[moved == "train"]).all():
+                splits = moved
+                break
+    return splits
+
+
+def _by_class(labels: np.ndarray, units: np.ndarray, seed: int, shares: dict[str, float]) -> np.ndarray:
+    """Exactly its share of each class, at the price that one more image moves many others."""
+    splits = np.full(len(labels), "train")
+    names, first, sizes = np.unique(units, return_index=True, return_counts=True)
+    rng = np.random.default_rng([seed, 5])
+    for label in np.unique(labels[first]):
+        members = rng.permutation(np.flatnonzero(labels[first] == label))
+        total, left = sizes[members].sum(), members[1:]  # Every class keeps a unit for training.
+        for name, share in shares.items():
+            middles = sizes[left].cumsum() - sizes[left] / 2
+            count = max(1, int(np.searchsorted(middles, share * total)))
+            splits[np.isin(units, names[left[:count]])] = name
+            left = left[count:]
     return splits

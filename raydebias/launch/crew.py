@@ -24,7 +24,7 @@ from raydebias.launch.capacity import Allotment
 from raydebias.launch.worker import Order, carry_out
 from raydebias.parallel import World, join_by_file
 from raydebias.training.hardware import device_for
-from raydebias.training.job import End, Report
+from raydebias.trials.job import End, Report
 
 GO_ON, LEAVE = "go on", "leave"
 # Idle workers give their resources back, so that a trial that waits for them is not starved.

@@ -10,7 +10,7 @@ from raydebias.data import sources
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError
 from raydebias.store import cache, layout
-from raydebias.training.job import Job
+from raydebias.trials.job import Job
 
 CHUNK_BYTES = 32 * 2**20
 _SHARED_FOLDER_NEEDED = (
@@ -36,13 +36,12 @@ class Parcel:
     """A dataset in the driver's cache, which each other node fetches once into its own."""
 
     node: str
-    folder: str
-    sizes: dict[str, int]
+    files: dict[str, tuple[str, int]]  # Each one's path on that node, and its size.
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Parcel":
-        sizes = {path.name: path.stat().st_size for path in dataset.folder.iterdir()}
-        return cls(ray.get_runtime_context().get_node_id(), str(dataset.folder), sizes)
+        files = {name: (str(path), path.stat().st_size) for name, path in dataset.files().items()}
+        return cls(ray.get_runtime_context().get_node_id(), files)
 
     def deliver(self, job: Job) -> None:
         if not job.out.exists(layout.STUDY):  # A node that the autoscaler added could not be asked earlier.
@@ -51,10 +50,10 @@ class Parcel:
 
     def _fetch(self, folder: Path) -> None:
         read = _read_chunk.options(scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False))
-        for name, size in self.sizes.items():
+        for name, (path, size) in self.files.items():
             with (folder / name).open("wb") as file:
                 for offset in range(0, size, CHUNK_BYTES):
-                    file.write(ray.get(read.remote(f"{self.folder}/{name}", offset)))
+                    file.write(ray.get(read.remote(path, offset)))
 
 
 def check_shared(marker: Path) -> None:

@@ -9,8 +9,8 @@ from raydebias.errors import InputError
 from raydebias.launch.capacity import Allotment
 from raydebias.launch.delivery import Parcel
 from raydebias.parallel import World
-from raydebias.training.job import Job, Report
-from raydebias.training.trial import failure, run_job
+from raydebias.trials.job import Job, Report
+from raydebias.trials.run import failure, run_job
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ BUILT_IN = {
     "rebias": "ReBias",
     "hex": "Hex",
 }
+# With the one that the training loop does not run.
+NAMED = BUILT_IN | {"heads": "Heads"}
 # Keys of a method's entry in a space file, and columns of trials.parquet.
 RESERVED_FIELDS = {"method", "train", "label", "number", "state", "objective", "seconds", "error"}
 RANGE_WORDS = {"low", "choices", "kind"}
@@ -42,9 +44,9 @@ RANGE_WORDS = {"low", "choices", "kind"}
 def find_method(name: str) -> type[Method]:
     if ":" in name:
         return _plug_in(name)
-    if name not in BUILT_IN:
-        raise InputError(f"unknown method '{name}'. {suggest(name, BUILT_IN)} Your own is named file.py:Class.")
-    return pkgutil.resolve_name(f"raydebias.methods.{name}:{BUILT_IN[name]}")
+    if name not in NAMED:
+        raise InputError(f"unknown method '{name}'. {suggest(name, NAMED)} Your own is named file.py:Class.")
+    return pkgutil.resolve_name(f"raydebias.methods.{name}:{NAMED[name]}")
 
 
 def code_to_ship(name: str) -> str | None:

@@ -115,7 +115,7 @@ class Run:
         if self.model.frozen:
             return nn.Identity(), shape[0]
         pretrained = self.model.pretrained and backbone in (None, self.model.backbone)
-        return make_encoder(backbone or self.model.backbone, shape, pretrained)
+        return make_encoder(backbone or self.model.backbone, shape, pretrained, self.model.input_size)
 
     def wrap(self, encoder: nn.Module, features: int, outputs: int | None = None) -> Classifier:
         """Any encoder under a new head, run at this run's precision and across its workers."""

@@ -15,15 +15,20 @@ MLP_WIDTH = 100
 
 
 class Normalize(nn.Module):
+    """Gives images the scale, and if asked the side, that a network expects."""
+
     mean: Tensor
     std: Tensor
 
-    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(self, mean: Sequence[float], std: Sequence[float], side: int | None = None) -> None:
         super().__init__()
+        self.side = side
         self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.side:
+            images = nn.functional.interpolate(images, (self.side, self.side), mode="bilinear")
         return (images - self.mean) / self.std
 
 
@@ -50,7 +55,9 @@ def backbone_fault(name: str, pretrained: bool) -> str | None:
     return None
 
 
-def make_encoder(name: str, shape: Sequence[int], pretrained: bool = False) -> tuple[nn.Module, int]:
+def make_encoder(
+    name: str, shape: Sequence[int], pretrained: bool = False, input_size: int | None = None
+) -> tuple[nn.Module, int]:
     """The encoder for images of `shape` (channels, height, width), and its number of features."""
     if name == "mlp":
         # With the head's hidden layer these are the papers' three hidden layers of 100.
@@ -58,7 +65,7 @@ def make_encoder(name: str, shape: Sequence[int], pretrained: bool = False) -> t
         return nn.Sequential(nn.Flatten(), first, nn.ReLU(), second, nn.ReLU()), MLP_WIDTH
     if name == "convnet":
         return convnet(shape[0], (32, 64, 128), kernel=3), 128
-    return _timm_encoder(name, shape, pretrained)
+    return _timm_encoder(name, shape, pretrained, input_size)
 
 
 def convnet(channels: int, widths: Sequence[int], kernel: int) -> nn.Sequential:
@@ -82,11 +89,12 @@ def trains_channels_last(encoder: nn.Module) -> bool:
     )
 
 
-def _timm_encoder(name: str, shape: Sequence[int], pretrained: bool) -> tuple[nn.Module, int]:
+def _timm_encoder(name: str, shape: Sequence[int], pretrained: bool, side: int | None) -> tuple[nn.Module, int]:
     import timm
 
     architecture = timm.get_pretrained_cfg(name)
-    sized: dict[str, Any] = {"img_size": tuple(shape[1:])} if architecture and architecture.fixed_input_size else {}
+    size = (side, side) if side else tuple(shape[1:])
+    sized: dict[str, Any] = {"img_size": size} if architecture and architecture.fixed_input_size else {}
     try:
         network: Any = timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
     except Exception as error:
@@ -96,4 +104,4 @@ def _timm_encoder(name: str, shape: Sequence[int], pretrained: bool) -> tuple[nn
         raise RunError(f"Cannot load the pretrained weights of {name} from Hugging Face: {reason}") from error
     config = network.pretrained_cfg
     features = getattr(network, "head_hidden_size", None) or network.num_features
-    return nn.Sequential(Normalize(config["mean"], config["std"]), network), features
+    return nn.Sequential(Normalize(config["mean"], config["std"], side), network), features

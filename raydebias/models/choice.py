@@ -1,18 +1,34 @@
-"""What `model.backbone: auto` stands for."""
+"""What `auto` stands for in the model section."""
 
+from raydebias.models.backbones import backbone_fault
 from raydebias.spec.sections import ModelSpec
 
 AUTO = "auto"
-# A pretrained ResNet shrinks its input 32 times, which leaves little of images this small.
+DEFAULT_BACKBONE = "vit_small_patch14_reg4_dinov2.lvd142m"
+# A pretrained network sees too few patches of a smaller image, so that is enlarged.
+SMALLEST_INPUT = 168
+# Smaller images are digits and icons, not photos.
+SMALLEST_PHOTO = 32
+# Up to here the MLP also stands in where settings need pixels, which a frozen backbone does not give.
 LARGEST_FOR_MLP = 48
 
 
-def chosen_model(model: ModelSpec, image_size: int) -> ModelSpec:
-    if model.backbone != AUTO:
-        return model
-    if image_size <= LARGEST_FOR_MLP and not model.pretrained:
-        return model.model_copy(update={"backbone": "mlp", "frozen": False})
-    return model.model_copy(update={"backbone": "resnet18.a1_in1k", "pretrained": True, "frozen": True})
+def chosen_model(model: ModelSpec, image_size: int, needs_pixels: bool = False) -> ModelSpec:
+    """The section with no `auto` left in it."""
+    if model.backbone == AUTO:
+        small = image_size < SMALLEST_PHOTO or (needs_pixels and image_size <= LARGEST_FOR_MLP)
+        if small and model.pretrained is not True:
+            return model.model_copy(update={"backbone": "mlp", "pretrained": False, "frozen": False})
+        backbone, pretrained, frozen = DEFAULT_BACKBONE, True, True
+    else:
+        backbone = model.backbone
+        pretrained = not backbone_fault(backbone, True) if model.pretrained == AUTO else bool(model.pretrained)
+        frozen = pretrained and not needs_pixels if model.frozen == AUTO else bool(model.frozen)
+    enlarged = frozen and AUTO in (model.backbone, model.frozen) and image_size < SMALLEST_INPUT
+    input_size = model.input_size or (SMALLEST_INPUT if enlarged else None)
+    return model.model_copy(
+        update={"backbone": backbone, "pretrained": pretrained, "frozen": frozen, "input_size": input_size}
+    )
 
 
 def describe_model(model: ModelSpec) -> str:

@@ -1,15 +1,18 @@
 """A trained model's folder: its weights, and a card with all that is needed to use them."""
 
+import contextlib
+import math
 import os
 from typing import Any
 
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from raydebias.errors import InputError
+from raydebias.errors import InputError, RunError
 from raydebias.models.backbones import SideBySide, make_encoder
 from raydebias.models.classifier import Classifier, two_layer_head
-from raydebias.models.weights import pack, unpack
+from raydebias.models.frozen import FrozenBackbone, magnitude
+from raydebias.models.weights import pack, unpack, with_prefix
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 
@@ -17,19 +20,33 @@ from raydebias.store.folder import Folder
 class SavedModel(Classifier):
     """Takes float RGB images in [0, 1] of shape (N, *input_shape), and gives logits for `classes`."""
 
-    def __init__(self, card: dict[str, Any]) -> None:
+    def __init__(self, card: dict[str, Any], pretrained: bool = False) -> None:
         shape = tuple(card["preprocessing"]["shape"])
-        encoders, sizes = zip(*(make_encoder(card["backbone"], shape) for _ in range(card["encoders"])), strict=True)
+        built = (
+            make_encoder(card["backbone"], shape, pretrained, card.get("input_size")) for _ in range(card["encoders"])
+        )
+        encoders, sizes = zip(*built, strict=True)
         encoder, features = SideBySide(encoders) if len(encoders) > 1 else encoders[0], sum(sizes)
-        super().__init__(encoder, features, two_layer_head(features, card["head_width"], len(card["classes"])))
+        width, classes = card["head_width"], len(card["classes"])
+        head = two_layer_head(features, width, classes) if width else nn.Sequential(nn.Linear(features, classes))
+        super().__init__(encoder, features, head)
         self.classes: list[str] = card["classes"]
         self.input_shape = shape
 
 
-def save_model(folder: Folder, encoder: nn.Module, head: nn.Sequential, card: dict[str, Any]) -> None:
-    tensors: dict[str, Tensor] = Classifier(encoder, 0, head).state_dict()
-    folder.write(layout.WEIGHTS, pack(tensors))
-    encoders = len(encoder) if isinstance(encoder, SideBySide) else 1
+def save_backbone(out: Folder, backbone: FrozenBackbone) -> None:
+    """An output folder holds a frozen backbone once, for all its models."""
+    if not out.exists(name := _shared_name(backbone.digest)):
+        out.write(name, pack(backbone.encoder.state_dict()))
+
+
+def save_model(folder: Folder, model: Classifier, card: dict[str, Any], out: Folder) -> None:
+    folder.write(layout.WEIGHTS, pack(Classifier(model.encoder, 0, model.head).state_dict()))
+    if card["frozen"] and not out.remote:
+        # A hard link takes no room, and is a whole file once copied. Without one, loading looks further.
+        with contextlib.suppress(OSError):
+            os.link(f"{out}/{_shared_name(card['frozen']['digest'])}", f"{folder}/{layout.BACKBONE}")
+    encoders = len(model.encoder) if isinstance(model.encoder, SideBySide) else 1
     folder.write_json(layout.MODEL_CARD, {"format": layout.MODEL_FORMAT, **card, "encoders": encoders})
 
 
@@ -46,8 +63,33 @@ def load_model(path: str | os.PathLike[str]) -> SavedModel:
         )
     layout.check_format(card, layout.MODEL_FORMAT, f"The model in {folder}")
     try:
-        model = SavedModel(card)
-        model.load_state_dict(unpack(weights)[0])
+        tensors = unpack(weights)[0]
+        model = _with_frozen_backbone(folder, card, tensors) if card.get("frozen") else SavedModel(card)
+        model.load_state_dict(tensors)
+    except RunError:
+        raise
     except (SafetensorError, RuntimeError, KeyError) as error:
         raise InputError(f"The model in {folder} is damaged: {str(error).splitlines()[0]}") from None
     return model.eval()
+
+
+def _with_frozen_backbone(folder: Folder, card: dict[str, Any], tensors: dict[str, Tensor]) -> SavedModel:
+    """Adds the backbone's weights to `tensors`: from the model's folder, its output folder, or else from timm."""
+    out = Folder(folder.location.rsplit("/", 3)[0])
+    stored = folder.read(layout.BACKBONE) or out.read(_shared_name(card["frozen"]["digest"]))
+    model = SavedModel(card, pretrained=stored is None)
+    encoders = list(model.encoder) if isinstance(model.encoder, SideBySide) else [model.encoder]
+    for encoder in encoders:
+        if stored is not None:
+            encoder.load_state_dict(unpack(stored)[0])
+        elif not math.isclose(magnitude(encoder), card["frozen"]["magnitude"], rel_tol=1e-6):
+            raise InputError(
+                f"timm's {card['backbone']} no longer has the weights that the model in {folder} was trained on. "
+                f"Copy {_shared_name(card['frozen']['digest'])} from its output folder there, as {layout.BACKBONE}."
+            )
+    tensors |= with_prefix("encoder", model.encoder.state_dict())
+    return model
+
+
+def _shared_name(digest: str) -> str:
+    return f"{layout.BACKBONES}/{digest}.safetensors"

@@ -1,5 +1,6 @@
-"""report.html and the table's files."""
+"""report.html, verdict.json and the table's files."""
 
+import dataclasses
 import json
 import shlex
 from statistics import fmean
@@ -17,6 +18,8 @@ from raydebias.store.output import Output
 
 def write_report(output: Output) -> None:
     summary, out = Summary(output), Folder.at(output.path)
+    found = verdicts(summary)
+    out.write_json(layout.VERDICT, [dataclasses.asdict(verdict) for verdict in found])
     methods = [
         {"label": label, "entries": entries, "figure": plots.search_panels(entries)}
         for label in summary.labels
@@ -26,7 +29,7 @@ def write_report(output: Output) -> None:
         "report.html",
         summary=summary,
         finished=(out.read_json(layout.STATUS) or {}).get("state") == "finished",
-        verdicts=verdicts(summary),
+        verdicts=found,
         by_ratio=plots.accuracy_by_ratio(summary),
         methods=methods,
         command=lambda entry: retrain_command(entry, summary),

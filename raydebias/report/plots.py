@@ -15,7 +15,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from raydebias.report.importance import importances, is_logarithmic
 from raydebias.report.summary import Entry, Summary
 
-RATIO = "data.bias_ratio"
+RATIOS = ("data.bias_ratio", "data.planted_ratio")
 PANELS_IN_A_ROW = 4
 # Without parse_math, a dollar sign in a user's label would start a formula.
 style = matplotlib.rc_context(
@@ -39,19 +39,20 @@ def _as_address(figure: Figure) -> str:
 def accuracy_by_ratio(summary: Summary) -> str | None:
     lines: dict[str, list[Entry]] = {}
     column = summary.metrics[0]
+    ratio = next((key for key in RATIOS if key in summary.record["space"]["matrix"]), "")
     for entry in summary.entries:
-        if RATIO in entry.record["cell"] and entry.values(column):
-            rest = (f"{key}={value}" for key, value in entry.record["cell"].items() if key != RATIO)
+        if entry.record["cell"].get(ratio) and entry.values(column):
+            rest = (f"{key}={value}" for key, value in entry.record["cell"].items() if key != ratio)
             lines.setdefault(" ".join([entry.label, *rest]), []).append(entry)
-    ratios = sorted({entry.record["cell"][RATIO] for line in lines.values() for entry in line})
+    ratios = sorted({entry.record["cell"][ratio] for line in lines.values() for entry in line})
     if not ratios:
         return None
     figure = Figure((7.5, 4), layout="constrained")
     axes = figure.subplots()
     handles: list[Any] = []
     for index, line in enumerate(lines.values()):
-        line.sort(key=lambda entry: entry.record["cell"][RATIO])
-        places = [ratios.index(entry.record["cell"][RATIO]) for entry in line]
+        line.sort(key=lambda entry: entry.record["cell"][ratio])
+        places = [ratios.index(entry.record["cell"][ratio]) for entry in line]
         means, spreads = ([100 * (of(entry, column) or 0) for entry in line] for of in (Entry.mean, Entry.spread))
         handles.append(axes.errorbar(places, means, spreads, marker="osD^"[index // 10 % 4], capsize=3))
     axes.set_xticks(range(len(ratios)), map(str, ratios))

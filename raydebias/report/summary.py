@@ -1,14 +1,17 @@
 """The table of a search, as plain values that every format renders."""
 
+import itertools
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
 from raydebias.spec.ranges import describe, flatten
+from raydebias.store.folder import Folder
 from raydebias.store.output import Output
-from raydebias.store.tables import Row
+from raydebias.store.tables import CANDIDATE, Row
 
 FEW_HARD_IMAGES = 100
+TINY_GROUP = 20
 BIAS_MARK, COLLAPSE_MARK, FAILURE_MARK = "†", "‡", "§"
 
 
@@ -69,9 +72,11 @@ class Entry:
 class Summary:
     def __init__(self, output: Output) -> None:
         self.record = output.study
+        self.out = Folder.at(output.path)
         keys = ["label", *self.record["space"]["matrix"]]
         grouped: dict[tuple[str, ...], tuple[list[Row], list[Row]]] = {}
-        for side, rows in enumerate((output.trials, output.results)):
+        trials = [row for row in output.trials if row["state"] != CANDIDATE]
+        for side, rows in enumerate((trials, output.results)):
             for row in rows:
                 grouped.setdefault(_identity(row, keys), ([], []))[side].append(row)
         self.entries = [
@@ -118,11 +123,30 @@ class Summary:
             *[f"{FAILURE_MARK} A final run failed, and is left out."] * (FAILURE_MARK in marks),
         ]
 
+    def group_warnings(self, entry: Entry) -> list[str]:
+        """Where the test set has too few images of a class and bias value for the figures by group to hold."""
+        info = self.record["datasets"][entry.record["fingerprint"]]
+        groups: list[list[int]] = next((row["test_groups"] for row in entry.finals if row["test_groups"]), [])
+        sizes = {(label, bias): size for label, bias, size, _ in groups if bias >= 0}
+        pairs = list(itertools.product(enumerate(info["classes"]), enumerate(info["bias_values"]))) if sizes else []
+        counts = {f"{name} with {value}": sizes.get((label, bias), 0) for (label, name), (bias, value) in pairs}
+        empty = [name for name, size in counts.items() if not size]
+        tiny = [f"{name} ({size})" for name, size in counts.items() if 0 < size < TINY_GROUP]
+        kinds = {
+            "The test set has no image of {}, so the true worst group may be worse than any figure here.": empty,
+            f"The test set has fewer than {TINY_GROUP} images of {{}}, so figures by group are unreliable.": tiny,
+        }
+        return [text.format(_some(names)) for text, names in kinds.items() if names]
+
     def warnings(self) -> list[str]:
-        if self.objective != "blind" or self.record["command"] == "train":
+        if self.record["command"] == "train":  # A search says this in its verdict.
+            return self.group_warnings(self.entries[0])
+        if self.objective != "blind":
             return []
         proxies = {entry.cell: entry.record.get("proxy_summary") for entry in self.entries}
-        found = {f" at {cell}" if cell else "": proxy for cell, proxy in proxies.items() if proxy}
+        found = {
+            f" at {cell}" if cell else "": proxy for cell, proxy in proxies.items() if proxy and "proxies" not in proxy
+        }
         few = [f"{p['hard_val']}{at}" for at, p in found.items() if p["evidence"] and p["hard_val"] < FEW_HARD_IMAGES]
         noisy = f"Few validation images contradict the shortcut ({'; '.join(few)}), so the pick is noisy."
         return [noisy] * bool(few) + [
@@ -135,6 +159,10 @@ class Summary:
 
 def _identity(row: Row, keys: list[str]) -> tuple[str, ...]:
     return tuple(describe(row.get(key)).lower() if key != "label" else row[key] for key in keys)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more groups" if len(names) > 3 else "")
 
 
 def _span(counts: list[int], noun: str) -> str:

@@ -13,12 +13,12 @@ from raydebias.errors import RunError
 from raydebias.progress import Progress, log
 from raydebias.search.journal import FileJournal
 from raydebias.search.ledger import Ledger
-from raydebias.search.study import KEPT_MODELS, STATES, Study, trial_row
+from raydebias.search.study import KEPT_MODELS, STATES, Study, trial_rows
 from raydebias.spec.plan import Plan, StudySpec
 from raydebias.spec.ranges import Tree, corners
 from raydebias.spec.sections import ModelSpec
 from raydebias.store import layout
-from raydebias.training.job import End, Epoch, Job, Report
+from raydebias.trials.job import End, Epoch, Job, Report
 
 
 @dataclass
@@ -136,7 +136,7 @@ class Coordinator:
         self.journal.commit()
         for name in optuna.get_all_study_names(storage):
             trials = storage.get_all_trials(storage.get_study_id_from_name(name), False, tuple(STATES))
-            self.ledger.trial_rows |= {(name, trial.number): trial_row(trial, self.entries[name]) for trial in trials}
+            self.ledger.trial_rows |= {(name, trial.number): trial_rows(trial, self.entries[name]) for trial in trials}
         for name, study in self.studies.items():
             self.entries[name]["budget"] = study.budget
             self._sweep(study)
@@ -158,7 +158,7 @@ class Coordinator:
         # A checkpoint must never exist for a trial that the bucket's journal would draw anew.
         self.ledger.workspace.mirror(self.journal.path)
         name = study.spec.name
-        self.ledger.trial_rows[name, trial.number] = trial_row(trial, self.entries[name])
+        self.ledger.trial_rows[name, trial.number] = trial_rows(trial, self.entries[name])
         # Ties go to the lower number, which a trial that is still running may have.
         bar = (study.leaders[-1].value or 0) - 1e-12 if len(study.leaders) == KEPT_MODELS else None
         run = layout.trial_run(name, trial.number)
@@ -213,7 +213,7 @@ class Coordinator:
         trial = study.tell(running.number, state, running.last, error)
         self.journal.commit()
         self.ledger.workspace.mirror(self.journal.path)
-        self.ledger.trial_rows[name, trial.number] = trial_row(trial, self.entries[name])
+        self.ledger.trial_rows[name, trial.number] = trial_rows(trial, self.entries[name])
         for number in before - {leader.number for leader in study.leaders}:
             (job.out / layout.KEPT_TRIALS / layout.trial_run(name, number)).clear()
         self._settle(running.spec)

@@ -20,9 +20,9 @@ from raydebias.store.folder import Folder
 from raydebias.store.output import read_record
 from raydebias.store.workspace import Workspace, open_workspace
 from raydebias.training.hardware import device_for
-from raydebias.training.job import Job, Report
-from raydebias.training.preparation import prepare_data
-from raydebias.training.trial import run_job
+from raydebias.trials.job import Job, Report
+from raydebias.trials.preparation import model_inputs, prepare_data
+from raydebias.trials.run import run_job
 
 Runner = Callable[[Coordinator], None]
 
@@ -36,11 +36,13 @@ def execute(plan: Plan, out: Folder, command: str, address: str | None) -> None:
         if record is None and (out.read(layout.JOURNAL) or out.exists(layout.RESULTS)):
             raise InputError(f"{out} holds results but no {layout.STUDY}. Use another --out.")
         records.check_settings(record, plan, command, out)
-        datasets = prepare_data(plan)
-        records.check_data(record, plan, datasets, out)
+        prepared = prepare_data(plan, records.models(record))
+        plan = prepared.plan
+        records.check_data(record, plan, prepared.datasets, out)
+        datasets = model_inputs(prepared, out)
         # A new folder gets its record only once the resources are known to suffice.
         run = None if record else stack.enter_context(_runner(plan, workspace, command, address))
-        ledger = Ledger(workspace, records.updated(record, plan, datasets, command))
+        ledger = Ledger(workspace, records.updated(record, prepared, command))
         coordinator = Coordinator(plan, datasets, ledger)
         try:
             if not coordinator.finished:
@@ -55,7 +57,10 @@ def execute(plan: Plan, out: Folder, command: str, address: str | None) -> None:
 
 
 def _check_outcome(ledger: Ledger) -> None:
-    for what, rows in (("trial", list(ledger.trial_rows.values())), ("final run", ledger.result_rows())):
+    for what, rows in (
+        ("trial", [rows[0] for rows in ledger.trial_rows.values()]),
+        ("final run", ledger.result_rows()),
+    ):
         if rows and all(row.get("error") for row in rows):
             lead = f"Every {what} failed. The first cause" if len(rows) > 1 else "Training failed"
             raise RunError(f"{lead}: {rows[0]['error']}")

@@ -6,12 +6,12 @@ from typing import Any
 
 from raydebias.progress import Progress, advance, log
 from raydebias.search.record import Record
-from raydebias.spec.ranges import flatten
+from raydebias.spec.ranges import describe, flatten
 from raydebias.store import layout, tables
 from raydebias.store.board import BoardRun
 from raydebias.store.tables import Row
 from raydebias.store.workspace import Workspace
-from raydebias.training.job import Epoch, Job
+from raydebias.trials.job import Epoch, Job
 
 # The tables are rewritten whole, so doing it for every event would make long searches quadratic.
 PUBLISH_SECONDS = 2.0
@@ -22,9 +22,10 @@ class Ledger:
         self.workspace = workspace
         self.out = workspace.out
         self.record = record
-        self.trial_rows: dict[tuple[str, int], Row] = {}
+        self.trial_rows: dict[tuple[str, int], list[Row]] = {}
         self._results: dict[str, Row] = {}
         self._boards: dict[str, BoardRun] = {}
+        self._studies: dict[str, Row] = {}  # The label and cell of each running job.
         self._changed_boards: set[BoardRun] = set()
         self._published = 0.0
         self.expects_gpu = False
@@ -79,7 +80,10 @@ class Ledger:
         if job.kind == "trial" or number is None:
             entry, spec = self.record["studies"][study], job.spec
             config = flatten({**spec.params, "train": spec.train.model_dump()})
-            board.parameters({"label": entry["label"], "method": entry["method"]} | entry["cell"] | config, job.name)
+            about = self._studies[job.name] = {"label": entry["label"], "method": entry["method"]} | entry["cell"]
+            board.parameters(
+                about | {k: describe(v) if isinstance(v, list) else v for k, v in config.items()}, job.name
+            )
         self._changed_boards.add(board)
 
     def epoch(self, job: Job, epoch: Epoch) -> None:
@@ -88,14 +92,29 @@ class Ledger:
         board.scalars({"objective": epoch.objective} | epoch.metrics, epoch.number)
         for step, values in enumerate(epoch.stage_curves, 1):
             board.scalars(values, step)
+        if epoch.candidates and job.kind == "trial":
+            self._show_candidates(job, epoch)
         if epoch.picture:
             board.picture("mixed pairs: image, partner, mixture", epoch.picture, epoch.number)
         self._changed_boards.add(board)
         if job.kind == "final" and epoch.number == job.spec.train.epochs:  # Its worker records the result next.
             self._mirror(board)
 
+    def _show_candidates(self, job: Job, epoch: Epoch) -> None:
+        """Those that make up the trial's model get a run each."""
+        for number, candidate in enumerate(epoch.candidates):
+            if candidate["chosen"]:
+                name = f"{job.name}-candidate-{number}"
+                board = BoardRun(self.workspace.local / layout.TENSORBOARD / name)
+                about = {f"candidate.{key}": candidate[key] for key in ("proxy", "eta", "penalty")}
+                board.parameters(self._studies[job.name] | about, name)
+                board.scalars({"objective": candidate["objective"]}, epoch.number)
+                board.end(failed=False)
+                self._mirror(board)
+
     def end(self, job: Job, failed: bool) -> None:
         (board := self._boards.pop(job.name)).end(failed)
+        self._studies.pop(job.name, None)
         self._mirror(board)
 
     def _mirror(self, board: BoardRun) -> None:
@@ -111,7 +130,8 @@ class Ledger:
         studies, keys = self.record["studies"], list(self.record["space"]["matrix"])
         if self.record["command"] == "tune":
             order = {name: index for index, name in enumerate(studies)}
-            rows = [self.trial_rows[key] for key in sorted(self.trial_rows, key=lambda key: (order[key[0]], key[1]))]
+            trials = sorted(self.trial_rows, key=lambda key: (order[key[0]], key[1]))
+            rows = [row for key in trials for row in self.trial_rows[key]]
             searched = [key for entry in studies.values() for key in entry["searched"]]
             self.workspace.write(layout.TRIALS, tables.encode_trials(rows, keys, searched))
         self.workspace.write(layout.RESULTS, tables.encode_results(self.result_rows(), keys))

@@ -6,13 +6,14 @@ from typing import Any
 
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError
-from raydebias.models.choice import chosen_model
 from raydebias.spec.document import PATH_KEYS
 from raydebias.spec.plan import Plan, StudySpec, portable_name
 from raydebias.spec.ranges import Tree, describe, is_choice, is_range, join, searched_keys
+from raydebias.spec.sections import ModelSpec
 from raydebias.store import layout
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
+from raydebias.trials.preparation import Prepared
 
 Record = dict[str, Any]
 PACKAGES = ("raydebias", "torch", "ray", "optuna", "timm", "numpy")
@@ -90,8 +91,15 @@ def check_data(record: Record | None, plan: Plan, datasets: dict[str, Dataset], 
     _refuse(out, differences)
 
 
-def updated(record: Record | None, plan: Plan, datasets: dict[str, Dataset], command: str) -> Record:
+def models(record: Record | None) -> dict[str, ModelSpec]:
+    """What `auto` stood for in each cell, by the cell's digest."""
+    entries = record["studies"].values() if record else ()
+    return {digest(entry["cell"]): ModelSpec(**entry["model"]) for entry in entries}
+
+
+def updated(record: Record | None, prepared: Prepared, command: str) -> Record:
     """The record with this plan's studies in it. Studies that the plan leaves out stay as they are."""
+    plan, datasets = prepared.plan, prepared.datasets
     record = record or {"format": layout.STUDY_FORMAT, "command": command, "studies": {}, "datasets": {}}
     record |= {
         "name": plan.name,
@@ -107,9 +115,7 @@ def updated(record: Record | None, plan: Plan, datasets: dict[str, Dataset], com
         entry = record["studies"].setdefault(study.name, {"winner": None, "final_seeds": 0})
         same_cell = [other for other in record["studies"].values() if other.get("cell") == study.cell]
         fresh_proxy = digest(dataset.fingerprint, study.model, study.proxy)
-        # Kept, so that a later release's rule for `auto` leaves the study as it was.
-        model = chosen_model(study.model, dataset.image_size).model_dump()
-        entry.setdefault("model", next((other["model"] for other in same_cell), model))
+        entry.setdefault("model", prepared.models[study.name].model_dump())
         entry |= {
             "proxy": next((other["proxy"] for other in same_cell), fresh_proxy),
             "label": study.label,

@@ -10,8 +10,8 @@ from raydebias.search.sampling import draw_config, sampler_for
 from raydebias.spec.plan import StudySpec
 from raydebias.spec.ranges import Tree, flatten, nearest_point
 from raydebias.spec.sections import SearchSpec
-from raydebias.store.tables import Row
-from raydebias.training.job import Epoch
+from raydebias.store.tables import CANDIDATE, Row
+from raydebias.trials.job import Epoch
 
 KEPT_MODELS = 3
 STATES = {
@@ -22,19 +22,22 @@ STATES = {
 }
 
 
-def trial_row(trial: FrozenTrial, entry: dict[str, Any]) -> Row:
+def trial_rows(trial: FrozenTrial, entry: dict[str, Any]) -> list[Row]:
+    """The trial's own row, and one for each model that it compared."""
     config = flatten(trial.user_attrs.get("config", {}))
-    return {
-        "label": entry["label"],
-        "method": entry["method"],
-        **entry["cell"],
-        "number": trial.number,
+    which = {"label": entry["label"], "method": entry["method"], **entry["cell"], "number": trial.number}
+    own = {
         "state": STATES[trial.state],
         "objective": trial.value,
         "seconds": trial.user_attrs.get("seconds"),
         "error": trial.user_attrs.get("error"),
         **{key: config.get(key) for key in entry["searched"]},
     }
+    candidates = (
+        {"state": CANDIDATE} | {key if key == "objective" else f"candidate.{key}": v for key, v in candidate.items()}
+        for candidate in trial.user_attrs.get("candidates", ())
+    )
+    return [which | row for row in (own, *candidates)]
 
 
 class Study:
@@ -102,6 +105,8 @@ class Study:
         trial = self.running[number]
         if last:
             trial.set_user_attr("seconds", last.seconds)
+        if last and last.candidates:
+            trial.set_user_attr("candidates", last.candidates)
         if error:
             trial.set_user_attr("error", error)
         value = last.objective if last and state == TrialState.COMPLETE else None

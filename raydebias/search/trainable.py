@@ -8,7 +8,7 @@ from ray import tune
 from raydebias.launch.worker import Order, carry_out
 from raydebias.parallel import World
 from raydebias.training.hardware import device_for
-from raydebias.training.job import Report
+from raydebias.trials.job import Report
 
 
 class JobRunner(tune.Trainable):

@@ -20,7 +20,7 @@ from raydebias.launch.delivery import Parcel
 from raydebias.launch.worker import Order
 from raydebias.search.coordinator import Coordinator
 from raydebias.search.trainable import JobRunner
-from raydebias.training.job import End
+from raydebias.trials.job import End
 
 # How often a job may lose its process or node before it counts as failed.
 RESTARTS = 5

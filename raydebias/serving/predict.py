@@ -36,7 +36,7 @@ def predict(model: SavedModel, files: Sequence[Path], unreadable: list[str]) -> 
     for start in range(0, len(files), step):
         batch = files[start : start + step]
         pixels = np.zeros((len(batch), *model.input_shape), np.uint8)
-        faults = decode_into(pixels, batch, task="")
+        faults = decode_into(pixels, batch)
         logits = model(as_float(torch.from_numpy(pixels).to(device), torch.float32))
         confidences, labels = (values.tolist() for values in logits.softmax(dim=1).max(dim=1))
         for row, path in enumerate(batch):

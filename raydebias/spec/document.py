@@ -1,10 +1,11 @@
 """A space as the user wrote it: a file or a shipped name, with `--set` and `--data` applied."""
 
 import copy
+import filecmp
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from raydebias.spec.yamltext import KeyPath
 
 Overrides = Mapping[str, Any] | Iterable[str]
 GENERATED = ("colored-digits", "colored-mnist", "corrupted-cifar10")
-BENCHMARKS = (*GENERATED, "bar", "waterbirds", "bffhq")
+BENCHMARKS = (*GENERATED, "bar", "waterbirds", "bffhq", "pacs")
 PATH_KEYS = ("data.source", "data.root", "data.image_folder")
 
 
@@ -90,6 +91,16 @@ class Document:
         document._normalise(path.parent)
         return document
 
+    @classmethod
+    def retired(cls, space: str | os.PathLike[str]) -> list["Document"]:
+        """A shipped space as earlier releases had it, for the studies that they began. A job is sent a copy."""
+        path = find_space(space)
+        shipped = shipped_spaces().get(path.stem)
+        if shipped is None or not filecmp.cmp(path, shipped, shallow=False):
+            return []
+        earlier = sorted(shipped.parent.glob(f"retired/{path.stem}.*.yaml"))
+        return [replace(cls.read(file), name=path.stem) for file in earlier]
+
     def override(self, overrides: Overrides) -> None:
         """Apply a mapping, or `KEY=VALUE` strings. Relative paths start from the current folder."""
         if isinstance(overrides, Mapping):
@@ -153,7 +164,9 @@ def _matrix_keys(matrix: Tree) -> Tree:
 
 
 def _anchor(key: str, value: Any, folder: Path) -> Any:
-    is_path = key in PATH_KEYS and not (key == "data.source" and value in BENCHMARKS)
+    # `pacs` was a path before it was a benchmark, and a folder of that name still is one.
+    named = value in BENCHMARKS and not (value == "pacs" and (folder / value).exists())
+    is_path = key in PATH_KEYS and not (key == "data.source" and named)
     if is_path and type(value) in (str, int) and value != "":
         return absolute(str(value), folder)
     if key == "method" and isinstance(value, str) and ".py:" in value:

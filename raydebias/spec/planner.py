@@ -35,6 +35,8 @@ class Catalog(Protocol):
 
     def train_defaults(self, method: str) -> Tree: ...
 
+    def uses_train_key(self, method: str, key: str) -> bool: ...
+
     def reads_bias(self, method: str, params: Tree) -> bool: ...
 
     def conflicts(self, study: StudySpec) -> Iterable[tuple[str, str]]:
@@ -93,7 +95,8 @@ def _resolve(tree: Tree, catalog: Catalog, resolver: Resolver) -> Tree:
         if not label.strip() or not label.isprintable() or len(label) > 100:
             resolver.fault(path, "a label is 1 to 100 printable characters.")
         own_train = resolver.given(TrainSpec, entry.pop("train", None), (*path, "train"), "train")
-        train = _train_defaults(method, catalog, resolver) | space["train"] | own_train
+        given = {key: node for key, node in (space["train"] | own_train).items() if catalog.uses_train_key(method, key)}
+        train = _train_defaults(method, catalog, resolver) | given
         space["methods"][label] = {
             "method": method,
             **resolver.group(config, entry, path, portable_name(method)),

@@ -7,6 +7,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 Objective = Literal["blind", "worst_group", "group_mean", "accuracy"]
 GROUP_OBJECTIVES = ("worst_group", "group_mean")
+# Fields of data, model and proxy that the first release lacked.
+ADDED_FIELDS = {"planted_ratio", "max_image_size", "split_rule", "input_size", "kind", "cv_folds"}
 Seed = Annotated[int, Field(ge=0, le=2**31)]
 
 
@@ -47,7 +49,14 @@ class DataSpec(Settings):
     corruptions: int = Field(
         1, ge=1, le=2, description="corrupted-cifar10's set: weather and colour, or noise and blur"
     )
-    image_size: int | None = Field(None, ge=8, le=1024, description="Side of own images; by default theirs, up to 224")
+    planted_ratio: Annotated[float, AfterValidator(_check_bias_ratio)] | None = Field(
+        None, description="Leave own images out of training until this share follows the bias column"
+    )
+    image_size: int | None = Field(None, ge=8, le=1024, description="Side of own images; by default theirs")
+    max_image_size: int = Field(224, ge=8, le=1024, description="The most that the default side can be")
+    split_rule: Literal["hash", "stratified"] = Field(
+        "hash", description="By each picture alone, or an exact share of each class"
+    )
     val_share: float = Field(0.15, gt=0, lt=0.5, description="Cut from training where there is no validation split")
     test_share: float = Field(0.15, gt=0, lt=0.5, description="Cut from training where there is no test split")
     skip_unreadable: bool = Field(False, description="Leave unreadable images out instead of refusing the data")
@@ -65,8 +74,11 @@ class DataSpec(Settings):
 
 class ModelSpec(Settings):
     backbone: str = Field("mlp", description="mlp, convnet, a timm name, or auto to suit the images")
-    pretrained: bool = Field(False, description="Start from timm's weights")
-    frozen: bool = Field(False, description="Compute the backbone's features once and train the head alone")
+    pretrained: bool | Literal["auto"] = Field(False, description="Start from timm's weights; auto where it has some")
+    frozen: bool | Literal["auto"] = Field(
+        False, description="Compute the backbone's features once and train the head alone; auto where that can work"
+    )
+    input_size: int | None = Field(None, ge=8, le=1024, description="Side to which a timm backbone resizes images")
     head_width: int = Field(100, ge=1, le=65536, description="Hidden units of the two-layer head")
 
 
@@ -84,6 +96,8 @@ class TrainSpec(Settings):
 
 
 class ProxySpec(Settings):
+    kind: Literal["auto", "gce", "ridge"] = Field("auto", description="auto is ridge on frozen features, else gce")
+    cv_folds: int = Field(5, ge=2, le=20, description="With ridge, the folds in which every trial is scored")
     epochs: int = Field(3, ge=1, le=10_000, description="Passes of each fold's network")
     lr: float = Field(1e-3, gt=0, description="Learning rate")
     q: float = Field(0.7, ge=0, le=1, description="How strongly GCE favours easy images")

@@ -6,14 +6,15 @@ from typing import Any
 from raydebias.errors import InputError
 from raydebias.store.cache import digest
 
-STUDY_FORMAT = 1
-MODEL_FORMAT = 1
+STUDY_FORMAT = 2
+MODEL_FORMAT = 2
 
 STUDY = "study.json"
 TRIALS = "trials.parquet"
 RESULTS = "results.csv"
 JOURNAL = "optuna.journal"
 STATUS = "status.json"
+VERDICT = "verdict.json"
 REPORT = "report.html"
 TABLES = ("table.md", "table.tex", "table.csv")
 AUDIT = "audit.html"
@@ -26,13 +27,16 @@ CHECKPOINTS = "checkpoints"
 KEPT_TRIALS = "best-trials"
 MODELS = "models"
 PROXIES = "proxies"
+BACKBONES = "backbones"
 
 CHECKPOINT = "checkpoint.safetensors"
 PROXY = "proxy.safetensors"
 PROXY_SUMMARY = "proxy.json"
 WEIGHTS = "model.safetensors"
 MODEL_CARD = "model.json"
+BACKBONE = "backbone.safetensors"
 RESULT = "result.json"
+TESTED = "tested.npz"
 
 
 def check_format(record: Any, supported: int, what: str) -> None:

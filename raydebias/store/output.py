@@ -14,7 +14,18 @@ def read_record(out: Folder) -> dict[str, Any] | None:
     record = out.read_json(layout.STUDY)
     if record is not None:
         layout.check_format(record, layout.STUDY_FORMAT, f"The study in {out}")
+        _migrate(record)
     return record
+
+
+def _migrate(record: dict[str, Any]) -> None:
+    if record["format"] == 1:
+        # What format 1 always did is now a setting, whose default differs.
+        for section, key, value in (("data", "split_rule", "stratified"), ("proxy", "kind", "gce")):
+            record["defaults"][f"{section}.{key}"] = value
+            for settings in (record["space"], *(entry["settings"] for entry in record["studies"].values())):
+                settings[section][key] = value
+        record["format"] = 2
 
 
 class Output:

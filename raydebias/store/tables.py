@@ -12,6 +12,8 @@ import pyarrow.parquet as pq
 
 Row = dict[str, Any]
 
+# The state of a row in trials.parquet that is one of many models in a trial.
+CANDIDATE = "candidate"
 TEST_SCORES = (
     "test_accuracy",
     "test_conflicting_accuracy",
@@ -30,6 +32,7 @@ MORE_RESULTS = (
     "trial",
     "error",
     "test_groups",
+    "test_group_mean_accuracy",
 )
 _TEXT_COLUMNS = ("label", "method", "model", "error")
 _TRIAL_TYPES = {
@@ -43,6 +46,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 def encode_trials(rows: Sequence[Row], matrix_keys: Sequence[str], searched: Iterable[str]) -> bytes:
     names = ["label", "method", *matrix_keys, "number", "state", "objective", "seconds", *searched, "error"]
+    names += dict.fromkeys(name for row in rows for name in row if name.startswith("candidate."))
     columns = {}
     for name in dict.fromkeys(names):
         values = [row.get(name) for row in rows]

@@ -1,1 +1,1 @@
-"""The one training loop, with evaluation, checkpoints and cached first stages."""
+"""The one training loop, with checkpoints, cached first stages, frozen features and heads trained at once."""

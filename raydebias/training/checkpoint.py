@@ -3,7 +3,10 @@
 The learning rate and every random stream follow from the seed and the epoch, so they need no entry.
 """
 
+from collections.abc import Sequence
 from typing import Any
+
+from torch import Tensor
 
 from raydebias.methods.base import Method
 from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
@@ -11,23 +14,31 @@ from raydebias.store import layout
 from raydebias.store.folder import Folder
 
 
-def save(method: Method, history: list[dict[str, Any]], folder: Folder) -> None:
-    tensors = with_prefix("method", method.state_dict())
-    for index, optimizer in enumerate(method.run.optimizers):
-        tensors |= with_prefix(f"optimizer.{index}", optimizer.tensors())
+def save(methods: Sequence[Method], history: list[dict[str, Any]], folder: Folder) -> None:
+    """`methods` are a run's fold models, if it has any, and then the model that ships."""
+    tensors: dict[str, Tensor] = {}
+    for place, method in _places(methods):
+        tensors |= with_prefix(f"{place}method", method.state_dict())
+        for index, optimizer in enumerate(method.run.optimizers):
+            tensors |= with_prefix(f"{place}optimizer.{index}", optimizer.tensors())
     folder.write(layout.CHECKPOINT, pack(tensors, {"format": layout.STUDY_FORMAT, "history": history}))
 
 
-def restore(method: Method, folder: Folder) -> list[dict[str, Any]]:
+def restore(methods: Sequence[Method], folder: Folder) -> list[dict[str, Any]]:
     """Load the checkpoint, if there is one, and return a report for each epoch that it covers."""
-    world = method.run.world
+    world = methods[-1].run.world
     data = world.from_leader(folder.read(layout.CHECKPOINT) if world.leads else None)
     if data is None:
         return []
     tensors, record = unpack(data)
     layout.check_format(record, layout.STUDY_FORMAT, f"{folder}/{layout.CHECKPOINT}")
-    method.load_state_dict(under_prefix("method", tensors))
-    for index, optimizer in enumerate(method.run.optimizers):
-        for key, tensor in optimizer.tensors().items():
-            tensor.copy_(tensors[f"optimizer.{index}.{key}"])
+    for place, method in _places(methods):
+        method.load_state_dict(under_prefix(f"{place}method", tensors))
+        for index, optimizer in enumerate(method.run.optimizers):
+            for key, tensor in optimizer.tensors().items():
+                tensor.copy_(tensors[f"{place}optimizer.{index}.{key}"])
     return record["history"]
+
+
+def _places(methods: Sequence[Method]) -> list[tuple[str, Method]]:
+    return [*((f"fold.{fold}.", method) for fold, method in enumerate(methods[:-1])), ("", methods[-1])]

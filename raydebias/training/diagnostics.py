@@ -3,16 +3,19 @@
 import torch
 from torch.nn import functional as F
 
-from raydebias.data.dataset import Dataset
+from raydebias.data.dataset import Dataset, Split
 from raydebias.methods.base import Method
 
 SIMILARITY_IMAGES = 512
 
 
-def diagnose(method: Method, dataset: Dataset) -> dict[str, float]:
-    offered, truth = method.diagnostics(), dataset.train
-    if truth.bias is None or not offered:
+def diagnose(method: Method, train: Split, dataset: Dataset) -> dict[str, float]:
+    """`train` holds the method's training rows, with the bias labels that it may not have."""
+    offered = method.diagnostics()
+    if train.bias is None or not offered:
         return {}
+    truth = Split(train.inputs, train.labels.cpu(), train.bias.cpu())
+    assert truth.bias is not None
     conflicting = dataset.conflicting(truth.labels, truth.bias)
     found: dict[str, float] = {}
     if "unbiased" in offered:

@@ -1,7 +1,9 @@
 """Builds methods and first stages on one dataset, for one rank."""
 
+import copy
 import dataclasses
 import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from raydebias.data.batches import resident
 from raydebias.data.dataset import Dataset, Split
+from raydebias.data.picture_store import content_key
 from raydebias.methods.base import Method, Stage
 from raydebias.methods.run import Run, Tensors
 from raydebias.models.weights import pack, unpack
@@ -17,7 +20,6 @@ from raydebias.spec.sections import ModelSpec, Settings, TrainSpec
 from raydebias.store.cache import digest
 from raydebias.training import stage_cache
 from raydebias.training.diagnostics import diagnose
-from raydebias.training.features import model_inputs
 from raydebias.training.hardware import describe_device, with_precision
 from raydebias.training.loop import reseed, train_epoch
 
@@ -26,19 +28,36 @@ STAGE_VERSION = 1
 
 
 class Session:
-    def __init__(self, dataset: Dataset, model: ModelSpec, world: World) -> None:
+    """`dataset` holds what the trained part of `model` takes: images, or features. `pooled` also trains on val."""
+
+    def __init__(self, dataset: Dataset, model: ModelSpec, world: World, pooled: bool = False) -> None:
         self.dataset = dataset
         self.model = model
         self.world = world
-        self.train = self.load("train", dataset.train)
-        self.val = self.load("val", dataset.val)
+        self.train = self.load(_joined(dataset.train, dataset.val) if pooled else dataset.train)
+        self.val = self.load(dataset.val)
         self.stage_curves: list[dict[str, float]] = []  # For each epoch of the first stages.
+        self._rows = torch.arange(len(self.train))
 
-    def load(self, name: str, split: Split) -> Split:
+    def load(self, split: Split) -> Split:
         device = self.world.device
-        inputs = model_inputs(self.dataset, name, split, self.model, device).inputs
         bias = None if split.bias is None else split.bias.to(device)
-        return Split(resident(inputs, device), split.labels.to(device), bias)
+        return Split(resident(split.inputs, device), split.labels.to(device), bias)
+
+    def subset(self, mask: Tensor) -> "Session":
+        """A session that trains on some of this one's rows."""
+        part, train = copy.copy(self), self.train
+        bias = None if train.bias is None else train.bias[mask]
+        part.train = Split(train.inputs[mask.to(train.inputs.device)], train.labels[mask], bias)
+        part.stage_curves, part._rows = [], self._rows[mask.cpu()]
+        return part
+
+    def cached(self, about: Any, tensors: Iterable[Tensor], compute: Callable[[], bytes]) -> bytes:
+        """`compute()`, once on this machine for these training rows, `about` and `tensors`."""
+        hardware = (describe_device(self.world.device), self.world.size, torch.get_num_threads(), torch.__version__)
+        contents = [content_key(tensor.cpu().contiguous().numpy()).decode() for tensor in (self._rows, *tensors)]
+        data = (self.dataset.fingerprint, self.dataset.info.get("features"), self.model)
+        return stage_cache.cached(digest(STAGE_VERSION, about, data, contents, hardware), self.world, compute)
 
     def build(
         self,
@@ -47,11 +66,10 @@ class Session:
         train: TrainSpec,
         seed: Any,
         proxy_predictions: Tensor,
-        split: Split | None = None,
     ) -> Any:
         """A method ready for its first epoch. It sees bias labels only if it declares that it reads them."""
         train = with_precision(train, self.world.device)
-        split = split or self.train
+        split = self.train
         if not method.reads_bias(config):
             split = dataclasses.replace(split, bias=None)
 
@@ -80,19 +98,19 @@ class Session:
             curves = []
             for epoch in range(train.epochs):
                 logged = {f"stage/{name}": mean for name, mean in train_epoch(method, epoch, seed).items()}
-                curves.append(logged | diagnose(method, self.dataset))
+                curves.append(logged | diagnose(method, self.train, self.dataset))
                 if method.finished:
                     break
             return pack(method.outputs(), curves)
 
-        hardware = (
-            describe_device(self.world.device),
-            self.world.size,
-            torch.get_num_threads(),
-            torch.__version__,
-        )
-        code = (STAGE_VERSION, inspect.getsource(stage))
-        key = digest(code, config, train, seed, self.model, self.dataset.fingerprint, hardware)
-        outputs, curves = unpack(stage_cache.cached(key, self.world, compute))
+        about = (inspect.getsource(stage), config, train, seed)
+        outputs, curves = unpack(self.cached(about, [proxy_predictions], compute))
         self.stage_curves += curves
         return {name: tensor.to(self.world.device) for name, tensor in outputs.items()}
+
+
+def _joined(first: Split, second: Split) -> Split:
+    parts = (first, second)
+    bias = torch.cat([torch.full_like(part.labels, -1) if part.bias is None else part.bias for part in parts])
+    inputs, labels = torch.cat([part.inputs for part in parts]), torch.cat([part.labels for part in parts])
+    return Split(inputs, labels, bias if (bias >= 0).any() else None)

@@ -44,7 +44,7 @@ def test_training_and_predicting_need_no_ray(trained, tmp_path):
 
 
 def test_methods_prints_a_line_for_each():
-    assert [line.split()[0] for line in cli("methods").stdout.splitlines()] == list(BUILT_IN)
+    assert [line.split()[0] for line in cli("methods").stdout.splitlines()] == [*BUILT_IN, "heads"]
     assert len(BUILT_IN) == 15
 
 

@@ -76,11 +76,11 @@ def test_with_no_shortcut_the_verdict_is_erm(tmp_path, noise):
     assert "No gain: use ERM" in result.stdout and model == str(erm)
 
 
-def test_photos_get_a_frozen_backbone_that_ships_whole(tmp_path, pretrained):
+def test_photos_get_a_frozen_backbone_that_ships_whole(tmp_path, default_backbone):
     class_folders(tmp_path / "images")
     settings = ("--set", "data.image_size=64", "--set", "train.min_steps=5")
     result, model, _ = tune(tmp_path / "images", tmp_path / "out", *settings)
-    assert f"{pretrained}, frozen" in result.stderr
+    assert f"{default_backbone}, frozen" in result.stderr and "Cannot tell" in result.stdout
     images = torch.rand(3, 3, 64, 64)
     assert np.allclose(
         onnx_logits(model, images, tmp_path / "m.onnx")[0], load_model(model)(images).detach(), atol=1e-3

@@ -13,7 +13,7 @@ from raydebias import InputError
 from raydebias.data import pictures
 from raydebias.data.sources import prepare
 from raydebias.spec.sections import DataSpec
-from raydebias.training.preparation import data_warnings
+from raydebias.trials.preparation import data_warnings
 from tests.helpers import class_folders, save_noise, search
 
 
@@ -35,14 +35,14 @@ def label_file(tmp_path, header, rows, separator=","):
     return path
 
 
-def test_missing_splits_are_cut_by_class_with_a_seed(tmp_path):
+def test_stratified_splits_are_cut_by_class_with_a_seed(tmp_path):
     class_folders(tmp_path, each=20)
-    dataset = load(tmp_path)
+    dataset = load(tmp_path, split_rule="stratified")
     splits = (dataset.train, dataset.val, dataset.unseal_test())
     assert [split.labels.bincount().tolist() for split in splits] == [[14, 14], [3, 3], [3, 3]]
     name = dataset.findings["names"]["val"][0]
     assert np.array_equal(dataset.val.inputs[0], np.asarray(Image.open(tmp_path / name)).transpose(2, 0, 1))
-    assert split_of(load(tmp_path, seed=1)) != split_of(dataset)
+    assert split_of(load(tmp_path, seed=1, split_rule="stratified")) != split_of(dataset)
 
 
 def test_decoding_happens_once(tmp_path):
@@ -213,7 +213,7 @@ class TestPublishedLayouts:
     def test_bffhq_cuts_validation_from_training(self, tmp_path):
         parts = [("0.5pct/align/{}", 0, 36), ("0.5pct/conflict/{}", 1, 4), ("valid", 0, 10), ("test", 1, 8)]
         self.dfa_tree(tmp_path / "bffhq", parts)
-        info = load("bffhq", root=str(tmp_path)).info
+        info = load("bffhq", root=str(tmp_path), split_rule="stratified").info
         assert (info["sizes"], info["metrics"]) == ({"train": 34, "val": 6, "test": 8}, ["test_conflicting_accuracy"])
 
     def test_lff_calls_its_test_set_valid(self, tmp_path):

@@ -77,10 +77,10 @@ def test_resumed_equals_uninterrupted(name, params, tmp_path):
     options = {"precision": "auto", "crop": 1, "epochs": 2}
     first = build(name, params, **options)
     train_epoch(first, 0, 0)
-    checkpoint.save(first, [{}], Folder.at(tmp_path))
+    checkpoint.save([first], [{}], Folder.at(tmp_path))
     torch.manual_seed(123)
     second = build(name, params, **options)
-    assert checkpoint.restore(second, Folder.at(tmp_path)) == [{}]
+    assert checkpoint.restore([second], Folder.at(tmp_path)) == [{}]
     train_epoch(second, 1, 0)
     torch.testing.assert_close(second.state_dict(), trained(name, params, **options).state_dict(), rtol=0, atol=0)
 
@@ -90,8 +90,8 @@ def test_a_resnet_resumes_with_its_running_statistics(optimizer, tmp_path):
     options = {"backbone": "test_resnet", "optimizer": optimizer, "dataset": digits(60), "batch_size": 30}
     first, second = build("erm", **options), build("erm", **options)
     train_epoch(first, 0, 0)
-    checkpoint.save(first, [], Folder.at(tmp_path))
-    checkpoint.restore(second, Folder.at(tmp_path))
+    checkpoint.save([first], [], Folder.at(tmp_path))
+    checkpoint.restore([second], Folder.at(tmp_path))
     train_epoch(second, 1, 0)
     torch.testing.assert_close(second.state_dict(), trained("erm", **options).state_dict(), rtol=0, atol=0)
 
@@ -155,7 +155,7 @@ def test_its_saved_model_predicts_the_same(name, tmp_path):
         "head_width": 100,
         "preprocessing": {"shape": (3, 16, 16)},
     }
-    save_model(Folder.at(tmp_path), method.model.encoder, method.model.head, card)
+    save_model(Folder.at(tmp_path), method.model, card | {"frozen": None}, Folder.at(tmp_path))
     images = digits().val.inputs
     torch.testing.assert_close(load_model(tmp_path)(images / 255), method.run.predict(method.model, images))
 

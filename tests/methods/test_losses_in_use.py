@@ -150,9 +150,9 @@ def test_group_dro_balances_its_batches():
 
 def test_diagnostics_compare_with_the_true_bias():
     dataset = digits(1000)
-    oracle = diagnose(build("meta_mixup", {"split": {"kind": "oracle"}}, dataset=dataset), dataset)
+    oracle = diagnose(build("meta_mixup", {"split": {"kind": "oracle"}}, dataset=dataset), dataset.train, dataset)
     assert oracle == {f"with_bias_labels/split_{name}": 1 for name in ("precision", "recall", "f1")}
-    curves = diagnose(trained("selecmix", {"auxiliary": {"kind": "joint"}}, dataset=dataset), dataset)
+    curves = diagnose(trained("selecmix", {"auxiliary": {"kind": "joint"}}, dataset=dataset), dataset.train, dataset)
     similarity = {name.partition("similarity_")[2]: value for name, value in curves.items()}
     assert similarity["positives"] > similarity["contradicting_positives"]
     assert similarity["negatives"] < similarity["contradicting_negatives"]

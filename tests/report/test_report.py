@@ -13,7 +13,6 @@ from raydebias import Output
 from raydebias.report.importance import importances
 from raydebias.report.page import retrain_command
 from raydebias.report.summary import Entry, Summary
-from raydebias.report.verdict import _judge
 from tests.helpers import cli, search
 
 ODD = "=<b>50%_$x$ & [ζ]|色\\"
@@ -96,29 +95,3 @@ def test_importance_finds_the_parameter_that_matters():
 def test_a_model_that_predicts_one_class_is_flagged():
     entry = Entry("x", {"final_seeds": 1}, [], [{"test_accuracy": 0.1, "predicted_classes": 1, "error": None}])
     assert entry.text("test_accuracy") == "10.0‡"
-
-
-def final(label, objective, hard, easy, images, evidence):
-    row = {"objective": objective, "model": label, "test_hard_accuracy": hard, "test_easy_accuracy": easy}
-    row |= {"test_hard_images": images, "test_easy_images": 2000}
-    return Entry(
-        label, {"label": label, "cell": {}, "proxy_summary": {"evidence": evidence, "balance": 0.5}}, [], [row]
-    )
-
-
-@pytest.mark.parametrize(
-    ("objective", "hard", "easy", "images", "evidence", "headline"),
-    [
-        (0.9, 0.8, 0.95, 100, 1, "Gain"),
-        (0.9, 0.8, 0.95, 10, 1, "Not proven"),
-        (0.9, 0.6, 0.79, 1000, 1, "No gain"),  # It loses more than it wins.
-        (0.9, 0.8, 0.95, 100, 0, "No gain"),  # There is no shortcut.
-        (0.9, 0.8, 0.95, 100, 0.1, "No gain"),
-        (0.6, 0.8, 0.95, 100, 1, "No gain"),  # The test set may not overrule validation.
-    ],
-)
-def test_the_verdict(objective, hard, easy, images, evidence, headline):
-    erm = final("erm", 0.75, 0.5, 0.99, images, evidence)
-    verdict = _judge(erm, final("rival", objective, hard, easy, images, evidence), "blind")
-    assert verdict.headline.startswith(headline) and "an estimate" in verdict.detail
-    assert verdict.model == ("erm" if headline == "No gain" else "rival")

@@ -3,7 +3,7 @@ import math
 from raydebias.search import ledger
 from raydebias.search.study import Study
 from raydebias.store.workspace import Workspace
-from raydebias.training import trial
+from raydebias.trials import run
 from tests.helpers import search
 
 
@@ -22,6 +22,6 @@ def test_curves_are_mirrored_before_their_run_counts_as_finished(tmp_path, monke
     monkeypatch.setattr(ledger, "PUBLISH_SECONDS", math.inf)
     monkeypatch.setattr(Workspace, "mirror", lambda self, path: mirrored.update({path: path.read_bytes()}))
     monkeypatch.setattr(Study, "tell", checking(Study.tell))
-    monkeypatch.setattr(trial, "_test", checking(trial._test))
+    monkeypatch.setattr(run, "_test", checking(run._test))
     search(tmp_path, search={"trials": 2, "final_seeds": 1})
     assert up_to_date == [True] * 3

@@ -15,7 +15,7 @@ from raydebias.parallel import World
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.workspace import open_workspace
-from raydebias.training.trial import run_job
+from raydebias.trials.run import run_job
 from tests.helpers import ROOT, class_folders, cli, outcomes, save_noise, search, space_file
 
 SPACE = {"methods": {"erm": {}, "meta_mixup": {}}, "search": {"trials": 5}}
@@ -136,7 +136,7 @@ def test_the_order_of_matrix_keys_does_not_matter(tmp_path):
 
 
 def test_a_final_run_that_ran_out_of_memory_is_tried_again(tmp_path):
-    with mock.patch("raydebias.training.trial._test", side_effect=torch.OutOfMemoryError), pytest.raises(RunError):
+    with mock.patch("raydebias.trials.run._test", side_effect=torch.OutOfMemoryError), pytest.raises(RunError):
         search(tmp_path)
     assert search(tmp_path).results[0]["error"] is None
 
@@ -169,6 +169,20 @@ class TestStoredFormats:
         after = Output(stored / "out")
         assert all(row in outcomes(after) for row in before if row["state"] != "running")
         assert {row["state"] for row in after.trials} == {"complete"} and len(after.results) == 2
+
+    def test_a_study_of_the_retired_own_images_space_resumes_and_extends(self, tmp_path):
+        stored = shutil.copytree(ROOT / "tests/stored/own-images-1", tmp_path / "study")
+        before = [row for row in outcomes(Output(stored / "out")) if row["state"] == "complete"]
+        words = ["tune", "--space", "own_images", "--data", stored / "images", "--out", stored / "out", "--trials", 2]
+        words += ["--set", "model.head_width=4", "--set", "search.final_seeds=1", "--set", "train.epochs=1"]
+        refused = cli(*words)
+        assert refused.exit_code == 2 and "was 10, now 1" in refused.stderr and "frozen" not in refused.stderr
+        result = cli(*words[:-2])
+        assert result.exit_code == 0, result.output
+        after = Output(stored / "out")
+        assert len(before) == 2 and all(row in outcomes(after) for row in before)
+        assert [row["label"] for row in after.trials] == sorted(["erm", "logit_adjust", "meta_mixup"] * 2)
+        assert after.study["space"]["data"]["split_rule"] == "stratified" and len(after.results) == 3
 
     @pytest.mark.parametrize("version", range(1, layout.MODEL_FORMAT + 1))
     def test_a_model_gives_its_stored_logits(self, version):

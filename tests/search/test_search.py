@@ -17,14 +17,14 @@ from raydebias.data.dataset import Dataset, Split
 from raydebias.parallel import World
 from raydebias.search.pruning import Rungs
 from raydebias.search.sampling import draw_config, sampler_for
+from raydebias.selection.gce import GceProxy
+from raydebias.selection.objectives import validate
 from raydebias.spec.document import Document
 from raydebias.spec.planner import make_plan
-from raydebias.training.catalog import MethodCatalog
-from raydebias.training.evaluation import validate
-from raydebias.training.job import End, Epoch
-from raydebias.training.proxy import Proxy
-from raydebias.training.trial import run_job
-from tests.helpers import class_folders, digits, outcomes, search
+from raydebias.trials.catalog import MethodCatalog
+from raydebias.trials.job import End, Epoch
+from raydebias.trials.run import run_job
+from tests.helpers import class_folders, digits, outcomes, picks, search
 
 PAPERS = {"erm": {}, "meta_mixup": {"zeta": {"low": 0.1, "high": 10}}, "selecmix": {}}
 
@@ -84,7 +84,7 @@ def test_scrambled_bias_labels_and_test_labels_change_no_objective(tmp_path, mon
     for path in [*copy.glob("*-bias.npy"), copy / "test-labels.npy"]:
         np.save(path, np.random.default_rng(0).permutation(np.load(path)))
     scrambled = search(tmp_path / "scrambled", methods=PAPERS)
-    assert outcomes(scrambled) == outcomes(honest)
+    assert outcomes(scrambled) == outcomes(honest) and picks(scrambled) == picks(honest)
     assert [row["test_accuracy"] for row in scrambled.results] != [row["test_accuracy"] for row in honest.results]
 
 
@@ -158,10 +158,11 @@ def test_each_objective_by_hand(objective):
     logits = torch.eye(2)[[0, 0, 0, 1, 1, 0]]
     # The one hard image takes half of its class's four sixths.
     expected = {"blind": 2 / 6 + 1 / 6, "accuracy": 4 / 6, "group_mean": (1 + 0 + 0.5) / 3, "worst_group": 0}
-    proxy = Proxy(None, "fp32", {"val.predictions": val.bias, "evidence": 1, "balance": 0.5})
-    assert validate(logits, val, proxy, objective)[0] == pytest.approx(expected[objective])
+    proxy = GceProxy(None, "fp32", {"val.predictions": val.bias, "evidence": 1, "balance": 0.5})
+    hard = proxy.hard("val", val.labels)
+    assert validate(logits, val, hard, objective, proxy.blind_score)[0] == pytest.approx(expected[objective])
     proxy.tensors["evidence"] = 0
-    assert validate(logits, val, proxy, "blind")[0] == pytest.approx(4 / 6)
+    assert validate(logits, val, hard, "blind", proxy.blind_score)[0] == pytest.approx(4 / 6)
 
 
 def test_a_matrix_cannot_vary_the_bias_of_own_data(tmp_path):

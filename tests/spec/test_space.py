@@ -14,7 +14,7 @@ from raydebias.spec.document import Document, shipped_spaces
 from raydebias.spec.planner import make_plan
 from raydebias.spec.ranges import corners, searched_keys
 from raydebias.spec.sections import SECTIONS, TrainSpec
-from raydebias.training.catalog import MethodCatalog
+from raydebias.trials.catalog import MethodCatalog
 
 
 @pytest.fixture

@@ -8,16 +8,16 @@ from torch import Tensor
 from raydebias.data.dataset import Dataset, Split
 from raydebias.maths.shortcut import balance_for, balanced_accuracy, error_odds, shortcut_evidence
 from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
+from raydebias.selection.gce_folds import cross_fit, fold_learner
+from raydebias.selection.gce_screening import screen
 from raydebias.spec.sections import ProxySpec
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.training.folds import cross_fit, fold_learner
-from raydebias.training.screening import screen
 from raydebias.training.session import Session
 
 
 @dataclass(frozen=True)
-class Proxy:
+class GceProxy:
     """Frozen for a whole study: every trial, on every machine, is scored on the same hard images."""
 
     spec: ProxySpec
@@ -25,7 +25,7 @@ class Proxy:
     tensors: dict[str, Tensor]
 
     @classmethod
-    def fit(cls, session: Session, spec: ProxySpec, precision: str = "auto") -> "Proxy":
+    def fit(cls, session: Session, spec: ProxySpec, precision: str = "auto") -> "GceProxy":
         train = session.train
         networks, held_out = cross_fit(session, spec, precision)
         held_out = held_out.softmax(dim=1)
@@ -50,7 +50,7 @@ class Proxy:
         return proxy
 
     @classmethod
-    def load(cls, folder: Folder, spec: ProxySpec) -> "Proxy":
+    def load(cls, folder: Folder, spec: ProxySpec) -> "GceProxy":
         data = folder.read(layout.PROXY)
         if data is None:
             raise FileNotFoundError(f"{folder}/{layout.PROXY} is missing")

@@ -2,8 +2,8 @@ import torch
 
 from raydebias.maths.screening import margins, mislabelled_below
 from raydebias.parallel import World
+from raydebias.selection.gce import GceProxy
 from raydebias.spec.sections import ModelSpec, ProxySpec
-from raydebias.training.proxy import Proxy
 from raydebias.training.session import Session
 from tests.helpers import digits
 
@@ -18,7 +18,7 @@ def test_the_cut_by_hand():
 
 def test_screening_keeps_conflicts_and_drops_wrong_labels():
     clean, noisy = digits(10_000, 0.97), digits(10_000, 0.97, 0.1)
-    proxy = Proxy.fit(Session(noisy, ModelSpec(), World()), ProxySpec(screen_labels=True), "fp32")
+    proxy = GceProxy.fit(Session(noisy, ModelSpec(), World()), ProxySpec(screen_labels=True), "fp32")
     for name in ("train", "val"):
         split, truth = getattr(noisy, name), getattr(clean, name).labels
         hard, wrong = proxy.hard(name, split.labels), split.labels != truth

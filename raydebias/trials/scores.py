@@ -1,35 +1,23 @@
-"""Validation scores, which steer the search, and test scores, which never do."""
+"""A final run's test scores, which steer nothing."""
 
+import io
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from raydebias.data.dataset import Dataset, Split
 from raydebias.maths.metrics import group_counts, share
-from raydebias.spec.sections import GROUP_OBJECTIVES, Objective
-from raydebias.training.proxy import Proxy
 
 
-def validate(logits: Tensor, val: Split, proxy: Proxy, objective: Objective) -> tuple[float, dict[str, float]]:
-    """The objective, and the accuracies behind it."""
-    correct = logits.argmax(dim=1) == val.labels
-    hard = proxy.hard("val", val.labels.cpu()).to(correct.device)
-    found = {
-        "accuracy": share(correct),
-        "hard_accuracy": share(correct[hard]),
-        "easy_accuracy": share(correct[~hard]),
-    }
-    scores = {name: value for name, value in found.items() if value is not None}
-    if objective in GROUP_OBJECTIVES:
-        assert val.bias is not None
-        groups = [right / size for _, _, size, right in group_counts(correct, val.labels, val.bias)]
-        value = min(groups) if objective == "worst_group" else fmean(groups)
-    elif objective == "blind":
-        value = proxy.blind_score(correct, val.labels, hard, logits.shape[1])
-    else:
-        value = scores["accuracy"]
-    return value, {f"validation/{name}": score for name, score in scores.items()}
+def per_image(predictions: Tensor, test: Split, hard: Tensor, dataset: Dataset) -> bytes:
+    """What a paired comparison of two models needs, as an .npz file."""
+    bias = test.labels * 0 - 1 if test.bias is None else test.bias
+    columns = {"predictions": predictions, "labels": test.labels, "bias": bias, "hard": hard}
+    arrays: dict[str, Any] = {name: column.cpu().numpy() for name, column in columns.items()}
+    np.savez_compressed(data := io.BytesIO(), units=dataset.units("test"), **arrays)
+    return data.getvalue()
 
 
 def test_scores(predictions: Tensor, test: Split, hard: Tensor, dataset: Dataset) -> dict[str, Any]:
@@ -44,6 +32,7 @@ def test_scores(predictions: Tensor, test: Split, hard: Tensor, dataset: Dataset
     return {
         "test_accuracy": share(correct),
         "test_worst_group_accuracy": min((right / size for _, _, size, right in groups), default=None),
+        "test_group_mean_accuracy": fmean(right / size for _, _, size, right in groups) if groups else None,
         "test_weighted_accuracy": _weighted_as_in_training(groups, dataset.train),
         **{f"test_{name}_accuracy": share(correct[mask]) for name, mask in subsets.items()},
         **{f"test_{name}_images": int(mask.sum()) for name, mask in subsets.items()},

@@ -1,23 +1,45 @@
 """Prepares a plan's data, says what it found, and refuses data that a study cannot use."""
 
 import dataclasses
+import functools
+
+import torch
 
 from raydebias.data import sources
 from raydebias.data.dataset import Dataset
 from raydebias.data.discovery import takes_bias_ratio
 from raydebias.data.listing import refuse
 from raydebias.errors import InputError
+from raydebias.methods.heads import Heads
+from raydebias.methods.registry import find_method
 from raydebias.models.choice import chosen_model, describe_model
+from raydebias.models.frozen import FrozenBackbone
+from raydebias.models.saved import save_backbone
 from raydebias.progress import log
+from raydebias.selection.validation import uses_ridge
 from raydebias.spec.plan import Plan, StudySpec
-from raydebias.spec.sections import GROUP_OBJECTIVES, Objective
-from raydebias.training.catalog import MethodCatalog
+from raydebias.spec.ranges import corners
+from raydebias.spec.sections import GROUP_OBJECTIVES, ModelSpec, Objective, TrainSpec
+from raydebias.store.cache import digest
+from raydebias.store.folder import Folder
+from raydebias.training.features import encoded
+from raydebias.training.hardware import device_for, with_precision
+from raydebias.trials.catalog import MethodCatalog, needs_pixels
 
 DARKEST = 32
 
 
-def prepare_data(plan: Plan) -> dict[str, Dataset]:
-    """Each study's dataset, by the study's name."""
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """The studies that can run, and by each one's name its data and its model, with no `auto` left."""
+
+    plan: Plan
+    datasets: dict[str, Dataset]
+    models: dict[str, ModelSpec]
+
+
+def prepare_data(plan: Plan, recorded: dict[str, ModelSpec]) -> Prepared:
+    """`recorded` has the models of a resumed search by their cells' digests, which outlive this release's `auto`."""
     if len({study.data.bias_ratio for study in plan.studies}) > 1:
         for data in {study.data.source: study.data for study in plan.studies}.values():
             if not takes_bias_ratio(data):
@@ -26,21 +48,46 @@ def prepare_data(plan: Plan) -> dict[str, Dataset]:
                     f"{data.source} has the bias that it has, so a matrix cannot vary it. Add --set 'matrix={{}}'."
                 )
     prepared = {spec: sources.prepare(spec) for spec in dict.fromkeys(study.data for study in plan.studies)}
-    notes = []
+    on_pixels = {digest(study.cell) for study in plan.studies if needs_pixels(study)}
+    notes, models = [], {}
     for study in plan.studies:
-        dataset = prepared[study.data]
+        dataset, cell = prepared[study.data], digest(study.cell)
         if not study.data.skip_unreadable:
             advice = "Mend them, or leave them out with --set data.skip_unreadable=true"
             refuse(f"These images cannot be read. {advice}:", dataset.findings.get("unreadable", ()))
         _check_bias_labels(study, dataset, plan.search.objective)
-        model = chosen_model(study.model, dataset.image_size)
+        model = recorded.get(cell) or chosen_model(study.model, dataset.image_size, cell in on_pixels)
         for key, reason in MethodCatalog().conflicts(dataclasses.replace(study, model=model)):
             advice = "To train it all: --set 'model={backbone: resnet18.a1_in1k, pretrained: true}'"
             raise InputError(f"{key}: for these images `auto` is {describe_model(model)}, and {reason} {advice}")
         notes += [f"{describe_data(dataset)} Model: {describe_model(model)}.", *data_warnings(dataset)]
+        if issubclass(find_method(study.method), Heads) and not uses_ridge(study.proxy, model):
+            reason = "it needs a frozen backbone and ridge proxies"
+            if len({other.label for other in plan.studies}) == 1:
+                raise InputError(f"{study.label} cannot run: {reason}. Try --set model.backbone=auto.")
+            notes.append(f"{study.label} is left out: {reason}.")
+        else:
+            models[study.name] = model
     for note in dict.fromkeys(notes):
         log.info("%s", note)
-    return {study.name: prepared[study.data] for study in plan.studies}
+    studies = [study for study in plan.studies if study.name in models]
+    datasets = {study.name: prepared[study.data] for study in studies}
+    return Prepared(dataclasses.replace(plan, studies=studies), datasets, models)
+
+
+def model_inputs(prepared: Prepared, out: Folder) -> dict[str, Dataset]:
+    """Each study's data as the trained part of its model takes it. A frozen backbone is stored in `out`."""
+    device, load = device_for(prepared.plan.resources.gpus != 0), functools.lru_cache(1)(FrozenBackbone)
+    inputs = dict(prepared.datasets)
+    for study in prepared.plan.studies:
+        dataset, model = inputs[study.name], prepared.models[study.name]
+        if model.frozen:
+            backbone = load(model.backbone, tuple(dataset.info["shape"]), model.input_size)
+            precision = with_precision(TrainSpec(**next(corners(study.tree["train"]))), device).precision
+            inputs[study.name] = encoded(dataset, backbone, precision, device)
+            save_backbone(out, backbone)
+    torch.cuda.empty_cache()  # The trials need the card next.
+    return inputs
 
 
 def describe_data(dataset: Dataset) -> str:
@@ -72,7 +119,7 @@ def data_warnings(dataset: Dataset) -> list[str]:
 
 
 def _check_bias_labels(study: StudySpec, dataset: Dataset, objective: Objective) -> None:
-    if study.reads_bias and (dataset.train.bias is None or (dataset.train.bias < 0).any()):
+    if study.reads_bias and ((bias := dataset.bias("train")) is None or (bias < 0).any()):
         raise InputError(
             f"methods.{study.label} reads bias labels, and {study.data.source} does not have one "
             "for every training image."

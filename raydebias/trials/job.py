@@ -1,7 +1,7 @@
 """A unit of work for one worker group, and what it reports back."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from raydebias.spec.plan import RunSpec
 from raydebias.store import layout
@@ -41,6 +41,7 @@ class Epoch:
     metrics: dict[str, float]
     stage_curves: list[dict[str, float]] = field(default_factory=list)
     picture: bytes | None = None
+    candidates: list[dict[str, Any]] = field(default_factory=list)  # Where one run compares many models.
 
 
 @dataclass(frozen=True)

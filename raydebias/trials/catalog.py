@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator
 
+from raydebias.methods.heads import Heads
 from raydebias.methods.registry import find_method
-from raydebias.models.backbones import backbone_fault
-from raydebias.models.choice import AUTO
+from raydebias.models.backbones import BUILT_IN, backbone_fault
+from raydebias.models.choice import AUTO, chosen_model
 from raydebias.spec.document import BENCHMARKS, missing_source
 from raydebias.spec.plan import StudySpec
 from raydebias.spec.ranges import Tree, corners
@@ -19,6 +20,9 @@ class MethodCatalog:
     def train_defaults(self, method: str) -> Tree:
         return find_method(method).train_defaults
 
+    def uses_train_key(self, method: str, key: str) -> bool:
+        return key == "precision" or not issubclass(find_method(method), Heads)
+
     def reads_bias(self, method: str, params: Tree) -> bool:
         return find_method(method).reads_bias(self.config(method)(**params))
 
@@ -28,13 +32,26 @@ class MethodCatalog:
             yield "data.source", missing_source(data.source)
         if model.backbone == AUTO:  # Checked once the images' size is known.
             return
-        if fault := backbone_fault(model.backbone, model.pretrained):
+        model = chosen_model(model, data.max_image_size, needs_pixels(study))
+        if fault := backbone_fault(model.backbone, bool(model.pretrained)):
             yield "model.backbone", fault
+        if model.input_size and model.backbone in BUILT_IN:
+            yield "model.input_size", f"{model.backbone} takes images as they are; set data.image_size."
         if not model.frozen:
+            if study.proxy.kind == "ridge":
+                yield "proxy.kind", "ridge proxies need a frozen backbone's features; set model.frozen."
             return
         if not model.pretrained:
             yield "model.frozen", "only a pretrained backbone can be frozen; set model.pretrained."
-        if any(train["flip"] or train["crop"] for train in corners(study.tree["train"])):
+        if _augments(study):
             yield "model.frozen", "features are computed once, so train.flip and train.crop cannot apply."
         if find_method(study.method).needs_pixels:
             yield "model.frozen", f"{study.method} works on pixels, not on a frozen backbone's features."
+
+
+def needs_pixels(study: StudySpec) -> bool:
+    return _augments(study) or find_method(study.method).needs_pixels
+
+
+def _augments(study: StudySpec) -> bool:
+    return any(train["flip"] or train["crop"] for train in corners(study.tree["train"]))

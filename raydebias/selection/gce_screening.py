@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from raydebias.maths.screening import margins, mislabelled_below
+from raydebias.selection.gce_folds import cross_fit
 from raydebias.spec.sections import ProxySpec
-from raydebias.training.folds import cross_fit
 from raydebias.training.session import Session
 
 

@@ -1,0 +1,73 @@
+"""Arrays that the cache keeps for each picture, so that no picture is decoded or encoded twice."""
+
+import hashlib
+import io
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from raydebias.store import cache
+from raydebias.store.folder import write_whole
+
+KIND = "pictures"
+KEY_TYPE = "S24"
+
+
+def content_key(data: Any) -> bytes:
+    return hashlib.blake2b(data, digest_size=12).hexdigest().encode()
+
+
+class PictureStore:
+    """One array for each key, in shards that are only ever added. `about` is all that the arrays depend on."""
+
+    def __init__(self, name: str, *about: Any) -> None:
+        self.folder = cache.cache_root() / KIND / f"{name}-{cache.digest(about)}"
+        self._places: dict[bytes, tuple[str, int]] = {}
+        for path in sorted(self.folder.glob("*.keys.npy")):
+            shard = path.name.partition(".")[0]
+            try:
+                keys, _ = np.load(path), self._values(shard)
+            except (OSError, ValueError, EOFError):  # A damaged shard's pictures count as new.
+                continue
+            self._note(shard, keys.tolist())
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._places
+
+    def add(self, keys: Sequence[bytes], values: np.ndarray) -> None:
+        if not len(keys):
+            return
+        shard = uuid.uuid4().hex
+        # The keys come last, so that a shard is whole once it can be found.
+        for name, array in (("values", values), ("keys", np.array(keys, KEY_TYPE))):
+            np.save(data := io.BytesIO(), array)
+            write_whole(self.folder / f"{shard}.{name}.npy", data.getvalue())
+        self._note(shard, keys)
+
+    def get(self, keys: Sequence[bytes], out: np.ndarray | None = None) -> np.ndarray:
+        """The arrays of one or more keys, stacked."""
+        wanted = defaultdict(list)
+        for position, key in enumerate(keys):
+            if key not in self._places:
+                raise FileNotFoundError(f"Part of the cache is gone: {self.folder}")
+            shard, row = self._places[key]
+            wanted[shard].append((position, row))
+        for shard, pairs in wanted.items():
+            values, (positions, rows) = self._values(shard), np.array(pairs).T
+            out = np.empty((len(keys), *values.shape[1:]), values.dtype) if out is None else out
+            out[positions] = values[rows]
+        assert out is not None
+        return out
+
+    def _values(self, shard: str) -> np.ndarray:
+        return np.load(self.folder / f"{shard}.values.npy", mmap_mode="r")
+
+    def _note(self, shard: str, keys: Sequence[bytes]) -> None:
+        self._places |= {key: (shard, row) for row, key in enumerate(keys)}
+
+
+def pixel_store(size: int) -> PictureStore:
+    return PictureStore("pixels", size)

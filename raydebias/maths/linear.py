@@ -1,0 +1,88 @@
+"""Linear classifiers on fixed features, many in one computation."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+STEPS = 40
+# The softmax's curvature is at most a half, and less once a head is confident.
+CURVATURE = 0.35
+# Heads are trained in as few groups as keep their logits under this many values.
+LOGIT_VALUES = 2**24
+
+
+def class_weights(labels: Tensor, used: Tensor, classes: int) -> Tensor:
+    """Weights of the `used` rows that sum to 1 and give each class the same total. `used` may be (N, M)."""
+    used = used.float()
+    counts = used.new_zeros(classes, *used.shape[1:]).index_add_(0, labels, used)
+    weights = used / counts.clamp(min=1)[labels]
+    return weights / weights.sum(dim=0).clamp(min=1e-12)
+
+
+def ridge(features: Tensor, labels: Tensor, weights: Tensor, classes: int, penalties: Sequence[float]) -> Tensor:
+    """Least-squares classifiers of standardised features, as (penalty, feature, class). The last feature is 1."""
+    mean = weights @ features
+    centred = features - mean
+    spread = (weights @ centred.square()).sqrt()
+    scale = torch.where(spread > 1e-6 * spread.max(), 1 / spread, 0)
+    weighted = centred.mul_(scale).mul_(weights.sqrt()[:, None])
+    targets = F.one_hot(labels, classes).to(features.dtype)
+    gram, moments = weighted.T @ weighted, weighted.T @ (targets * weights.sqrt()[:, None])
+    identity = torch.eye(len(gram), device=gram.device)
+    slopes = torch.stack([torch.linalg.solve(gram + penalty * identity, moments) for penalty in penalties])
+    slopes *= scale[:, None]
+    # Under equal class weights the intercepts are equal, so only a class with no weight needs one: never to win.
+    return torch.cat([slopes, (-mean @ slopes - 1e6 * (weights @ targets == 0))[:, None]], dim=1)
+
+
+def apply(features: Tensor, coefficients: Tensor) -> Tensor:
+    """The scores of classifiers (..., feature, class) whose last feature is 1, as (..., row, class)."""
+    return features @ coefficients[..., :-1, :] + coefficients[..., -1:, :]
+
+
+def logistic_heads(
+    features: Tensor, labels: Tensor, weights: Tensor, offsets: Tensor, groups: Tensor, penalties: Tensor
+) -> Tensor:
+    """Multinomial logistic regressions, as (head, column of `weights`, feature, class). The last feature is 1.
+
+    Head h adds `offsets[h, groups[h, row]]` to a row's logits in training, and has the L2 penalty `penalties[h]` on
+    features of unit mean norm. Each is trained once for each column of `weights`, which sums to 1.
+    """
+    mean = features.mean(dim=0)
+    scale = 1 / (features - mean).norm(dim=1).mean().clamp(min=1e-12)
+    inputs = (features - mean) * scale
+    # In the eigenbasis each direction can take its own step size, which makes a few dozen steps enough.
+    variances, basis = torch.linalg.eigh((inputs.T @ (inputs * weights.mean(dim=1, keepdim=True))).double())
+    basis = basis.to(inputs.dtype)
+    inputs = F.pad(inputs @ basis, (0, 1), value=1)
+    variances = F.pad(variances.clamp(min=0).to(inputs.dtype), (0, 1), value=1)
+    at_once = max(LOGIT_VALUES // (weights.numel() * offsets.shape[-1]), 1)
+    parts = zip(offsets.split(at_once), groups.split(at_once), penalties.split(at_once), strict=True)
+    found = torch.cat([_descend(inputs, variances, labels, weights, *part) for part in parts])
+    slopes = scale * basis @ found[..., :-1, :]
+    return torch.cat([slopes, found[..., -1:, :] - (mean @ slopes)[..., None, :]], dim=-2)
+
+
+def _descend(
+    inputs: Tensor,
+    variances: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    groups: Tensor,
+    penalties: Tensor,
+) -> Tensor:
+    """Nesterov's method. Rows come last, so that the softmax runs along whole vectors of them."""
+    heads, classes = len(penalties), offsets.shape[-1]
+    shifts = offsets[torch.arange(heads)[:, None], groups].mT[:, None].contiguous()
+    targets, weights = F.one_hot(labels, classes).T.to(inputs.dtype).contiguous(), weights.T[:, None].contiguous()
+    decay = F.pad(penalties.view(-1, 1, 1, 1).expand(-1, 1, 1, len(variances) - 1), (0, 1))
+    rates = 1 / (CURVATURE * variances + decay)
+    current = ahead = inputs.new_zeros(heads, len(weights), classes, len(variances))
+    for step in range(STEPS):
+        errors = (ahead @ inputs.T).add_(shifts).softmax(dim=2).sub_(targets).mul_(weights)
+        following = ahead - rates * (errors @ inputs + decay * ahead)
+        current, ahead = following, following + step / (step + 3) * (following - current)
+    return current.mT

@@ -1,0 +1,63 @@
+"""What the proxies found, in sentences."""
+
+from typing import Any
+
+from raydebias.selection.pick import CANNOT_TELL, FEWEST_HARD_IMAGES, FOUND, NONE, shortcut_state
+
+STATEMENTS = {
+    FOUND: "A shortcut was found.",
+    NONE: "No shortcut was found.",
+    CANNOT_TELL: "Cannot tell whether there is a shortcut.",
+}
+_TO_SETTLE = (
+    "To settle it, add images in which a class lacks its usual look or setting, "
+    "or give the test images a bias column for what you suspect."
+)
+
+
+def explain(summary: dict[str, Any]) -> str:
+    """The reasons for `shortcut_state`."""
+    state = shortcut_state(summary)
+    sentences = _ridge(summary) if "proxies" in summary else _gce(summary)
+    return " ".join([*sentences, *[_TO_SETTLE] * (state == CANNOT_TELL)])
+
+
+def _ridge(summary: dict[str, Any]) -> list[str]:
+    state, first, best = summary["shortcut"], summary["proxies"][0], summary["proxies"][summary["best"]]
+    sentences = []
+    if len({proxy["view"] for proxy in summary["proxies"]}) > 1:
+        only = "" if summary["shallow"] else "only "
+        sentences.append(f"Colour and texture alone tell the class in {only}{first['accuracy']:.0%} of images.")
+    if state == FOUND:
+        sentences.append(
+            f"{best['errors']:,} of {summary['images']:,} training and validation images contradict the best proxy, "
+            f"and out of fold a debiased head gets {100 * best['gain']:.0f} points more of them right than a plain one."
+        )
+    elif summary["evidence"]:
+        sentences.append(
+            f"On the {best['errors']:,} images that contradict the best proxy, a debiased head gains no more over a "
+            "plain one than chance could give: the backbone may see past any shortcut already."
+        )
+    elif state == NONE:
+        sentences.append(
+            "No debiased head does clearly better on any proxy's errors, which look like difficult images."
+        )
+    else:
+        sentences.append(f"Among {summary['images']:,} images, too few contradict a proxy to learn from.")
+    if summary["suspects"]:
+        sentences.append(f"{summary['suspects']:,} labels look wrong; `raydebias audit` lists them.")
+    return sentences
+
+
+def _gce(summary: dict[str, Any]) -> list[str]:
+    errors = (
+        f"The bias proxy gets {summary['hard_train']:,} training and {summary['hard_val']:,} validation images wrong."
+    )
+    if summary["hard_train"] < FEWEST_HARD_IMAGES:
+        return [errors, "Those are too few to judge."]
+    reasons = {
+        FOUND: "It is often sure of those errors, which is the sign of a shortcut or of wrong labels.",
+        CANNOT_TELL: "It is sure of only some of those errors.",
+        NONE: "It is unsure of those errors, as it would be of difficult images.",
+    }
+    return [errors, reasons[shortcut_state(summary)]]

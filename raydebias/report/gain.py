@@ -1,0 +1,99 @@
+"""How much one model gains over another on the test images. It measures, and chooses nothing."""
+
+import io
+import math
+import warnings
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from scipy.stats import bootstrap
+
+from raydebias.store import layout
+from raydebias.store.folder import Folder
+from raydebias.store.tables import Row
+
+RESAMPLES = 2000
+Z_95 = 1.96
+FEWEST_IMAGES = 10
+
+
+@dataclass(frozen=True)
+class Gain:
+    points: float
+    low: float
+    high: float
+    where: str  # What was measured, to follow the figures.
+    enough: bool  # Whether it rests on enough images for its interval to hold.
+    outweighed: bool = False  # Whether it costs more on the other images.
+
+    def __str__(self) -> str:
+        low, high = 100 * self.low, 100 * self.high
+        return f"{100 * self.points:+.1f} points (95% interval {low:+.1f} to {high:+.1f}) {self.where}"
+
+
+def paired_interval(changes: np.ndarray, groups: np.ndarray, units: np.ndarray) -> tuple[float, float, float]:
+    """The mean over groups of the mean change, and its 95% interval. Whole units are resampled."""
+    groups, units = (np.unique(values, return_inverse=True)[1] for values in (groups, units))
+    count = int(units.max()) + 1
+
+    def mean_change(drawn: np.ndarray) -> float:
+        weights = np.bincount(drawn.astype(int), minlength=count)[units]
+        sizes = np.bincount(groups, weights)
+        return float(np.mean(np.bincount(groups, weights * changes)[sizes > 0] / sizes[sizes > 0]))
+
+    if count < 2:
+        return mean_change(np.arange(count)), -1, 1
+    with warnings.catch_warnings(action="ignore"):  # Two models may agree on every image.
+        found = bootstrap(
+            (np.arange(count),), mean_change, n_resamples=RESAMPLES, batch=50, method="percentile", random_state=0
+        )
+    return mean_change(np.arange(count)), found.confidence_interval.low, found.confidence_interval.high
+
+
+def measure_gain(out: Folder, base: Row, rival: Row, proxy: dict[str, Any]) -> Gain | None:
+    """Between two final runs, given their proxy's summary."""
+    balance = proxy["balance"]  # The weight of the hard images against the rest.
+    files = [(out / row["model"]).read(layout.TESTED) for row in (base, rival)]
+    if None in files:
+        return _unpaired(base, rival, balance)
+    test, other = (dict(np.load(io.BytesIO(data or b""))) for data in files)
+    labels, units = test["labels"], test["units"]
+    changes = (other["predictions"] == labels).astype(float) - (test["predictions"] == labels)
+    if (known := test["bias"] >= 0).any():
+        groups = (labels * (test["bias"].max() + 1) + test["bias"])[known]
+        sizes = np.bincount(np.unique(np.stack([groups, units[known]]), axis=1)[0])
+        worst = (100 * row["test_worst_group_accuracy"] for row in (base, rival))
+        where = "in mean test accuracy over the {} groups of class and bias value, and the worst group goes from "
+        where = (where + "{:.1f} to {:.1f}").format(np.count_nonzero(sizes), *worst)
+        enough = bool(sizes[sizes > 0].min() >= FEWEST_IMAGES)
+        return Gain(*paired_interval(changes[known], groups, units[known]), where, enough)
+    if not proxy["evidence"]:
+        where = f"in class-balanced accuracy on the {len(labels):,} test images"
+        return Gain(*paired_interval(changes, labels, units), where, len(np.unique(units)) >= FEWEST_IMAGES)
+    if not (hard := test["hard"]).any() or hard.all():
+        return None
+    points, low, high = paired_interval(changes[hard], hard[hard], units[hard])
+    cost, enough = float(changes[~hard].mean()), len(np.unique(units[hard])) >= FEWEST_IMAGES
+    where = _on_subset(False, int(hard.sum()), int((~hard).sum()), cost)
+    return Gain(points, low, high, where, enough, balance * points + (1 - balance) * cost <= 0)
+
+
+def _on_subset(labelled: bool, count: int, others: int, change: float) -> str:
+    which = "that contradict the shortcut" if labelled else "that the bias proxy gets wrong (an estimate)"
+    return f"on the {count:,} test images {which}, and {100 * change:+.1f} on the other {others:,}"
+
+
+def _unpaired(base: Row, rival: Row, balance: float) -> Gain | None:
+    """Runs of format 1 kept only their accuracies. Agresti and Caffo's interval suits few images."""
+    labelled = all(base.get(f"test_{subset}_images") for subset in ("conflicting", "aligned"))
+    subsets = ("conflicting", "aligned") if labelled else ("hard", "easy")
+    count, others = (base[f"test_{subset}_images"] for subset in subsets)
+    if not count or not others:
+        return None
+    points, cost = (rival[f"test_{subset}_accuracy"] - base[f"test_{subset}_accuracy"] for subset in subsets)
+    smoothed = [(row[f"test_{subsets[0]}_accuracy"] * count + 1) / (count + 2) for row in (base, rival)]
+    margin = Z_95 * math.sqrt(2 * fmean(value * (1 - value) for value in smoothed) / (count + 2))
+    where, outweighed = _on_subset(labelled, count, others, cost), balance * points + (1 - balance) * cost <= 0
+    return Gain(points, max(points - margin, -1), min(points + margin, 1), where, count >= FEWEST_IMAGES, outweighed)

@@ -1,0 +1,1 @@
+"""Picks models without bias labels: proxies, folds, which proxies to trust, objectives, and the pick."""

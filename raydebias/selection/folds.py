@@ -1,0 +1,31 @@
+"""Folds that keep copies of a picture, and images with one id, together."""
+
+import warnings
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# StratifiedGroupKFold takes milliseconds for each group, so single images are dealt into this many beforehand.
+BUNDLES_IN_A_FOLD = 20
+
+
+def assign_folds(labels: Tensor, units: np.ndarray, count: int, seed: int) -> Tensor:
+    """Each row's fold, with the classes spread evenly. Very small data gets fewer folds."""
+    from sklearn.model_selection import StratifiedGroupKFold  # Only the proxy's job pays for this import.
+
+    classes = labels.cpu().numpy()
+    _, units, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    groups, bundles = units.copy(), count * BUNDLES_IN_A_FOLD
+    for label in np.unique(classes):
+        rows = np.random.default_rng([seed, label]).permutation(
+            np.flatnonzero((classes == label) & (sizes[units] == 1))
+        )
+        groups[rows] = len(sizes) + label * bundles + np.arange(len(rows)) % bundles
+    count = min(count, len(np.unique(groups)), int(np.bincount(classes).max()))
+    folds = np.zeros(len(classes), np.int64)
+    with warnings.catch_warnings(action="ignore"):  # A class with fewer images than folds is allowed.
+        splitter = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
+        for fold, (_, held_out) in enumerate(splitter.split(classes, classes, groups)):
+            folds[held_out] = fold
+    return torch.from_numpy(np.unique(folds, return_inverse=True)[1]).to(labels.device)

@@ -1,0 +1,123 @@
+"""Proxies on a frozen backbone: ridge classifiers at several depths, since no one depth takes every shortcut."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raydebias.data.dataset import Dataset
+from raydebias.maths import linear
+from raydebias.methods.heads import Heads
+from raydebias.models.weights import pack, unpack
+from raydebias.selection import trust
+from raydebias.selection.folds import assign_folds
+from raydebias.selection.objectives import worst_side_accuracy
+from raydebias.selection.suspects import LabelJudge
+from raydebias.spec.sections import ProxySpec
+from raydebias.store import layout
+from raydebias.store.folder import Folder
+from raydebias.training.heads import fold_weights, out_of_fold, train_bank
+from raydebias.training.session import Session
+
+# In units of the mean variance. The heavy one leaves only a view's strongest directions.
+PENALTIES = {"light": 1.0, "heavy": 1000.0}
+POOLED = ("train", "val")
+LAST_VIEW = "features"
+
+
+@dataclass(frozen=True)
+class RidgeProxies:
+    """Frozen for a whole study. Rows are the training images followed by the validation images."""
+
+    folds: Tensor
+    suspects: Tensor  # Images whose label looks wrong. They train no proxy or head, and count in no blind score.
+    predictions: Tensor  # (proxy, row), out of fold.
+    margins: Tensor  # (proxy, row): the label's score less the best other class's.
+    coefficients: Tensor  # Of the best proxy, refitted on all rows.
+    about: dict[str, Any]
+
+    @classmethod
+    def fit(cls, session: Session, spec: ProxySpec) -> "RidgeProxies":
+        dataset, labels, classes = session.dataset, session.train.labels, len(session.dataset.classes)
+        folds = assign_folds(labels, np.concatenate([*map(dataset.units, POOLED)]), spec.cv_folds, spec.seed)
+        judge = LabelJudge.fit(session.train.inputs.to(labels.device), labels, folds, classes)
+        kept = ~judge.suspects(judge.held_out, labels)
+        weights = fold_weights(labels, folds, kept, classes)
+        names, predictions, margins, refits = [], [], [], []
+        for name in (*dataset.info["views"], LAST_VIEW):
+            view = torch.cat([_view(dataset, split, name) for split in POOLED]).to(labels.device)
+            fitted = [linear.ridge(view, labels, column, classes, [*PENALTIES.values()]) for column in weights.T]
+            for penalty, coefficients in zip(PENALTIES, torch.stack(fitted, dim=1), strict=True):
+                scores = out_of_fold(view, coefficients, folds)
+                names.append((name, penalty))
+                predictions.append(scores.argmax(dim=1))
+                others = scores.scatter(1, labels[:, None], -torch.inf).max(dim=1).values
+                margins.append(scores.gather(1, labels[:, None]).squeeze(1) - others)
+                refits.append(coefficients[-1])
+        guesses = torch.stack(predictions)
+        found = trust.assess(train_bank(session, folds, kept, guesses, Heads.Config()), guesses, labels, kept, classes)
+        best = max(range(len(found)), key=lambda proxy: (found[proxy].trusted, found[proxy].z, found[proxy].learnable))
+        shallow = len(found) > len(PENALTIES) and trust.tells_class(found[0].accuracy, classes)
+        shortcut, debias = trust.judge(shallow, found[best], len(labels))
+        about = {
+            "shortcut": shortcut,
+            "shallow": shallow,
+            "evidence": float(found[best].errors > 0 and (debias or not spec.guard)),
+            "best": best,
+            "proxies": [
+                {"view": view, "penalty": penalty, "trusted": each.trusted} | dataclasses.asdict(each)
+                for (view, penalty), each in zip(names, found, strict=True)
+            ],
+        }
+        return cls(folds, ~kept, guesses, torch.stack(margins), refits[best], about)
+
+    @classmethod
+    def load(cls, folder: Folder, device: torch.device) -> "RidgeProxies":
+        data = folder.read(layout.PROXY)
+        if data is None:
+            raise FileNotFoundError(f"{folder}/{layout.PROXY} is missing")
+        tensors, about = unpack(data)
+        return cls(**{name: tensor.to(device) for name, tensor in tensors.items()}, about=about)
+
+    def save(self, folder: Folder) -> None:
+        tensors = {name: value for name, value in vars(self).items() if name != "about"}
+        folder.write(layout.PROXY, pack(tensors, self.about))
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{proxy['view']}, {proxy['penalty']}" for proxy in self.about["proxies"]]
+
+    @property
+    def trusted(self) -> list[int]:
+        return [index for index, proxy in enumerate(self.about["proxies"]) if proxy["trusted"]]
+
+    def for_methods(self, labels: Tensor) -> Tensor:
+        """The best proxy's predictions. It agrees with every suspect label, so that none is weighted up."""
+        return labels.where(self.suspects, self.predictions[self.about["best"]])
+
+    def blind_score(self, correct: Tensor, labels: Tensor, hard: Tensor, classes: int) -> float:
+        if not self.about["evidence"]:
+            return float(linear.class_weights(labels, ~self.suspects, classes).double() @ correct.double())
+        errors = self.predictions[self.trusted or [self.about["best"]]] != labels
+        return worst_side_accuracy(correct, errors, labels, ~self.suspects, classes)
+
+    def best_scores(self, dataset: Dataset, split: str) -> Tensor:
+        view = _view(dataset, split, self.about["proxies"][self.about["best"]]["view"])
+        return linear.apply(view, self.coefficients.cpu())
+
+    def summary(self, dataset: Dataset) -> dict[str, Any]:
+        labels = torch.cat([*map(dataset.labels, POOLED)]).to(self.folds.device)
+        hard = (self.for_methods(labels) != labels).split([dataset.info["sizes"][split] for split in POOLED])
+        counts = {f"hard_{split}": int(mask.sum()) for split, mask in zip(POOLED, hard, strict=True)}
+        more = {"images": len(labels), "suspects": int(self.suspects.sum()), "odds": None, "balance": 0.5}
+        return counts | more | self.about
+
+
+def _view(dataset: Dataset, split: str, name: str) -> Tensor:
+    if name == LAST_VIEW:
+        return dataset.inputs(split)
+    widths = dataset.info["views"]
+    return dataset.views(split).split([*widths.values()], dim=1)[[*widths].index(name)]

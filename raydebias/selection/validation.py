@@ -1,0 +1,106 @@
+"""How a trial is scored: on the validation split, or out of fold on all training and validation images."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from raydebias.data.dataset import Dataset, Split
+from raydebias.errors import RunError
+from raydebias.methods.base import Method
+from raydebias.parallel import World
+from raydebias.selection.gce import GceProxy
+from raydebias.selection.objectives import validate
+from raydebias.selection.ridge import RidgeProxies
+from raydebias.spec.sections import ModelSpec, Objective, ProxySpec
+from raydebias.store.folder import Folder
+from raydebias.training.session import Session
+
+Scores = tuple[float, dict[str, float]]
+
+
+class Validation(Protocol):
+    session: Session
+
+    def training_sets(self, needs_bias: bool) -> list[tuple[Session, Tensor]]:
+        """What to train a model on, each with the proxy's predictions. The last model is the one that ships."""
+
+    def score(self, methods: Sequence[Method], objective: Objective) -> Scores: ...
+
+    def hard_in_test(self, test: Split) -> Tensor: ...
+
+
+class Holdout:
+    def __init__(self, session: Session, proxy: GceProxy) -> None:
+        self.session = session
+        self.proxy = proxy
+
+    def training_sets(self, needs_bias: bool) -> list[tuple[Session, Tensor]]:
+        return [(self.session, self.proxy.predictions("train").to(self.session.world.device))]
+
+    def score(self, methods: Sequence[Method], objective: Objective) -> Scores:
+        val = self.session.val
+        logits = _finite(methods[0].run.predict(methods[0].model, val.inputs))
+        hard = self.proxy.hard("val", val.labels.cpu()).to(logits.device)
+        return validate(logits, val, hard, objective, self.proxy.blind_score)
+
+    def hard_in_test(self, test: Split) -> Tensor:
+        return self.proxy.hard_among(self.session, test)
+
+
+class CrossValidation:
+    def __init__(self, session: Session, proxies: RidgeProxies) -> None:
+        self.session = session
+        self.proxies = proxies
+
+    def training_sets(self, needs_bias: bool) -> list[tuple[Session, Tensor]]:
+        train, folds = self.session.train, self.proxies.folds
+        guesses = self.proxies.for_methods(train.labels)
+        usable = train.bias >= 0 if needs_bias and train.bias is not None else folds >= 0
+        sets = [usable & (folds != fold) for fold in range(int(folds.max()) + 2)]
+        return [(self.session.subset(rows), guesses[rows]) for rows in sets]
+
+    def score(self, methods: Sequence[Method], objective: Objective) -> Scores:
+        inputs, folds = self.session.train.inputs, self.proxies.folds
+        logits = torch.empty(len(folds), len(self.session.dataset.classes), device=folds.device)
+        for fold, method in enumerate(methods[:-1]):
+            logits[folds == fold] = method.run.predict(method.model, inputs[(folds == fold).to(inputs.device)]).float()
+        return self.score_logits(_finite(logits), objective)
+
+    def score_logits(self, logits: Tensor, objective: Objective) -> Scores:
+        train, bias = self.session.train, self.session.train.bias
+        if bias is not None:  # The group objectives read the validation split's bias labels alone.
+            bias = bias.clone()
+            bias[: -len(self.session.val)] = -1
+        scored = Split(train.inputs, train.labels, bias)
+        hard = self.proxies.for_methods(train.labels) != train.labels
+        return validate(logits, scored, hard, objective, self.proxies.blind_score)
+
+    def hard_in_test(self, test: Split) -> Tensor:
+        return self.proxies.best_scores(self.session.dataset, "test").argmax(dim=1) != test.labels.cpu()
+
+
+def uses_ridge(proxy: ProxySpec, model: ModelSpec) -> bool:
+    return proxy.kind == "ridge" or (proxy.kind == "auto" and model.frozen is True)
+
+
+def fit_proxy(
+    dataset: Dataset, model: ModelSpec, spec: ProxySpec, precision: str, world: World
+) -> GceProxy | RidgeProxies:
+    if uses_ridge(spec, model):
+        return RidgeProxies.fit(Session(dataset, model, world, pooled=True), spec)
+    return GceProxy.fit(Session(dataset, model, world), spec, precision)
+
+
+def open_validation(dataset: Dataset, model: ModelSpec, spec: ProxySpec, folder: Folder, world: World) -> Validation:
+    """`folder` holds the fitted proxy."""
+    if uses_ridge(spec, model):
+        return CrossValidation(Session(dataset, model, world, pooled=True), RidgeProxies.load(folder, world.device))
+    return Holdout(Session(dataset, model, world), GceProxy.load(folder, spec))
+
+
+def _finite(logits: Tensor) -> Tensor:
+    if not logits.isfinite().all():
+        raise RunError("The model's outputs became nan. Try a lower train.lr.")
+    return logits

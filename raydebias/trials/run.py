@@ -1,0 +1,162 @@
+"""One call trains: the same under pytest, in a Tune trial and in a Ray Train worker."""
+
+import dataclasses
+import functools
+import io
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from raydebias.data import sources
+from raydebias.data.dataset import Dataset
+from raydebias.errors import InputError, RunError
+from raydebias.methods.base import Method
+from raydebias.methods.heads import Heads
+from raydebias.methods.registry import find_method
+from raydebias.models.classifier import Classifier
+from raydebias.models.saved import save_model
+from raydebias.parallel import PeerLostError, World
+from raydebias.selection.validation import CrossValidation, Validation, fit_proxy, open_validation
+from raydebias.spec.plan import portable_name
+from raydebias.spec.sections import Settings
+from raydebias.store import layout
+from raydebias.training import checkpoint
+from raydebias.training.diagnostics import diagnose
+from raydebias.training.hardware import describe_device, with_precision
+from raydebias.training.loop import train_epoch
+from raydebias.training.session import Session
+from raydebias.trials.heads import pick_heads
+from raydebias.trials.job import End, Epoch, Job, Report
+from raydebias.trials.scores import per_image, test_scores
+
+
+def run_job(job: Job, world: World) -> Generator[Report, None, None]:
+    """A report for each epoch and then an End. To stop a job early, stop asking for reports."""
+    try:
+        dataset = sources.cached(job.dataset)
+        if job.kind == "proxy":
+            _fit_proxy(job, dataset, world)
+        else:
+            yield from _train(job, open_validation(dataset, job.spec.model, job.spec.proxy, job.proxy_folder, world))
+    except PeerLostError:
+        raise
+    except Exception as error:
+        yield failure(error)
+    else:
+        yield End()
+
+
+def failure(error: Exception) -> End:
+    known = isinstance(error, RunError | InputError | OSError)
+    message = str(error) if known else f"{type(error).__name__}: {error}"
+    # After an accelerator's error, every later job in this process would fail too.
+    return End(message, fatal=isinstance(error, InputError | OSError | torch.AcceleratorError))
+
+
+def _fit_proxy(job: Job, dataset: Dataset, world: World) -> None:
+    spec = job.spec
+    proxy = fit_proxy(dataset, spec.model, spec.proxy, spec.train.precision, world)
+    if world.leads:
+        proxy.save(job.proxy_folder)
+        precision = with_precision(spec.train, world.device).precision
+        hardware = {"device": describe_device(world.device), "precision": precision}
+        job.proxy_folder.write_json(layout.PROXY_SUMMARY, proxy.summary(dataset) | hardware)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trained:
+    model: Classifier
+    predict: Callable[[Tensor], Tensor]  # From stored inputs to logits.
+    objective: float
+
+
+def _train(job: Job, validation: Validation) -> Iterator[Epoch]:
+    method = find_method(job.spec.method)
+    config = method.Config(**job.spec.params)
+    if issubclass(method, Heads):
+        trained = yield from _train_heads(job, validation, config)
+    else:
+        trained = yield from _train_epochs(job, validation, method, config)
+    if validation.session.world.leads and (job.keep_above is None or trained.objective > job.keep_above):
+        _save(job, validation.session, trained)
+    if job.kind == "final":
+        _test(job, validation, trained)
+
+
+def _train_heads(job: Job, validation: Validation, config: Any) -> Generator[Epoch, None, _Trained]:
+    assert isinstance(validation, CrossValidation)
+    started, device = time.perf_counter(), validation.session.world.device
+    head, (objective, scores), candidates = pick_heads(validation, config, job.spec.objective)
+    yield Epoch(job.spec.train.epochs, objective, time.perf_counter() - started, scores, candidates=candidates)
+    model = Classifier(torch.nn.Identity(), 0, head).requires_grad_(False)
+    return _Trained(model, lambda inputs: model(inputs.to(device)), objective)
+
+
+def _train_epochs(
+    job: Job, validation: Validation, method_class: type[Method], config: Settings
+) -> Generator[Epoch, None, _Trained]:
+    """The models of all folds advance together, so that each epoch has a score and one checkpoint."""
+    spec, started = job.spec, time.perf_counter()
+    sets = validation.training_sets(method_class.reads_bias(config))
+    methods = [session.build(method_class, config, spec.train, spec.seed, guesses) for session, guesses in sets]
+    session, method = sets[-1][0], methods[-1]
+    history = checkpoint.restore(methods, job.checkpoint_folder)
+    yield from (Epoch(**report) for report in history)
+    started -= history[-1]["seconds"] if history else 0
+    for index in range(len(history), spec.train.epochs):
+        logged = [train_epoch(each, index, spec.seed) for each in methods][-1]
+        objective, scores = validation.score(methods, spec.objective)
+        metrics = {f"train/{name}": mean for name, mean in logged.items()} | scores
+        metrics |= diagnose(method, session.train, session.dataset)
+        epoch = Epoch(index + 1, objective, time.perf_counter() - started, metrics, session.stage_curves * (not index))
+        history.append(dataclasses.asdict(epoch))
+        if session.world.leads:
+            checkpoint.save(methods, history, job.checkpoint_folder)
+        yield epoch if index else dataclasses.replace(epoch, picture=_picture(method.run.shown))
+    # The last epoch gives both the score and the weights: picking the best epoch would fit the noise.
+    return _Trained(method.model, functools.partial(method.run.predict, method.model), history[-1]["objective"])
+
+
+def _save(job: Job, session: Session, trained: _Trained) -> None:
+    spec, info = job.spec, session.dataset.info
+    card = {
+        "classes": info["classes"],
+        "backbone": spec.model.backbone,
+        "input_size": spec.model.input_size,
+        "frozen": info.get("backbone"),
+        "head_width": spec.model.head_width if len(trained.model.head) > 1 else None,
+        "preprocessing": {"colour": "RGB", "shape": info["shape"], "resize": "squash, bilinear", "scale": [0, 1]},
+        "method": portable_name(spec.method),
+        "params": spec.params,
+        "train": with_precision(spec.train, session.world.device).model_dump(),
+        "seed": spec.seed,
+        "epoch": spec.train.epochs,
+        "objective": trained.objective,
+    }
+    save_model(job.model_folder, trained.model, card, job.out)
+
+
+def _test(job: Job, validation: Validation, trained: _Trained) -> None:
+    session = validation.session
+    test = session.load(session.dataset.unseal_test())
+    predictions = trained.predict(test.inputs).argmax(dim=1)
+    hard = validation.hard_in_test(test).to(predictions.device)
+    if session.world.leads:
+        job.model_folder.write(layout.TESTED, per_image(predictions, test, hard, session.dataset))
+        scores = test_scores(predictions, test, hard, session.dataset)
+        job.model_folder.write_json(layout.RESULT, {"objective": trained.objective, **scores})
+
+
+def _picture(rows: Tensor | None) -> bytes | None:
+    """Images above, their partners below them, and the mixtures at the bottom, as a PNG."""
+    if rows is None:
+        return None
+    sheet = rows.float().permute(0, 3, 1, 4, 2).flatten(0, 1).flatten(1, 2)
+    image = Image.fromarray((sheet * 255).round().clamp(0, 255).to(torch.uint8).cpu().numpy())
+    image.thumbnail((1024, 1024))
+    image.save(buffer := io.BytesIO(), "png")
+    return buffer.getvalue()

@@ -1,0 +1,168 @@
+"""Whole searches on a frozen backbone's features."""
+
+import json
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from raydebias import InputError, Output, load_model
+from raydebias.data.dataset import Dataset
+from raydebias.data.sources import prepare
+from raydebias.models.choice import DEFAULT_BACKBONE, chosen_model
+from raydebias.models.frozen import FrozenBackbone
+from raydebias.parallel import World
+from raydebias.spec.sections import DataSpec, ModelSpec
+from raydebias.training.features import encoded
+from raydebias.trials.run import run_job
+from tests.helpers import class_folders, cli, outcomes, picks, save_noise, search, shapes, write_rows
+
+CPU = torch.device("cpu")
+
+
+def tune(data, out, *settings):
+    settings = [
+        "model.backbone=resnet18.a1_in1k",
+        "model.input_size=32",
+        "search.final_seeds=1",
+        "train.min_steps=5",
+        *settings,
+    ]
+    result = cli(
+        "tune", "--space", "own_images", "--data", data, "--out", out, "--trials", 2, *(f"--set={s}" for s in settings)
+    )
+    assert result.exit_code == 0, result.output
+    return Output(out)
+
+
+def frozen(folder, name, data, reports_of=None, **sections):
+    return search(
+        folder,
+        reports_of,
+        data={"source": str(data)},
+        model={"backbone": name, "pretrained": True, "frozen": True},
+        **sections,
+    )
+
+
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory, pretrained):
+    folder = tmp_path_factory.mktemp("shapes")
+    rows = shapes(folder, ratio=0.93, each=250, wrong=8, grain=70)
+    return folder, rows, tune(write_rows(folder / "labels.csv", rows), folder / "out")
+
+
+def test_the_shortcut_is_found_and_beaten(searched):
+    folder, _, output = searched
+    (verdict,) = json.loads((folder / "out/verdict.json").read_bytes())
+    results = {row["model"]: row["test_group_mean_accuracy"] for row in output.results}
+    assert verdict["shortcut"] == "found" and verdict["cell"] == "" and "95% interval" in verdict["detail"]
+    assert results[verdict["model"]] > output.results[0]["test_group_mean_accuracy"] + 0.05
+    assert [row["label"] for row in output.results] == ["erm", "heads", "logit_adjust", "meta_mixup", "selecmix"]
+
+
+def test_scrambled_test_labels_and_bias_labels_change_no_objective_and_no_pick(searched):
+    folder, rows, honest = searched
+    rng = np.random.default_rng(0)
+    scrambled = [
+        row
+        | {"bias": rng.choice(["x", "y"])}
+        | ({"label": rng.choice(["bar", "ring"])} if row["split"] == "test" else {})
+        for row in rows
+    ]
+    output = tune(write_rows(folder / "scrambled.csv", scrambled), folder / "scrambled")
+    assert outcomes(output) == outcomes(honest) and picks(output) == picks(honest)
+    assert output.results[1]["test_accuracy"] < honest.results[1]["test_accuracy"] - 0.2
+
+
+def test_the_heads_candidates_are_in_the_table_and_the_best_in_tensorboard(searched):
+    folder, _, output = searched
+    candidates = [row for row in output.trials if row["state"] == "candidate"]
+    chosen = sorted(row["objective"] for row in candidates if row["candidate.chosen"])
+    assert len(candidates) > 50 and chosen == sorted(row["objective"] for row in candidates)[-16:]
+    boards = (EventAccumulator(str(path)).Reload() for path in folder.glob("out/tensorboard/heads/*candidate*"))
+    assert sorted(board.Scalars("objective")[0].value for board in boards) == pytest.approx(chosen)
+
+
+@pytest.mark.parametrize("label", ["heads", "meta_mixup"])
+def test_the_backbone_is_stored_once_and_a_model_works_alone(searched, tmp_path, label):
+    folder, _, output = searched
+    large = {path.stat().st_ino for path in (folder / "out").rglob("*") if path.stat().st_size > 2**23}
+    source = Path(output.path, next(row["model"] for row in output.results if row["label"] == label))
+    copy = shutil.copytree(source, tmp_path / "model")
+    images = prepare(DataSpec(source=str(folder / "labels.csv"))).unseal_test().inputs / 255
+    with mock.patch("timm.models._builder.load_pretrained", side_effect=AssertionError):
+        logits = load_model(copy)(images)
+    assert (
+        len(large) == 1 and (logits.argmax(dim=1).numpy() == np.load(copy / "tested.npz")["predictions"]).mean() > 0.95
+    )
+    (copy / "backbone.safetensors").unlink()
+    assert torch.equal(load_model(copy)(images), logits)
+    card = json.loads((copy / "model.json").read_bytes())
+    card["frozen"]["magnitude"] *= 1.01
+    (copy / "model.json").write_text(json.dumps(card))
+    with pytest.raises(InputError, match="no longer has the weights"):
+        load_model(copy)
+
+
+def test_an_interrupted_trial_resumes_all_its_folds(searched, pretrained, tmp_path):
+    def interrupted(job):
+        for report in run_job(job, World()):
+            yield report
+            if job.kind == "trial":
+                raise KeyboardInterrupt
+
+    settings = {"methods": {"selecmix": {}}, "search": {"trials": 1, "final_seeds": 0}}
+    data = searched[0] / "labels.csv"
+    with pytest.raises(KeyboardInterrupt):
+        frozen(tmp_path / "a", pretrained, data, interrupted, **settings)
+    with mock.patch.object(Dataset, "unseal_test", side_effect=AssertionError):
+        resumed, unbroken = (frozen(tmp_path / name, pretrained, data, **settings) for name in "ab")
+    assert outcomes(resumed) == outcomes(unbroken) and picks(resumed)[0][1] == "best-trials/selecmix/trial-0"
+
+
+def test_wrong_labels_alone_are_no_shortcut(tmp_path, pretrained):
+    data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, ratio=0.5, wrong=15))
+    output = frozen(tmp_path, pretrained, data, methods={"erm": {}, "heads": {}})
+    assert picks(output)[0][2] != "found" and output.study["studies"]["erm"]["proxy_summary"]["suspects"] >= 10
+
+
+def test_only_new_pictures_are_encoded_unless_weights_or_precision_change(tmp_path, pretrained):
+    backbone = FrozenBackbone(pretrained, (3, 8, 8), None)
+
+    def count(precision="fp32"):
+        with mock.patch.object(FrozenBackbone, "encode", autospec=True, side_effect=FrozenBackbone.encode) as encode:
+            dataset = encoded(prepare(DataSpec(source=str(tmp_path))), backbone, precision, CPU)
+        return sum(len(call.args[1]) for call in encode.call_args_list[1:]), dataset.train.inputs
+
+    class_folders(tmp_path, first_seed=5000)
+    assert count()[0] == 20
+    save_noise(tmp_path / "cat/new.png", 6000)
+    (tmp_path / "cat/0.png").rename(tmp_path / "dog/was-a-cat.png")
+    assert count()[0] == 1
+    assert count("bf16")[0] == 21 and not torch.equal(count("bf16")[1], count()[1])
+    backbone = FrozenBackbone(pretrained, (3, 8, 8), None)
+    next(backbone.encoder.parameters()).add_(0.1)
+    assert count()[0] == 21
+
+
+@pytest.mark.parametrize(
+    ("given", "side", "pixels", "expected"),
+    [
+        ({}, 168, False, (DEFAULT_BACKBONE, True, True, None)),
+        ({}, 32, False, (DEFAULT_BACKBONE, True, True, 168)),
+        ({}, 28, False, ("mlp", False, False, None)),
+        ({}, 32, True, ("mlp", False, False, None)),
+        ({"backbone": "resnet50"}, 168, False, ("resnet50", True, True, None)),
+        ({"backbone": "resnet50"}, 64, True, ("resnet50", True, False, None)),
+        ({"backbone": "resnet50", "pretrained": False}, 168, False, ("resnet50", False, False, None)),
+        ({"backbone": "convnet"}, 168, False, ("convnet", False, False, None)),
+    ],
+)
+def test_what_auto_stands_for(given, side, pixels, expected):
+    model = chosen_model(ModelSpec(**dict.fromkeys(("backbone", "pretrained", "frozen"), "auto") | given), side, pixels)
+    assert (model.backbone, model.pretrained, model.frozen, model.input_size) == expected

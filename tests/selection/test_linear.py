@@ -1,0 +1,125 @@
+"""The batched classifiers against scikit-learn's, and the rules on top of them."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from raydebias.maths import linear
+from raydebias.selection.folds import assign_folds
+from raydebias.selection.objectives import worst_side_accuracy
+from raydebias.selection.pick import pick, shortcut_state
+from raydebias.selection.suspects import LabelJudge
+from raydebias.selection.trust import Assessment, judge
+
+
+def blobs(count=400, apart=1.0):
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.tensor([0, 0, 1, 2]).repeat(count // 4)
+    return 5 + torch.randn(count, 8, generator=generator) + apart * torch.eye(3, 8)[labels], labels
+
+
+def test_ridge_is_scikit_learns():
+    features, labels = blobs()
+    weights = linear.class_weights(labels, torch.arange(400) >= 40, 3)
+    (found,) = linear.apply(features, linear.ridge(features, labels, weights, 3, [2.0]))
+    centred = features - weights @ features
+    standard = centred / (weights @ centred.square()).sqrt()
+    expected = Ridge(2.0).fit(standard, torch.eye(3)[labels], weights).predict(standard)
+    assert np.allclose(found + 1 / 3, expected, atol=1e-4)
+
+
+def test_each_head_is_the_logistic_regression_that_it_would_be_alone(monkeypatch):
+    features, labels = blobs()
+    weights = linear.class_weights(labels, torch.stack([labels >= 0, torch.arange(400) < 300], dim=1), 3)
+    offsets = torch.tensor([[[0.0, 0, 0]], [[2.0, 0, 0]]])
+    settings = (weights, offsets, torch.zeros(2, 400, dtype=torch.long), torch.tensor([1e-2, 1e-2]))
+    heads = linear.logistic_heads(features, labels, *settings)
+    scaled = features / (features - features.mean(dim=0)).norm(dim=1).mean()
+    for column in range(2):
+        expected = (
+            LogisticRegression(C=100, max_iter=1000, tol=1e-8)
+            .fit(scaled.double(), labels, weights[:, column])
+            .predict_proba(scaled)
+        )
+        for head in range(2):
+            found = (linear.apply(features, heads[head, column]) + offsets[head]).softmax(dim=1)
+            assert np.allclose(found, expected, atol=0.01)
+    monkeypatch.setattr(linear, "LOGIT_VALUES", 1)
+    assert torch.allclose(linear.logistic_heads(features, labels, *settings), heads, atol=1e-4)
+
+
+def test_folds_keep_units_together_and_classes_even():
+    labels, units = torch.arange(600) % 3, np.r_[np.arange(300) // 6, np.arange(1000, 1300)]
+    folds = assign_folds(labels, units, 5, 0)
+    assert all(len(folds[units == unit].unique()) == 1 for unit in set(units))
+    assert (torch.bincount(folds * 3 + labels) - 40).abs().max() <= 3
+
+
+@pytest.mark.parametrize("wrong", [0, 20])
+def test_wrong_labels_are_suspected_and_right_ones_are_not(wrong):
+    features, truth = blobs(apart=5)
+    labels = torch.where(torch.arange(400) < wrong, (truth + 1 + torch.arange(400) // 4 % 2) % 3, truth)
+    found = LabelJudge.fit(features, labels, torch.arange(400) // 4 % 5, 3)
+    suspects = found.suspects(found.held_out, labels)
+    assert suspects[:wrong].sum() >= 0.9 * wrong and suspects[wrong:].sum() <= 1
+
+
+def test_the_worse_side_by_hand():
+    labels, kept = torch.tensor([0, 0, 0, 0, 1, 1, 1]), torch.tensor([True] * 6 + [False])
+    errors = torch.tensor([[1, 0, 0, 0, 1, 0, 1]]).bool()
+    # An image of the smaller class counts double, and the suspect not at all.
+    assert worst_side_accuracy(torch.tensor([1, 1, 1, 1, 0, 1, 1]).bool(), errors, labels, kept, 2) == pytest.approx(
+        1 / 3
+    )
+    assert worst_side_accuracy(errors[0], errors, labels, kept, 2) == 0
+
+
+@pytest.mark.parametrize(
+    ("errors", "learnable", "trusted"), [(50, 0.9, True), (500, 0.55, False), (50, 0.1, False), (3, 1, False)]
+)
+def test_a_proxy_is_trusted_only_where_its_errors_can_be_learnt(errors, learnable, trusted):
+    assert Assessment(0.9, errors, learnable, 0, 0).trusted == trusted
+
+
+@pytest.mark.parametrize(
+    ("shallow", "z", "images", "expected"),
+    [
+        (True, 2.5, 999, ("found", True)),
+        (False, 4.5, 999, ("found", True)),
+        (True, 1, 999, ("cannot tell", True)),
+        (True, 0, 999, ("cannot tell", False)),  # No image contradicts it.
+        (False, 3.5, 999, ("cannot tell", True)),
+        (False, 2.5, 999, ("none", False)),
+        (False, 0, 50, ("cannot tell", False)),
+    ],
+)
+def test_when_a_shortcut_counts_as_found(shallow, z, images, expected):
+    assert judge(shallow, Assessment(0.9, 50 if z else 0, 0.9, 0.1, z), images) == expected
+
+
+@pytest.mark.parametrize(
+    ("odds", "hard", "state"), [(20, 99, "found"), (4, 99, "cannot tell"), (2, 99, "none"), (2, 3, "cannot tell")]
+)
+def test_a_gce_proxys_state(odds, hard, state):
+    assert shortcut_state({"odds": odds, "hard_train": hard, "evidence": 1}) == state
+
+
+@pytest.mark.parametrize(
+    ("scores", "evidence", "ridge", "expected"),
+    [
+        ((0.6, 0.8, 0.82), 1, True, "heads"),
+        ((0.6, 0.8, 0.9), 1, True, "other"),
+        ((0.8, 0.7, 0.79), 1, True, "erm"),
+        ((0.95, 0.953, 0.954), 0, True, "erm"),
+        ((0.9, 0.95, 0.953), 0, True, "heads"),
+        ((0.6, 0.5, 0.61), 1, False, "other"),
+        ((0.6, 0.5, 0.9), 0, False, "erm"),
+    ],
+)
+def test_the_pick(scores, evidence, ridge, expected):
+    summary = {"evidence": evidence, "hard_train": 40, "hard_val": 10, "images": 1000} | (
+        {"proxies": []} if ridge else {}
+    )
+    methods = ("erm", "heads", "other")
+    assert methods[pick(scores, methods, "blind", summary)] == expected
