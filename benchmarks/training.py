@@ -75,9 +75,11 @@ def main(root: str, folder: Path) -> None:
         for method in map(find_method, ("erm", "meta_mixup", "selecmix"))
     )
 
+    holdout = Holdout(session, proxy)
+
     def whole_epoch() -> None:
         train_epoch(erm, 0, 0)
-        Holdout(session, proxy).score([erm], "blind")
+        holdout.score(holdout.held_out([erm]), "blind")
         checkpoint.save([erm], [], Folder.at(folder))
 
     work: dict[str, Work] = {

@@ -6,18 +6,30 @@ from typing import TYPE_CHECKING, Any
 from raydebias.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from raydebias.api import train, tune
+    from raydebias.api import audit, evaluate, predict, train, tune
     from raydebias.methods.base import Method, Update
     from raydebias.models.saved import load_model
     from raydebias.spec.sections import Settings
     from raydebias.store.output import Output
 
-__all__ = ["InputError", "Method", "Output", "RunError", "Settings", "Update", "load_model", "train", "tune"]
+__all__ = [
+    "InputError",
+    "Method",
+    "Output",
+    "RunError",
+    "Settings",
+    "Update",
+    "audit",
+    "evaluate",
+    "load_model",
+    "predict",
+    "train",
+    "tune",
+]
 
 # Imported on first use, so that `--help` needs no torch and `load_model` no Ray.
 _HOMES = {
-    "train": "api",
-    "tune": "api",
+    **dict.fromkeys(("audit", "evaluate", "predict", "train", "tune"), "api"),
     "load_model": "models.saved",
     "Output": "store.output",
     "Method": "methods.base",

@@ -1,15 +1,28 @@
-"""`tune` and `train`, for Python and for the command line."""
+"""The commands as functions, for Python and for the command line."""
 
 import contextlib
 import json
 import os
+import tempfile
+import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from raydebias.arguments import (
+    as_document,
+    as_overrides,
+    as_path,
+    as_seconds,
+    as_source,
+    check_type,
+    method_name,
+    plain,
+)
 from raydebias.errors import InputError, RunError
 from raydebias.spec.document import Document, Overrides, find_space, shipped_spaces
 from raydebias.spec.plan import Plan
-from raydebias.spec.planner import make_plan
+from raydebias.spec.planner import make_plan, resolve_data
 from raydebias.spec.ranges import searched_keys
 from raydebias.spec.sections import ADDED_FIELDS, Settings
 from raydebias.store.cache import digest
@@ -18,7 +31,14 @@ from raydebias.store.layout import slug
 from raydebias.store.output import Output, read_record
 from raydebias.store.workspace import default_out
 
+if TYPE_CHECKING:
+    from raydebias.auditing.audit import Audit
+    from raydebias.models.saved import SavedModel
+
 PathLike = str | os.PathLike[str]
+Space = PathLike | Mapping[str, Any]
+# Of a time limit, this share and at most these seconds are kept for stopping Ray and writing the report.
+CLOSING_SHARE, CLOSING_SECONDS = 0.2, 20
 
 
 @contextlib.contextmanager
@@ -30,8 +50,8 @@ def _storage_errors() -> Iterator[None]:
 
 
 def _override(document: Document, overrides: Overrides | None, options: dict[str, Any]) -> None:
-    document.override(overrides or {})
-    document.override({key: value for key, value in options.items() if value is not None})
+    document.override(as_overrides(overrides))
+    document.override(plain({key: value for key, value in options.items() if value is not None}))
 
 
 def _plan(document: Document, record: dict[str, Any] | None = None) -> Plan:
@@ -40,21 +60,26 @@ def _plan(document: Document, record: dict[str, Any] | None = None) -> Plan:
     return make_plan(document, MethodCatalog(), record["defaults"] if record else None)
 
 
+def _out(out: PathLike | None, name: str) -> Folder:
+    return Folder.at(path) if (path := as_path("out", out)) else default_out(name)
+
+
+def _corrected(plan: Plan) -> str:
+    """Other corrections make other data, whose search needs a folder of its own."""
+    files = sorted({study.data.corrections for study in plan.studies if study.data.corrections})
+    contents = [Path(file).read_bytes().hex() for file in files if Path(file).is_file()]
+    return f"-corrected-{digest(contents)[:6]}" if files else ""
+
+
 def plan_search(
-    space: PathLike,
-    out: PathLike | None,
-    data: PathLike | None,
-    trials: int | None,
-    overrides: Overrides | None,
+    space: Space, out: PathLike | None, data: Any, trials: int | None, overrides: Overrides | None
 ) -> tuple[Plan, Folder]:
-    options = {"data.source": data, "search.trials": trials}
-    if isinstance(overrides, Iterator):
-        overrides = list(overrides)
-    document = Document.read(space)
+    document, overrides = as_document(space), as_overrides(overrides)
+    options = {"data.source": as_source(data), "search.trials": trials}
     _override(document, overrides, options)
     plan = _plan(document)
-    folder = Folder.at(out) if out else default_out(f"{plan.name}-{plan.data_name}")
     with _storage_errors():
+        folder = _out(out, f"{plan.name}-{plan.data_name}{_corrected(plan)}")
         record = read_record(folder)
     if not record:
         return plan, folder
@@ -62,7 +87,7 @@ def plan_search(
 
     # A shipped space may have changed since the study began.
     refusals = []
-    for version in (document, *Document.retired(space)):
+    for version in (document, *([] if isinstance(space, Mapping) else Document.retired(space))):
         try:
             if version is not document:
                 _override(version, overrides, options)
@@ -75,28 +100,23 @@ def plan_search(
     raise min(refusals, key=lambda error: str(error).count("\n"))
 
 
-def plan_audit(data: PathLike, overrides: Overrides, out: PathLike | None) -> tuple[Plan, Folder]:
-    # The data and model of the search that follows, which then finds its features cached.
-    search = Document.read(shipped_spaces()["own_images"]).tree
-    document = Document("audit", {"methods": {"erm": {}}, "data": search["data"], "model": search["model"]})
-    _override(document, overrides, {"data.source": data})
-    plan = _plan(document)
-    return plan, Folder.at(out) if out else default_out(f"audit-{plan.data_name}")
-
-
 def job_address(address: str | None) -> str | None:
+    check_type("address", address, str | None, "text")
     address = address or os.environ.get("RAY_ADDRESS", "")
     return address if address.startswith(("http://", "https://")) else None
 
 
-def _submit(address: str, space: PathLike, options: dict[str, Any], overrides: Overrides) -> Output:
+def _as_texts(overrides: Overrides | None) -> list[str]:
+    found = as_overrides(overrides)
+    return [f"{key}={json.dumps(value)}" for key, value in found.items()] if isinstance(found, dict) else found
+
+
+def _submit(address: str, space: Space, options: dict[str, Any], overrides: Overrides | None) -> Output:
     """Paths go as they were typed, because they name the head's files."""
     from raydebias.launch.jobs import submit
 
-    if isinstance(overrides, Mapping):
-        overrides = [f"{key}={json.dumps(value, default=str)}" for key, value in overrides.items()]
-    texts = [overrides] if isinstance(overrides, str) else list(overrides)
-    document = Document.read(space)
+    check_type("For a job on a cluster, data", options["data"], str | os.PathLike | None, "a path on its head")
+    document, texts = as_document(space), _as_texts(overrides)
     document.override(texts)
     code: set[str] = set()
     for name in document.plug_ins():
@@ -104,57 +124,71 @@ def _submit(address: str, space: PathLike, options: dict[str, Any], overrides: O
 
         code.update(filter(None, [code_to_ship(name)]))
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
-    return Output(submit(address, find_space(space), sorted(code), flags + [f"--set={text}" for text in texts]))
+    with tempfile.TemporaryDirectory() as scratch:
+        if isinstance(space, Mapping):
+            (file := Path(scratch, f"{document.name}.yaml")).write_text(json.dumps(plain(space)), encoding="utf-8")
+        else:
+            file = find_space(space)
+        return Output(submit(address, file, sorted(code), flags + [f"--set={text}" for text in texts]))
 
 
 def tune(
-    space: PathLike,
+    space: Space,
     *,
     out: PathLike | None = None,
-    data: PathLike | None = None,
+    data: Any = None,
     trials: int | None = None,
     overrides: Overrides | None = None,
     address: str | None = None,
     dry_run: bool = False,
+    time_limit: str | float | None = None,
 ) -> Output:
-    """Search a space file or a shipped space, then retrain and test each winner.
+    """Search a space file, a shipped space or a dict, then retrain and test each winner.
 
-    The same call again resumes. `overrides` maps dotted keys to values, or lists `KEY=VALUE` strings.
+    The same call again resumes. `data` is a path, a benchmark's name, `(images, labels)` or a torch Dataset.
+    `overrides` maps dotted keys to values, or lists `KEY=VALUE` strings. `time_limit` is seconds, or text such as 10m.
     With `dry_run` the space is only checked, and the returned folder is left as it was.
     """
+    seconds = as_seconds(time_limit)
+    deadline = time.monotonic() + seconds - min(CLOSING_SHARE * seconds, CLOSING_SECONDS)
     if (jobs := job_address(address)) and not dry_run:
-        return _submit(jobs, space, {"out": out, "data": data, "trials": trials}, overrides or {})
+        options = {"out": as_path("out", out), "data": data, "trials": trials}
+        return _submit(jobs, space, options | {"time-limit": time_limit and f"{seconds:f}s"}, overrides)
     plan, folder = plan_search(space, out, data, trials, overrides)
+    output = Output(str(folder))
     if not dry_run:
+        from raydebias.evaluation.examples import write_examples
         from raydebias.report.page import write_report
+        from raydebias.report.summary import Summary
         from raydebias.search.driver import execute
 
         with _storage_errors():
-            execute(plan, folder, "tune", address)
-            write_report(Output(str(folder)))
-    return Output(str(folder))
+            datasets = execute(plan, folder, "tune", address, deadline)
+            write_examples(Summary(output), datasets)
+            write_report(output)
+    return output
 
 
 def train(
-    method: str,
+    method: str | type,
     *,
-    data: PathLike | None = None,
+    data: Any = None,
     workers: int | None = None,
     seed: int | None = None,
     overrides: Overrides | None = None,
     out: PathLike | None = None,
 ) -> Output:
-    """Train and test one model with fixed settings. The same call again resumes."""
+    """Train and test one model with fixed settings. The same call again resumes. `method` is a name or a class."""
     import torch
 
     from raydebias.search.driver import execute
 
     # Unlike a search, one run has the machine to itself.
-    cpus = torch.get_num_threads() if workers in (None, 1) else 1
+    name, cpus = method_name(method), torch.get_num_threads() if plain(workers) in (None, 1) else 1
     document = Document("train", {"resources": {"cpus": cpus}})
-    document.override({"methods": {method.rpartition(":")[2]: {"method": method}}})
+    document.override({"methods": {name.rpartition(":")[2]: {"method": name}}})
     options = {
-        "data.source": data,
+        "data.source": as_source(data),
         "resources.workers": workers,
         "search.seed": seed,
         "search.final_seeds": 1,
@@ -166,8 +200,8 @@ def train(
         raise InputError("`train` runs one method with fixed values. Use `tune` for ranges, a matrix or more methods.")
     sections = (_as_first_released(section) for section in (study.data, study.model, study.proxy))
     settings = digest(*sections, study.tree, plan.search)[:6]
-    folder = Folder.at(out) if out else default_out(f"train-{slug(study.label)}-{plan.data_name}-{settings}")
     with _storage_errors():
+        folder = _out(out, f"train-{slug(study.label)}-{plan.data_name}{_corrected(plan)}-{settings}")
         execute(_plan(document, read_record(folder)), folder, "train", None)
     return Output(str(folder))
 
@@ -176,3 +210,75 @@ def _as_first_released(section: Settings) -> dict[str, Any]:
     """Without later fields at their defaults, so that a run's folder keeps its name from release to release."""
     changed = section.model_dump(exclude_defaults=True)
     return section.model_dump(exclude=ADDED_FIELDS - changed.keys())
+
+
+def run_audit(data: Any, overrides: Overrides | None, out: PathLike | None) -> tuple["Audit", Folder]:
+    from raydebias.auditing.audit import audit
+
+    # The data and model of the search that follows, which then finds its features cached.
+    search, texts = Document.read(shipped_spaces()["own_images"]).tree, _as_texts(overrides)
+    document = Document("audit", {"methods": {"erm": {}}, "data": search["data"], "model": search["model"]})
+    _override(document, texts, {"data.source": as_source(data)})
+    plan = _plan(document)
+    folder = _out(out, f"audit-{plan.data_name}")
+    with _storage_errors():
+        return audit(plan, folder, texts), folder
+
+
+def audit(data: Any, *, overrides: Overrides | None = None, out: PathLike | None = None) -> dict[str, Any]:
+    """Look for shortcuts and wrong labels, write the page and its lists, and return what audit.json holds."""
+    return run_audit(data, overrides, out)[0].summary
+
+
+def _model(model: Any) -> "SavedModel":
+    from raydebias.models.saved import SavedModel, load_model
+
+    check_type("model", model, str | os.PathLike | SavedModel, "a model's folder, or what load_model gave")
+    return model if isinstance(model, SavedModel) else load_model(model)
+
+
+def evaluate(
+    model: Any, data: Any, *, overrides: Overrides | None = None, out: PathLike | None = None
+) -> dict[str, Any]:
+    """Score a model on the data's test split, or on all of it where it has none. Returns what evaluation.json holds."""
+    from raydebias.evaluation.evaluate import evaluate
+
+    loaded = _model(model)
+    _override(document := Document("evaluate", {"data": {"source": None}}), overrides, {"data.source": as_source(data)})
+    spec = resolve_data(document)
+    name = Path(spec.source).stem
+    with _storage_errors():
+        return evaluate(loaded, spec, name, _out(out, f"evaluate-{name}-{digest(loaded.location)[:6]}"))
+
+
+def predictions(
+    model: Any, images: Any, overrides: Overrides | None, heat_maps: PathLike | None
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """The rows, and the images that cannot be read."""
+    from raydebias.data.memory import list_unlabelled
+    from raydebias.serving.predict import find_images, predict
+
+    _override(document := Document("predict", {}), overrides, {})
+    spec, loaded, folder = resolve_data(document), _model(model), as_path("heat_maps", heat_maps)
+    places = images if isinstance(images, list | tuple) else [images]
+    if len(places) and all(isinstance(place, str | os.PathLike) for place in places):
+        listing = find_images([*map(os.fspath, places)], spec)
+    else:
+        listing = list_unlabelled(images)
+    unreadable: list[str] = []
+    rows = predict(loaded, listing, unreadable, Path(folder).expanduser() if folder else None)
+    return [row for _, row in rows], unreadable
+
+
+def predict(
+    model: Any, images: Any, *, overrides: Overrides | None = None, heat_maps: PathLike | None = None
+) -> list[dict[str, Any]]:
+    """Each image's `path`, `prediction` and `confidence`. With a folder as `heat_maps`, each gets a picture there.
+
+    `images` is one or more files, folders or label files, or arrays, Pillow images or a torch Dataset.
+    """
+    from raydebias.data.listing import refuse
+
+    rows, unreadable = predictions(model, images, overrides, heat_maps)
+    refuse("These images cannot be read:", unreadable)
+    return rows

@@ -29,3 +29,4 @@ methods:
     negatives: {low: 0, high: 0.7}
 search:
   trials: 8
+  objective: auto  # group_mean where you marked bias values or filled a column in part, and else blind.

@@ -54,18 +54,22 @@ def main() -> None:
 @click.option("--trials", type=int, metavar="N", help="For each method in each matrix cell.")
 @set_option
 @click.option("--address", help="A Ray cluster to join, `local` for a private one, or http://… to submit a job.")
-@click.option("--dry-run", is_flag=True, help="Check the space and print the plan.")
-def tune(space: str, address: str | None, dry_run: bool, **options: Any) -> None:
+@click.option("--time-limit", metavar="90s|10m|2h", help="End then, with the best model so far. Run it again to go on.")
+@click.option("--dry-run", is_flag=True, help="Check the space, print the plan and estimate its time.")
+def tune(space: str, address: str | None, time_limit: str | None, dry_run: bool, **options: Any) -> None:
     """Search a space, then retrain and test each winner. The same command again resumes."""
     from raydebias import api
-    from raydebias.cli import printing
 
     if dry_run:
-        printing.print_plan(*api.plan_search(space, **options))
-    elif api.job_address(address):
-        api.tune(space, address=address, **options)  # The job's own output has been shown.
-    else:
-        printing.print_outcome(api.tune(space, address=address, **options))
+        from raydebias.cli.printing import print_plan
+
+        api.as_seconds(time_limit)
+        return print_plan(*api.plan_search(space, **options))
+    output = api.tune(space, address=address, time_limit=time_limit, **options)
+    if not api.job_address(address):  # A job's own output has been shown.
+        from raydebias.cli.printing import print_outcome
+
+        print_outcome(output)
 
 
 @main.command()
@@ -113,37 +117,42 @@ def report(out: str) -> None:
 @set_option
 @click.option("--out", metavar="DIR", help="Default: audit-<data> under $RAYDEBIAS_OUT, or under runs.")
 def audit(**options: Any) -> None:
-    """Before a search: class counts, duplicates, unreadable files, and a page that shows the shortcut."""
-    from raydebias import api, audit
-    from raydebias.cli.printing import print_table
-    from raydebias.store import layout
+    """Before a search: name the shortcut, find wrong labels, and get a page on which to correct them."""
+    from raydebias import api
+    from raydebias.cli.lists import print_audit
 
-    plan, out = api.plan_audit(**options)
-    found = audit.audit(plan, out)
-    click.echo(f"{found.about}\n")
-    print_table(found.counts)
-    for title, lines in found.faults.items():
-        click.echo(
-            "\n  ".join([f"\n{title}: {len(lines)}", *lines[:20], *["(the page has the rest)"] * (len(lines) > 20)])
-        )
-    click.echo("\n".join(["", found.finding, *found.warnings, f"\nPage: {out}/{layout.AUDIT}"]))
-    click.echo(f"Images to check: {out}/{layout.HARD_IMAGES}")
+    print_audit(*api.run_audit(**options))
 
 
 @main.command()
 @click.argument("model")
-@click.argument("images", nargs=-1, required=True, metavar="IMAGE|FOLDER...")
+@click.option("--data", required=True, metavar="SOURCE", help="The path of labelled images, or a benchmark's name.")
+@set_option
+@click.option("--out", metavar="DIR", help="Default: a folder named after the data, under runs.")
+def evaluate(**options: Any) -> None:
+    """Score a model by class and group: on the data's test split, or on all of it where it has no splits."""
+    from raydebias import api
+    from raydebias.cli.lists import print_evaluation
+
+    print_evaluation(api.evaluate(**options))
+
+
+@main.command()
+@click.argument("model")
+@click.argument("images", nargs=-1, required=True, metavar="IMAGE|FOLDER|LABEL_FILE...")
+@set_option
+@click.option("--heat-maps", metavar="DIR", help="Also write a picture of where the model looks in each image.")
 @click.option("--out", metavar="FILE.csv", help="Default: standard output.")
-def predict(model: str, images: tuple[str, ...], out: str | None) -> None:
+def predict(out: str | None, **options: Any) -> None:
     """Write each image's path, prediction and confidence. Unreadable images are named after the rest is written."""
+    from raydebias import api
     from raydebias.data.listing import refuse
-    from raydebias.models.saved import load_model
-    from raydebias.serving.predict import COLUMNS, find_images, predict
+    from raydebias.serving.predict import COLUMNS
     from raydebias.store.tables import encode_csv
 
-    write, unreadable = _writer(out), list[str]()
-    rows = predict(load_model(model), find_images(images), unreadable)
-    write(encode_csv(rows, COLUMNS).encode(errors="surrogateescape"))
+    write = _writer(out)
+    rows, unreadable = api.predictions(**options)
+    write(encode_csv(rows, [*COLUMNS, *["heat_map"] * bool(options["heat_maps"])]).encode(errors="surrogateescape"))
     refuse("These images cannot be read, and have no row:", unreadable)
 
 

@@ -1,10 +1,13 @@
-"""What the commands print on standard output."""
+"""What a search's commands print on standard output."""
 
 import shlex
+import sys
+import textwrap
 
 import click
 
 from raydebias.cli.display import describe_progress
+from raydebias.cli.lists import print_table
 from raydebias.report.status import read_status, study_table
 from raydebias.report.summary import Summary
 from raydebias.report.verdict import verdicts
@@ -14,12 +17,6 @@ from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.output import Output
 from raydebias.store.workspace import appendable_folder
-
-
-def print_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
-        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def print_plan(plan: Plan, out: Folder) -> None:
@@ -38,6 +35,9 @@ def print_plan(plan: Plan, out: Folder) -> None:
         for key, node in flatten(study.tree).items():
             varied = key in study.cell or f"methods.{study.label}.{key}" in study.cell
             click.echo(f"  {key}: {'from the matrix' if varied else describe(node)}")
+    from raydebias.search.estimate import preview
+
+    click.echo("\n".join(["", *preview(plan)]))
 
 
 def _print_results(summary: Summary, output: Output) -> None:
@@ -48,7 +48,12 @@ def _print_results(summary: Summary, output: Output) -> None:
     click.echo("\n".join([*summary.legend(), *summary.warnings()]))
     for verdict in verdicts(summary):
         click.echo(f"\nVerdict{' at ' * bool(verdict.cell)}{verdict.cell}. {verdict.headline}")
-        click.echo(f"  {verdict.detail}\n  Model: {output.path}/{verdict.model}")
+        detail = (
+            textwrap.fill(verdict.detail, 118, initial_indent="  ", subsequent_indent="  ")
+            if sys.stdout.isatty()
+            else f"  {verdict.detail}"
+        )
+        click.echo(f"{detail}\n  Model: {output.path}/{verdict.model}")
 
 
 def print_outcome(output: Output) -> None:

@@ -80,6 +80,11 @@ class Dataset:
     def bias(self, split: str) -> Tensor | None:
         return torch.from_numpy(np.load(self._path(split, "bias"))) if self.has_bias(split) else None
 
+    def checked(self, split: str) -> Tensor:
+        """Which labels a person has looked at."""
+        path = self._path(split, "checked")
+        return torch.from_numpy(np.load(path) if path.exists() else np.zeros(self.info["sizes"][split], bool))
+
     def units(self, split: str) -> np.ndarray:
         """A number for each row. Copies of a picture, and images with one id, share theirs in all splits."""
         if (path := self._path(split, "units")).exists():
@@ -178,6 +183,10 @@ class DatasetWriter:
         self._add_labels(split, labels, bias)
         np.save(self.folder / f"{split}-keys.npy", keys)
         np.save(self.folder / f"{split}-units.npy", units.astype(np.int64))
+
+    def add_checked(self, split: str, checked: np.ndarray) -> None:
+        if checked.any():
+            np.save(self.folder / f"{split}-checked.npy", checked)
 
     def _add_labels(self, split: str, labels: np.ndarray, bias: np.ndarray | None) -> None:
         np.save(self.folder / f"{split}-labels.npy", labels.astype(np.int64))

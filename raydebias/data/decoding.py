@@ -10,22 +10,32 @@ import numpy as np
 
 from raydebias.data.listing import Listing
 from raydebias.data.picture_store import KEY_TYPE, PictureStore, content_key, pixel_store
-from raydebias.data.pictures import Picture, decode_into, file_stamp
+from raydebias.data.pictures import Picture, decode_into, file_stamp, read_header
 from raydebias.progress import Meter
 
 SHARD_BYTES, SHARD_ROWS = 2**25, 1024
-FACTS = np.dtype([("pixels", KEY_TYPE), ("brightest", np.uint8)])
+# The digest of a picture's pixels, which copies share; their highest value; and what its file's header says.
+FACTS = np.dtype(
+    {
+        "names": ["pixels", "brightest", "width", "height", "format", "camera"],
+        "formats": [KEY_TYPE, "u1", "u4", "u4", "U16", "U48"],
+    }
+)
 
 
 @dataclass(frozen=True)
 class Decoded:
     keys: np.ndarray  # For each row of the listing.
     faults: dict[int, str]  # The rows that cannot be read.
-    facts: PictureStore  # For each key, the digest of its pixels, which copies share, and their highest value.
+    facts: PictureStore
+
+
+def fact_store(size: int) -> PictureStore:
+    return PictureStore("facts", size, FACTS.names)
 
 
 def decode_new(listing: Listing, size: int) -> Decoded:
-    pixels, facts = pixel_store(size), PictureStore("facts", size)
+    pixels, facts = pixel_store(size), fact_store(size)
     keys = _keys(listing)
     new = [key not in pixels or key not in facts for key in keys]
     waiting: Iterator[tuple[int, Picture]] = itertools.compress(enumerate(listing.pictures()), new)
@@ -39,7 +49,9 @@ def decode_new(listing: Listing, size: int) -> Decoded:
         decoded = np.delete(decoded, list(failed), axis=0)
         names = [keys[row] for row in rows if row not in faults]
         pixels.add(names, decoded)
-        facts.add(names, np.array([(content_key(image), image.max()) for image in decoded], FACTS))
+        headers = (read_header(picture) for at, picture in enumerate(pictures) if at not in failed)
+        found = [(content_key(image), image.max(), *header) for image, header in zip(decoded, headers, strict=True)]
+        facts.add(names, np.array(found, FACTS))
         meter.add(len(rows))
     return Decoded(np.array(keys, KEY_TYPE), faults, facts)
 

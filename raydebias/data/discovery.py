@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from raydebias.data import label_file, published
+from raydebias.data.corrections import corrected
 from raydebias.data.folders import list_class_folders
 from raydebias.data.listing import Listing
 from raydebias.data.parquet import has_images, list_parquet
@@ -11,6 +12,7 @@ from raydebias.errors import InputError
 from raydebias.progress import log
 from raydebias.spec.document import BENCHMARKS, GENERATED, missing_source
 from raydebias.spec.sections import DataSpec
+from raydebias.store.layout import is_own_table
 
 # For benchmarks that are read as they are: their usual folder names, and what such a folder holds.
 ON_DISK = {
@@ -42,6 +44,11 @@ def takes_bias_ratio(spec: DataSpec) -> bool:
 
 
 def list_data(spec: DataSpec) -> Listing:
+    listing = _list_source(spec)
+    return corrected(listing, Path(spec.corrections)) if spec.corrections else listing
+
+
+def _list_source(spec: DataSpec) -> Listing:
     if spec.source == "pacs":
         return published.list_pacs(spec.folder)
     path = locate(spec)
@@ -61,7 +68,8 @@ def _list_file(path: Path, spec: DataSpec) -> Listing:
 
 def _list_folder(folder: Path, spec: DataSpec) -> Listing:
     visible = sorted(path for path in folder.iterdir() if not is_clutter(path.name))
-    tables = [path for path in visible if path.suffix.lower() in label_file.SUFFIXES]
+    theirs = (path for path in visible if not is_own_table(path.name) and str(path) != spec.corrections)
+    tables = [path for path in theirs if path.suffix.lower() in label_file.SUFFIXES]
     labelled = [path for path in tables if label_file.is_label_file(path, spec)]
     if len(labelled) > 1:
         names = ", ".join(path.name for path in labelled)

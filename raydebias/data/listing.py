@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ class Item(NamedTuple):
     split: str = ""
     bias: str = ""
     group: str = ""
+    checked: bool = False  # A person corrected or marked it, so its label is never doubted.
+    extra: tuple[str, ...] = ()  # Its cells in the label file's other columns.
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Listing:
     pictures: Callable[[], Iterator[Picture]]  # One for each item, in order.
     files: Sequence[Path]
     metrics: tuple[str, ...] = ("test_accuracy",)  # The columns by which this data's papers compare methods.
+    extra_columns: tuple[str, ...] = ()
+    corrections: dict[str, dict[str, str]] = field(default_factory=dict)  # Those applied, by the image's name.
 
     @classmethod
     def of_files(cls, items: list[Item], files: list[Path], *metrics: str) -> "Listing":
@@ -46,11 +50,13 @@ def clean(value: object) -> str:
     return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
 
 
-def find_columns(header: Sequence[str], spec: DataSpec, where: object, **usual: str) -> dict[str, int]:
+def find_columns(
+    header: Sequence[str], spec: DataSpec, where: object, labelled: bool = True, **usual: str
+) -> dict[str, int]:
     """The position of each role's column. `usual` replaces a role's default name."""
     names = [clean(name).casefold() for name in header]
     found, faults = {}, []
-    for role in ("path", "label", "split", "bias", "group"):
+    for role in ("path", "label", "split", "bias", "group") if labelled else ("path",):
         given = getattr(spec, f"{role}_column")
         name = clean(given or usual.get(role, role if role != "group" else "")).casefold()
         if name and names.count(name) > 1:

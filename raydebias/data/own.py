@@ -22,10 +22,10 @@ SIZE_SAMPLE = 200
 
 
 def build_own(listing: Listing, spec: DataSpec, writer: DatasetWriter) -> None:
-    classes = _names((item.label for item in listing.items), "labels")
+    classes = distinct_names((item.label for item in listing.items), "labels")
     if len(classes) < 2:
         raise InputError(f"{spec.source} needs at least two classes, and has: {', '.join(classes) or 'none'}.")
-    size = spec.image_size or _natural_size(listing, spec)
+    size = spec.image_size or natural_size(listing, spec)
     decoded = decode_new(listing, size)
     unreadable = [f"{listing.items[row].name}: {fault}" for row, fault in decoded.faults.items()]
     readable = np.delete(np.arange(len(listing.items)), list(decoded.faults))
@@ -35,10 +35,10 @@ def build_own(listing: Listing, spec: DataSpec, writer: DatasetWriter) -> None:
             "Too few images can be read. Paths in a label file start from its folder, or data.image_folder:", unreadable
         )
 
-    bias_values = _names((item.bias for item in items if item.bias), "bias values")
+    bias_values = distinct_names((item.bias for item in items if item.bias), "bias values")
     labels, bias = (
-        _numbers([item.label for item in items], classes),
-        _numbers([item.bias for item in items], bias_values),
+        numbered([item.label for item in items], classes),
+        numbered([item.bias for item in items], bias_values),
     )
     facts = decoded.facts.get(keys.tolist())
     pictures, groups = facts["pixels"].tolist(), [item.group for item in items]
@@ -50,17 +50,19 @@ def build_own(listing: Listing, spec: DataSpec, writer: DatasetWriter) -> None:
         refuse(f"{error} These images cannot be read:", unreadable)
         raise
     chosen = {split: np.flatnonzero(splits == split) for split in SPLITS}
-    usual = _usual_bias(labels[chosen["train"]], bias[chosen["train"]], len(classes))
+    usual = usual_bias(labels[chosen["train"]], bias[chosen["train"]], len(classes))
     if spec.planted_ratio is not None:
         usual = _plant(chosen, labels, bias, keys, classes, spec)
 
-    names = {}
+    names, extras = {}, {}
     for split, rows in chosen.items():
         rows = rows[limited_rows(spec, split, len(rows))]
         writer.add_rows(
             split, keys[rows], noisy_labels(spec, split, labels[rows], len(classes)), bias[rows], units[rows]
         )
+        writer.add_checked(split, np.array([items[row].checked for row in rows]))
         names[split] = [items[row].name for row in rows]
+        extras[split] = [items[row].extra for row in rows] if listing.extra_columns else []
     findings = {
         "unreadable": unreadable,
         "duplicates": [_describe(rows, items, splits) for rows in _sharing(pictures)],
@@ -68,6 +70,9 @@ def build_own(listing: Listing, spec: DataSpec, writer: DatasetWriter) -> None:
         "untrained_classes": np.delete(classes, labels[chosen["train"]]).tolist(),
         "brightest": int(facts["brightest"].max()),
         "names": names,
+        "extra_columns": listing.extra_columns,
+        "extra": extras,
+        "corrections": listing.corrections,
     }
     writer.add_findings(findings)
     writer.finish(classes, bias_values, usual, listing.metrics, size, by_pixels=spec.split_rule == "stratified")
@@ -102,7 +107,7 @@ def _plant(
     return usual.tolist()
 
 
-def _names(values: Iterable[str], what: str) -> list[str]:
+def distinct_names(values: Iterable[str], what: str) -> list[str]:
     """The distinct values in a fixed order, numbers by size."""
     names = sorted(set(values), key=lambda name: (0, len(name), name) if name.isdecimal() else (1, 0, name))
     alike = _sharing([name.casefold().removesuffix(".0") for name in names])
@@ -112,12 +117,12 @@ def _names(values: Iterable[str], what: str) -> list[str]:
     return names
 
 
-def _numbers(values: list[str], names: list[str]) -> np.ndarray:
+def numbered(values: list[str], names: list[str]) -> np.ndarray:
     number = {name: index for index, name in enumerate(names)}
     return np.array([number.get(value, -1) for value in values])
 
 
-def _natural_size(listing: Listing, spec: DataSpec) -> int:
+def natural_size(listing: Listing, spec: DataSpec) -> int:
     """The typical side of a sample spread over the data. Enlarging would add nothing."""
     sides = []
     for picture in itertools.islice(listing.pictures(), 0, None, max(len(listing.items) // SIZE_SAMPLE, 1)):
@@ -140,7 +145,7 @@ def _describe(rows: list[int], items: list[Item], splits: np.ndarray) -> list[di
     return [{"name": items[row].name, "label": items[row].label, "split": str(splits[row])} for row in rows]
 
 
-def _usual_bias(labels: np.ndarray, bias: np.ndarray, classes: int) -> list[int]:
+def usual_bias(labels: np.ndarray, bias: np.ndarray, classes: int) -> list[int]:
     """Each class's most common bias value, or -1 where none is known."""
     known = (bias[(labels == label) & (bias >= 0)] for label in range(classes))
     return [int(np.bincount(values).argmax()) if len(values) else -1 for values in known]

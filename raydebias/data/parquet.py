@@ -25,6 +25,10 @@ def _holds_images(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary()) or (pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
 
 
+def _is_plain(kind: pa.DataType) -> bool:
+    return not _holds_images(kind) and not pa.types.is_nested(kind)
+
+
 def has_images(path: Path, spec: DataSpec) -> bool:
     """False for other tables that lie beside the data, such as a search's own."""
     try:
@@ -54,27 +58,35 @@ def _picture(cell: Any, folder: Path) -> Picture:
     return folder / cell.replace("\\", "/") if isinstance(cell, str) else cell or b""
 
 
-def list_parquet(files: list[Path], folder: Path, spec: DataSpec) -> Listing:
+def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool = True) -> Listing:
     items, faults, image_columns = [], [], []
+    others: list[str] | None = None
     for path in files:
         try:
             file = _open(path)
             schema = file.schema_arrow
             embedded = next((field.name for field in schema if _holds_images(field.type)), "path")
             columns = {
-                role: schema.names[at] for role, at in find_columns(schema.names, spec, path, path=embedded).items()
+                role: schema.names[at]
+                for role, at in find_columns(schema.names, spec, path, labelled, path=embedded).items()
             }
             image_columns.append(columns.pop("path"))
             cells = {role: _texts(file, column) for role, column in columns.items()}
+            cells.setdefault("label", [""] * file.metadata.num_rows)
+            if others is None:
+                roles = {image_columns[0], *(column for role, column in columns.items() if role != "group")}
+                others = [field.name for field in schema if field.name not in roles and _is_plain(field.type)]
+            extras = [_texts(file, name) if name in schema.names else [""] * file.metadata.num_rows for name in others]
         except pa.ArrowException as error:
             raise InputError(f"{path} is not a readable Parquet file: {error}") from None
         named_split, shown = _split_in_name(path, folder), path.relative_to(folder)
         for number, values in enumerate(zip(*cells.values(), strict=True), 1):
             row, name = dict(zip(cells, values, strict=True)), f"{shown}, row {number}"
-            if fault := row_fault(row["label"], row.get("split")):
+            if labelled and (fault := row_fault(row["label"], row.get("split"))):
                 faults.append(f"{name}: {fault}")
             split = SPLIT_VALUES.get(row.get("split", "").casefold(), named_split)
-            items.append(Item(name, row["label"], split, row.get("bias", ""), row.get("group", "")))
+            extra = tuple(column[number - 1] for column in extras)
+            items.append(Item(name, row["label"], split, row.get("bias", ""), row.get("group", ""), extra=extra))
     refuse(f"{len(faults):,} rows cannot be used. The first:", faults[:20])
 
     def pictures() -> Iterator[Picture]:
@@ -83,4 +95,4 @@ def list_parquet(files: list[Path], folder: Path, spec: DataSpec) -> Listing:
             for batch in _open(path).iter_batches(BATCH_ROWS, columns=[column], use_threads=False):
                 yield from (_picture(cell, base) for cell in batch[0].to_pylist())
 
-    return Listing(items, pictures, files)
+    return Listing(items, pictures, files, extra_columns=tuple(others or ()))

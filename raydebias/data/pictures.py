@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 Picture = Path | bytes | np.ndarray
 MAX_PIXELS = 150_000_000
@@ -59,6 +59,14 @@ def open_picture(picture: Picture) -> Image.Image:
     except Image.DecompressionBombError:
         pass
     raise ValueError(f"more than the limit of {MAX_PIXELS:,} pixels")
+
+
+def read_header(picture: Picture) -> tuple[int, int, str, str]:
+    """Width, height, the file's format with its colour mode, and the camera's tags."""
+    with open_picture(picture) as image:
+        tags = Image.Image.getexif(image)  # PNG's own method would decode the whole file to look further.
+        camera = " ".join(str(tags.get(tag, "")).strip("\0 ") for tag in (ExifTags.Base.Make, ExifTags.Base.Model))
+        return image.width, image.height, f"{image.format or 'array'} {image.mode}", camera.strip()
 
 
 def load_picture(picture: Picture, size: int) -> np.ndarray:

@@ -14,7 +14,7 @@ from raydebias.store import cache
 
 CACHE_KIND = "data"
 # Raise this whenever the same settings and files would give other arrays.
-RECIPE_VERSION = 2
+RECIPE_VERSION = 3
 
 
 def _recipe(spec: DataSpec) -> tuple[Callable[[DataSpec, DatasetWriter], None], Sequence[Path], Any]:
@@ -26,6 +26,8 @@ def _recipe(spec: DataSpec) -> tuple[Callable[[DataSpec, DatasetWriter], None], 
 
     if spec.source in GENERATED and spec.planted_ratio is not None:
         raise InputError(f"data.planted_ratio is for real images. {spec.source} takes data.bias_ratio.")
+    if spec.source in GENERATED and spec.corrections:
+        raise InputError(f"data.corrections is for your own images, and {spec.source} is generated.")
     if spec.source == "colored-digits":
         return colored.build_digits, [], None
     if spec.source == "colored-mnist":
@@ -38,14 +40,18 @@ def _recipe(spec: DataSpec) -> tuple[Callable[[DataSpec, DatasetWriter], None], 
     from raydebias.data.own import build_own
 
     listing = list_data(spec)
-    return functools.partial(build_own, listing), listing.files, (listing.items, listing.metrics)
+    return (
+        functools.partial(build_own, listing),
+        listing.files,
+        (listing.items, listing.metrics, listing.extra_columns, listing.corrections),
+    )
 
 
 def prepare(spec: DataSpec) -> Dataset:
     from raydebias.data.pictures import file_stamp
 
     build, files, facts = _recipe(spec)
-    settings = spec.model_dump(exclude={"root", "skip_unreadable"})
+    settings = spec.model_dump(exclude={"root", "skip_unreadable", "corrections"})
     key = cache.digest(RECIPE_VERSION, settings, facts, [file_stamp(path) for path in files])
     return stored(key, lambda folder: build(spec, DatasetWriter(folder)))
 

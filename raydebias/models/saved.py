@@ -18,7 +18,7 @@ from raydebias.store.folder import Folder
 
 
 class SavedModel(Classifier):
-    """Takes float RGB images in [0, 1] of shape (N, *input_shape), and gives logits for `classes`."""
+    """Takes float RGB images in [0, 1] of shape (N, *input_shape), and gives calibrated logits for `classes`."""
 
     def __init__(self, card: dict[str, Any], pretrained: bool = False) -> None:
         shape = tuple(card["preprocessing"]["shape"])
@@ -32,11 +32,16 @@ class SavedModel(Classifier):
         super().__init__(encoder, features, head)
         self.classes: list[str] = card["classes"]
         self.input_shape = shape
+        self.location = ""
+        self.temperature: float = card.get("temperature", 1)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(inputs) / self.temperature
 
 
 def save_backbone(out: Folder, backbone: FrozenBackbone) -> None:
     """An output folder holds a frozen backbone once, for all its models."""
-    if not out.exists(name := _shared_name(backbone.digest)):
+    if not out.exists(name := _shared_name(backbone.facts["weights"]["digest"])):
         out.write(name, pack(backbone.encoder.state_dict()))
 
 
@@ -52,6 +57,8 @@ def save_model(folder: Folder, model: Classifier, card: dict[str, Any], out: Fol
 
 def load_model(path: str | os.PathLike[str]) -> SavedModel:
     """A saved model in evaluation mode, from its folder or either file in it."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"load_model takes a model's folder, not {type(path).__name__}.")
     location = os.fspath(path).removesuffix(layout.WEIGHTS).removesuffix(layout.MODEL_CARD)
     folder = Folder.at(location or ".")
     card = folder.read_json(layout.MODEL_CARD)
@@ -70,6 +77,7 @@ def load_model(path: str | os.PathLike[str]) -> SavedModel:
         raise
     except (SafetensorError, RuntimeError, KeyError) as error:
         raise InputError(f"The model in {folder} is damaged: {str(error).splitlines()[0]}") from None
+    model.location = str(folder)
     return model.eval()
 
 

@@ -22,6 +22,14 @@ def explain(summary: dict[str, Any]) -> str:
     return " ".join([*sentences, *[_TO_SETTLE] * (state == CANNOT_TELL)])
 
 
+def describe_spread(about: dict[str, Any]) -> str:
+    return (
+        f"{about['known']:,} bias values were known, and were spread to {about['spread']:,} more images: "
+        f"{about['sure']:.0%} of those are at least 90% sure. Guessed from the others, "
+        f"{about['agreement']:.0%} of the known ones come out right."
+    )
+
+
 def _ridge(summary: dict[str, Any]) -> list[str]:
     state, first, best = summary["shortcut"], summary["proxies"][0], summary["proxies"][summary["best"]]
     sentences = []
@@ -44,8 +52,6 @@ def _ridge(summary: dict[str, Any]) -> list[str]:
         )
     else:
         sentences.append(f"Among {summary['images']:,} images, too few contradict a proxy to learn from.")
-    if summary["suspects"]:
-        sentences.append(f"{summary['suspects']:,} labels look wrong; `raydebias audit` lists them.")
     return sentences
 
 

@@ -66,7 +66,7 @@ def as_csv(summary: Summary) -> str:
             for name, of in (("mean", entry.mean), ("std", entry.spread))
         }
         | {"seeds": len(entry.values("test_accuracy")), "selected_by": summary.objective}
-        | {"trials": entry.record["budget"], "reads_bias_labels": entry.record["reads_bias"]}
+        | {"trials": entry.ended, "reads_bias_labels": entry.record["reads_bias"]}
         for entry in summary.entries
     ]
     return tables.encode_csv(rows, list(rows[0]))

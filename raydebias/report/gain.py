@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from scipy.stats import bootstrap
 
+from raydebias.report.scorecard import Z_95
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.tables import Row
 
 RESAMPLES = 2000
-Z_95 = 1.96
 FEWEST_IMAGES = 10
 
 

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from raydebias.report import formats, plots
+from raydebias.report.comparison import comparisons
 from raydebias.report.render import render
 from raydebias.report.summary import Entry, Summary
 from raydebias.report.verdict import verdicts
@@ -30,6 +31,7 @@ def write_report(output: Output) -> None:
         summary=summary,
         finished=(out.read_json(layout.STATUS) or {}).get("state") == "finished",
         verdicts=found,
+        comparisons=comparisons(summary),
         by_ratio=plots.accuracy_by_ratio(summary),
         methods=methods,
         command=lambda entry: retrain_command(entry, summary),

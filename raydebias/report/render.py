@@ -1,8 +1,12 @@
 """Fills the HTML templates, escaping every value."""
 
+import base64
+import io
 from typing import Any
 
 import jinja2
+import numpy as np
+from PIL import Image
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("raydebias.report"), autoescape=True, undefined=jinja2.StrictUndefined
@@ -12,3 +16,11 @@ _TEMPLATES = jinja2.Environment(
 def render(template: str, **values: Any) -> bytes:
     # A file's name may hold bytes that are no text.
     return _TEMPLATES.get_template(template).render(values).encode(errors="replace")
+
+
+def thumbnail(pixels: np.ndarray, side: int = 168) -> str:
+    """Pixels (3, height, width) as an address that holds the picture itself."""
+    image = Image.fromarray(pixels.transpose(1, 2, 0))
+    image.thumbnail((side, side))
+    image.save(data := io.BytesIO(), "jpeg", quality=85, subsampling=0 if image.width < 100 else 2)
+    return "data:image/jpeg;base64," + base64.b64encode(data.getvalue()).decode()

@@ -1,17 +1,16 @@
 """The table of a search, as plain values that every format renders."""
 
-import itertools
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
+from raydebias.report.scorecard import thin_groups
 from raydebias.spec.ranges import describe, flatten
 from raydebias.store.folder import Folder
 from raydebias.store.output import Output
 from raydebias.store.tables import CANDIDATE, Row
 
 FEW_HARD_IMAGES = 100
-TINY_GROUP = 20
 BIAS_MARK, COLLAPSE_MARK, FAILURE_MARK = "†", "‡", "§"
 
 
@@ -31,6 +30,11 @@ class Entry:
     @property
     def cell(self) -> str:
         return ", ".join(f"{key}={describe(value)}" for key, value in self.record["cell"].items())
+
+    @property
+    def ended(self) -> int:
+        """Its trials so far."""
+        return sum(row["state"] != "running" for row in self.trials)
 
     def values(self, column: str) -> list[float]:
         return [row[column] for row in self.finals if row.get(column) is not None]
@@ -85,7 +89,7 @@ class Summary:
         ]
         self.labels = list(dict.fromkeys(entry.label for entry in self.entries))
         self.cells = list(dict.fromkeys(entry.cell for entry in self.entries))
-        self.objective: str = self.record["space"]["search"]["objective"]
+        self.objective: str = self.record["objective"]
         # The columns by which the data's own papers compare methods.
         self.metrics = list(
             dict.fromkeys(name for info in self.record["datasets"].values() for name in info["metrics"])
@@ -105,10 +109,8 @@ class Summary:
         name = column.replace("_", " ").capitalize()
         if self.record["command"] == "train":
             return f"{name} (%) of one run."
-        seeds, budget = (
-            _span([entry.record[key] for entry in self.entries], noun)
-            for key, noun in (("final_seeds", "fresh seed"), ("budget", "trial"))
-        )
+        seeds = _span([entry.record["final_seeds"] for entry in self.entries], "fresh seed")
+        budget = _span([entry.ended for entry in self.entries if entry.ended] or [0], "trial")
         return (
             f"{name} (%): mean ± standard deviation over {seeds}. "
             f"Each winner was picked from {budget} by the {self.objective} objective."
@@ -127,16 +129,9 @@ class Summary:
         """Where the test set has too few images of a class and bias value for the figures by group to hold."""
         info = self.record["datasets"][entry.record["fingerprint"]]
         groups: list[list[int]] = next((row["test_groups"] for row in entry.finals if row["test_groups"]), [])
-        sizes = {(label, bias): size for label, bias, size, _ in groups if bias >= 0}
-        pairs = list(itertools.product(enumerate(info["classes"]), enumerate(info["bias_values"]))) if sizes else []
-        counts = {f"{name} with {value}": sizes.get((label, bias), 0) for (label, name), (bias, value) in pairs}
-        empty = [name for name, size in counts.items() if not size]
-        tiny = [f"{name} ({size})" for name, size in counts.items() if 0 < size < TINY_GROUP]
-        kinds = {
-            "The test set has no image of {}, so the true worst group may be worse than any figure here.": empty,
-            f"The test set has fewer than {TINY_GROUP} images of {{}}, so figures by group are unreliable.": tiny,
-        }
-        return [text.format(_some(names)) for text, names in kinds.items() if names]
+        classes, values = info["classes"], info["bias_values"]
+        sizes = {(classes[label], values[bias]): size for label, bias, size, _ in groups if bias >= 0}
+        return thin_groups(sizes, classes, values) if sizes else []
 
     def warnings(self) -> list[str]:
         if self.record["command"] == "train":  # A search says this in its verdict.
@@ -159,10 +154,6 @@ class Summary:
 
 def _identity(row: Row, keys: list[str]) -> tuple[str, ...]:
     return tuple(describe(row.get(key)).lower() if key != "label" else row[key] for key in keys)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more groups" if len(names) > 3 else "")
 
 
 def _span(counts: list[int], noun: str) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
-from raydebias.report.findings import STATEMENTS, explain
+from raydebias.report.findings import STATEMENTS, describe_spread, explain
 from raydebias.report.gain import measure_gain
 from raydebias.report.summary import Entry, Summary
 from raydebias.selection.pick import Shortcut, pick, shortcut_state
@@ -24,14 +24,18 @@ class Verdict:
     reads_bias_labels: bool
 
 
-def verdicts(summary: Summary) -> list[Verdict]:
-    """One for each matrix cell of a search that has a model."""
-    found = []
+def recommended(summary: Summary) -> dict[str, tuple[Entry, list[Entry]]]:
+    """For each matrix cell of a search that has a model: the study to use, and all that have one."""
+    found = {}
     for cell in summary.cells if summary.record["command"] == "tune" else ():
-        entries = [entry for entry in summary.entries if entry.cell == cell]
-        if done := [entry for entry in entries if entry.values("objective")] or [e for e in entries if runs(e)]:
-            found.append(_judge(done, summary))
+        if entries := [entry for entry in summary.entries if entry.cell == cell and runs(entry)]:
+            methods, proxy = [entry.record["method"] for entry in entries], entries[0].record["proxy_summary"]
+            found[cell] = entries[pick([*map(_score, entries)], methods, summary.objective, proxy)], entries
     return found
+
+
+def verdicts(summary: Summary) -> list[Verdict]:
+    return [_judge(chosen, entries, summary) for chosen, entries in recommended(summary).values()]
 
 
 def runs(entry: Entry) -> list[Row]:
@@ -53,15 +57,16 @@ def _score(entry: Entry) -> float:
     return fmean(row["objective"] for row in runs(entry))
 
 
-def _judge(entries: list[Entry], summary: Summary) -> Verdict:
-    proxy = entries[0].record["proxy_summary"]
-    methods = [entry.record["method"] for entry in entries]
-    chosen = entries[pick([*map(_score, entries)], methods, summary.objective, proxy)]
+def _judge(chosen: Entry, entries: list[Entry], summary: Summary) -> Verdict:
+    proxy = chosen.record["proxy_summary"]
     advice, measured = _advise(chosen, entries, summary)
     state, reads_bias = shortcut_state(proxy), chosen.record["reads_bias"]
     marks = ["It read bias labels in training."] * reads_bias
     headline = " ".join([advice, *marks, STATEMENTS[state]])
-    detail = " ".join(filter(None, [explain(proxy), measured, *summary.group_warnings(chosen)]))
+    spread = summary.record["datasets"][chosen.record["fingerprint"]].get("spread")
+    doubts = proxy.get("suspects") and f"{proxy['suspects']:,} labels look wrong: `raydebias audit` lists them."
+    parts = [explain(proxy), doubts, spread and describe_spread(spread), measured, *summary.group_warnings(chosen)]
+    detail = " ".join(filter(None, parts))
     return Verdict(chosen.cell, chosen.label, runs(chosen)[0]["model"], state, headline, detail, reads_bias)
 
 
@@ -81,4 +86,5 @@ def _advise(chosen: Entry, entries: list[Entry], summary: Summary) -> tuple[str,
         return f"Gain: use {chosen.label}.", measured
     if gain and gain.enough and gain.high < 0:
         return f"Not confirmed: validation picks {chosen.label}, but it loses to ERM on the test images.", measured
-    return f"Not proven: validation picks {chosen.label}, but the test images show no clear gain.", measured
+    reason = "the test images show no clear gain" if gain else "it has not been tested against ERM"
+    return f"Not proven: validation picks {chosen.label}, but {reason}.", measured

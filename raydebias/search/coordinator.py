@@ -1,5 +1,7 @@
 """Decides which job runs next and records what jobs report. It knows nothing of Ray."""
 
+import math
+import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -31,8 +33,10 @@ class _Running:
 class Coordinator:
     """Hands out proxies first, then trials, then final runs, so that the last fill the search's gaps."""
 
-    def __init__(self, plan: Plan, datasets: dict[str, Dataset], ledger: Ledger) -> None:
+    def __init__(self, plan: Plan, datasets: dict[str, Dataset], ledger: Ledger, deadline: float = math.inf) -> None:
         self.plan = plan
+        self.deadline = deadline  # On the monotonic clock.
+        self.out_of_time = False
         self.datasets = datasets
         self.ledger = ledger
         self.entries: dict[str, dict[str, Any]] = ledger.record["studies"]
@@ -60,19 +64,29 @@ class Coordinator:
 
     @property
     def finished(self) -> bool:
+        if self.out_of_time:
+            return not self.running and not (self._finals and time.monotonic() < self.deadline)
         return not self.waiting and not self.running
 
     def next_job(self) -> Job | None:
         """None means that nothing can start until a running job ends."""
         if len(self.running) >= self.slots:
             return None
+        self._watch_clock()
+        if self.out_of_time:
+            return self._start_final() if time.monotonic() < self.deadline else None
         for spec in self._proxies:
             if (name := self.entries[spec.name]["proxy"]) not in self.running:
                 return self._start("proxy", name, spec, next(corners(spec.tree)), self.plan.search.seed)
         ready = [study for study in self.studies.values() if study.waiting and study.spec not in self._proxies]
         if ready:
             # Spreading the slots over studies lets each draw see all of its study's earlier results.
-            return self._start_trial(min(ready, key=lambda study: (len(study.running), -study.waiting)))
+            # Against a deadline, each study has its first trial before any has a second.
+            hurried = self.deadline < math.inf
+            return self._start_trial(min(ready, key=lambda s: (hurried * s.ended, len(s.running), -s.waiting)))
+        return self._start_final()
+
+    def _start_final(self) -> Job | None:
         for index, (spec, seed, run) in enumerate(self._finals):
             if spec not in self._proxies:
                 del self._finals[index]
@@ -96,8 +110,38 @@ class Coordinator:
                 self._end(job, TrialState.PRUNED, None)
                 return False
             self.journal.commit()
+        self._watch_clock()
+        late = self.out_of_time and (job.kind == "trial" or time.monotonic() > self.deadline)
+        if late and report.number < job.spec.train.epochs:
+            self._suspend(job)
+            return False
         self.tick()
         return True
+
+    def _watch_clock(self) -> None:
+        """End the trials in time for one final run of each winner, but never before each cell has a model."""
+        if self.out_of_time or self.deadline == math.inf:
+            return
+        leading = [study for study in self.studies.values() if study.leaders]
+        needed = sum(study.leaders[0].user_attrs["seconds"] for study in leading) / self.slots
+        if time.monotonic() + needed * bool(self.plan.search.final_seeds) < self.deadline:
+            return
+        if all(any(study.spec.cell == spec.cell for study in leading) for spec in self.plan.studies):
+            self.out_of_time = True
+            for study in leading:
+                if not study.settled:
+                    self._settle(study.spec)
+
+    def _suspend(self, job: Job) -> None:
+        """Its checkpoint stays, for the next command."""
+        running = self.running.pop(job.name)
+        self.ledger.suspend(job)
+        if job.kind == "trial":
+            assert running.number is not None
+            self.studies[running.spec.name].suspend(running.number)
+            self._settle(running.spec)
+        else:
+            self._finals.append((running.spec, job.spec.seed, job.name))
 
     def tick(self) -> None:
         if self.ledger.due:
@@ -175,7 +219,7 @@ class Coordinator:
         keep_above: float | None = None,
     ) -> Job:
         model = ModelSpec(**self.entries[spec.name]["model"])
-        run = replace(spec.run(config, self.plan.search.objective, seed), model=model)
+        run = replace(spec.run(config, self.ledger.record["objective"], seed), model=model)
         dataset, proxy = self.datasets[spec.name].folder.name, self.entries[spec.name]["proxy"]
         job = Job(kind, name, run, dataset, proxy, self.ledger.out, keep_above)
         self.running[name] = _Running(spec, number)
@@ -224,13 +268,18 @@ class Coordinator:
         winner: dict[str, Any]
         if study is None:
             winner = {"number": None, "objective": None, "config": spec.tree}
-        elif study.settled and study.leaders:
+        elif study.leaders and (study.settled or (self.out_of_time and not study.running)):
             best = study.leaders[0]
             winner = {"number": best.number, "objective": best.value, "config": best.user_attrs["config"]}
         else:
+            if entry["winner"] and not self.ledger.has_results(spec.name):
+                entry["winner"] = None  # Named at a time limit, and later trials may displace its model.
+                self.ledger.save_record()
             return
         if entry["winner"] != winner:
             entry["winner"] = winner
             self.ledger.save_record()
         runs = self.ledger.final_runs(spec.name)
         self._finals += [(spec, seed, run) for seed, run in runs.items() if self.ledger.result(run) is None]
+        if self.deadline < math.inf:
+            self._finals.sort(key=lambda final: final[1])

@@ -1,11 +1,13 @@
 """Carries a plan out, from a locked output folder to its last table."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 
 import optuna
 import torch
 
+from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError, RunError
 from raydebias.launch.capacity import Allotment, this_machine
 from raydebias.methods.registry import code_to_ship
@@ -27,8 +29,10 @@ from raydebias.trials.run import run_job
 Runner = Callable[[Coordinator], None]
 
 
-def execute(plan: Plan, out: Folder, command: str, address: str | None) -> None:
-    """`command` is tune or train. The latter is a study with no trials and one final run."""
+def execute(
+    plan: Plan, out: Folder, command: str, address: str | None, deadline: float = math.inf
+) -> dict[str, Dataset]:
+    """Returns each study's data. `command` is tune or train. The latter is a study with no trials and one final run."""
     with open_workspace(out) as workspace, contextlib.ExitStack() as stack:
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -42,8 +46,8 @@ def execute(plan: Plan, out: Folder, command: str, address: str | None) -> None:
         datasets = model_inputs(prepared, out)
         # A new folder gets its record only once the resources are known to suffice.
         run = None if record else stack.enter_context(_runner(plan, workspace, command, address))
-        ledger = Ledger(workspace, records.updated(record, prepared, command))
-        coordinator = Coordinator(plan, datasets, ledger)
+        ledger = Ledger(workspace, records.updated(record, prepared, datasets, command))
+        coordinator = Coordinator(plan, datasets, ledger, deadline)
         try:
             if not coordinator.finished:
                 ledger.publish(coordinator.progress())
@@ -52,8 +56,11 @@ def execute(plan: Plan, out: Folder, command: str, address: str | None) -> None:
             with contextlib.suppress(OSError, RunError):
                 ledger.publish(coordinator.progress(), "stopped")
             raise
-        ledger.publish(coordinator.progress(), "finished")
+        ledger.publish(coordinator.progress(), "stopped at its time limit" if coordinator.waiting else "finished")
+        if coordinator.waiting:
+            log.info("Stopped at the time limit, with the best model so far. The same command goes on from here.")
         _check_outcome(ledger)
+    return prepared.datasets
 
 
 def _check_outcome(ledger: Ledger) -> None:

@@ -48,6 +48,9 @@ class Ledger:
             self._results[run] = found
         return self._results.get(run)
 
+    def has_results(self, study: str) -> bool:
+        return any(map(self.result, self.final_runs(study).values()))
+
     def forget_failures(self, study: str) -> None:
         """A final run may have failed for lack of memory, so each new start tries it again."""
         for run in self.final_runs(study).values():
@@ -116,6 +119,9 @@ class Ledger:
         (board := self._boards.pop(job.name)).end(failed)
         self._studies.pop(job.name, None)
         self._mirror(board)
+
+    def suspend(self, job: Job) -> None:
+        self._mirror(self._boards.pop(job.name))
 
     def _mirror(self, board: BoardRun) -> None:
         """A run that counts as finished is never repeated, so its curves must reach the bucket first."""

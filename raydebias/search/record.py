@@ -64,6 +64,8 @@ def check_settings(record: Record | None, plan: Plan, command: str, out: Folder)
         differences.append(f"matrix keys: were {describe(list(old['matrix']))}, now {describe(list(new['matrix']))}")
     shared = {name: old[name] for name in ("data", "model", "proxy")}
     shared["search"] = {key: old["search"][key] for key in ("objective", "seed")}
+    if new["search"]["objective"] == record["objective"]:  # What `auto` stood for.
+        del shared["search"]["objective"]
     differences += [line for line in _differences(shared, new) if line.partition(":")[0] not in new["matrix"]]
     for study in plan.studies:
         same_label = [entry for entry in record["studies"].values() if entry["label"] == study.label]
@@ -97,13 +99,14 @@ def models(record: Record | None) -> dict[str, ModelSpec]:
     return {digest(entry["cell"]): ModelSpec(**entry["model"]) for entry in entries}
 
 
-def updated(record: Record | None, prepared: Prepared, command: str) -> Record:
+def updated(record: Record | None, prepared: Prepared, datasets: dict[str, Dataset], command: str) -> Record:
     """The record with this plan's studies in it. Studies that the plan leaves out stay as they are."""
-    plan, datasets = prepared.plan, prepared.datasets
+    plan = prepared.plan
     record = record or {"format": layout.STUDY_FORMAT, "command": command, "studies": {}, "datasets": {}}
     record |= {
         "name": plan.name,
         "space": plan.space,
+        "objective": prepared.objective,
         "defaults": plan.defaults,
         "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
     }
@@ -111,7 +114,8 @@ def updated(record: Record | None, prepared: Prepared, command: str) -> Record:
     record.setdefault("hardware", None)
     for study in plan.studies:
         dataset = datasets[study.name]
-        record["datasets"][dataset.fingerprint] = dataset.info
+        if "spread" not in record["datasets"].get(dataset.fingerprint, {}):
+            record["datasets"][dataset.fingerprint] = dataset.info
         entry = record["studies"].setdefault(study.name, {"winner": None, "final_seeds": 0})
         same_cell = [other for other in record["studies"].values() if other.get("cell") == study.cell]
         fresh_proxy = digest(dataset.fingerprint, study.model, study.proxy)

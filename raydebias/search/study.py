@@ -71,6 +71,14 @@ class Study:
     def settled(self) -> bool:
         return not self.waiting and not self.running
 
+    @property
+    def ended(self) -> int:
+        return self.started - len(self.interrupted) - len(self.running)
+
+    def suspend(self, number: int) -> None:
+        self.interrupted.append(self.frozen(number))
+        del self.running[number]
+
     def frozen(self, number: int) -> FrozenTrial:
         return self.storage.get_trial(self.running[number]._trial_id)
 

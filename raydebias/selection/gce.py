@@ -45,7 +45,9 @@ class GceProxy:
             confidence, predictions = probabilities.max(dim=1)
             tensors |= with_prefix(name, {"predictions": predictions, "confidence": confidence})
         if spec.screen_labels:
-            screened = screen(session, spec, precision, proxy.predictions("train"), proxy.predictions("val"))
+            screened = screen(
+                session, spec, precision, proxy.predictions("train"), (session.val, proxy.predictions("val"))
+            )
             tensors["train.predictions"], tensors["val.predictions"] = screened
         return proxy
 

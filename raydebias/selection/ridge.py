@@ -37,18 +37,20 @@ class RidgeProxies:
     predictions: Tensor  # (proxy, row), out of fold.
     margins: Tensor  # (proxy, row): the label's score less the best other class's.
     coefficients: Tensor  # Of the best proxy, refitted on all rows.
+    second_opinions: Tensor  # The class that the judge of labels gives each row, out of fold.
     about: dict[str, Any]
 
     @classmethod
     def fit(cls, session: Session, spec: ProxySpec) -> "RidgeProxies":
         dataset, labels, classes = session.dataset, session.train.labels, len(session.dataset.classes)
-        folds = assign_folds(labels, np.concatenate([*map(dataset.units, POOLED)]), spec.cv_folds, spec.seed)
+        folds = assign_folds(labels, pooled_units(dataset), spec.cv_folds, spec.seed)
         judge = LabelJudge.fit(session.train.inputs.to(labels.device), labels, folds, classes)
-        kept = ~judge.suspects(judge.held_out, labels)
+        checked = torch.cat([*map(dataset.checked, POOLED)]).to(labels.device)
+        kept = ~judge.suspects | checked
         weights = fold_weights(labels, folds, kept, classes)
         names, predictions, margins, refits = [], [], [], []
         for name in (*dataset.info["views"], LAST_VIEW):
-            view = torch.cat([_view(dataset, split, name) for split in POOLED]).to(labels.device)
+            view = pooled_view(dataset, name).to(labels.device)
             fitted = [linear.ridge(view, labels, column, classes, [*PENALTIES.values()]) for column in weights.T]
             for penalty, coefficients in zip(PENALTIES, torch.stack(fitted, dim=1), strict=True):
                 scores = out_of_fold(view, coefficients, folds)
@@ -72,7 +74,7 @@ class RidgeProxies:
                 for (view, penalty), each in zip(names, found, strict=True)
             ],
         }
-        return cls(folds, ~kept, guesses, torch.stack(margins), refits[best], about)
+        return cls(folds, ~kept, guesses, torch.stack(margins), refits[best], judge.held_out.argmax(dim=1), about)
 
     @classmethod
     def load(cls, folder: Folder, device: torch.device) -> "RidgeProxies":
@@ -114,6 +116,14 @@ class RidgeProxies:
         counts = {f"hard_{split}": int(mask.sum()) for split, mask in zip(POOLED, hard, strict=True)}
         more = {"images": len(labels), "suspects": int(self.suspects.sum()), "odds": None, "balance": 0.5}
         return counts | more | self.about
+
+
+def pooled_units(dataset: Dataset) -> np.ndarray:
+    return np.concatenate([*map(dataset.units, POOLED)])
+
+
+def pooled_view(dataset: Dataset, name: str) -> Tensor:
+    return torch.cat([_view(dataset, split, name) for split in POOLED])
 
 
 def _view(dataset: Dataset, split: str, name: str) -> Tensor:

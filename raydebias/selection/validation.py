@@ -8,6 +8,8 @@ from torch import Tensor
 
 from raydebias.data.dataset import Dataset, Split
 from raydebias.errors import RunError
+from raydebias.maths import calibration
+from raydebias.maths.linear import class_weights
 from raydebias.methods.base import Method
 from raydebias.parallel import World
 from raydebias.selection.gce import GceProxy
@@ -23,10 +25,16 @@ Scores = tuple[float, dict[str, float]]
 class Validation(Protocol):
     session: Session
 
-    def training_sets(self, needs_bias: bool) -> list[tuple[Session, Tensor]]:
+    def training_sets(self) -> list[tuple[Session, Tensor]]:
         """What to train a model on, each with the proxy's predictions. The last model is the one that ships."""
 
-    def score(self, methods: Sequence[Method], objective: Objective) -> Scores: ...
+    def held_out(self, methods: Sequence[Method]) -> Tensor:
+        """Logits for images that their model did not train on."""
+
+    def score(self, logits: Tensor, objective: Objective) -> Scores: ...
+
+    def temperature(self, logits: Tensor) -> float:
+        """Where there is a shortcut, the images that contradict it count as much as the rest."""
 
     def hard_in_test(self, test: Split) -> Tensor: ...
 
@@ -36,14 +44,23 @@ class Holdout:
         self.session = session
         self.proxy = proxy
 
-    def training_sets(self, needs_bias: bool) -> list[tuple[Session, Tensor]]:
+    def training_sets(self) -> list[tuple[Session, Tensor]]:
         return [(self.session, self.proxy.predictions("train").to(self.session.world.device))]
 
-    def score(self, methods: Sequence[Method], objective: Objective) -> Scores:
-        val = self.session.val
-        logits = _finite(methods[0].run.predict(methods[0].model, val.inputs))
-        hard = self.proxy.hard("val", val.labels.cpu()).to(logits.device)
-        return validate(logits, val, hard, objective, self.proxy.blind_score)
+    def held_out(self, methods: Sequence[Method]) -> Tensor:
+        return _finite(methods[0].run.predict(methods[0].model, self.session.val.inputs))
+
+    def score(self, logits: Tensor, objective: Objective) -> Scores:
+        return validate(logits, self.session.val, self._hard(), objective, self.proxy.blind_score)
+
+    def temperature(self, logits: Tensor) -> float:
+        hard = self._hard()
+        weights = _sides_alike(hard, torch.ones_like(hard), float(self.proxy.tensors["evidence"]))
+        return calibration.temperature(logits, self.session.val.labels, weights)
+
+    def _hard(self) -> Tensor:
+        labels = self.session.val.labels
+        return self.proxy.hard("val", labels.cpu()).to(labels.device)
 
     def hard_in_test(self, test: Split) -> Tensor:
         return self.proxy.hard_among(self.session, test)
@@ -54,28 +71,29 @@ class CrossValidation:
         self.session = session
         self.proxies = proxies
 
-    def training_sets(self, needs_bias: bool) -> list[tuple[Session, Tensor]]:
+    def training_sets(self) -> list[tuple[Session, Tensor]]:
         train, folds = self.session.train, self.proxies.folds
         guesses = self.proxies.for_methods(train.labels)
-        usable = train.bias >= 0 if needs_bias and train.bias is not None else folds >= 0
-        sets = [usable & (folds != fold) for fold in range(int(folds.max()) + 2)]
+        sets = [folds != fold for fold in range(int(folds.max()) + 2)]
         return [(self.session.subset(rows), guesses[rows]) for rows in sets]
 
-    def score(self, methods: Sequence[Method], objective: Objective) -> Scores:
+    def held_out(self, methods: Sequence[Method]) -> Tensor:
         inputs, folds = self.session.train.inputs, self.proxies.folds
         logits = torch.empty(len(folds), len(self.session.dataset.classes), device=folds.device)
         for fold, method in enumerate(methods[:-1]):
             logits[folds == fold] = method.run.predict(method.model, inputs[(folds == fold).to(inputs.device)]).float()
-        return self.score_logits(_finite(logits), objective)
+        return _finite(logits)
 
-    def score_logits(self, logits: Tensor, objective: Objective) -> Scores:
-        train, bias = self.session.train, self.session.train.bias
-        if bias is not None:  # The group objectives read the validation split's bias labels alone.
-            bias = bias.clone()
-            bias[: -len(self.session.val)] = -1
-        scored = Split(train.inputs, train.labels, bias)
-        hard = self.proxies.for_methods(train.labels) != train.labels
-        return validate(logits, scored, hard, objective, self.proxies.blind_score)
+    def score(self, logits: Tensor, objective: Objective) -> Scores:
+        return validate(logits, self.session.train, self._hard(), objective, self.proxies.blind_score)
+
+    def temperature(self, logits: Tensor) -> float:
+        weights = _sides_alike(self._hard(), ~self.proxies.suspects, self.proxies.about["evidence"])
+        return calibration.temperature(logits, self.session.train.labels, weights)
+
+    def _hard(self) -> Tensor:
+        labels = self.session.train.labels
+        return self.proxies.for_methods(labels) != labels
 
     def hard_in_test(self, test: Split) -> Tensor:
         return self.proxies.best_scores(self.session.dataset, "test").argmax(dim=1) != test.labels.cpu()
@@ -98,6 +116,10 @@ def open_validation(dataset: Dataset, model: ModelSpec, spec: ProxySpec, folder:
     if uses_ridge(spec, model):
         return CrossValidation(Session(dataset, model, world, pooled=True), RidgeProxies.load(folder, world.device))
     return Holdout(Session(dataset, model, world), GceProxy.load(folder, spec))
+
+
+def _sides_alike(hard: Tensor, kept: Tensor, evidence: float) -> Tensor:
+    return torch.lerp(kept / kept.sum(), class_weights(hard.long(), kept, 2), evidence)
 
 
 def _finite(logits: Tensor) -> Tensor:

@@ -1,49 +1,84 @@
-"""A saved model's predictions for image files."""
+"""A saved model's predictions for images."""
 
+import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
+from raydebias.data import label_file
 from raydebias.data.batches import as_float
-from raydebias.data.listing import refuse
+from raydebias.data.listing import Item, Listing, refuse
+from raydebias.data.parquet import list_parquet
 from raydebias.data.pictures import decode_into, image_files
 from raydebias.errors import InputError
 from raydebias.models.saved import SavedModel
-from raydebias.progress import Progress, advance
+from raydebias.progress import Meter
+from raydebias.serving.explain import heat_maps, overlaid
+from raydebias.spec.sections import DataSpec
 from raydebias.store.tables import Row
 
 COLUMNS = ("path", "prediction", "confidence")
-BATCH_VALUES = 2**22
+BATCH_VALUES = 2**21
+HEAT_MAP_SIDE = 336
 
 
-def find_images(places: Sequence[str]) -> list[Path]:
+def find_images(places: Sequence[str], spec: DataSpec) -> Listing:
+    """Each place is an image, a folder, or a label file, which needs no labels."""
     paths = [Path(place).expanduser() for place in places]
     refuse("These do not exist:", (str(path) for path in paths if not path.exists()))
-    files = [file for path in paths for file in (image_files(path) if path.is_dir() else [path])]
-    if not files:
+    parts = [_listed(path, spec) for path in paths]
+    if not (items := [item for part in parts for item in part.items]):
         raise InputError(f"There are no images in {', '.join(places)}.")
-    return files
+    return Listing(items, lambda: itertools.chain.from_iterable(part.pictures() for part in parts), [])
+
+
+def _listed(path: Path, spec: DataSpec) -> Listing:
+    if path.is_file() and path.suffix.lower() == ".parquet":
+        return list_parquet([path], path.parent, spec, labelled=False)
+    if path.is_file() and path.suffix.lower() in (*label_file.SUFFIXES, ".txt"):
+        return label_file.list_label_file(path, spec, labelled=False)
+    files = image_files(path) if path.is_dir() else [path]
+    return Listing.of_files([Item(str(file), "") for file in files], files)
 
 
 @torch.no_grad()
-def predict(model: SavedModel, files: Sequence[Path], unreadable: list[str]) -> Iterator[Row]:
-    """A row for each image that can be read. The others are added to `unreadable`, each with its fault."""
+def predict(
+    model: SavedModel, images: Listing, unreadable: list[str], heat_folder: Path | None = None
+) -> Iterator[tuple[int, Row]]:
+    """The position and row of each image that can be read. The others are added to `unreadable`, with their faults."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model.to(device)
-    step = max(BATCH_VALUES // int(np.prod(model.input_shape)), 1)
-    for start in range(0, len(files), step):
-        batch = files[start : start + step]
-        pixels = np.zeros((len(batch), *model.input_shape), np.uint8)
-        faults = decode_into(pixels, batch)
-        logits = model(as_float(torch.from_numpy(pixels).to(device), torch.float32))
-        confidences, labels = (values.tolist() for values in logits.softmax(dim=1).max(dim=1))
-        for row, path in enumerate(batch):
-            if row in faults:
-                unreadable.append(f"{path}: {faults[row]}")
-            else:
-                yield dict(
-                    zip(COLUMNS, (str(path), model.classes[labels[row]], round(confidences[row], 6)), strict=True)
-                )
-        advance(Progress("Predicting", start + len(batch), len(files)))
+    step, meter = max(BATCH_VALUES // int(np.prod(model.input_shape)), 1), Meter("Predicting", len(images.items))
+    step = min(step, 8) if heat_folder else step
+    pictures = images.pictures()
+    for start in range(0, len(images.items), step):
+        batch = list(itertools.islice(pictures, step))
+        pixels = torch.zeros(len(batch), *model.input_shape, dtype=torch.uint8)
+        faults = decode_into(pixels.numpy(), batch)
+        inputs = as_float(pixels.to(device), torch.float32)
+        confidences, labels = (values.tolist() for values in model(inputs).softmax(dim=1).max(dim=1))
+        heated = overlaid(pixels, heat_maps(model, inputs)) if heat_folder else pixels
+        for at, item in enumerate(images.items[start : start + step]):
+            if at in faults:
+                unreadable.append(f"{item.name}: {faults[at]}")
+                continue
+            row: Row = dict(
+                zip(COLUMNS, (item.name, model.classes[labels[at]], round(confidences[at], 6)), strict=True)
+            )
+            if heat_folder:
+                row["heat_map"] = str(_save_heat_map(heated[at], heat_folder, start + at, item.name))
+            yield start + at, row
+        meter.add(len(batch))
+
+
+def _save_heat_map(pixels: torch.Tensor, folder: Path, position: int, name: str) -> Path:
+    """Numbered, since images in different folders may share a name."""
+    path = folder / f"{position}-{re.sub(r'[^A-Za-z0-9_-]+', '_', Path(name).stem)[:80]}.png"
+    folder.mkdir(parents=True, exist_ok=True)
+    side = max(HEAT_MAP_SIDE, pixels.shape[-1])
+    Image.fromarray(pixels.permute(1, 2, 0).numpy()).resize((side, side)).save(path)
+    return path

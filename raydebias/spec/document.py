@@ -17,7 +17,7 @@ from raydebias.spec.yamltext import KeyPath
 Overrides = Mapping[str, Any] | Iterable[str]
 GENERATED = ("colored-digits", "colored-mnist", "corrupted-cifar10")
 BENCHMARKS = (*GENERATED, "bar", "waterbirds", "bffhq", "pacs")
-PATH_KEYS = ("data.source", "data.root", "data.image_folder")
+PATH_KEYS = ("data.source", "data.root", "data.image_folder", "data.corrections")
 
 
 def shipped_spaces() -> dict[str, Path]:
@@ -92,6 +92,13 @@ class Document:
         return document
 
     @classmethod
+    def of(cls, tree: Tree) -> "Document":
+        """A space that a program built. Relative paths start from the current folder."""
+        document = cls("space", tree, "space")
+        document._normalise(Path.cwd())
+        return document
+
+    @classmethod
     def retired(cls, space: str | os.PathLike[str]) -> list["Document"]:
         """A shipped space as earlier releases had it, for the studies that they began. A job is sent a copy."""
         path = find_space(space)
@@ -139,7 +146,7 @@ class Document:
             if exact or path not in self.lines:
                 return "--set", 0
         line = next((self.lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in self.lines), 1)
-        return (f"{self.origin}:{line}", line) if self.origin else ("--set", 0)
+        return (f"{self.origin}:{line}", line) if self.lines else (self.origin or "--set", 0)
 
     def _normalise(self, folder: Path) -> None:
         """Accept the obvious short forms, and anchor relative paths at `folder`."""

@@ -63,6 +63,16 @@ def make_plan(document: Document, catalog: Catalog, defaults: Tree | None = None
     return Plan(document.name, studies, search, resources, space | {"matrix": matrix}, resolver.defaults)
 
 
+def resolve_data(document: Document) -> DataSpec:
+    """For the commands that take nothing but a data section."""
+    resolver = Resolver({})
+    for key in document.tree.keys() - {"data"}:
+        resolver.fault((key,), f"`{document.name}` takes only settings under `data`.")
+    data = resolver.group(DataSpec, document.tree.get("data"), ("data",), "data", "It cannot be searched.")
+    _raise_faults(document, resolver)
+    return DataSpec(**data)
+
+
 def _in_cell(tree: Tree, cell: Tree) -> Tree:
     tree = copy.deepcopy({key: value for key, value in tree.items() if key != "matrix"})
     for key, value in cell.items():

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 Objective = Literal["blind", "worst_group", "group_mean", "accuracy"]
 GROUP_OBJECTIVES = ("worst_group", "group_mean")
 # Fields of data, model and proxy that the first release lacked.
-ADDED_FIELDS = {"planted_ratio", "max_image_size", "split_rule", "input_size", "kind", "cv_folds"}
+ADDED_FIELDS = {"corrections", "planted_ratio", "max_image_size", "split_rule", "input_size", "kind", "cv_folds"}
 Seed = Annotated[int, Field(ge=0, le=2**31)]
 
 
@@ -60,6 +60,7 @@ class DataSpec(Settings):
     val_share: float = Field(0.15, gt=0, lt=0.5, description="Cut from training where there is no validation split")
     test_share: float = Field(0.15, gt=0, lt=0.5, description="Cut from training where there is no test split")
     skip_unreadable: bool = Field(False, description="Leave unreadable images out instead of refusing the data")
+    corrections: str | None = Field(None, description="A CSV of changed labels, bias marks and images to exclude")
     image_folder: str | None = Field(None, description="Where a label file's paths start; by default its folder")
     path_column: str | None = Field(None, description="In place of `path`")
     label_column: str | None = Field(None, description="In place of `label`")
@@ -109,7 +110,7 @@ class ProxySpec(Settings):
 
 class SearchSpec(Settings):
     trials: int = Field(12, ge=1, le=100_000, description="For each method in each matrix cell")
-    objective: Objective = Field("blind", description="The validation score that picks the winner")
+    objective: Objective | Literal["auto"] = Field("blind", description="The validation score that picks the winner")
     final_seeds: int = Field(3, ge=0, le=1000, description="Fresh runs of each winner; only these are tested")
     seed: Seed = Field(0, description="Seed of the sampler and of every trial")
     concurrency: Literal["auto"] | Annotated[int, Field(ge=1, le=10_000)] = Field(

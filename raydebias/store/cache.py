@@ -30,7 +30,7 @@ def lock(kind: str, key: str) -> FileLock:
     return FileLock(folder / f"{key}.lock")
 
 
-def entry(kind: str, key: str, build: Callable[[Path], None]) -> Path:
+def entry(kind: str, key: str, build: Callable[[Path], object]) -> Path:
     """The folder for `key`. One process builds it while the others wait, and it appears whole."""
     folder = cache_root() / kind / key
     if folder.is_dir():

@@ -90,8 +90,17 @@ class Folder:
         with system.open_output_stream(path, compression=None) as file:  # An object appears when it closes.
             file.write(data)
 
+    def check_writable(self) -> None:
+        """So that a command fails before its work, not after."""
+        if not self.remote:
+            nearest = next(
+                path for path in (Path(self.location), *Path(self.location).parents) if os.path.lexists(path)
+            )
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+                raise InputError(f"Cannot write to {self}: {nearest} is not a writable folder.")
+
     def write_json(self, name: str, value: Any) -> None:
-        self.write(name, json.dumps(value, indent=1, ensure_ascii=False).encode() + b"\n")
+        self.write(name, json.dumps(value, indent=1, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
 
     def exists(self, name: str) -> bool:
         system, path = self._resolve(name)

@@ -18,7 +18,14 @@ VERDICT = "verdict.json"
 REPORT = "report.html"
 TABLES = ("table.md", "table.tex", "table.csv")
 AUDIT = "audit.html"
+AUDIT_SUMMARY = "audit.json"
 HARD_IMAGES = "contradicting.csv"
+SUSPECTS = "suspect-labels.csv"
+TO_MARK = "to-mark.csv"
+CORRECTIONS = "corrections.csv"
+EVALUATION = "evaluation.json"
+EVALUATION_PAGE = "evaluation.html"
+EXAMPLES = "examples.json"
 TENSORBOARD = "tensorboard"
 LOCK = ".lock"
 LEASE = "lease.json"
@@ -37,6 +44,12 @@ MODEL_CARD = "model.json"
 BACKBONE = "backbone.safetensors"
 RESULT = "result.json"
 TESTED = "tested.npz"
+
+
+def is_own_table(name: str) -> bool:
+    """Whether a CSV is one of raydebias's lists, which may lie among the images. Browsers number a second download."""
+    stems = "|".join(file.removesuffix(".csv") for file in (HARD_IMAGES, SUSPECTS, TO_MARK, CORRECTIONS))
+    return bool(re.fullmatch(rf"({stems})[ (_-]*\d*\)?\.csv", name))
 
 
 def check_format(record: Any, supported: int, what: str) -> None:

@@ -25,7 +25,7 @@ def _migrate(record: dict[str, Any]) -> None:
             record["defaults"][f"{section}.{key}"] = value
             for settings in (record["space"], *(entry["settings"] for entry in record["studies"].values())):
                 settings[section][key] = value
-        record["format"] = 2
+        record |= {"format": 2, "objective": record["space"]["search"]["objective"]}
 
 
 class Output:

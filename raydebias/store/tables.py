@@ -76,6 +76,11 @@ def encode_csv(rows: Iterable[Row], columns: Sequence[str]) -> str:
     return text.getvalue()
 
 
+def unguarded(cell: str) -> str:
+    """Without the apostrophe that `encode_csv` may have put before it."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+
+
 def encode_results(rows: Iterable[Row], matrix_keys: Sequence[str]) -> bytes:
     columns = ["label", "method", *matrix_keys, "seed", "objective", *TEST_SCORES, "model", *MORE_RESULTS]
     return encode_csv(rows, columns).encode()

@@ -3,21 +3,26 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from raydebias.methods.heads import Heads
-from raydebias.selection.validation import CrossValidation, Scores
-from raydebias.spec.sections import Objective
+from raydebias.selection.validation import CrossValidation
+from raydebias.spec.sections import GROUP_OBJECTIVES, Objective
 from raydebias.training.heads import train_bank
 
 
 def pick_heads(
     validation: CrossValidation, config: Heads.Config, objective: Objective
-) -> tuple[nn.Sequential, Scores, list[dict[str, Any]]]:
-    """The averaged head, refitted on all images; its scores; and a row for each candidate."""
-    proxies = validation.proxies
-    bank = train_bank(validation.session, proxies.folds, ~proxies.suspects, proxies.predictions, config)
-    values = [validation.score_logits(bank.held_out(head), objective)[0] for head in range(len(bank.candidates))]
+) -> tuple[nn.Sequential, Tensor, list[dict[str, Any]]]:
+    """The averaged head, refitted on all images; its logits out of fold; and a row for each candidate."""
+    proxies, bias = validation.proxies, validation.session.train.bias
+    groups, names = proxies.predictions, proxies.names
+    if objective in GROUP_OBJECTIVES:
+        assert bias is not None
+        # Numbered afresh, so that a value that only the test split has changes nothing.
+        groups, names = torch.cat([groups, bias.unique(return_inverse=True)[1][None]]), [*names, "bias values"]
+    bank = train_bank(validation.session, proxies.folds, ~proxies.suspects, groups, config)
+    values = [validation.score(bank.held_out(head), objective)[0] for head in range(len(bank.candidates))]
     chosen = sorted(range(len(values)), key=lambda head: -values[head])[: config.averaged]
     coefficients = bank.refit(*chosen)
     layer = nn.Linear(len(coefficients) - 1, coefficients.shape[1], device=coefficients.device)
@@ -27,11 +32,11 @@ def pick_heads(
     rows = [
         {
             "objective": values[head],
-            "proxy": None if proxy is None else proxies.names[proxy],
+            "proxy": None if proxy is None else names[proxy],
             "eta": float(eta),
             "penalty": penalty,
             "chosen": head in chosen,
         }
         for head, (proxy, eta, penalty) in enumerate(bank.candidates)
     ]
-    return nn.Sequential(layer), validation.score_logits(bank.held_out(*chosen), objective), rows
+    return nn.Sequential(layer), bank.held_out(*chosen), rows

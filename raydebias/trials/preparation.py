@@ -25,6 +25,7 @@ from raydebias.store.folder import Folder
 from raydebias.training.features import encoded
 from raydebias.training.hardware import device_for, with_precision
 from raydebias.trials.catalog import MethodCatalog, needs_pixels
+from raydebias.trials.known_bias import is_marked, known_values, pooled_bias, with_spread_bias
 
 DARKEST = 32
 
@@ -36,6 +37,7 @@ class Prepared:
     plan: Plan
     datasets: dict[str, Dataset]
     models: dict[str, ModelSpec]
+    objective: Objective
 
 
 def prepare_data(plan: Plan, recorded: dict[str, ModelSpec]) -> Prepared:
@@ -48,6 +50,9 @@ def prepare_data(plan: Plan, recorded: dict[str, ModelSpec]) -> Prepared:
                     f"{data.source} has the bias that it has, so a matrix cannot vary it. Add --set 'matrix={{}}'."
                 )
     prepared = {spec: sources.prepare(spec) for spec in dict.fromkeys(study.data for study in plan.studies)}
+    objective = plan.search.objective
+    if objective == "auto":
+        objective = "group_mean" if all(map(is_marked, prepared.values())) else "blind"
     on_pixels = {digest(study.cell) for study in plan.studies if needs_pixels(study)}
     notes, models = [], {}
     for study in plan.studies:
@@ -55,30 +60,48 @@ def prepare_data(plan: Plan, recorded: dict[str, ModelSpec]) -> Prepared:
         if not study.data.skip_unreadable:
             advice = "Mend them, or leave them out with --set data.skip_unreadable=true"
             refuse(f"These images cannot be read. {advice}:", dataset.findings.get("unreadable", ()))
-        _check_bias_labels(study, dataset, plan.search.objective)
+        _check_bias_labels(study, dataset, objective)
         model = recorded.get(cell) or chosen_model(study.model, dataset.image_size, cell in on_pixels)
         for key, reason in MethodCatalog().conflicts(dataclasses.replace(study, model=model)):
             advice = "To train it all: --set 'model={backbone: resnet18.a1_in1k, pretrained: true}'"
             raise InputError(f"{key}: for these images `auto` is {describe_model(model)}, and {reason} {advice}")
         notes += [f"{describe_data(dataset)} Model: {describe_model(model)}.", *data_warnings(dataset)]
-        if issubclass(find_method(study.method), Heads) and not uses_ridge(study.proxy, model):
+        if _is_heads(study) and not uses_ridge(study.proxy, model):
             reason = "it needs a frozen backbone and ridge proxies"
             if len({other.label for other in plan.studies}) == 1:
                 raise InputError(f"{study.label} cannot run: {reason}. Try --set model.backbone=auto.")
             notes.append(f"{study.label} is left out: {reason}.")
         else:
             models[study.name] = model
+    if plan.search.objective == "auto":
+        notes += [_describe_objective(objective, dataset) for dataset in prepared.values() if known_values(dataset)]
     for note in dict.fromkeys(notes):
         log.info("%s", note)
-    studies = [study for study in plan.studies if study.name in models]
+    studies = [
+        dataclasses.replace(study, reads_bias=objective in GROUP_OBJECTIVES) if _is_heads(study) else study
+        for study in plan.studies
+        if study.name in models
+    ]
     datasets = {study.name: prepared[study.data] for study in studies}
-    return Prepared(dataclasses.replace(plan, studies=studies), datasets, models)
+    return Prepared(dataclasses.replace(plan, studies=studies), datasets, models, objective)
+
+
+def _is_heads(study: StudySpec) -> bool:
+    return issubclass(find_method(study.method), Heads)
+
+
+def _describe_objective(objective: Objective, dataset: Dataset) -> str:
+    if objective != "blind":
+        return "Your bias values steer the search. To select without them: --set search.objective=blind"
+    if known_values(dataset) < 2:
+        return "Only one bias value is known, so none is used. Mark some images that have another."
+    return "The bias column only scores the test images. To select by it: --set search.objective=group_mean"
 
 
 def model_inputs(prepared: Prepared, out: Folder) -> dict[str, Dataset]:
     """Each study's data as the trained part of its model takes it. A frozen backbone is stored in `out`."""
-    device, load = device_for(prepared.plan.resources.gpus != 0), functools.lru_cache(1)(FrozenBackbone)
-    inputs = dict(prepared.datasets)
+    device = device_for(prepared.plan.resources.gpus != 0)
+    inputs, load = dict(prepared.datasets), functools.lru_cache(1)(FrozenBackbone)
     for study in prepared.plan.studies:
         dataset, model = inputs[study.name], prepared.models[study.name]
         if model.frozen:
@@ -86,6 +109,8 @@ def model_inputs(prepared: Prepared, out: Folder) -> dict[str, Dataset]:
             precision = with_precision(TrainSpec(**next(corners(study.tree["train"]))), device).precision
             inputs[study.name] = encoded(dataset, backbone, precision, device)
             save_backbone(out, backbone)
+        if _reads_bias(study, dataset, model, prepared.objective):
+            inputs[study.name] = with_spread_bias(inputs[study.name])
     torch.cuda.empty_cache()  # The trials need the card next.
     return inputs
 
@@ -118,14 +143,21 @@ def data_warnings(dataset: Dataset) -> list[str]:
     return warnings
 
 
+def _reads_bias(study: StudySpec, dataset: Dataset, model: ModelSpec, objective: Objective) -> bool:
+    """Whether unknown bias values must be filled in. Without folds, a split that is read and complete is enough."""
+    read = {"train"} if study.reads_bias else set()
+    read |= {"val"} if objective in GROUP_OBJECTIVES else set()
+    if read and uses_ridge(study.proxy, model):
+        return True
+    return any((bias := dataset.bias(split)) is None or bool((bias < 0).any()) for split in read)
+
+
 def _check_bias_labels(study: StudySpec, dataset: Dataset, objective: Objective) -> None:
-    if study.reads_bias and ((bias := dataset.bias("train")) is None or (bias < 0).any()):
-        raise InputError(
-            f"methods.{study.label} reads bias labels, and {study.data.source} does not have one "
-            "for every training image."
-        )
-    if objective in GROUP_OBJECTIVES and not dataset.has_bias("val"):
-        raise InputError(
-            f"search.objective: {objective} reads the validation set's bias labels, "
-            f"and {study.data.source} has none. Use blind."
-        )
+    if not study.reads_bias and objective not in GROUP_OBJECTIVES:
+        return
+    if known_values(dataset) > (pooled_bias(dataset) < 0).any():  # Spreading needs two values.
+        return
+    lack = f"{study.data.source} has {'only one value' if known_values(dataset) else 'none'} in training and validation"
+    if study.reads_bias:
+        raise InputError(f"methods.{study.label} reads bias labels, and {lack}. `raydebias audit` helps to mark some.")
+    raise InputError(f"search.objective: {objective} reads bias labels, and {lack}. Use blind.")

@@ -72,6 +72,7 @@ class _Trained:
     model: Classifier
     predict: Callable[[Tensor], Tensor]  # From stored inputs to logits.
     objective: float
+    held_out: Callable[[], Tensor]
 
 
 def _train(job: Job, validation: Validation) -> Iterator[Epoch]:
@@ -81,19 +82,23 @@ def _train(job: Job, validation: Validation) -> Iterator[Epoch]:
         trained = yield from _train_heads(job, validation, config)
     else:
         trained = yield from _train_epochs(job, validation, method, config)
-    if validation.session.world.leads and (job.keep_above is None or trained.objective > job.keep_above):
-        _save(job, validation.session, trained)
+    if job.keep_above is not None and trained.objective <= job.keep_above:
+        return
+    temperature = validation.temperature(trained.held_out())  # Every rank takes part in predicting.
+    if validation.session.world.leads:
+        _save(job, validation.session, trained, temperature)
     if job.kind == "final":
-        _test(job, validation, trained)
+        _test(job, validation, trained, temperature)
 
 
 def _train_heads(job: Job, validation: Validation, config: Any) -> Generator[Epoch, None, _Trained]:
     assert isinstance(validation, CrossValidation)
     started, device = time.perf_counter(), validation.session.world.device
-    head, (objective, scores), candidates = pick_heads(validation, config, job.spec.objective)
+    head, logits, candidates = pick_heads(validation, config, job.spec.objective)
+    objective, scores = validation.score(logits, job.spec.objective)
     yield Epoch(job.spec.train.epochs, objective, time.perf_counter() - started, scores, candidates=candidates)
     model = Classifier(torch.nn.Identity(), 0, head).requires_grad_(False)
-    return _Trained(model, lambda inputs: model(inputs.to(device)), objective)
+    return _Trained(model, lambda inputs: model(inputs.to(device)), objective, lambda: logits)
 
 
 def _train_epochs(
@@ -101,7 +106,7 @@ def _train_epochs(
 ) -> Generator[Epoch, None, _Trained]:
     """The models of all folds advance together, so that each epoch has a score and one checkpoint."""
     spec, started = job.spec, time.perf_counter()
-    sets = validation.training_sets(method_class.reads_bias(config))
+    sets = validation.training_sets()
     methods = [session.build(method_class, config, spec.train, spec.seed, guesses) for session, guesses in sets]
     session, method = sets[-1][0], methods[-1]
     history = checkpoint.restore(methods, job.checkpoint_folder)
@@ -109,7 +114,7 @@ def _train_epochs(
     started -= history[-1]["seconds"] if history else 0
     for index in range(len(history), spec.train.epochs):
         logged = [train_epoch(each, index, spec.seed) for each in methods][-1]
-        objective, scores = validation.score(methods, spec.objective)
+        objective, scores = validation.score(validation.held_out(methods), spec.objective)
         metrics = {f"train/{name}": mean for name, mean in logged.items()} | scores
         metrics |= diagnose(method, session.train, session.dataset)
         epoch = Epoch(index + 1, objective, time.perf_counter() - started, metrics, session.stage_curves * (not index))
@@ -118,10 +123,11 @@ def _train_epochs(
             checkpoint.save(methods, history, job.checkpoint_folder)
         yield epoch if index else dataclasses.replace(epoch, picture=_picture(method.run.shown))
     # The last epoch gives both the score and the weights: picking the best epoch would fit the noise.
-    return _Trained(method.model, functools.partial(method.run.predict, method.model), history[-1]["objective"])
+    predict = functools.partial(method.run.predict, method.model)
+    return _Trained(method.model, predict, history[-1]["objective"], lambda: validation.held_out(methods))
 
 
-def _save(job: Job, session: Session, trained: _Trained) -> None:
+def _save(job: Job, session: Session, trained: _Trained, temperature: float) -> None:
     spec, info = job.spec, session.dataset.info
     card = {
         "classes": info["classes"],
@@ -130,6 +136,7 @@ def _save(job: Job, session: Session, trained: _Trained) -> None:
         "frozen": info.get("backbone"),
         "head_width": spec.model.head_width if len(trained.model.head) > 1 else None,
         "preprocessing": {"colour": "RGB", "shape": info["shape"], "resize": "squash, bilinear", "scale": [0, 1]},
+        "temperature": temperature,
         "method": portable_name(spec.method),
         "params": spec.params,
         "train": with_precision(spec.train, session.world.device).model_dump(),
@@ -140,13 +147,14 @@ def _save(job: Job, session: Session, trained: _Trained) -> None:
     save_model(job.model_folder, trained.model, card, job.out)
 
 
-def _test(job: Job, validation: Validation, trained: _Trained) -> None:
+def _test(job: Job, validation: Validation, trained: _Trained, temperature: float) -> None:
     session = validation.session
     test = session.load(session.dataset.unseal_test())
-    predictions = trained.predict(test.inputs).argmax(dim=1)
+    logits = trained.predict(test.inputs)
+    predictions, confidence = logits.argmax(dim=1), (logits.float() / temperature).softmax(dim=1).amax(dim=1)
     hard = validation.hard_in_test(test).to(predictions.device)
     if session.world.leads:
-        job.model_folder.write(layout.TESTED, per_image(predictions, test, hard, session.dataset))
+        job.model_folder.write(layout.TESTED, per_image(predictions, confidence, test, hard, session.dataset))
         scores = test_scores(predictions, test, hard, session.dataset)
         job.model_folder.write_json(layout.RESULT, {"objective": trained.objective, **scores})
 

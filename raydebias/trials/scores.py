@@ -11,10 +11,10 @@ from raydebias.data.dataset import Dataset, Split
 from raydebias.maths.metrics import group_counts, share
 
 
-def per_image(predictions: Tensor, test: Split, hard: Tensor, dataset: Dataset) -> bytes:
+def per_image(predictions: Tensor, confidence: Tensor, test: Split, hard: Tensor, dataset: Dataset) -> bytes:
     """What a paired comparison of two models needs, as an .npz file."""
     bias = test.labels * 0 - 1 if test.bias is None else test.bias
-    columns = {"predictions": predictions, "labels": test.labels, "bias": bias, "hard": hard}
+    columns = {"predictions": predictions, "confidence": confidence, "labels": test.labels, "bias": bias, "hard": hard}
     arrays: dict[str, Any] = {name: column.cpu().numpy() for name, column in columns.items()}
     np.savez_compressed(data := io.BytesIO(), units=dataset.units("test"), **arrays)
     return data.getvalue()

@@ -17,7 +17,7 @@ from raydebias.models.choice import DEFAULT_BACKBONE, chosen_model
 from raydebias.models.frozen import FrozenBackbone
 from raydebias.parallel import World
 from raydebias.spec.sections import DataSpec, ModelSpec
-from raydebias.training.features import encoded
+from raydebias.training import features
 from raydebias.trials.run import run_job
 from tests.helpers import class_folders, cli, outcomes, picks, save_noise, search, shapes, write_rows
 
@@ -52,7 +52,7 @@ def frozen(folder, name, data, reports_of=None, **sections):
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory, pretrained):
     folder = tmp_path_factory.mktemp("shapes")
-    rows = shapes(folder, ratio=0.93, each=250, wrong=8, grain=70)
+    rows = shapes(folder, ratio=0.93, each=250, wrong=8, grain=170)
     return folder, rows, tune(write_rows(folder / "labels.csv", rows), folder / "out")
 
 
@@ -135,9 +135,10 @@ def test_only_new_pictures_are_encoded_unless_weights_or_precision_change(tmp_pa
     backbone = FrozenBackbone(pretrained, (3, 8, 8), None)
 
     def count(precision="fp32"):
+        assert backbone.facts
         with mock.patch.object(FrozenBackbone, "encode", autospec=True, side_effect=FrozenBackbone.encode) as encode:
-            dataset = encoded(prepare(DataSpec(source=str(tmp_path))), backbone, precision, CPU)
-        return sum(len(call.args[1]) for call in encode.call_args_list[1:]), dataset.train.inputs
+            dataset = features.encoded(prepare(DataSpec(source=str(tmp_path))), backbone, precision, CPU)
+        return sum(len(call.args[1]) for call in encode.call_args_list), dataset.train.inputs
 
     class_folders(tmp_path, first_seed=5000)
     assert count()[0] == 20

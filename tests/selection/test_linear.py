@@ -61,8 +61,8 @@ def test_wrong_labels_are_suspected_and_right_ones_are_not(wrong):
     features, truth = blobs(apart=5)
     labels = torch.where(torch.arange(400) < wrong, (truth + 1 + torch.arange(400) // 4 % 2) % 3, truth)
     found = LabelJudge.fit(features, labels, torch.arange(400) // 4 % 5, 3)
-    suspects = found.suspects(found.held_out, labels)
-    assert suspects[:wrong].sum() >= 0.9 * wrong and suspects[wrong:].sum() <= 1
+    doubted = found.suspects
+    assert doubted[:wrong].sum() >= 0.9 * wrong and doubted[wrong:].sum() <= 1
 
 
 def test_the_worse_side_by_hand():

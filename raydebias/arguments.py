@@ -1,0 +1,123 @@
+"""Turns what Python callers pass into what the commands take, and refuses other types."""
+
+import contextlib
+import hashlib
+import math
+import numbers
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from raydebias.errors import InputError
+from raydebias.spec.document import Document
+from raydebias.spec.yamltext import MAX_DEPTH
+from raydebias.store import cache
+
+SECONDS = {"s": 1, "m": 60, "h": 3600}
+_UNITS = r"(\d+(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:rs?|ours?)?)\s*"
+
+
+def check_type(name: str, value: Any, kinds: Any, expected: str) -> None:
+    if not isinstance(value, kinds):
+        raise InputError(f"{name} is {expected}, not {type(value).__name__}.")
+
+
+def as_path(name: str, value: Any) -> str | None:
+    check_type(name, value, str | os.PathLike | None, "a path")
+    return None if value is None else os.fspath(value)
+
+
+def as_source(data: Any) -> str | None:
+    if isinstance(data, str | os.PathLike | None):
+        return as_path("data", data)
+    from raydebias.data.memory import stored_source
+
+    return str(stored_source(data))
+
+
+def as_document(space: Any) -> Document:
+    if isinstance(space, Mapping):
+        return Document.of(plain(space))
+    check_type("space", space, str | os.PathLike, "a file, a shipped space's name or a dict")
+    return Document.read(space)
+
+
+def as_overrides(overrides: Any) -> dict[str, Any] | list[str]:
+    expected = "a dict of dotted keys, or a list of KEY=VALUE strings"
+    check_type("overrides", overrides, Iterable | None, expected)
+    if isinstance(overrides, Mapping):
+        return plain(overrides)
+    texts = [overrides] if isinstance(overrides, str) else [] if overrides is None else list(overrides)
+    for text in texts:
+        check_type("overrides", text, str, expected)
+    return texts
+
+
+def plain(node: Any, depth: int = 0) -> Any:
+    """As YAML would give it."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"A space may nest {MAX_DEPTH} levels deep.")
+    if isinstance(node, Mapping):
+        return {str(key): plain(value, depth + 1) for key, value in node.items()}
+    if isinstance(node, list | tuple | range):
+        if node and all(isinstance(item, str | type) for item in node) and any(isinstance(item, type) for item in node):
+            return {
+                getattr(item, "__name__", str(item)): {"method": plain(item)} for item in node
+            }  # A list of methods.
+        return [plain(item, depth + 1) for item in node]
+    if isinstance(node, type):
+        return method_name(node)
+    if isinstance(node, os.PathLike):
+        return os.fspath(node)
+    if hasattr(node, "tolist"):  # NumPy's and torch's numbers and arrays.
+        return plain(node.tolist(), depth + 1)
+    check_type("A value in a space", node, str | int | float | None, "text, a number, a list, a dict or a Method")
+    return node
+
+
+def method_name(method: Any) -> str:
+    """A class becomes a plug-in file that unpickles it, which reaches workers as any plug-in does."""
+    if isinstance(method, str):
+        return method
+    import cloudpickle
+
+    from raydebias.methods.base import Method
+    from raydebias.methods.registry import NAMED, find_method
+
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        shown = method.__name__ if isinstance(method, type) else type(method).__name__
+        raise InputError(f"A method is a name, or a subclass of raydebias.Method, not {shown}.")
+    if (short := method.__module__.removeprefix("raydebias.methods.")) in NAMED and find_method(short) is method:
+        return short
+    with contextlib.ExitStack() as stack:
+        module = sys.modules.get(method.__module__)
+        if module and not Path(getattr(module, "__file__", None) or "").is_relative_to(sysconfig.get_path("purelib")):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            pickled = cloudpickle.dumps(method)
+        except Exception as error:  # Whatever the class refers to is pickled too.
+            raise InputError(f"{method.__name__} cannot be sent to workers: {error}") from error
+    name, code = f"class_{method.__name__}.py", f"import pickle\n\n{method.__name__} = pickle.loads({pickled!r})\n"
+    key = hashlib.sha256(pickled).hexdigest()[:20]
+    folder = cache.entry("classes", key, lambda folder: (folder / name).write_text(code, encoding="utf-8"))
+    return f"{folder / name}:{method.__name__}"
+
+
+def as_seconds(limit: Any) -> float:
+    """A bare number in text is refused: some would mean minutes by it."""
+    check_type("time_limit", limit, str | numbers.Real | timedelta | None, "seconds, or text such as 10m")
+    if limit is None:
+        return math.inf
+    seconds = limit.total_seconds() if isinstance(limit, timedelta) else limit
+    if isinstance(limit, str):
+        whole = re.fullmatch(f"(?:{_UNITS})+", text := limit.strip().lower()[:100])
+        seconds = sum(float(count) * SECONDS[unit[0]] for count, unit in re.findall(_UNITS, text)) if whole else 0
+    if isinstance(limit, bool) or not seconds > 0:
+        raise InputError(f"--time-limit takes a time above 0 with its unit, such as 90s, 10m or 2h, not '{limit}'.")
+    return float(seconds)

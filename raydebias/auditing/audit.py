@@ -1,0 +1,169 @@
+"""Runs an audit and writes its page and lists."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from raydebias.auditing.cues import Cue, find_cues
+from raydebias.auditing.gallery import Rows, gallery
+from raydebias.auditing.slices import Slices, find_slices, marking_order
+from raydebias.data import sources
+from raydebias.data.dataset import SPLITS, Dataset
+from raydebias.errors import RunError
+from raydebias.models.choice import chosen_model, describe_model
+from raydebias.parallel import World
+from raydebias.progress import log
+from raydebias.report.findings import STATEMENTS, describe_spread, explain
+from raydebias.report.render import render
+from raydebias.report.summary import FEW_HARD_IMAGES
+from raydebias.selection.pick import FEWEST_HARD_IMAGES, FOUND, Shortcut, shortcut_state
+from raydebias.spec.plan import Plan
+from raydebias.spec.sections import TrainSpec
+from raydebias.store import layout, tables
+from raydebias.store.folder import Folder
+from raydebias.training.features import encoded, remembered_backbone
+from raydebias.training.hardware import device_for, with_precision
+from raydebias.trials.known_bias import is_marked, with_spread_bias
+from raydebias.trials.preparation import data_warnings, describe_data
+
+MOST_TO_MARK = 1000
+SENTENCES = 4
+
+
+@dataclass(frozen=True)
+class Audit:
+    name: str
+    about: str
+    shortcut: Shortcut
+    findings: list[str]
+    cues: list[Cue]
+    warnings: list[str]
+    counts: list[list[str]]
+    faults: dict[str, list[str]]
+    commands: list[str]  # To run once corrections are saved.
+    summary: dict[str, Any]  # audit.json
+
+
+def audit(plan: Plan, out: Folder, settings: list[str]) -> Audit:
+    """`settings` are the `--set` values that the next command must repeat."""
+    study, device = plan.studies[0], device_for(plan.resources.gpus != 0)
+    out.check_writable()
+    dataset = inputs = sources.prepare(study.data)
+    model = chosen_model(study.model, dataset.image_size)
+    precision = with_precision(TrainSpec(**study.tree["train"]), device).precision
+    log.info("Looking for a shortcut with %s.", describe_model(model))
+    if model.frozen:
+        inputs = encoded(dataset, remembered_backbone(dataset, model), precision, device)
+    try:
+        slices = find_slices(inputs, model, study.proxy, precision, World(device))
+    except RunError as error:
+        raise RunError(str(error).replace("train.lr", "proxy.lr")) from error
+    cues, rows, judged = find_cues(dataset, slices.folds.numpy()), Rows(dataset), len(slices.folds)
+    shortcut, findings = _findings(cues, slices.summary)
+    if is_marked(dataset) and (spread := with_spread_bias(inputs).info.get("spread")):
+        findings.append(describe_spread(spread))
+    copies = dataset.findings.get("duplicates", [])
+    faults = {
+        "Unreadable files": dataset.findings.get("unreadable", []),
+        "Sets of duplicates": [" = ".join(f"{c['name']} ({c['split']})" for c in same) for same in copies],
+    }
+    summary = {
+        "shortcut": shortcut,
+        "cues": [{"name": cue.name, "accuracy": cue.accuracy, "sentence": cue.sentence} for cue in cues],
+        "findings": findings,
+        "suspect_labels": int(slices.suspects.sum()),
+        "page": f"{out}/{layout.AUDIT}",
+    }
+    warnings = [*data_warnings(dataset), *_cautions(slices)]
+    commands = _commands(study.data.source, settings, out) if dataset.findings else []
+    about, counts = describe_data(dataset), _counts(rows, slices)
+    found = Audit(plan.data_name, about, shortcut, findings, cues, warnings, counts, faults, commands, summary)
+    to_mark = marking_order(slices, rows.labels[:judged], rows.bias[:judged] >= 0)[:MOST_TO_MARK]
+    pictures = gallery(rows, slices, to_mark) | {"source": study.data.source, "editable": bool(commands)}
+    out.write(layout.AUDIT, render("audit.html", audit=found, gallery=pictures))
+    out.write_json(layout.AUDIT_SUMMARY, summary)
+    _write_lists(out, rows, slices, to_mark)
+    return found
+
+
+def _findings(cues: list[Cue], proxy: dict[str, Any]) -> tuple[Shortcut, list[str]]:
+    # One sentence for each kind of cue, so that three of brightness do not hide one of the camera.
+    kinds = {
+        cue.name.split(" in the ")[0].split(" at the ")[0].split(" of the ")[0]: cue
+        for cue in reversed(cues)
+        if cue.sentence
+    }
+    named = sorted(kinds.values(), key=lambda cue: (cue.renames_class, -cue.accuracy))
+    sentences = [str(cue.sentence) for cue in named[:SENTENCES]]
+    if all(cue.renames_class for cue in named):
+        return shortcut_state(proxy), [f"{STATEMENTS[shortcut_state(proxy)]} {explain(proxy)}", *sentences]
+    lead = f"{STATEMENTS[FOUND]} Unless such a cue is what defines your classes, a model may lean on it."
+    if shortcut_state(proxy) == FOUND:
+        return FOUND, [*sentences, lead, explain(proxy)]
+    return FOUND, [*sentences, f"{lead} The proxies do not prove that this backbone does."]
+
+
+def _cautions(slices: Slices) -> list[str]:
+    summary, doubted = slices.summary, int(slices.suspects.sum())
+    cautions = [f"{doubted:,} labels look wrong. {layout.SUSPECTS} lists them."] * bool(doubted)
+    cautions += [
+        "Images that contradict a shortcut may be mislabelled too. Check them: debiasing gives them more weight."
+    ]
+    if "proxies" in summary:
+        return cautions
+    if min(summary["hard_train"], summary["hard_val"]) < FEWEST_HARD_IMAGES:
+        cautions.append(
+            f"Too few images contradict the shortcut to search on: training and validation need {FEWEST_HARD_IMAGES} "
+            "each. Collect more like them, or raise data.val_share."
+        )
+    elif summary["hard_val"] < FEW_HARD_IMAGES:
+        cautions.append("Few validation images contradict the shortcut, so the choice between close trials is noisy.")
+    return cautions
+
+
+def _commands(source: str, settings: list[str], out: Folder) -> list[str]:
+    given = [text for text in settings if text.partition("=")[0].strip() != "data.corrections"]
+    corrections = next((text for text in settings if text not in given), f"data.corrections={layout.CORRECTIONS}")
+    shown = Path(source).relative_to(Path.cwd()) if Path.cwd() in Path(source).parents else source
+    words = ["--data", str(shown), *(word for text in (*given, corrections) for word in ("--set", text))]
+    again = ["raydebias", "audit", *words, "--out", str(out)]
+    return [shlex.join(again), shlex.join(["raydebias", "tune", "--space", "own_images", *words])]
+
+
+def _conflicts(rows: Rows, slices: Slices) -> torch.Tensor:
+    judged = len(slices.folds)
+    return ((slices.predictions[0] != rows.labels[:judged]) & ~slices.suspects[:judged]).nonzero().flatten()
+
+
+def _counts(rows: Rows, slices: Slices) -> list[list[str]]:
+    dataset: Dataset = rows.dataset
+    sides = (*map(dataset.labels, SPLITS), rows.labels[_conflicts(rows, slices)], rows.labels[slices.suspects])
+    counts = torch.stack([torch.bincount(labels, minlength=len(dataset.classes)) for labels in sides], dim=1)
+    lines = [[name, *map(str, row)] for name, row in zip(dataset.classes, counts.tolist(), strict=True)]
+    return [["class", *SPLITS, "contradicting", "suspect labels"], *lines]
+
+
+def _write_lists(out: Folder, rows: Rows, slices: Slices, to_mark: list[int]) -> None:
+    classes, sureness = rows.dataset.classes, ((1 - slices.margins[0]) / 2).clamp(max=1)
+    conflicts = [
+        rows.describe(row)
+        | {"prediction": classes[slices.predictions[0, row]], "confidence": round(float(sureness[row]), 4)}
+        for row in sorted(_conflicts(rows, slices).tolist(), key=lambda row: -sureness[row])
+    ]
+    doubted = slices.suspects.nonzero().flatten().tolist()
+    suspects = [rows.describe(row) | {"prediction": classes[slices.second_opinions[row]]} for row in doubted]
+    lists: dict[str, tuple[list[Any], tuple[str, ...]]] = {
+        layout.HARD_IMAGES: (conflicts, ("path", "split", "label", "prediction", "confidence")),
+        layout.SUSPECTS: (suspects, ("path", "split", "label", "prediction")),
+    }
+    for name, (lines, columns) in lists.items():
+        out.write(name, tables.encode_csv(lines, columns).encode(errors="replace"))
+    before = out.read(layout.TO_MARK)
+    if before and any(not line.rstrip().endswith((b",", b";")) for line in before.splitlines()[1:] if line.strip()):
+        log.warning("%s/%s has marks in it, so it is left as it is.", out, layout.TO_MARK)
+    else:
+        marks = tables.encode_csv(map(rows.describe, to_mark), ("path", "label", "bias"))
+        out.write(layout.TO_MARK, marks.encode(errors="replace"))

@@ -1,0 +1,1 @@
+"""A saved model against labelled images: its scores, its worst mistakes and its heat maps."""

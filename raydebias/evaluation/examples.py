@@ -1,0 +1,80 @@
+"""The pictures in a search's report. They are stored, since a report reads nothing but the output folder."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from raydebias.data.dataset import Dataset
+from raydebias.evaluation.evaluate import caption
+from raydebias.models.saved import load_model
+from raydebias.report.comparison import compared, read_tested
+from raydebias.report.render import thumbnail
+from raydebias.report.scorecard import worst_mistakes
+from raydebias.report.summary import Summary
+from raydebias.serving.explain import heat_maps, overlaid
+from raydebias.store import layout
+from raydebias.store.folder import Folder
+
+MISTAKES, CONFLICTS = 8, 4
+
+
+def write_examples(summary: Summary, datasets: dict[str, Dataset]) -> None:
+    """`datasets` holds the pixels of the studies that ran. A cell whose models are as before keeps its pictures."""
+    stored = summary.out.read_json(layout.EXAMPLES) or {}
+    for cell, models in compared(summary).items():
+        ran = (entry for entry in summary.entries if entry.cell == cell and entry.name in datasets)
+        if (entry := next(ran, None)) and stored.get(cell, {}).get("models") != models:
+            stored[cell] = {"models": models} | _examples(summary.out, models, datasets[entry.name])
+    summary.out.write_json(layout.EXAMPLES, stored)
+
+
+def _examples(out: Folder, models: dict[str, str], dataset: Dataset) -> dict[str, Any]:
+    tested, read, classes = (
+        {label: read_tested(out, model) for label, model in models.items()},
+        dataset.pixel_reader("test"),
+        dataset.classes,
+    )
+
+    def shown(row: int, pixels: np.ndarray, text: str) -> dict[str, str]:
+        path = dataset.findings["names"]["test"][row] if dataset.findings else f"test image {row}"
+        return {"path": path, "src": thumbnail(pixels), "caption": text}
+
+    mistakes = {
+        label: [
+            shown(
+                row,
+                read([row])[0],
+                caption(classes[run["labels"][row]], classes[run["predictions"][row]], run["confidence"][row]),
+            )
+            for row in worst_mistakes(run["labels"], run["predictions"], run["confidence"], MISTAKES)
+        ]
+        for label, run in tested.items()
+    }
+    first, *others = tested.values()
+    if not others or not (rows := _conflicts(first, others[0])):
+        return {"mistakes": mistakes, "conflicts": []}
+    pixels = torch.from_numpy(read(rows))
+    columns = [
+        [shown(row, image.numpy(), classes[first["labels"][row]]) for row, image in zip(rows, pixels, strict=True)]
+    ]
+    for label, model in reversed(models.items()):
+        with torch.random.fork_rng(devices=[]):
+            heated = overlaid(pixels, heat_maps(load_model(str(out / model)), pixels / 255))
+        texts = (
+            f"{label}: {classes[tested[label]['predictions'][row]]}, {tested[label]['confidence'][row]:.0%}"
+            for row in rows
+        )
+        columns.append([shown(*each) for each in zip(rows, heated.numpy(), texts, strict=True)])
+    return {"mistakes": mistakes, "conflicts": list(zip(*columns, strict=True))}
+
+
+def _conflicts(chosen: dict[str, np.ndarray], erm: dict[str, np.ndarray]) -> list[int]:
+    """Images that the proxy gets wrong, from each class in turn: first those on which ERM is most surely wrong."""
+    labels, hard = chosen["labels"], np.flatnonzero(chosen["hard"])
+    rows = hard[
+        np.where(erm["predictions"] != labels, -erm["confidence"], erm["confidence"])[hard].argsort(kind="stable")
+    ]
+    rows = rows[(chosen["predictions"] == erm["predictions"])[rows].argsort(kind="stable")][:100]
+    turns = [int((labels[rows[:at]] == labels[row]).sum()) for at, row in enumerate(rows)]
+    return rows[np.argsort(turns, kind="stable")][:CONFLICTS].tolist()

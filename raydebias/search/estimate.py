@@ -1,0 +1,169 @@
+"""For `--dry-run`: what `auto` stands for, and roughly how long a search takes. Nothing is decoded or downloaded."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+from torch import nn
+
+from raydebias.data.discovery import list_data
+from raydebias.data.own import natural_size
+from raydebias.errors import InputError
+from raydebias.launch.capacity import this_machine
+from raydebias.models.backbones import make_encoder
+from raydebias.models.choice import chosen_model, describe_model
+from raydebias.models.classifier import two_layer_head
+from raydebias.selection.validation import uses_ridge
+from raydebias.spec.plan import Plan, StudySpec
+from raydebias.spec.ranges import corners
+from raydebias.spec.sections import DataSpec, ModelSpec, TrainSpec
+from raydebias.training.hardware import describe_device, device_for, with_precision
+from raydebias.trials.catalog import needs_pixels
+
+# Training images, their side, and the other images, for data that is generated.
+GENERATED = {
+    "colored-digits": (23_000, 16, 12_940),
+    "colored-mnist": (55_000, 28, 15_000),
+    "corrupted-cifar10": (45_000, 32, 15_000),
+}
+# A step, in ERM steps. The heads take as long as this many steps in all.
+STEP_COSTS = {"erm": 1.0, "logit_adjust": 1.1, "meta_mixup": 3.5}
+OTHER_STEP_COST, BANK_STEPS = 2.0, 2000
+# Imports, Ray's start and the report; and the share of its schedule that the average trial runs before ASHA stops it.
+FIXED_SECONDS, UNPRUNED = 35, 0.7
+TIMED_VALUES = 2**19
+
+
+@dataclass(frozen=True)
+class _Data:
+    trained: int
+    side: int
+    others: int
+    marked: bool = False
+
+
+def preview(plan: Plan) -> Iterator[str]:
+    device = device_for(plan.resources.gpus != 0)
+    try:
+        data = {spec: _look_at(spec) for spec in dict.fromkeys(study.data for study in plan.studies)}
+    except InputError as error:
+        yield f"No estimate, since the data cannot be read here: {error}"
+        return
+    models = {}
+    for study in plan.studies:
+        pixels = any(needs_pixels(other) for other in plan.studies if other.cell == study.cell)
+        models[study.name] = chosen_model(study.model, data[study.data].side, pixels)
+    objective = plan.search.objective
+    if objective == "auto":
+        objective = "group_mean" if all(each.marked for each in data.values()) else "blind"
+    lines = (
+        f"Resolved: {describe_model(models[study.name])}; images at {data[study.data].side}×{data[study.data].side}; "
+        f"{'ridge' if uses_ridge(study.proxy, models[study.name]) else 'gce'} proxy; {objective} objective; "
+        f"{_train(study, device).precision} on {describe_device(device)}."
+        for study in plan.studies
+    )
+    yield from dict.fromkeys(lines)
+    try:
+        slots = this_machine(torch.get_num_threads()).allot(plan.resources).slots
+    except InputError as error:
+        yield f"No estimate for this machine: {error}"
+        return
+    slots = slots if plan.search.concurrency == "auto" else min(slots, plan.search.concurrency)
+    timer, encoding, training = _Timer(device), {}, 0.0
+    for study in plan.studies:
+        found, model, train = data[study.data], models[study.name], _train(study, device)
+        if model.frozen:
+            encoding[study.data.source, model] = (found.trained + found.others) * timer.encoding(
+                model, found.side, train
+            )
+        runs = study.budget(plan.search) * (UNPRUNED if plan.search.grace < 1 else 1) + plan.search.final_seeds
+        training += runs * _steps(study, found, model) * timer.step(model, found.side, train) / slots
+    first = f", after {_spoken(sum(encoding.values()))} to encode any images that are not cached" if encoding else ""
+    yield f"Estimated time on this machine, {slots} at a time: roughly {_spoken(FIXED_SECONDS + training)}{first}."
+
+
+def _look_at(spec: DataSpec) -> _Data:
+    if spec.source in GENERATED:
+        trained, side, others = GENERATED[spec.source]
+        return _Data(min(trained, spec.max_images or trained), side, min(others, 2 * (spec.max_images or others)))
+    listing = list_data(spec)
+    splits = {item.split for item in listing.items}
+    share = 1 - spec.test_share * ("test" not in splits) - spec.val_share * ("val" not in splits)
+    trained = round(share * sum(item.split in ("", "train") for item in listing.items))
+    bias = {item.bias for item in listing.items if item.split != "test"}
+    marked = len(bias - {""}) > 1 and ("" in bias or any("bias" in change for change in listing.corrections.values()))
+    others, limit = len(listing.items) - trained, spec.max_images or len(listing.items)
+    return _Data(min(trained, limit), spec.image_size or natural_size(listing, spec), min(others, 2 * limit), marked)
+
+
+def _train(study: StudySpec, device: torch.device) -> TrainSpec:
+    return with_precision(TrainSpec(**next(corners(study.tree["train"]))), device)
+
+
+def _steps(study: StudySpec, data: _Data, model: ModelSpec) -> float:
+    """Of one run, in ERM steps at the first corner's batch size."""
+    if study.method == "heads":
+        return BANK_STEPS * data.trained / 1000 / 4 if model.frozen else 0
+    trains = [TrainSpec(**corner) for corner in corners(study.tree["train"])]
+    images = fmean(train.epochs * max(data.trained, train.min_steps * train.batch_size) for train in trains)
+    models = study.proxy.cv_folds + 1 if uses_ridge(study.proxy, model) else 1
+    return images / trains[0].batch_size * models * STEP_COSTS.get(study.method, OTHER_STEP_COST)
+
+
+class _Timer:
+    """Times each network once, with random weights and a small batch."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._encoders: dict[object, tuple[nn.Module, int]] = {}
+        self._seconds: dict[object, float] = {}
+
+    def encoding(self, model: ModelSpec, side: int, train: TrainSpec) -> float:
+        """For one image, on all cores."""
+        encoder, _ = self._encoder(model, side)
+        images = torch.rand(max(TIMED_VALUES // 3 // (model.input_size or side) ** 2, 2), 3, side, side)
+        with torch.no_grad():
+            return self._time(("encode", model, side), train, lambda: encoder(images.to(self.device))) / len(images)
+
+    def step(self, model: ModelSpec, side: int, train: TrainSpec) -> float:
+        """For one batch, on one core."""
+        encoder, features = self._encoder(model, side)
+        shape = (features,) if model.frozen else (3, side, side)
+        inputs = torch.rand(min(train.batch_size, max(2 * TIMED_VALUES // math.prod(shape), 2)), *shape).to(self.device)
+        network = nn.Sequential(*[encoder] * (not model.frozen), two_layer_head(features, model.head_width, 10))
+        network.to(self.device)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            seconds = self._time((model, side, len(inputs)), train, lambda: network(inputs).sum().backward())
+        finally:
+            torch.set_num_threads(threads)
+        return 1.5 * seconds * train.batch_size / len(inputs) + 5e-4  # With its batch, optimiser and validation.
+
+    def _encoder(self, model: ModelSpec, side: int) -> tuple[nn.Module, int]:
+        if (model, side) not in self._encoders:
+            encoder, features = make_encoder(model.backbone, (3, side, side), False, model.input_size)
+            self._encoders[model, side] = encoder.to(self.device), features
+        return self._encoders[model, side]
+
+    def _time(self, key: object, train: TrainSpec, work: Callable[[], object]) -> float:
+        if (key, train.precision) not in self._seconds:
+            times = []
+            for _ in range(3):
+                started = time.perf_counter()
+                with torch.autocast(self.device.type, torch.bfloat16, train.precision == "bf16"):
+                    work()
+                if self.device.type == "cuda":
+                    torch.cuda.synchronize()
+                times.append(time.perf_counter() - started)
+            self._seconds[key, train.precision] = min(times)
+        return self._seconds[key, train.precision]
+
+
+def _spoken(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(round(seconds, -1), 10):.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 6000 else f"{seconds / 3600:.1f} hours"

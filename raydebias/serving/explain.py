@@ -1,0 +1,53 @@
+"""Heat maps: which parts of a picture speak for the class that a model gives it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from raydebias.models.saved import SavedModel
+from raydebias.models.stages import stages_of
+
+# A transformer's last blocks have moved the evidence into the class token already.
+TRANSFORMER_DEPTH = 0.75
+HEAT = torch.tensor([255.0, 40.0, 0.0]).view(3, 1, 1)
+
+
+@torch.enable_grad()
+def heat_maps(model: SavedModel, images: Tensor) -> Tensor:
+    """From 0 to 1, as (image, height, width): activation times gradient (HiResCAM; Draelos and Carin, 2020)."""
+    images = images.detach().clone().requires_grad_()
+    stages, seen = stages_of(model.encoder), []
+    depth = TRANSFORMER_DEPTH if stages and stages[0].prefix_tokens else 1
+    stage = stages[round(depth * (len(stages) - 1))] if stages else None
+
+    def keep(module: Any, inputs: Any, output: Any) -> None:
+        seen.append(output)
+
+    hook = stage.module.register_forward_hook(keep) if stage else None
+    try:
+        logits = model(images)
+    finally:
+        if hook:
+            hook.remove()
+    lead = (logits.max(dim=1).values - logits.mean(dim=1)).sum()
+    places = stage.places(seen[0]) if stage and seen else None
+    if stage and places is not None and (side := math.isqrt(places.shape[1])) ** 2 == places.shape[1]:
+        gradient = stage.places(torch.autograd.grad(lead, seen[0])[0])
+        assert gradient is not None
+        heat = (places * gradient).sum(dim=2).view(-1, 1, side, side)
+    else:
+        heat = (images * torch.autograd.grad(lead, images)[0]).sum(dim=1, keepdim=True)
+    heat = heat.detach().relu()
+    if heat.shape[-1] > 8:
+        heat = F.avg_pool2d(heat, 3, 1, 1)
+    heat = F.interpolate(heat, images.shape[-2:], mode="bilinear")[:, 0]
+    return heat / heat.amax(dim=(1, 2), keepdim=True).clamp(min=1e-20)
+
+
+def overlaid(pixels: Tensor, heat: Tensor) -> Tensor:
+    """uint8 pictures (image, 3, height, width), dimmed where they do not count and red where they do."""
+    heat = heat.cpu()[:, None]
+    return torch.lerp(pixels * (0.45 + 0.55 * heat), HEAT, 0.55 * heat).round().to(torch.uint8)
