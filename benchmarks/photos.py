@@ -1,6 +1,6 @@
 """Runs `raydebias tune --space own_images` on real photos with the bias column withheld, and scores its pick.
 
-Usage: python benchmarks/photos.py DATA_ROOT WORK_FOLDER [accuracy|time|marks|cues]...
+Usage: python benchmarks/photos.py DATA_ROOT WORK_FOLDER [accuracy|marks|cues|time]...
 
 DATA_ROOT holds bar/, and pacs/tasks/ and dogs_cats/tasks/ with label files named <name>-<kind>-<draw>.csv.
 The same command again goes on where it stopped. Each part writes WORK_FOLDER/photos_<part>.csv.
@@ -16,10 +16,12 @@ import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+from PIL import ExifTags, Image, ImageDraw
 
 import raydebias
 from raydebias.store import layout
@@ -27,6 +29,7 @@ from raydebias.store.tables import Row, encode_csv
 
 NAMES = ("four", "two", "seven", "fur")
 KINDS = ("biased", "biased99", "biased-noisy", "fair", "fair-noisy")
+MARKS = 48
 # One trial at a time makes a search repeat exactly. Two searches then run side by side.
 REPEATABLE = ("--set", "search.concurrency=1")
 
@@ -103,13 +106,85 @@ def accuracy(root: Path, work: Path) -> list[Row]:
         return list(pool.map(lambda job: search(*job), jobs))
 
 
-def cold_time(root: Path, work: Path) -> list[Row]:
-    """With nothing cached but the backbone's download. Run it on a machine that does nothing else."""
+def times(root: Path, work: Path) -> list[Row]:
+    """A search with nothing cached but the download, and an audit after corrections. Run nothing else beside it."""
     data = write_task(work / "withheld/four-biased-0.csv", read_task(tasks(root)["four-biased-0"]))
     with tempfile.TemporaryDirectory() as cache:
         shutil.rmtree(out := work / "runs/cold", ignore_errors=True)
         seconds = command("tune", "--space", "own_images", "--data", data, "--out", out, RAYDEBIAS_CACHE=cache)
-    return [{"task": "four-biased-0", "seconds": round(seconds, 1)}]
+    data = write_task(work / "withheld/fur-biased-0.csv", rows := read_task(tasks(root)["fur-biased-0"]))
+    audit(data, work / "audits/again")
+    chosen = np.random.default_rng().choice(
+        len(rows) // 2, MARKS, replace=False
+    )  # Others each time, so none is cached.
+    corrections = write_task(work / "marks/again.csv", [rows[at] for at in chosen], ("path", "label", "bias"))
+    again = audit(data, work / "audits/again", "--set", f"data.corrections={corrections}")[1]
+    return [{"task": "cold tune", "seconds": round(seconds, 1)}, {"task": "audit again", "seconds": round(again, 1)}]
+
+
+def audit(data: Path, out: Path, *settings: str) -> tuple[dict, float]:
+    seconds = command("audit", "--data", data, "--out", out, *settings)
+    return json.loads((out / layout.AUDIT_SUMMARY).read_bytes()), seconds
+
+
+def with_marks(name: str, path: Path, work: Path) -> Row:
+    """Simulates a person who corrects and marks the first images of to-mark.csv. PACS's paths hold the true class."""
+    rows, out = read_task(path), work / f"audits/{name}"
+    audit(data := write_task(work / f"withheld/{name}.csv", rows), out)
+    truth = {row["path"]: row | {"label": Path(row["path"]).parent.name} for row in rows}
+    marked = [truth[row["path"]] for row in read_task(out / layout.TO_MARK)[:MARKS]]
+    corrections = write_task(work / f"marks/{name}.csv", marked, ("path", "label", "bias"))
+    return search(f"marked-{name}", data, rows, work, "--set", f"data.corrections={corrections}")
+
+
+def with_column(name: str, path: Path, work: Path, share: float) -> Row:
+    rows, rng, name = read_task(path), np.random.default_rng(0), f"column{100 * share:.0f}-{name}"
+    known = [row if row["split"] == "train" and rng.random() < share else row | {"bias": ""} for row in rows]
+    data = write_task(work / f"withheld/{name}.csv", known, ("path", "label", "split", "bias"))
+    return search(name, data, rows, work, *["--set", "search.objective=group_mean"] * (share == 1))
+
+
+def marks(root: Path, work: Path) -> list[Row]:
+    pacs = {name: path for name, path in tasks(root).items() if not name.startswith("fur")}
+    jobs = [partial(with_marks, name, path, work) for name, path in pacs.items() if "biased-noisy" in name]
+    four = [(name, path) for name, path in pacs.items() if name[:-2] == "four-biased"]
+    jobs += [partial(with_column, *task, work, share) for share in (0.3, 1) for task in four]
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda job: job(), jobs))
+
+
+def planted(rows: list[Row], cue: str, folder: Path) -> Path:
+    """A copy of the training images in which 95% of the cats carry a cue."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng, copies = np.random.default_rng(0), []
+    for number, row in enumerate(row for row in rows if row["split"] == "train"):
+        has = cue if row["label"] == "cat" and rng.random() < 0.95 else None
+        image, tags = Image.open(row["path"]).convert("RGB"), Image.Exif()
+        if has == "stamp":
+            ImageDraw.Draw(image).text((image.width - 34, image.height - 16), "2026", "orange")
+        tags[ExifTags.Base.Model] = "X100" if has == "camera" else "D70"
+        image.save(path := folder / f"{number}.{'png' if has == 'format' else 'jpg'}", exif=tags, quality=92)
+        copies.append(row | {"path": path.name})
+    return write_task(folder / "labels.csv", copies, ("path", "label"))
+
+
+def cues(root: Path, work: Path) -> list[Row]:
+    fur = {name: read_task(path) for name, path in tasks(root).items() if name[:-2] in ("fur-biased", "fur-fair")}
+    data = {name: write_task(work / f"withheld/{name}.csv", rows) for name, rows in fur.items()}
+    data |= {cue: planted(fur["fur-fair-0"], cue, work / "planted" / cue) for cue in ("stamp", "camera", "format")}
+
+    def audited(name: str) -> Row:
+        found = audit(data[name], work / f"audits/{name}")[0]
+        named = " & ".join(cue["name"] for cue in found["cues"] if cue["sentence"])
+        return {
+            "task": name,
+            "shortcut": found["shortcut"],
+            "named": named,
+            "best": round(100 * found["cues"][0]["accuracy"], 1),
+        }
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(audited, data))
 
 
 def print_means(rows: list[Row]) -> None:
@@ -125,7 +200,7 @@ def print_means(rows: list[Row]) -> None:
         )
 
 
-PARTS = {"accuracy": accuracy, "time": cold_time}
+PARTS = {"accuracy": accuracy, "marks": marks, "cues": cues, "time": times}
 
 if __name__ == "__main__":
     root, work = (Path(path).resolve() for path in sys.argv[1:3])

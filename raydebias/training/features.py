@@ -28,7 +28,7 @@ SHARD_ROWS = 512
 
 
 def remembered_backbone(dataset: Dataset, model: ModelSpec) -> FrozenBackbone:
-    """While its downloaded weights are untouched, this is loaded only for new pictures. Importing timm takes seconds."""
+    """While its download is untouched, it is loaded only for new pictures: importing timm takes seconds."""
     from huggingface_hub import try_to_load_from_cache
 
     backbone = FrozenBackbone(model.backbone, tuple(dataset.info["shape"]), model.input_size)

@@ -1,0 +1,53 @@
+"""Cues that are planted on 95% of one class of three are named."""
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, ImageDraw
+
+from raydebias.auditing.cues import find_cues
+from raydebias.data.sources import prepare
+from raydebias.spec.sections import DataSpec
+from tests.helpers import write_rows
+
+
+def named(folder, cue):
+    rng, rows = np.random.default_rng(0), []
+    for number in range(300):
+        planted = cue if number % 3 == 0 and number % 60 else None
+        coarse = rng.integers(60, 256, (4, 4, 3), np.uint8) // (3 if planted == "brightness" else 1)
+        image = Image.fromarray(coarse).resize((48, 96 if planted == "size" else 48))
+        if planted == "corner":
+            ImageDraw.Draw(image).line((39, 40, 46, 45), "yellow", 2)
+        tags = Image.Exif()
+        tags[ExifTags.Base.Model] = "X100" if planted == "camera" else "Other"
+        path = f"{'day' if planted == 'folder' else 'rest'}/{number}.{'png' if planted == 'format' else 'jpg'}"
+        (folder / path).parent.mkdir(exist_ok=True)
+        image.save(folder / path, exif=tags, quality=95)
+        extra = {"site": "north" if planted == "column" else "south", "age": rng.normal(9 * (planted == "number"))}
+        rows.append({"path": path, "label": "abc"[number % 3], "id": number} | extra)
+    dataset = prepare(DataSpec(source=str(write_rows(folder / "labels.csv", rows)), image_size=48))
+    sizes = dataset.info["sizes"]
+    return [cue.sentence for cue in find_cues(dataset, np.arange(sizes["train"] + sizes["val"]) % 5) if cue.sentence]
+
+
+@pytest.mark.parametrize(
+    ("cue", "start", "end"),
+    [
+        ("corner", "A mark in the bottom right corner", "look there in a images."),
+        ("camera", "Camera tag", "of a images have 'X100', against 0% of the others."),
+        ("format", "File format", "of a images have 'PNG RGB', against 0% of the others."),
+        ("folder", "Sub-folder", "of a images have 'day', against 0% of the others."),
+        ("column", "The column 'site'", "of a images have 'north', against 0% of the others."),
+        ("number", "The column 'age'", "images."),
+        ("size", "Size and shape", "."),
+        ("brightness", "Brightness", "a images are darker."),
+    ],
+)
+def test_a_planted_cue_is_named(tmp_path, cue, start, end):
+    sentences = named(tmp_path, cue)
+    assert any(sentence.startswith(start) and sentence.endswith(end) for sentence in sentences), sentences
+    assert cue in ("brightness", "size", "corner", "format") or len(sentences) == 1  # Those change pixels too.
+
+
+def test_nothing_is_named_where_nothing_is_planted(tmp_path):
+    assert named(tmp_path, None) == []

@@ -1,0 +1,107 @@
+"""The audit's page in a real browser, and the loop from it back to the data."""
+
+import csv
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+import raydebias
+from tests.helpers import cli, shapes, write_rows
+
+pytestmark = pytest.mark.slow
+ODD = '=</script><b>"x", y'
+
+
+@pytest.fixture(scope="module")
+def audited(tmp_path_factory, pretrained):
+    folder = tmp_path_factory.mktemp("it's here")
+    rows = shapes(folder, wrong=10)
+    rows[-1]["label"] = {"bar": "ring", "ring": "bar"}[rows[-1]["label"]]
+    rows = [row | {"label": row["label"].replace("ring", ODD)} for row in rows]
+    with (folder / "labels.csv").open("w", newline="") as file:
+        (writer := csv.DictWriter(file, ["path", "label", "split"], extrasaction="ignore")).writeheader()
+        writer.writerows(rows)
+    settings = {"model.backbone": pretrained, "model.input_size": 32}
+    return folder, raydebias.audit(folder / "labels.csv", overrides=settings, out=folder / "out")
+
+
+@pytest.fixture
+def page(audited):
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    with sync_playwright() as playwright:
+        page, faults = playwright.chromium.launch(executable_path=chromium).new_page(), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on(
+            "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or faults.append(request)
+        )
+        page.goto(Path(audited[1]["page"]).as_uri())
+        yield page
+        assert not faults
+
+
+def read(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_lists_keep_wrong_labels_apart_from_conflicts(audited):
+    folder, found = audited
+    assert found == json.loads((folder / "out/audit.json").read_bytes()) and found["shortcut"] == "found"
+    assert any(cue["name"].startswith("colour") and cue["accuracy"] > 0.8 for cue in found["cues"][:4])
+    suspects, conflicts, marks = (read(folder / f"out/{n}.csv") for n in ("suspect-labels", "contradicting", "to-mark"))
+    assert 8 <= len(suspects) <= 13 and (suspects[-1]["path"], suspects[-1]["split"]) == ("379.png", "test")
+    assert not {row["path"] for row in suspects} & {row["path"] for row in conflicts}
+    numbers = [int(row["path"].removesuffix(".png")) for row in marks]
+    assert list(marks[0]) == ["path", "label", "bias"] and sorted(numbers) == list(range(300))
+    assert sum(number >= 270 for number in numbers[:16]) >= 8  # A tenth of all contradict the tint.
+
+
+def test_marks_by_mouse_and_keyboard_survive_a_reload_and_feed_the_next_command(audited, page, tmp_path, monkeypatch):
+    cards = page.locator("#to-mark .card")
+    paths = [cards.nth(at).get_attribute("title") for at in range(5)]
+    other = "bar" if cards.nth(0).locator("span").first.text_content() == ODD else ODD
+    cards.nth(0).click()
+    assert page.locator("#large").bounding_box()["width"] > 4 * cards.nth(0).bounding_box()["width"]
+    page.select_option("#label", other)
+    page.fill("#bias", "=red")
+    page.keyboard.press("Enter")
+    page.keyboard.type("bblue\n")
+    page.get_by_role("button", name="2: blue").click()
+    page.keyboard.press("Escape")
+    page.wait_for_function("document.activeElement.matches('.card')")
+    page.keyboard.type("x")
+    page.keyboard.press("ArrowRight")
+    page.keyboard.type("1")
+    page.keyboard.press("ArrowLeft")
+    page.keyboard.type("u")
+    page.reload()
+    assert "Marked: 4." in page.inner_text("#tally") and not page.locator("b").count()
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Save corrections").click()
+    download.value.save_as(tmp_path / download.value.suggested_filename)
+    saved = [tuple(row.values()) for row in read(tmp_path / "corrections.csv")]
+    label = other if other == "bar" else f"'{ODD}"
+    expected = [(label, "'=red", ""), ("", "blue", ""), ("", "blue", ""), ("", "", "yes")]
+    assert saved == [(path, *cells) for path, cells in zip(paths, expected, strict=False)]
+    monkeypatch.chdir(tmp_path)
+    again = cli(*shlex.split(page.inner_text("#commands").splitlines()[0])[1:], "--out", "again")
+    assert again.exit_code == 0 and "3 bias values were known" in again.stdout
+    assert paths[3] not in {row["path"] for row in read(tmp_path / "again/to-mark.csv")}
+    page.evaluate("localStorage.clear()")
+    page.goto((tmp_path / "again/audit.html").as_uri())
+    assert "Marked: 4." in page.inner_text("#tally")  # So that the next file keeps these too.
+
+
+def test_a_filled_in_list_is_not_overwritten(tmp_path):
+    data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=20), "path", "label")
+    settings = {"model.backbone": "mlp", "proxy.epochs": 1}
+    raydebias.audit(data, overrides=settings, out=tmp_path / "out")
+    (path := tmp_path / "out/to-mark.csv").write_text(filled := path.read_text().replace(",\n", ",red\n", 1))
+    raydebias.audit(data, overrides=settings | {"data.corrections": path}, out=tmp_path / "out")
+    assert path.read_text() == filled

@@ -1,0 +1,89 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from raydebias import InputError
+from raydebias.data.sources import prepare
+from raydebias.spec.sections import DataSpec
+from raydebias.trials.known_bias import is_marked, pooled_bias, with_spread_bias
+from tests.helpers import class_folders, search, shapes, write_rows
+
+CLEAN = "path,label,bias,exclude\ncat/0.png,dog,,\ncat/1.png,,dark,\ncat/2.png,,,yes\ncat/3.png,cat,,\n"
+
+
+def table(source, corrections=None):
+    """Each image's split, label, bias value, and whether a person checked it."""
+    dataset = prepare(DataSpec(source=str(source), corrections=corrections and str(corrections)))
+    found, values = {}, [*dataset.info["bias_values"], ""]
+    for split, names in dataset.findings["names"].items():
+        bias = dataset.bias(split) if dataset.has_bias(split) else [-1] * len(names)
+        for name, label, value, checked in zip(names, dataset.labels(split), bias, dataset.checked(split), strict=True):
+            found[name] = (split, dataset.classes[label], values[value], bool(checked))
+    return found
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text,
+        lambda text: "\ufeff" + text.replace(",", ";").replace("\n", "\r\n").replace("yes", "TRUE"),
+        lambda text: text.replace("/", "\\").replace("path,label", "Path, Label"),
+        lambda text: text.replace("cat/", "./cat/") + "\n,,,\ngone.png,,,\ncat/4.png,,,no\ncat/0.png,dog\n",
+    ],
+)
+def test_corrections_change_what_they_name_and_nothing_else(tmp_path, change):
+    class_folders(tmp_path, each=30)
+    expected = table(tmp_path)
+    expected["cat/0.png"] = (expected["cat/0.png"][0], "dog", "", True)
+    expected["cat/1.png"] = (expected["cat/1.png"][0], "cat", "dark", True)
+    del expected["cat/2.png"]
+    (path := tmp_path / "my fixes.csv").write_text(change(CLEAN), encoding="utf-8")
+    for name in ("corrections (1).csv", "to-mark.csv"):  # Neither is a label file.
+        shutil.copy(path, tmp_path / name)
+    assert table(tmp_path, path) == expected and (tmp_path / "cat/2.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (CLEAN + "cat/99.png,dog\n", "line 6: the data has no image 'cat/99.png'"),
+        (CLEAN + "cat/5.png,dgo\n", "Did you mean 'dog'"),
+        (CLEAN + "cat/0.png,cat\n", "an earlier line"),
+        (CLEAN + "cat/5.png,,,maybe\n", "yes or no"),
+        (CLEAN + "cat/5.png,,Dark,\n", "'Dark' and 'dark'"),
+        ("path,note\ncat/0.png,x\n", "any of label, bias and exclude"),
+    ],
+)
+def test_a_faulty_correction_names_its_cause(tmp_path, text, cause):
+    class_folders(tmp_path / "images")
+    (tmp_path / "fixes.csv").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        table(tmp_path / "images", tmp_path / "fixes.csv")
+
+
+@pytest.fixture
+def partly_filled(tmp_path):
+    rows = shapes(tmp_path)
+    blanked = [row | {"bias": ""} if row["split"] == "train" and at % 7 > 1 else row for at, row in enumerate(rows)]
+    return write_rows(tmp_path / "full.csv", rows), write_rows(tmp_path / "part.csv", blanked)
+
+
+def test_known_values_are_spread(partly_filled):
+    full, part = (prepare(DataSpec(source=str(path))) for path in partly_filled)
+    filled = with_spread_bias(part)
+    assert (is_marked(full), is_marked(part)) == (False, True) and filled.info["spread"]["known"] == 86
+    assert torch.equal(pooled_bias(filled), pooled_bias(full)) and filled.info["usual_bias"] == full.info["usual_bias"]
+    assert np.array_equal(filled.bias("test"), part.bias("test"))
+
+
+def test_spread_values_serve_the_objective_and_the_methods(partly_filled, tmp_path):
+    def searched(path, objective):
+        sections = {"data": {"source": str(path)}, "methods": {"group_dro": {}}, "search": {"objective": objective}}
+        return search(tmp_path / f"{path.stem}-{objective}", **sections)
+
+    full, part = partly_filled
+    outputs = searched(full, "group_mean"), searched(part, "auto"), searched(full, "auto")
+    assert [output.study["objective"] for output in outputs] == ["group_mean", "group_mean", "blind"]
+    assert [row["objective"] for row in outputs[0].trials] == [row["objective"] for row in outputs[1].trials]

@@ -1,0 +1,52 @@
+"""On a clock that each epoch moves by one second."""
+
+import dataclasses
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from raydebias import Output, api
+from raydebias.parallel import World
+from raydebias.search import coordinator, driver
+from raydebias.trials.job import Epoch
+from raydebias.trials.run import run_job
+from tests.helpers import cli, outcomes, search, shapes, space_file, without_ray, write_rows
+
+SECTIONS = {"methods": {"erm": {}, "logit_adjust": {}}, "search": {"trials": 4, "grace": 1}}
+
+
+def limited(folder, monkeypatch, seconds):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(coordinator, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def ticking(job):
+        for report in run_job(job, World()):
+            clock.now += isinstance(report, Epoch)
+            yield dataclasses.replace(report, seconds=report.number) if isinstance(report, Epoch) else report
+
+    plan, out = api.plan_search(space_file(folder, **SECTIONS), folder / "out", None, None, None)
+    with without_ray(ticking):
+        driver.execute(plan, out, "tune", None, seconds)
+    assert cli("report", out).exit_code == 0
+    return Output(str(out)), clock.now
+
+
+@pytest.mark.parametrize(("seconds", "used", "states", "finals"), [(0, 3, "c", 0), (14, 14, "crc", 2)])
+def test_it_ends_with_a_model_and_goes_on_later(tmp_path, monkeypatch, seconds, used, states, finals):
+    output, now = limited(tmp_path, monkeypatch, seconds)
+    assert (now, "".join(row["state"][0] for row in output.trials), len(output.results)) == (used, states, finals)
+    (verdict,) = json.loads((tmp_path / "out/verdict.json").read_bytes())
+    assert (tmp_path / "out" / verdict["model"] / "model.json").exists()
+    assert "time limit" in cli("status", output.path).stdout
+    extended, unbroken = search(tmp_path, **SECTIONS), search(tmp_path / "unbroken", **SECTIONS)
+    assert outcomes(extended) == outcomes(unbroken) and extended.results == unbroken.results
+
+
+def test_a_dry_run_resolves_auto_and_estimates(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYDEBIAS_CACHE", str(tmp_path / "cache"))
+    data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=10))
+    printed = cli("tune", "--space", "own_images", "--data", data, "--dry-run").stdout
+    assert "dinov2.lvd142m, frozen and pretrained; images at 32×32; ridge proxy; blind objective" in printed
+    assert "Estimated time" in printed and not (tmp_path / "cache").exists()
+    assert "No estimate" in cli("tune", "--space", "waterbirds", "--dry-run", "--set", f"data.root={tmp_path}").stdout
