@@ -27,8 +27,8 @@ from raydebias.spec.ranges import searched_keys
 from raydebias.spec.sections import ADDED_FIELDS, Settings
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
-from raydebias.store.layout import slug
-from raydebias.store.output import Output, read_record
+from raydebias.store.layout import STUDY, slug
+from raydebias.store.output import Output
 from raydebias.store.workspace import default_out
 
 if TYPE_CHECKING:
@@ -74,30 +74,33 @@ def _corrected(plan: Plan) -> str:
 def plan_search(
     space: Space, out: PathLike | None, data: Any, trials: int | None, overrides: Overrides | None
 ) -> tuple[Plan, Folder]:
-    document, overrides = as_document(space), as_overrides(overrides)
-    options = {"data.source": as_source(data), "search.trials": trials}
-    _override(document, overrides, options)
-    plan = _plan(document)
-    with _storage_errors():
-        folder = _out(out, f"{plan.name}-{plan.data_name}{_corrected(plan)}")
-        record = read_record(folder)
-    if not record:
-        return plan, folder
-    from raydebias.search.record import check_settings
-
-    # A shipped space may have changed since the study began.
-    refusals = []
-    for version in (document, *([] if isinstance(space, Mapping) else Document.retired(space))):
+    overrides, options = as_overrides(overrides), {"data.source": as_source(data), "search.trials": trials}
+    current, refusals = as_document(space), []
+    # A shipped space may have changed since a study began with it.
+    for document in (current, *([] if isinstance(space, Mapping) else Document.retired(space))):
+        resumes = False
         try:
-            if version is not document:
-                _override(version, overrides, options)
-            version.order_matrix(record["space"]["matrix"])
-            check_settings(record, plan := _plan(version, record), "tune", folder)
+            _override(document, overrides, options)
+            plan = _plan(document)
+            with _storage_errors():
+                folder = _out(out, f"{plan.name}-{plan.data_name}{_corrected(plan)}")
+                if resumes := (folder.exists(STUDY)):
+                    return _resumed(document, plan, folder, "tune"), folder
+            if document is current:
+                return plan, folder
         except InputError as error:
-            refusals.append(error)
-        else:
-            return plan, folder
+            refusals += [error] * (resumes or document is current)
     raise min(refusals, key=lambda error: str(error).count("\n"))
+
+
+def _resumed(document: Document, plan: Plan, folder: Folder, command: str) -> Plan:
+    """The plan under the defaults with which the folder's search began."""
+    from raydebias.search.record import check_settings, current_record
+
+    if record := current_record(folder, plan):
+        document.order_matrix(record["space"]["matrix"])
+        check_settings(record, plan := _plan(document, record), command, folder)
+    return plan
 
 
 def job_address(address: str | None) -> str | None:
@@ -181,6 +184,7 @@ def train(
     """Train and test one model with fixed settings. The same call again resumes. `method` is a name or a class."""
     import torch
 
+    from raydebias.methods.registry import code_digest
     from raydebias.search.driver import execute
 
     # Unlike a search, one run has the machine to itself.
@@ -199,10 +203,10 @@ def train(
     if len(plan.studies) > 1 or study.cell or searched_keys(study.tree):
         raise InputError("`train` runs one method with fixed values. Use `tune` for ranges, a matrix or more methods.")
     sections = (_as_first_released(section) for section in (study.data, study.model, study.proxy))
-    settings = digest(*sections, study.tree, plan.search)[:6]
+    settings = digest(*sections, study.tree, plan.search, *filter(None, [code_digest(study.method)]))[:6]
     with _storage_errors():
         folder = _out(out, f"train-{slug(study.label)}-{plan.data_name}{_corrected(plan)}-{settings}")
-        execute(_plan(document, read_record(folder)), folder, "train", None)
+        execute(_resumed(document, plan, folder, "train"), folder, "train", None)
     return Output(str(folder))
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from raydebias.errors import InputError
 from raydebias.spec.document import Document
+from raydebias.spec.sections import Settings
 from raydebias.spec.yamltext import MAX_DEPTH
 from raydebias.store import cache
 
@@ -87,6 +88,7 @@ def method_name(method: Any) -> str:
     import cloudpickle
 
     from raydebias.methods.base import Method
+    from raydebias.methods.plug_in_code import STATED, class_digest
     from raydebias.methods.registry import NAMED, find_method
 
     if not (isinstance(method, type) and issubclass(method, Method)):
@@ -103,7 +105,10 @@ def method_name(method: Any) -> str:
             pickled = cloudpickle.dumps(method)
         except Exception as error:  # Whatever the class refers to is pickled too.
             raise InputError(f"{method.__name__} cannot be sent to workers: {error}") from error
+    if not (isinstance(method.Config, type) and issubclass(method.Config, Settings)):
+        raise InputError(f"{method.__name__}.Config must subclass raydebias.Settings.")
     name, code = f"class_{method.__name__}.py", f"import pickle\n\n{method.__name__} = pickle.loads({pickled!r})\n"
+    code = f"{STATED}{class_digest(method)}\n{code}"
     key = hashlib.sha256(pickled).hexdigest()[:20]
     folder = cache.entry("classes", key, lambda folder: (folder / name).write_text(code, encoding="utf-8"))
     return f"{folder / name}:{method.__name__}"

@@ -12,6 +12,7 @@ from raydebias.auditing.gallery import Rows, gallery
 from raydebias.auditing.slices import Slices, find_slices, marking_order
 from raydebias.data import sources
 from raydebias.data.dataset import SPLITS, Dataset
+from raydebias.data.picture_store import content_key
 from raydebias.errors import RunError
 from raydebias.models.choice import chosen_model, describe_model
 from raydebias.parallel import World
@@ -26,8 +27,8 @@ from raydebias.store import layout, tables
 from raydebias.store.folder import Folder
 from raydebias.training.features import encoded, remembered_backbone
 from raydebias.training.hardware import device_for, with_precision
-from raydebias.trials.known_bias import is_marked, with_spread_bias
-from raydebias.trials.preparation import data_warnings, describe_data
+from raydebias.trials.known_bias import known_values, with_spread_bias
+from raydebias.trials.preparation import data_warnings, describe_data, describe_values
 
 MOST_TO_MARK = 1000
 SENTENCES = 4
@@ -63,7 +64,7 @@ def audit(plan: Plan, out: Folder, settings: list[str]) -> Audit:
         raise RunError(str(error).replace("train.lr", "proxy.lr")) from error
     cues, rows, judged = find_cues(dataset, slices.folds.numpy()), Rows(dataset), len(slices.folds)
     shortcut, findings = _findings(cues, slices.summary)
-    if is_marked(dataset) and (spread := with_spread_bias(inputs).info.get("spread")):
+    if known_values(dataset) > 1 and (spread := with_spread_bias(inputs).info.get("spread")):
         findings.append(describe_spread(spread))
     copies = dataset.findings.get("duplicates", [])
     faults = {
@@ -79,13 +80,14 @@ def audit(plan: Plan, out: Folder, settings: list[str]) -> Audit:
     }
     warnings = [*data_warnings(dataset), *_cautions(slices)]
     commands = _commands(study.data.source, settings, out) if dataset.findings else []
-    about, counts = describe_data(dataset), _counts(rows, slices)
+    about, counts = " ".join([describe_data(dataset), *describe_values(dataset)[1:]]), _counts(rows, slices)
     found = Audit(plan.data_name, about, shortcut, findings, cues, warnings, counts, faults, commands, summary)
     to_mark = marking_order(slices, rows.labels[:judged], rows.bias[:judged] >= 0)[:MOST_TO_MARK]
     pictures = gallery(rows, slices, to_mark) | {"source": study.data.source, "editable": bool(commands)}
     out.write(layout.AUDIT, render("audit.html", audit=found, gallery=pictures))
+    summary["to_mark_digest"] = _write_to_mark(out, rows, to_mark)
     out.write_json(layout.AUDIT_SUMMARY, summary)
-    _write_lists(out, rows, slices, to_mark)
+    _write_lists(out, rows, slices)
     return found
 
 
@@ -146,7 +148,7 @@ def _counts(rows: Rows, slices: Slices) -> list[list[str]]:
     return [["class", *SPLITS, "contradicting", "suspect labels"], *lines]
 
 
-def _write_lists(out: Folder, rows: Rows, slices: Slices, to_mark: list[int]) -> None:
+def _write_lists(out: Folder, rows: Rows, slices: Slices) -> None:
     classes, sureness = rows.dataset.classes, ((1 - slices.margins[0]) / 2).clamp(max=1)
     conflicts = [
         rows.describe(row)
@@ -161,9 +163,14 @@ def _write_lists(out: Folder, rows: Rows, slices: Slices, to_mark: list[int]) ->
     }
     for name, (lines, columns) in lists.items():
         out.write(name, tables.encode_csv(lines, columns).encode(errors="replace"))
-    before = out.read(layout.TO_MARK)
-    if before and any(not line.rstrip().endswith((b",", b";")) for line in before.splitlines()[1:] if line.strip()):
-        log.warning("%s/%s has marks in it, so it is left as it is.", out, layout.TO_MARK)
-    else:
-        marks = tables.encode_csv(map(rows.describe, to_mark), ("path", "label", "bias"))
-        out.write(layout.TO_MARK, marks.encode(errors="replace"))
+
+
+def _write_to_mark(out: Folder, rows: Rows, to_mark: list[int]) -> str:
+    """Never over a list that was filled in. Returns the digest by which the next audit knows an untouched one."""
+    before, written = out.read(layout.TO_MARK), (out.read_json(layout.AUDIT_SUMMARY) or {}).get("to_mark_digest", "")
+    if before and content_key(before).decode() != written:
+        log.warning("%s/%s has been edited, so it is left as it is.", out, layout.TO_MARK)
+        return written
+    text = tables.encode_csv(map(rows.describe, to_mark), ("path", "label", "bias")).encode(errors="replace")
+    out.write(layout.TO_MARK, text)
+    return content_key(text).decode()

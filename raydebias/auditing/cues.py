@@ -13,13 +13,14 @@ from sklearn.tree import DecisionTreeClassifier
 from raydebias.auditing.measures import measures
 from raydebias.data.dataset import Dataset
 from raydebias.data.decoding import fact_store
-from raydebias.data.listing import SPLIT_NAMES, clean
+from raydebias.data.listing import clean
+from raydebias.data.readers.split_names import split_in
 from raydebias.maths import linear
 from raydebias.selection.ridge import POOLED
 
 # A cue is named where it goes this far from chance to 1: over all classes, or in telling one class from the rest.
 ALL_CLASSES, ONE_CLASS = 1 / 3, 0.6
-MOST_IMAGES = 20_000
+MOST_IMAGES, FEWEST_IN_CLASS = 20_000, 5
 WORDS = {
     "brightness": [("darker", "brighter")],
     "colour": [("greener", "redder"), ("bluer", "yellower")],
@@ -34,13 +35,15 @@ class Cue:
     name: str
     accuracy: float  # Class-balanced.
     sentence: str | None  # Only for a cue that tells enough to be a shortcut.
-    renames_class: bool = False  # It has one value for each class, so it may be the label under another name.
+    renames_class: bool = False  # It may be the label under another name, or a running number.
 
 
 def find_cues(dataset: Dataset, folds: np.ndarray) -> list[Cue]:
     """On the training and validation images, the strongest first."""
     labels = torch.cat([*map(dataset.labels, POOLED)]).numpy()
     rows = np.sort(np.random.default_rng(0).permutation(len(labels))[:MOST_IMAGES])
+    if len(common := rows[np.bincount(labels)[labels[rows]] >= FEWEST_IN_CLASS]) and len(set(labels[common])) > 1:
+        rows = common
     columns = ((name, values[rows]) for name, values in _columns(dataset))
     varying = ((name, values) for name, values in columns if (values != values[0]).any())
     cues = [_judge(name, values, labels[rows], folds[rows], dataset.classes) for name, values in varying]
@@ -58,10 +61,13 @@ def _columns(dataset: Dataset) -> Iterator[tuple[str, np.ndarray]]:
     yield "file format", facts["format"]
     yield "camera tag", facts["camera"]
     # A folder that is named after a class or a split is how the labels were given.
-    layout = {name.casefold() for name in (*dataset.classes, *SPLIT_NAMES, "..")}
+    layout = {name.casefold() for name in (*dataset.classes, "..")}
     paths = [PurePosixPath(name).parts[:-1] for split in POOLED for name in found["names"][split]]
     shared = sum(1 for _ in itertools.takewhile(lambda level: len(set(level)) == 1, zip(*paths, strict=False)))
-    folders = ([part for part in parts[shared:] if clean(part).casefold() not in layout] for parts in paths)
+    folders = (
+        [part for part in parts[shared:] if clean(part).casefold() not in layout and not split_in(part)]
+        for parts in paths
+    )
     yield "sub-folder", np.array(["/".join(parts) for parts in folders])
     for column, name in enumerate(found["extra_columns"]):
         texts = np.array([cells[column][:200] for split in POOLED for cells in found["extra"][split]])
@@ -103,6 +109,8 @@ def _judge(name: str, values: np.ndarray, labels: np.ndarray, folds: np.ndarray,
     one_each = values.ndim == 1 and len(set(values)) == len(set(zip(values, labels, strict=True))) == count
     renames = one_each and name.startswith(("the column", "sub-folder"))
     how = "it may be just another name for the class" if renames else _how(name, values, labels, label, name_of)
+    if name.startswith("the column") and values.ndim == 2 and len(np.unique(values.round())) == len(values):
+        renames, how = True, "it differs for every image, so it may only follow the order of the file"
     return Cue(name, accuracy, f"{name[0].upper()}{name[1:]} alone {claim}{': ' * bool(how)}{how}.", renames)
 
 

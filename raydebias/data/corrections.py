@@ -7,8 +7,8 @@ import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
-from raydebias.data.label_file import read_rows
 from raydebias.data.listing import Item, Listing, clean, refuse
+from raydebias.data.readers.tables import read_rows
 from raydebias.errors import InputError, suggest
 from raydebias.store.tables import unguarded
 
@@ -20,12 +20,8 @@ def corrected(listing: Listing, path: Path) -> Listing:
     changes = read_corrections(listing, path)
     kept = [changes.get(row, {}).get("exclude") != "yes" for row in range(len(listing.items))]
     items = [_changed(item, changes.get(row, {})) for row, item in enumerate(listing.items)]
-    return dataclasses.replace(
-        listing,
-        items=list(itertools.compress(items, kept)),
-        pictures=lambda: itertools.compress(listing.pictures(), kept),
-        corrections={listing.items[row].name: change for row, change in changes.items()},
-    )
+    applied = {listing.items[row].name: change for row, change in changes.items()}
+    return dataclasses.replace(listing, items=items, corrections=applied).where(kept)
 
 
 def _changed(item: Item, change: dict[str, str]) -> Item:
@@ -45,9 +41,9 @@ def read_corrections(listing: Listing, path: Path) -> dict[int, dict[str, str]]:
     if "path" not in known or len(known) < 2 or len(set(known)) < len(known):
         raise InputError(
             f"{path} needs a header with path and any of label, bias and exclude, each once. "
-            f"Its first row has: {', '.join(header)[:200]}"
+            f"Its first row, where no title may stand, has: {', '.join(header)[:200]}"
         )
-    places, classes = _places(listing), {item.label for item in listing.items}
+    places, classes = _places(listing), {item.label for item in listing.items} - {""}
     changes: dict[int, dict[str, str]] = defaultdict(dict)
     faults = []
     for line, row in rows:
@@ -64,7 +60,7 @@ def read_corrections(listing: Listing, path: Path) -> dict[int, dict[str, str]]:
             for at, (key, value) in itertools.product(places[_spelled(name)], change.items()):
                 if changes[at].setdefault(key, value) != value:
                     faults.append(f"line {line}: an earlier line gives {name} the {key} '{changes[at][key]}'")
-    refuse(f"{path} has {len(faults):,} rows that cannot be used:", faults[:20])
+    refuse(f"{path} has rows that cannot be used:", faults)
     return dict(changes)
 
 

@@ -6,6 +6,7 @@ A generated benchmark's folder holds its pixels. A user's data holds keys into t
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -115,9 +116,9 @@ class Dataset:
 
     def is_whole(self) -> bool:
         """False where a file was cut short, or part of the cache was deleted."""
+        if not all(map(_maps, [*self.folder.glob("*.npy"), *(self._path(split, "labels") for split in SPLITS)])):
+            return False
         try:
-            for path in self.folder.glob("*.npy"):
-                np.load(path, mmap_mode="r")
             store, _ = pixel_store(self.image_size), self.findings
             stored = (split for split in SPLITS if not self._path(split, "inputs").exists())
             return all(key in store for split in stored for key in self.keys(split))
@@ -153,7 +154,18 @@ class Dataset:
             return path
         keys, size = self.keys(split), self.image_size
         key = cache.digest(content_key(b"".join(keys)).decode(), size)
+        gathered = cache.cache_root() / "pixels" / key / "pixels.npy"
+        if gathered.parent.is_dir() and not _maps(gathered):
+            shutil.rmtree(gathered.parent, ignore_errors=True)
         return cache.entry("pixels", key, lambda folder: _gather(keys, size, folder / "pixels.npy")) / "pixels.npy"
+
+
+def _maps(path: Path) -> bool:
+    try:
+        np.load(path, mmap_mode="r")
+    except (OSError, ValueError, EOFError):
+        return False
+    return True
 
 
 def _gather(keys: list[bytes], size: int, path: Path) -> None:

@@ -1,22 +1,19 @@
 """What a reader finds in a user's data, before any image is decoded."""
 
+import contextlib
+import itertools
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from raydebias.data.pictures import Picture
 from raydebias.errors import InputError
-from raydebias.spec.sections import DataSpec
+from raydebias.store.cache import cache_root, digest
+from raydebias.store.folder import write_whole
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-# In a column, as Waterbirds and SubpopBench number them.
-SPLIT_VALUES = SPLIT_NAMES | {"0": "train", "1": "val", "2": "test"}
+SHOWN_FAULTS = 20
 
 
 class Item(NamedTuple):
@@ -27,6 +24,7 @@ class Item(NamedTuple):
     group: str = ""
     checked: bool = False  # A person corrected or marked it, so its label is never doubted.
     extra: tuple[str, ...] = ()  # Its cells in the label file's other columns.
+    line: int = 0  # In the label file.
 
 
 @dataclass(frozen=True)
@@ -37,10 +35,15 @@ class Listing:
     metrics: tuple[str, ...] = ("test_accuracy",)  # The columns by which this data's papers compare methods.
     extra_columns: tuple[str, ...] = ()
     corrections: dict[str, dict[str, str]] = field(default_factory=dict)  # Those applied, by the image's name.
+    notes: tuple[str, ...] = ()  # What was left out or not read.
 
     @classmethod
     def of_files(cls, items: list[Item], files: list[Path], *metrics: str) -> "Listing":
         return cls(items, lambda: iter(files), files, metrics or cls.metrics)
+
+    def where(self, kept: Sequence[bool]) -> "Listing":
+        items = list(itertools.compress(self.items, kept))
+        return replace(self, items=items, pictures=lambda: itertools.compress(self.pictures(), kept))
 
 
 def clean(value: object) -> str:
@@ -50,38 +53,15 @@ def clean(value: object) -> str:
     return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
 
 
-def find_columns(
-    header: Sequence[str], spec: DataSpec, where: object, labelled: bool = True, **usual: str
-) -> dict[str, int]:
-    """The position of each role's column. `usual` replaces a role's default name."""
-    names = [clean(name).casefold() for name in header]
-    found, faults = {}, []
-    for role in ("path", "label", "split", "bias", "group") if labelled else ("path",):
-        given = getattr(spec, f"{role}_column")
-        name = clean(given or usual.get(role, role if role != "group" else "")).casefold()
-        if name and names.count(name) > 1:
-            faults.append(f"two columns are named '{name}'")
-        elif name and name in names:
-            found[role] = names.index(name)
-        elif given or role in ("path", "label"):
-            faults.append(f"no column is named '{name}'; name yours with --set data.{role}_column=NAME")
-    if faults:
-        listed = ", ".join(filter(None, header))[:200]
-        raise InputError(f"{where}: {', and '.join(faults)}. The first row must be the header, and it has: {listed}")
-    return found
-
-
-def row_fault(label: str, split: str | None) -> str | None:
-    """`split` is None where there is no such column."""
-    if not label:
-        return "no label"
-    if any(unicodedata.category(character) == "Cc" for character in label):
-        return f"the label {label!r} holds a control character"
-    if split is not None and split.casefold() not in SPLIT_VALUES:
-        return f"the split is '{split}', not train, val or test"
-    return None
-
-
-def refuse(lead: str, faults: Iterable[str]) -> None:
-    if listed := "".join(f"\n  {fault}" for fault in faults):
-        raise InputError(lead + listed)
+def refuse(lead: str, faults: Iterable[str], advice: str = "") -> None:
+    """If there are any: the first faults, a file with them all where they are many, and the advice last."""
+    if not (faults := list(faults)):
+        return
+    lines = [lead, *(f"  {fault}" for fault in faults[:SHOWN_FAULTS])]
+    if len(faults) > SHOWN_FAULTS:
+        lines.append(f"  ... and {len(faults) - SHOWN_FAULTS:,} more.")
+        with contextlib.suppress(OSError):
+            path = cache_root() / "faults" / f"{digest(lead)}.txt"
+            write_whole(path, "\n".join([*faults, ""]).encode(errors="replace"))
+            lines[-1] += f" All are in {path}"
+    raise InputError("\n".join(filter(None, [*lines, advice])))

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from statistics import median
 
 import numpy as np
@@ -13,6 +13,7 @@ from raydebias.data.decoding import decode_new
 from raydebias.data.listing import Item, Listing, refuse
 from raydebias.data.pictures import open_picture
 from raydebias.data.planting import planted_rows, planted_values
+from raydebias.data.readers.labels import distinct_names, refuse_ids
 from raydebias.data.sampling import limited_rows, noisy_labels
 from raydebias.data.splitting import cut_splits, inseparable, unit_draws
 from raydebias.errors import InputError
@@ -22,9 +23,12 @@ SIZE_SAMPLE = 200
 
 
 def build_own(listing: Listing, spec: DataSpec, writer: DatasetWriter) -> None:
+    refuse_ids([item.label for item in listing.items], spec.source)
     classes = distinct_names((item.label for item in listing.items), "labels")
     if len(classes) < 2:
-        raise InputError(f"{spec.source} needs at least two classes, and has: {', '.join(classes) or 'none'}.")
+        lack = f"{spec.source} needs at least two classes, and has: {', '.join(classes) or 'none'}."
+        raise InputError(" ".join([lack, *listing.notes]))
+    distinct_names((item.bias for item in listing.items if item.bias), "bias values")  # Before the slow part.
     size = spec.image_size or natural_size(listing, spec)
     decoded = decode_new(listing, size)
     unreadable = [f"{listing.items[row].name}: {fault}" for row, fault in decoded.faults.items()]
@@ -32,7 +36,9 @@ def build_own(listing: Listing, spec: DataSpec, writer: DatasetWriter) -> None:
     items, keys = [listing.items[row] for row in readable], decoded.keys[readable]
     if len({item.label for item in items}) < 2:
         refuse(
-            "Too few images can be read. Paths in a label file start from its folder, or data.image_folder:", unreadable
+            "Too few images can be read:",
+            unreadable,
+            "A label file's paths start from its folder, or data.image_folder.",
         )
 
     bias_values = distinct_names((item.bias for item in items if item.bias), "bias values")
@@ -70,6 +76,7 @@ def build_own(listing: Listing, spec: DataSpec, writer: DatasetWriter) -> None:
         "untrained_classes": np.delete(classes, labels[chosen["train"]]).tolist(),
         "brightest": int(facts["brightest"].max()),
         "names": names,
+        "notes": listing.notes,
         "extra_columns": listing.extra_columns,
         "extra": extras,
         "corrections": listing.corrections,
@@ -92,7 +99,9 @@ def _plant(
     if (unknown := int((bias[rows] < 0).sum())) or len(set(bias[rows])) < 2:
         lack = f"{unknown:,} of them have none" if unknown else "they all have the same"
         raise InputError(f"data.planted_ratio needs a bias value for each training and validation image, and {lack}.")
-    usual = planted_values(labels[rows], bias[rows], len(classes), int(bias.max()) + 1)
+    (present, numbers), (values, shown) = (np.unique(column[rows], return_inverse=True) for column in (labels, bias))
+    usual = np.full(len(classes), -1)
+    usual[present] = values[planted_values(numbers, shown, len(present), len(values))]
     draws = unit_draws(np.arange(len(keys)), keys, [""] * len(keys), spec.seed, 1)
     for split in ("train", "val"):
         rows = chosen[split]
@@ -105,16 +114,6 @@ def _plant(
             )
         chosen[split] = kept
     return usual.tolist()
-
-
-def distinct_names(values: Iterable[str], what: str) -> list[str]:
-    """The distinct values in a fixed order, numbers by size."""
-    names = sorted(set(values), key=lambda name: (0, len(name), name) if name.isdecimal() else (1, 0, name))
-    alike = _sharing([name.casefold().removesuffix(".0") for name in names])
-    # Single letters in both cases are classes of handwriting, not slips.
-    slips = (" and ".join(f"'{names[row]}'" for row in rows) for rows in alike if len(names[rows[-1]]) > 1)
-    refuse(f"These {what} may be the same or not. Spell them alike, or name them apart:", slips)
-    return names
 
 
 def numbered(values: list[str], names: list[str]) -> np.ndarray:

@@ -44,7 +44,8 @@ class PictureStore:
         # The keys come last, so that a shard is whole once it can be found.
         for name, array in (("values", values), ("keys", np.array(keys, KEY_TYPE))):
             np.save(data := io.BytesIO(), array)
-            write_whole(self.folder / f"{shard}.{name}.npy", data.getvalue())
+            with cache.naming_the_cache():
+                write_whole(self.folder / f"{shard}.{name}.npy", data.getvalue())
         self._note(shard, keys)
 
     def get(self, keys: Sequence[bytes], out: np.ndarray | None = None) -> np.ndarray:

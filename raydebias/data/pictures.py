@@ -1,5 +1,6 @@
 """From an image file to upright RGB pixels: one way, for training and prediction alike."""
 
+import contextlib
 import io
 import os
 from collections.abc import Sequence
@@ -9,11 +10,23 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from raydebias.store import layout
+
 Picture = Path | bytes | np.ndarray
 MAX_PIXELS = 150_000_000
-# HEIC is listed so that it is reported as unreadable, and not passed over.
-SUFFIXES = {f".{name}" for name in "jpg jpeg jpe jfif png bmp gif tif tiff webp avif ppm pgm heic heif".split()}  # noqa: SIM905
-_CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir")
+with contextlib.suppress(ImportError):
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+# Pillow knows these too, but they are documents, data, films and icons.
+_NOT_PHOTOS = {"BUFR", "CUR", "EPS", "FLI", "GRIB", "HDF5", "ICNS", "ICO", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
+HEIC = (".heic", ".heif")
+# Without their decoders, HEIC and AVIF are then reported as unreadable, and not passed over.
+SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind not in _NOT_PHOTOS} | {
+    *HEIC,
+    ".avif",
+}
+_CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
 _THREADS = min(os.cpu_count() or 1, 16)
 
 
@@ -21,16 +34,26 @@ def is_clutter(name: str) -> bool:
     return name.startswith(_CLUTTER)
 
 
-def image_files(folder: Path) -> list[Path]:
-    """The images at any depth below a folder, in an order that no file system changes."""
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def image_files(folder: Path, tolerant: bool = False) -> list[Path]:
+    return list(filter(is_image, all_files(folder, tolerant)))
+
+
+def all_files(folder: Path, tolerant: bool = False) -> list[Path]:
+    """At any depth, in an order that no file system changes. `tolerant` passes over folders that cannot be read."""
     found = []
-    for parent, folders, names in os.walk(folder, followlinks=True, onerror=_raise):
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=None if tolerant else _raise):
+        if layout.JOURNAL in names and Path(parent) != folder:  # A search's folder among the images.
+            folders.clear()
+            continue
         here = Path(parent).resolve()
         folders[:] = [
             name for name in folders if not is_clutter(name) and not here.is_relative_to((here / name).resolve())
         ]
-        paths = (Path(parent, name) for name in names if not is_clutter(name))
-        found += [path for path in paths if path.suffix.lower() in SUFFIXES]
+        found += [Path(parent, name) for name in names if not is_clutter(name)]
     return sorted(found, key=str)
 
 
@@ -98,7 +121,9 @@ def decode_into(pixels: np.ndarray, pictures: Sequence[Picture]) -> dict[int, st
             try:
                 pixels[row] = load_picture(picture, pixels.shape[-1])
             except UnidentifiedImageError:
-                faults[row] = "not an image in a format that Pillow reads"
+                heic = isinstance(picture, Path) and picture.suffix.lower() in HEIC and "HEIF" not in Image.OPEN
+                needed = "HEIC needs the heic extra: pip install 'raydebias[heic]'"
+                faults[row] = needed if heic else "not an image in a format that Pillow reads"
             except Exception as error:  # Decoders raise many kinds on damaged files.
                 faults[row] = getattr(error, "strerror", None) or str(error)
 

@@ -36,14 +36,14 @@ def _recipe(spec: DataSpec) -> tuple[Callable[[DataSpec, DatasetWriter], None], 
         from raydebias.data import cifar
 
         return cifar.build_cifar, cifar.cifar_files(spec), None
-    from raydebias.data.discovery import list_data
     from raydebias.data.own import build_own
+    from raydebias.data.readers.choose import list_data
 
     listing = list_data(spec)
     return (
         functools.partial(build_own, listing),
         listing.files,
-        (listing.items, listing.metrics, listing.extra_columns, listing.corrections),
+        (listing.items, listing.metrics, listing.extra_columns, listing.corrections, listing.notes),
     )
 
 

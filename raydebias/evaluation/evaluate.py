@@ -1,15 +1,15 @@
 """`raydebias evaluate`: a saved model's scores on labelled images."""
 
-import itertools
 from typing import Any
 
 import numpy as np
 
 from raydebias.data import sources
-from raydebias.data.discovery import list_data
 from raydebias.data.listing import Item, Listing, refuse
-from raydebias.data.own import distinct_names, numbered
+from raydebias.data.own import numbered
 from raydebias.data.pictures import load_picture
+from raydebias.data.readers.choose import list_data
+from raydebias.data.readers.labels import distinct_names
 from raydebias.errors import InputError
 from raydebias.models.saved import SavedModel
 from raydebias.report.render import render, thumbnail
@@ -36,11 +36,12 @@ def evaluate(model: SavedModel, spec: DataSpec, name: str, out: Folder) -> dict[
     unreadable: list[str] = []
     found = dict(predict(model, listing, unreadable))
     if not spec.skip_unreadable or not found:
-        refuse("These images cannot be read. Mend them, or add --set data.skip_unreadable=true:", unreadable[:20])
+        refuse("These images cannot be read:", unreadable, "Mend them, or add --set data.skip_unreadable=true")
     rows, items = list(found), [listing.items[row] for row in found]
     labels = numbered([item.label for item in items], model.classes)
     predictions = numbered([each["prediction"] for each in found.values()], model.classes)
     card = scorecard(labels, predictions, numbered([item.bias for item in items], values), model.classes, values)
+    card["warnings"] += listing.notes
     card["warnings"] += [f"{len(unreadable):,} unreadable images are left out."] * bool(unreadable)
     worst = worst_mistakes(labels, predictions, np.array([each["confidence"] for each in found.values()]), MISTAKES)
     mistakes: dict[int, dict[str, Any]] = {rows[at]: found[rows[at]] | {"label": items[at].label} for at in worst}
@@ -75,8 +76,8 @@ def _to_score(spec: DataSpec) -> tuple[Listing, str]:
         raise InputError(f"{spec.source} lists no images.")
     scored = {
         "test": "The test split is scored.",
-        "val": "There is no test split, so the validation split is scored.",
+        "val": "There is no test split, so the validation split is scored. That flatters a model "
+        " that was picked on it, and one on a frozen backbone has trained on it too.",
         None: "There is no test split, so all images are scored: any that the model trained on flatter it.",
     }[split]
-    items = list(itertools.compress(listing.items, chosen))
-    return Listing(items, lambda: itertools.compress(listing.pictures(), chosen), []), scored
+    return listing.where(chosen), scored

@@ -74,9 +74,15 @@ def _warm_workers() -> Iterator[dict[str, str]]:
         yield {"RAY_preload_python_modules": "ray.tune,torch", "OMP_NUM_THREADS": "1"}
 
 
+def short_temporary_folder() -> str:
+    """Ray's sockets lie up to 80 characters below it, and macOS allows 103 in all. Its TMPDIR alone has 49."""
+    choices = (os.environ.get("RAY_TMPDIR"), tempfile.gettempdir())
+    return next((folder for folder in choices if folder and len(os.fsencode(folder)) <= 23), "/tmp")
+
+
 @contextlib.contextmanager
 def _private_ray(cpus: int, dashboard: bool, variables: dict[str, str]) -> Iterator[str]:
-    scratch = tempfile.mkdtemp(prefix="rd", dir=os.environ.get("RAY_TMPDIR"))
+    scratch = tempfile.mkdtemp(prefix="rd", dir=short_temporary_folder())
     command = [sys.executable, "-m", "raydebias.launch.keeper", scratch, str(cpus), "dashboard" * dashboard]
     environment = os.environ | LOOPBACK_ENVIRONMENT | variables | {"RAYDEBIAS_CACHE": str(cache_root())}
     environment.pop("RAY_ADDRESS", None)
@@ -105,6 +111,8 @@ def _driver(address: str, modules: Sequence[str]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if loopback:  # Or Ray finds its own address by the route to a public DNS server.
             stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # Under `uv run`, Ray would upload the working folder, photos and all. It reads the variable at import.
+        stack.enter_context(mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         stack.callback(ray.shutdown)
         try:
             runtime = {"py_modules": list(modules)} if modules else None

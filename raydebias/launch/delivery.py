@@ -1,9 +1,11 @@
 """Gets a job what it needs on a node that shares no disk with the driver."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import ray
+from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydebias.data import sources
@@ -46,7 +48,15 @@ class Parcel:
     def deliver(self, job: Job) -> None:
         if not job.out.exists(layout.STUDY):  # A node that the autoscaler added could not be asked earlier.
             raise InputError(_SHARED_FOLDER_NEEDED.format(job.out))
-        cache.entry(sources.CACHE_KIND, job.dataset, self._fetch)
+        folder = sources.cached(job.dataset).folder
+        copies = ((folder / name, size) for name, (path, size) in self.files.items() if Path(path) != folder / name)
+        if any(copy.exists() and copy.stat().st_size != size for copy, size in copies):
+            shutil.rmtree(folder, ignore_errors=True)
+        try:
+            cache.entry(sources.CACHE_KIND, job.dataset, self._fetch)
+        except RayTaskError as error:
+            gone = getattr(error.cause, "filename", None) or error.cause
+            raise OSError(f"The cache was deleted during the search: {gone} is gone.") from None
 
     def _fetch(self, folder: Path) -> None:
         read = _read_chunk.options(scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False))

@@ -9,8 +9,9 @@ from raydebias.errors import InputError
 from raydebias.launch.capacity import Allotment
 from raydebias.launch.delivery import Parcel
 from raydebias.parallel import World
+from raydebias.trials.failure import failure
 from raydebias.trials.job import Job, Report
-from raydebias.trials.run import failure, run_job
+from raydebias.trials.run import run_job
 
 
 @dataclass(frozen=True)

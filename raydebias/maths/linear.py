@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+FULL_CLASS = 20
 STEPS = 40
 # The softmax's curvature is at most a half, and less once a head is confident.
 CURVATURE = 0.35
@@ -21,6 +22,13 @@ def class_weights(labels: Tensor, used: Tensor, classes: int) -> Tensor:
     return weights / weights.sum(dim=0).clamp(min=1e-12)
 
 
+def judging_weights(labels: Tensor, used: Tensor, classes: int) -> Tensor:
+    """As `class_weights`, but a class of a few images fades out: out of fold it is wrong whatever the model."""
+    sizes = torch.bincount(labels, minlength=classes)[labels].view(-1, *[1] * (used.ndim - 1))
+    weights = class_weights(labels, used, classes) * (sizes / FULL_CLASS).clamp(max=1).square()
+    return weights / weights.sum(dim=0).clamp(min=1e-12)
+
+
 def ridge(features: Tensor, labels: Tensor, weights: Tensor, classes: int, penalties: Sequence[float]) -> Tensor:
     """Least-squares classifiers of standardised features, as (penalty, feature, class). The last feature is 1."""
     mean = weights @ features
@@ -33,8 +41,8 @@ def ridge(features: Tensor, labels: Tensor, weights: Tensor, classes: int, penal
     identity = torch.eye(len(gram), device=gram.device)
     slopes = torch.stack([torch.linalg.solve(gram + penalty * identity, moments) for penalty in penalties])
     slopes *= scale[:, None]
-    # Under equal class weights the intercepts are equal, so only a class with no weight needs one: never to win.
-    return torch.cat([slopes, (-mean @ slopes - 1e6 * (weights @ targets == 0))[:, None]], dim=1)
+    shares = weights @ targets
+    return torch.cat([slopes, (shares - mean @ slopes - 1e6 * (shares == 0))[:, None]], dim=1)
 
 
 def apply(features: Tensor, coefficients: Tensor) -> Tensor:

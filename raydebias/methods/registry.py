@@ -6,13 +6,16 @@ import importlib.util
 import pkgutil
 import sys
 import sysconfig
+import traceback
 from pathlib import Path
 from types import ModuleType
 
 from pydantic import ValidationError
 
+from raydebias.data.pictures import file_stamp
 from raydebias.errors import InputError, suggest
 from raydebias.methods.base import Method
+from raydebias.methods.plug_in_code import file_digest, module_digest
 from raydebias.spec.sections import Settings, TrainSpec
 from raydebias.store.cache import digest
 
@@ -40,10 +43,14 @@ RESERVED_FIELDS = {"method", "train", "label", "number", "state", "objective", "
 RANGE_WORDS = {"low", "choices", "kind"}
 
 
-@functools.cache
 def find_method(name: str) -> type[Method]:
     if ":" in name:
-        return _plug_in(name)
+        place = name.rpartition(":")[0]
+        try:
+            stamp = file_stamp(_find_file(Path(place))) if place.endswith(".py") else ()
+        except InputError as error:
+            raise InputError(f"cannot load {name}: {error}") from None
+        return _plug_in(name, stamp)
     if name not in NAMED:
         raise InputError(f"unknown method '{name}'. {suggest(name, NAMED)} Your own is named file.py:Class.")
     return pkgutil.resolve_name(f"raydebias.methods.{name}:{NAMED[name]}")
@@ -62,14 +69,30 @@ def code_to_ship(name: str) -> str | None:
     return None if path.is_relative_to(sysconfig.get_path("purelib")) else str(path)
 
 
-def _plug_in(name: str) -> type[Method]:
+def code_digest(name: str) -> str | None:
+    """None for a built-in method."""
+    if ":" not in name:
+        return None
+    place, _ = name.rpartition(":")[0], find_method(name)
+    return file_digest(_find_file(Path(place))) if place.endswith(".py") else module_digest(place)
+
+
+@functools.cache
+def _plug_in(name: str, stamp: tuple[int, ...]) -> type[Method]:
+    """A file that was edited has another stamp, and is loaded again."""
     place, _, attribute = name.rpartition(":")
     try:
         found = getattr(
             _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place), attribute
         )
     except Exception as error:  # The user's code runs here, and may raise anything.
-        raise InputError(f"cannot load {name}: {type(error).__name__}: {error}") from None
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if Path(frame.filename).name == Path(place).name
+        ]
+        line = f" (line {frames[-1].lineno})" if frames else ""
+        raise InputError(f"cannot load {name}: {type(error).__name__}: {error}{line}") from error
     if not (isinstance(found, type) and issubclass(found, Method) and issubclass(found.Config, Settings)):
         raise InputError(f"{name} must subclass raydebias.Method, and its Config raydebias.Settings.")
     if taken := sorted((RESERVED_FIELDS | RANGE_WORDS) & found.Config.model_fields.keys()):
@@ -95,5 +118,6 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"raydebias_plug_in_{digest(str(path))}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # Not through the loader, whose compiled copy would hide an edit made within the second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module

@@ -37,6 +37,7 @@ class Run:
     conflicting: Tensor | None = None  # Whether each image truly contradicts the shortcut; as for bias.
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
     step: int = 0
+    own_steps: int | None = None  # In a pass, for a learner that does not go over the whole training set.
     optimizers: list[Optimizer] = field(default_factory=list)
     logged: dict[str, list[Tensor]] = field(default_factory=dict)
     shown: Tensor | None = None
@@ -58,7 +59,7 @@ class Run:
     @property
     def steps_per_pass(self) -> int:
         # Never so many that a batch would hold one image.
-        return max(1, min(math.ceil(self.size / self.train.batch_size), self.size // 2))
+        return self.own_steps or max(1, min(math.ceil(self.size / self.train.batch_size), self.size // 2))
 
     @property
     def passes(self) -> int:

@@ -1,5 +1,7 @@
 """What `auto` stands for in the model section."""
 
+import re
+
 from raydebias.models.backbones import backbone_fault
 from raydebias.spec.sections import ModelSpec
 
@@ -26,6 +28,9 @@ def chosen_model(model: ModelSpec, image_size: int, needs_pixels: bool = False) 
         frozen = pretrained and not needs_pixels if model.frozen == AUTO else bool(model.frozen)
     enlarged = frozen and AUTO in (model.backbone, model.frozen) and image_size < SMALLEST_INPUT
     input_size = model.input_size or (SMALLEST_INPUT if enlarged else None)
+    # A vision transformer would ignore the rows and columns that fill no whole patch.
+    if (patch := re.search(r"_(?:patch|p)(\d+)", backbone)) and (side := input_size or image_size) % int(patch[1]):
+        input_size = min(side + -side % int(patch[1]), 1024 - 1024 % int(patch[1]))
     return model.model_copy(
         update={"backbone": backbone, "pretrained": pretrained, "frozen": frozen, "input_size": input_size}
     )
@@ -33,4 +38,6 @@ def chosen_model(model: ModelSpec, image_size: int, needs_pixels: bool = False) 
 
 def describe_model(model: ModelSpec) -> str:
     start = "frozen and pretrained" if model.frozen else "pretrained" if model.pretrained else "from scratch"
-    return f"{model.backbone}, {start}"
+    return f"{model.backbone}, {start}" + (
+        f", resizing images to {model.input_size}×{model.input_size}" if model.input_size else ""
+    )

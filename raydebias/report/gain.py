@@ -17,6 +17,8 @@ from raydebias.store.tables import Row
 
 RESAMPLES = 2000
 FEWEST_IMAGES = 10
+# With fewer known bias values, and those in the minority, the proxy's errors are the better measure.
+ENOUGH_KNOWN = 100
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ def measure_gain(out: Folder, base: Row, rival: Row, proxy: dict[str, Any]) -> G
     test, other = (dict(np.load(io.BytesIO(data or b""))) for data in files)
     labels, units = test["labels"], test["units"]
     changes = (other["predictions"] == labels).astype(float) - (test["predictions"] == labels)
-    if (known := test["bias"] >= 0).any():
+    known = test["bias"] >= 0
+    if known.sum() >= min(len(known) / 2, ENOUGH_KNOWN):
         groups = (labels * (test["bias"].max() + 1) + test["bias"])[known]
         sizes = np.bincount(np.unique(np.stack([groups, units[known]]), axis=1)[0])
         worst = (100 * row["test_worst_group_accuracy"] for row in (base, rival))

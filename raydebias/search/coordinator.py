@@ -1,5 +1,6 @@
 """Decides which job runs next and records what jobs report. It knows nothing of Ray."""
 
+import contextlib
 import math
 import time
 from collections import defaultdict
@@ -30,6 +31,11 @@ class _Running:
     last: Epoch | None = None
 
 
+def _is_quick(study: Study) -> bool:
+    """The proxy's job has trained the heads already."""
+    return study.spec.method == "heads"
+
+
 class Coordinator:
     """Hands out proxies first, then trials, then final runs, so that the last fill the search's gaps."""
 
@@ -49,6 +55,7 @@ class Coordinator:
             ledger.forget_failures(spec.name)
         if ledger.record["command"] == "tune":
             self._open_journal()
+        ledger.forget_restarted()
         for name in self.entries:
             for run in ledger.final_runs(name).values():
                 ledger.result(run)
@@ -83,7 +90,9 @@ class Coordinator:
             # Spreading the slots over studies lets each draw see all of its study's earlier results.
             # Against a deadline, each study has its first trial before any has a second.
             hurried = self.deadline < math.inf
-            return self._start_trial(min(ready, key=lambda s: (hurried * s.ended, len(s.running), -s.waiting)))
+            return self._start_trial(
+                min(ready, key=lambda s: (hurried * (s.ended - _is_quick(s)), len(s.running), -s.waiting))
+            )
         return self._start_final()
 
     def _start_final(self) -> Job | None:
@@ -98,8 +107,12 @@ class Coordinator:
         """Record a job's report, and say whether the job should go on."""
         running = self.running[job.name]
         if isinstance(report, End):
+            self.ledger.keep_log(job, report)
             if report.fatal:
-                raise RunError(f"The search stopped: {report.error}\nMend that, and the same command resumes it.")
+                stopped = f"The search stopped: {report.error}\nMend that, and the same command resumes it."
+                raise RunError(stopped) from (report.cause.error if report.cause else None)
+            if report.crash and job.kind == "trial":
+                self.studies[running.spec.name].note_crash(report.crash)
             self._end(job, TrialState.FAIL if report.error else TrialState.COMPLETE, report.error)
             return False
         running.last = report
@@ -120,7 +133,9 @@ class Coordinator:
 
     def _watch_clock(self) -> None:
         """End the trials in time for one final run of each winner, but never before each cell has a model."""
-        if self.out_of_time or self.deadline == math.inf:
+        if self.out_of_time or self.deadline == math.inf or not self._seconds:  # Each command gets somewhere.
+            return
+        if any(_is_quick(study) and not study.ended for study in self.studies.values()):
             return
         leading = [study for study in self.studies.values() if study.leaders]
         needed = sum(study.leaders[0].user_attrs["seconds"] for study in leading) / self.slots
@@ -176,6 +191,9 @@ class Coordinator:
     def _open_journal(self) -> None:
         self.journal = FileJournal(self.ledger.workspace.local / layout.JOURNAL)
         storage = optuna.storages.JournalStorage(self.journal)
+        for name in self.ledger.record.get("restart", ()):
+            with contextlib.suppress(KeyError):
+                optuna.delete_study(study_name=name, storage=storage)
         self.studies = {spec.name: Study(spec, self.plan.search, storage) for spec in self.plan.studies}
         self.journal.commit()
         for name in optuna.get_all_study_names(storage):
@@ -231,11 +249,13 @@ class Coordinator:
         running = self.running.pop(job.name)
         if job.kind == "proxy":
             if error:
-                raise RunError(f"The bias proxy could not be trained: {error.replace('train.lr', 'proxy.lr')}")
+                raise RunError(
+                    f"The bias proxy could not be trained: {error.replace('train.lr', 'proxy.lr')}"
+                ) from self.ledger.cause
             self._proxies = [spec for spec in self._proxies if not self.ledger.has_proxy(spec.name)]
             return
         if error and self.studies:
-            log.warning("%s failed: %s", job.name, error)
+            log.warning("%s failed: %s%s", job.name, error, self.ledger.where_logged(job.name))
         if running.last:
             self._seconds[running.spec.label].append(running.last.seconds)
         self.ledger.end(job, failed=error is not None)

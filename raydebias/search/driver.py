@@ -14,12 +14,13 @@ from raydebias.methods.registry import code_to_ship
 from raydebias.parallel import World
 from raydebias.progress import log
 from raydebias.search import record as records
+from raydebias.search.changes import keep_rows
 from raydebias.search.coordinator import Coordinator
 from raydebias.search.ledger import Ledger
 from raydebias.spec.plan import Plan
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.store.output import read_record
+from raydebias.store.output import remedy
 from raydebias.store.workspace import Workspace, open_workspace
 from raydebias.training.hardware import device_for
 from raydebias.trials.job import Job, Report
@@ -36,17 +37,19 @@ def execute(
     with open_workspace(out) as workspace, contextlib.ExitStack() as stack:
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        record = read_record(out)
+        record = records.current_record(out, plan)
         if record is None and (out.read(layout.JOURNAL) or out.exists(layout.RESULTS)):
-            raise InputError(f"{out} holds results but no {layout.STUDY}. Use another --out.")
+            raise InputError(f"{out} holds results but no {layout.STUDY}. {remedy(out)}")
         records.check_settings(record, plan, command, out)
         prepared = prepare_data(plan, records.models(record))
         plan = prepared.plan
         records.check_data(record, plan, prepared.datasets, out)
-        datasets = model_inputs(prepared, out)
+        datasets = model_inputs(prepared, out, (record or {}).get("spreads_bias", True))
         # A new folder gets its record only once the resources are known to suffice.
         run = None if record else stack.enter_context(_runner(plan, workspace, command, address))
         ledger = Ledger(workspace, records.updated(record, prepared, datasets, command))
+        for dataset in prepared.datasets.values():
+            keep_rows(out, dataset)
         coordinator = Coordinator(plan, datasets, ledger, deadline)
         try:
             if not coordinator.finished:
@@ -70,7 +73,8 @@ def _check_outcome(ledger: Ledger) -> None:
     ):
         if rows and all(row.get("error") for row in rows):
             lead = f"Every {what} failed. The first cause" if len(rows) > 1 else "Training failed"
-            raise RunError(f"{lead}: {rows[0]['error']}")
+            logs = f"\nTracebacks and output: {ledger.out}/{layout.LOGS}" * ledger.out.exists(layout.LOGS)
+            raise RunError(f"{lead}: {rows[0]['error']}{logs}") from ledger.cause
 
 
 def drain(coordinator: Coordinator, reports_of: Callable[[Job], Iterator[Report]]) -> None:

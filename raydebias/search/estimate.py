@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import fmean
@@ -9,8 +10,8 @@ from statistics import fmean
 import torch
 from torch import nn
 
-from raydebias.data.discovery import list_data
 from raydebias.data.own import natural_size
+from raydebias.data.readers.choose import list_data
 from raydebias.errors import InputError
 from raydebias.launch.capacity import this_machine
 from raydebias.models.backbones import make_encoder
@@ -22,6 +23,7 @@ from raydebias.spec.ranges import corners
 from raydebias.spec.sections import DataSpec, ModelSpec, TrainSpec
 from raydebias.training.hardware import describe_device, device_for, with_precision
 from raydebias.trials.catalog import needs_pixels
+from raydebias.trials.known_bias import FEWEST_MARKS
 
 # Training images, their side, and the other images, for data that is generated.
 GENERATED = {
@@ -29,9 +31,9 @@ GENERATED = {
     "colored-mnist": (55_000, 28, 15_000),
     "corrupted-cifar10": (45_000, 32, 15_000),
 }
-# A step, in ERM steps. The heads take as long as this many steps in all.
+# A step, in ERM steps. The bank of heads takes this many for each image and class.
 STEP_COSTS = {"erm": 1.0, "logit_adjust": 1.1, "meta_mixup": 3.5}
-OTHER_STEP_COST, BANK_STEPS = 2.0, 2000
+OTHER_STEP_COST, BANK_STEPS = 2.0, 0.4
 # Imports, Ray's start and the report; and the share of its schedule that the average trial runs before ASHA stops it.
 FIXED_SECONDS, UNPRUNED = 35, 0.7
 TIMED_VALUES = 2**19
@@ -43,6 +45,7 @@ class _Data:
     side: int
     others: int
     marked: bool = False
+    classes: int = 10
 
 
 def preview(plan: Plan) -> Iterator[str]:
@@ -72,17 +75,19 @@ def preview(plan: Plan) -> Iterator[str]:
         yield f"No estimate for this machine: {error}"
         return
     slots = slots if plan.search.concurrency == "auto" else min(slots, plan.search.concurrency)
-    timer, encoding, training = _Timer(device), {}, 0.0
+    timer, encoding, banks, training = _Timer(device), {}, {}, 0.0
     for study in plan.studies:
         found, model, train = data[study.data], models[study.name], _train(study, device)
         if model.frozen:
             encoding[study.data.source, model] = (found.trained + found.others) * timer.encoding(
                 model, found.side, train
             )
+        if uses_ridge(study.proxy, model):
+            banks[str(study.cell)] = BANK_STEPS * found.trained * found.classes * timer.step(model, found.side, train)
         runs = study.budget(plan.search) * (UNPRUNED if plan.search.grace < 1 else 1) + plan.search.final_seeds
         training += runs * _steps(study, found, model) * timer.step(model, found.side, train) / slots
     first = f", after {_spoken(sum(encoding.values()))} to encode any images that are not cached" if encoding else ""
-    yield f"Estimated time on this machine, {slots} at a time: roughly {_spoken(FIXED_SECONDS + training)}{first}."
+    yield f"Estimated time on this machine, {slots} at a time: roughly {_spoken(FIXED_SECONDS + sum(banks.values()) + training)}{first}."
 
 
 def _look_at(spec: DataSpec) -> _Data:
@@ -93,10 +98,13 @@ def _look_at(spec: DataSpec) -> _Data:
     splits = {item.split for item in listing.items}
     share = 1 - spec.test_share * ("test" not in splits) - spec.val_share * ("val" not in splits)
     trained = round(share * sum(item.split in ("", "train") for item in listing.items))
-    bias = {item.bias for item in listing.items if item.split != "test"}
-    marked = len(bias - {""}) > 1 and ("" in bias or any("bias" in change for change in listing.corrections.values()))
+    pooled = [item for item in listing.items if item.split != "test"]
+    bias = Counter(item.bias for item in pooled)
+    marked = bias.pop("", 0) or any("bias" in listing.corrections.get(item.name, {}) for item in pooled)
+    marked = marked and sum(count >= FEWEST_MARKS for count in bias.values()) > 1
     others, limit = len(listing.items) - trained, spec.max_images or len(listing.items)
-    return _Data(min(trained, limit), spec.image_size or natural_size(listing, spec), min(others, 2 * limit), marked)
+    side, classes = spec.image_size or natural_size(listing, spec), len({item.label for item in pooled})
+    return _Data(min(trained, limit), side, min(others, 2 * limit), bool(marked), classes)
 
 
 def _train(study: StudySpec, device: torch.device) -> TrainSpec:
@@ -106,7 +114,7 @@ def _train(study: StudySpec, device: torch.device) -> TrainSpec:
 def _steps(study: StudySpec, data: _Data, model: ModelSpec) -> float:
     """Of one run, in ERM steps at the first corner's batch size."""
     if study.method == "heads":
-        return BANK_STEPS * data.trained / 1000 / 4 if model.frozen else 0
+        return 0  # The proxy's job has trained the bank.
     trains = [TrainSpec(**corner) for corner in corners(study.tree["train"])]
     images = fmean(train.epochs * max(data.trained, train.min_steps * train.batch_size) for train in trains)
     models = study.proxy.cv_folds + 1 if uses_ridge(study.proxy, model) else 1

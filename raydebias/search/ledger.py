@@ -4,6 +4,9 @@ import dataclasses
 import time
 from typing import Any
 
+from safetensors import SafetensorError
+
+from raydebias.models.weights import unpack
 from raydebias.progress import Progress, advance, log
 from raydebias.search.record import Record
 from raydebias.spec.ranges import describe, flatten
@@ -11,7 +14,7 @@ from raydebias.store import layout, tables
 from raydebias.store.board import BoardRun
 from raydebias.store.tables import Row
 from raydebias.store.workspace import Workspace
-from raydebias.trials.job import Epoch, Job
+from raydebias.trials.job import End, Epoch, Job
 
 # The tables are rewritten whole, so doing it for every event would make long searches quadratic.
 PUBLISH_SECONDS = 2.0
@@ -29,10 +32,31 @@ class Ledger:
         self._changed_boards: set[BoardRun] = set()
         self._published = 0.0
         self.expects_gpu = False
+        self.cause: BaseException | None = None  # Of this command's first failure.
+        self._sound_proxies: set[str] = set()
         self.save_record()
 
     def save_record(self) -> None:
-        self.workspace.write_json(layout.STUDY, self.record)
+        for name in (layout.STUDY, layout.STUDY_BACKUP):
+            self.workspace.write_json(name, self.record)
+
+    def keep_log(self, job: Job, end: End) -> None:
+        self.cause = self.cause or (end.cause.error if end.cause else None)
+        if end.log and not end.fatal:
+            self.workspace.write(f"{layout.LOGS}/{job.name}.txt", end.log.encode(errors="replace"))
+
+    def where_logged(self, run: str) -> str:
+        name = f"{layout.LOGS}/{run}.txt"
+        return f"\n  Traceback and output: {self.out}/{name}" * self.out.exists(name)
+
+    def forget_restarted(self) -> None:
+        """Remove what studies left that had only failed, under code that has since been edited."""
+        for name in self.record.get("restart", ()):
+            for kind in (layout.CHECKPOINTS, layout.LOGS, layout.MODELS, layout.TENSORBOARD):
+                (self.out / kind / layout.slug(name)).clear()
+            log.info("The code of %s has changed, so its failed runs start again.", name)
+        if self.record.pop("restart", None):
+            self.save_record()
 
     def final_runs(self, study: str) -> dict[int, str]:
         """The seeds and names of the runs that test a study's winner."""
@@ -61,8 +85,12 @@ class Ledger:
     def has_proxy(self, study: str) -> bool:
         """Whether the study's proxy is ready. The first time that it is, note what it found."""
         entry = self.record["studies"][study]
-        if not (self.out / layout.PROXIES / entry["proxy"]).exists(layout.PROXY):
-            return False
+        if entry["proxy"] not in self._sound_proxies:
+            try:
+                unpack((self.out / layout.PROXIES / entry["proxy"]).read(layout.PROXY) or b"")
+            except SafetensorError:  # Missing or damaged. Its seed gives it again.
+                return False
+            self._sound_proxies.add(entry["proxy"])
         if "proxy_summary" in entry:
             return True
         summary = (self.out / layout.PROXIES / entry["proxy"]).read_json(layout.PROXY_SUMMARY)
@@ -91,6 +119,8 @@ class Ledger:
 
     def epoch(self, job: Job, epoch: Epoch) -> None:
         board = self._boards[job.name]
+        if epoch.note:
+            log.warning("%s", epoch.note)
         # HParams shows the first five tags by default, so the others are named to sort after this one.
         board.scalars({"objective": epoch.objective} | epoch.metrics, epoch.number)
         for step, values in enumerate(epoch.stage_curves, 1):

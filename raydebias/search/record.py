@@ -6,6 +6,8 @@ from typing import Any
 
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError
+from raydebias.methods.registry import code_digest
+from raydebias.search.changes import describe_change
 from raydebias.spec.document import PATH_KEYS
 from raydebias.spec.plan import Plan, StudySpec, portable_name
 from raydebias.spec.ranges import Tree, describe, is_choice, is_range, join, searched_keys
@@ -13,12 +15,13 @@ from raydebias.spec.sections import ModelSpec
 from raydebias.store import layout
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
+from raydebias.store.output import Output, read_record
 from raydebias.trials.preparation import Prepared
 
 Record = dict[str, Any]
 PACKAGES = ("raydebias", "torch", "ray", "optuna", "timm", "numpy")
 # Files may move. The fingerprint says whether they are still the same data.
-_LOCATIONS = (*PATH_KEYS, "data.skip_unreadable")
+_LOCATIONS = (*PATH_KEYS, "data.skip_unreadable", "data.skip_unlabelled", "data.layout")
 
 
 def _settings(study: StudySpec) -> Tree:
@@ -49,8 +52,34 @@ def _refuse(out: Folder, differences: list[str]) -> None:
         listed = "".join(f"\n  {line}" for line in dict.fromkeys(differences))
         raise InputError(
             f"{out} holds runs that would not be comparable with these:{listed}\n"
-            "Undo the change to resume, or use another --out."
+            "Undo the change to resume, or use another --out to search afresh. Cached images are not read again."
         )
+
+
+def current_record(out: Folder, plan: Plan) -> Record | None:
+    """study.json, without the studies that have only failed, under code that has since been edited."""
+    if (record := read_record(out)) is None:
+        return None
+    codes = {portable_name(study.method): code_digest(study.method) for study in plan.studies}
+    edited = {
+        name: entry
+        for name, entry in record["studies"].items()
+        if codes.get(entry["method"]) not in (None, entry.get("code"))
+    }
+    if edited:
+        rows = [*Output(str(out)).trials, *Output(str(out)).results]
+        fruitful = {row["label"] for row in rows if not row["error"] and row.get("state") != "running"}
+        planned = {study.label for study in plan.studies}
+        for name, entry in edited.items():
+            failed = entry.get("code") or any(row["label"] == entry["label"] and row["error"] for row in rows)
+            if failed and entry["label"] in planned - fruitful:
+                record.setdefault("restart", []).append(name)
+                entry |= {"restarted": True, "winner": None, "code": codes[entry["method"]]}
+                own = f"{entry['method']}."
+                record["defaults"] = {
+                    key: value for key, value in record["defaults"].items() if not key.startswith(own)
+                }
+    return record
 
 
 def check_settings(record: Record | None, plan: Plan, command: str, out: Folder) -> None:
@@ -73,6 +102,10 @@ def check_settings(record: Record | None, plan: Plan, command: str, out: Folder)
             differences.append(f"method: was {next(iter(record['studies']))}, now {study.label}")
         # A new cell must use the settings of its label's other cells, or the table would mix them.
         for entry in same_label[:1]:
+            if entry.get("restarted"):
+                continue
+            if entry.get("code") not in (None, code_digest(study.method)):  # Format 1 recorded none.
+                differences.append(f"methods.{study.label}: the code of {portable_name(study.method)} has been edited")
             varied = {*study.cell, *(f"methods.{study.label}.{key}" for key in study.cell)}
             lines = _differences(entry["settings"], _settings(study))
             differences += [line for line in lines if line.partition(":")[0] not in varied]
@@ -86,8 +119,9 @@ def check_data(record: Record | None, plan: Plan, datasets: dict[str, Dataset], 
     for study in plan.studies:
         entry, now = known.get(digest(study.cell)), datasets[study.name].fingerprint
         if entry and entry["fingerprint"] != now:
-            was = f"{entry['settings']['data']['source']} (fingerprint {entry['fingerprint']})"
-            differences.append(f"data: was {was}, now {study.data.source} (fingerprint {now})")
+            assert record is not None
+            change = describe_change(out, record["datasets"][entry["fingerprint"]], datasets[study.name])
+            differences.append(f"data: {study.data.source} differs from what the search began on: {change}")
         elif not entry and sources and study.data.source not in sources and "data.source" not in study.cell:
             differences.append(f"data.source: was {sources.copy().pop()}, now {study.data.source}")
     _refuse(out, differences)
@@ -119,11 +153,13 @@ def updated(record: Record | None, prepared: Prepared, datasets: dict[str, Datas
         entry = record["studies"].setdefault(study.name, {"winner": None, "final_seeds": 0})
         same_cell = [other for other in record["studies"].values() if other.get("cell") == study.cell]
         fresh_proxy = digest(dataset.fingerprint, study.model, study.proxy)
+        entry.pop("restarted", None)
         entry.setdefault("model", prepared.models[study.name].model_dump())
         entry |= {
             "proxy": next((other["proxy"] for other in same_cell), fresh_proxy),
             "label": study.label,
             "method": portable_name(study.method),
+            "code": code_digest(study.method),
             "cell": study.cell,
             "reads_bias": study.reads_bias,
             "searched": searched_keys(study.tree),

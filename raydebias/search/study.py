@@ -5,6 +5,7 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
+from raydebias.progress import log
 from raydebias.search.pruning import Rungs
 from raydebias.search.sampling import draw_config, sampler_for
 from raydebias.spec.plan import StudySpec
@@ -14,6 +15,7 @@ from raydebias.store.tables import CANDIDATE, Row
 from raydebias.trials.job import Epoch
 
 KEPT_MODELS = 3
+SAME_CRASHES = 3
 STATES = {
     TrialState.RUNNING: "running",
     TrialState.COMPLETE: "complete",
@@ -52,6 +54,7 @@ class Study:
         )
         self.rungs = Rungs(search.grace)
         self.running: dict[int, optuna.Trial] = {}
+        self.crashes: list[str] = []  # In this command.
         self.leaders: list[FrozenTrial] = []  # The best few complete trials, best first.
         trials = self.optuna.get_trials(deepcopy=False, states=tuple(STATES))
         for trial in trials:
@@ -74,6 +77,19 @@ class Study:
     @property
     def ended(self) -> int:
         return self.started - len(self.interrupted) - len(self.running)
+
+    def note_crash(self, crash: str) -> None:
+        """Hand out no more trials once the first few have all crashed in one place."""
+        self.crashes.append(crash)
+        states = (TrialState.COMPLETE, TrialState.PRUNED)
+        alike = len(self.crashes) >= SAME_CRASHES and len(set(self.crashes)) == 1
+        if alike and self.budget > self.started and not self.optuna.get_trials(deepcopy=False, states=states):
+            self.budget = self.started
+            log.warning(
+                "%s is stopped: %d trials crashed in the same way. Mend it, and they run again.",
+                self.spec.name,
+                len(self.crashes),
+            )
 
     def suspend(self, number: int) -> None:
         self.interrupted.append(self.frozen(number))

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raydebias.errors import InputError
+
 # StratifiedGroupKFold takes milliseconds for each group, so single images are dealt into this many beforehand.
 BUNDLES_IN_A_FOLD = 20
 
@@ -23,6 +25,11 @@ def assign_folds(labels: Tensor, units: np.ndarray, count: int, seed: int) -> Te
         )
         groups[rows] = len(sizes) + label * bundles + np.arange(len(rows)) % bundles
     count = min(count, len(np.unique(groups)), int(np.bincount(classes).max()))
+    if count < 2:
+        raise InputError(
+            "Folds need two training or validation images of a class that are no copies and share no id. "
+            "Check data.group_column."
+        )
     folds = np.zeros(len(classes), np.int64)
     with warnings.catch_warnings(action="ignore"):  # A class with fewer images than folds is allowed.
         splitter = StratifiedGroupKFold(count, shuffle=True, random_state=seed)

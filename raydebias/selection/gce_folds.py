@@ -17,6 +17,10 @@ from raydebias.training.session import Session
 STEPS_PER_EPOCH = 100
 
 
+def _passes(rows: int, batch_size: int) -> int:
+    return -(-STEPS_PER_EPOCH * batch_size // rows)
+
+
 class FoldLearner(ShortcutLearner):
     """Trains on `rows` alone, without copying their images."""
 
@@ -25,14 +29,13 @@ class FoldLearner(ShortcutLearner):
 
     def batches(self) -> Iterator[Batch]:
         run, count = self.run, len(self.rows)
-        passes = -(-STEPS_PER_EPOCH * run.train.batch_size // count)
+        passes = _passes(count, run.train.batch_size)
         if self.favoured is None:
             order = np.concatenate([run.rng.permutation(count) for _ in range(passes)])
         else:
             chances = np.where(self.favoured.numpy(), boost_for(self.favoured, 0.5), 1)
             order = run.rng.choice(count, count * passes, p=chances / chances.sum())
-        steps = max(1, min(-(-len(order) // run.train.batch_size), len(order) // 2))
-        return map(run.batch, self.rows[run.tensor(order)].tensor_split(steps))
+        return map(run.batch, self.rows[run.tensor(order)].tensor_split(run.steps_per_pass))
 
     def logits(self, inputs: Tensor) -> Tensor:
         return self.run.predict(self.model, inputs).float().cpu()
@@ -48,6 +51,8 @@ def fold_learner(
     config = ShortcutLearner.Config(q=spec.q)
     learner = session.build(FoldLearner, config, train, [spec.seed, "proxy", fold], session.train.labels)
     learner.rows = rows.to(session.world.device)
+    drawn = len(rows) * _passes(len(rows), batch_size)
+    learner.run.own_steps = max(1, min(-(-drawn // batch_size), drawn // 2))
     return learner
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from raydebias.data.dataset import Split
-from raydebias.maths.linear import class_weights
+from raydebias.maths.linear import judging_weights
 from raydebias.maths.metrics import group_counts, share
 from raydebias.spec.sections import GROUP_OBJECTIVES, Objective
 
@@ -39,7 +39,7 @@ def validate(
 
 def side_weights(errors: Tensor, labels: Tensor, kept: Tensor, classes: int) -> Tensor:
     """As (2, proxy, image): class-balanced weights that sum to 1 over a proxy's errors, and over the rest."""
-    weights = torch.stack([errors, ~errors]) * class_weights(labels, kept, classes).double()
+    weights = torch.stack([errors, ~errors]) * judging_weights(labels, kept, classes).double()
     return weights / weights.sum(dim=2, keepdim=True).clamp(min=1e-12)
 
 
@@ -49,5 +49,5 @@ def worst_side_accuracy(correct: Tensor, errors: Tensor, labels: Tensor, kept: T
     A proxy with fewer errors is nearer to the shortcut, so it counts for more.
     """
     lower = (side_weights(errors, labels, kept, classes) @ correct.double()).min(dim=0).values
-    closeness = (errors.double() @ class_weights(labels, kept, classes).double() + 1e-3).rsqrt()
+    closeness = (errors.double() @ judging_weights(labels, kept, classes).double() + 1e-3).rsqrt()
     return float(lower @ closeness / closeness.sum())

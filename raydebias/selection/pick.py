@@ -35,7 +35,7 @@ def pick(scores: Sequence[float], methods: Sequence[str], objective: str, summar
     debiasing = objective != "blind" or summary["evidence"]
     if "proxies" not in summary:
         return ranked[0] if debiasing else next((at for at in ranked if methods[at] == "erm"), ranked[0])
-    images = summary["hard_train"] + summary["hard_val"] if debiasing else summary["images"]
+    images = summary["hard_train"] + summary["hard_val"] if debiasing and objective != "accuracy" else summary["images"]
     smoothed = (scores[ranked[0]] * images + 1) / (images + 2)
     close = [
         at for at in ranked if scores[ranked[0]] - scores[at] <= math.sqrt(smoothed * (1 - smoothed) / (images + 2))

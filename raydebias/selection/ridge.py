@@ -19,7 +19,7 @@ from raydebias.selection.suspects import LabelJudge
 from raydebias.spec.sections import ProxySpec
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.training.heads import fold_weights, out_of_fold, train_bank
+from raydebias.training.heads import out_of_fold, outside_folds, train_bank
 from raydebias.training.session import Session
 
 # In units of the mean variance. The heavy one leaves only a view's strongest directions.
@@ -47,7 +47,7 @@ class RidgeProxies:
         judge = LabelJudge.fit(session.train.inputs.to(labels.device), labels, folds, classes)
         checked = torch.cat([*map(dataset.checked, POOLED)]).to(labels.device)
         kept = ~judge.suspects | checked
-        weights = fold_weights(labels, folds, kept, classes)
+        weights = linear.judging_weights(labels, outside_folds(folds) & kept[:, None], classes)
         names, predictions, margins, refits = [], [], [], []
         for name in (*dataset.info["views"], LAST_VIEW):
             view = pooled_view(dataset, name).to(labels.device)
@@ -62,7 +62,7 @@ class RidgeProxies:
         guesses = torch.stack(predictions)
         found = trust.assess(train_bank(session, folds, kept, guesses, Heads.Config()), guesses, labels, kept, classes)
         best = max(range(len(found)), key=lambda proxy: (found[proxy].trusted, found[proxy].z, found[proxy].learnable))
-        shallow = len(found) > len(PENALTIES) and trust.tells_class(found[0].accuracy, classes)
+        shallow = len(found) > len(PENALTIES) and trust.tells_class(found[0].accuracy, labels, classes)
         shortcut, debias = trust.judge(shallow, found[best], len(labels))
         about = {
             "shortcut": shortcut,
@@ -102,7 +102,7 @@ class RidgeProxies:
 
     def blind_score(self, correct: Tensor, labels: Tensor, hard: Tensor, classes: int) -> float:
         if not self.about["evidence"]:
-            return float(linear.class_weights(labels, ~self.suspects, classes).double() @ correct.double())
+            return float(linear.judging_weights(labels, ~self.suspects, classes).double() @ correct.double())
         errors = self.predictions[self.trusted or [self.about["best"]]] != labels
         return worst_side_accuracy(correct, errors, labels, ~self.suspects, classes)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from raydebias.maths import linear
 from raydebias.maths.screening import mislabelled_below
-from raydebias.training.heads import fold_weights, out_of_fold
+from raydebias.training.heads import out_of_fold, outside_folds
 
 # Heavy, so that the judge learns what many images share and no single one.
 PENALTY = 1e-3
@@ -22,7 +22,7 @@ class LabelJudge:
 
     @classmethod
     def fit(cls, features: Tensor, labels: Tensor, folds: Tensor, classes: int) -> "LabelJudge":
-        weights = fold_weights(labels, folds, folds >= 0, classes)
+        weights = linear.judging_weights(labels, outside_folds(folds), classes)
         offsets, groups = features.new_zeros(1, 1, classes), torch.zeros_like(labels)[None]
         (heads,) = linear.logistic_heads(features, labels, weights, offsets, groups, features.new_tensor([PENALTY]))
         logits = out_of_fold(features, heads, folds)

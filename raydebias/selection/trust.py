@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from raydebias.maths.linear import class_weights
+from raydebias.maths.linear import judging_weights
 from raydebias.selection.objectives import side_weights
 from raydebias.selection.pick import CANNOT_TELL, FOUND, NONE, Shortcut
 from raydebias.training.heads import Bank
@@ -36,7 +36,7 @@ class Assessment:
 
 def assess(bank: Bank, guesses: Tensor, labels: Tensor, kept: Tensor, classes: int) -> list[Assessment]:
     """`guesses` has a row for each proxy."""
-    errors, weights = (guesses != labels) & kept, class_weights(labels, kept, classes).double()
+    errors, weights = (guesses != labels) & kept, judging_weights(labels, kept, classes).double()
     preferred, right = [], []
     for head in range(len(bank.candidates)):
         logits = bank.held_out(head)
@@ -59,9 +59,10 @@ def assess(bank: Bank, guesses: Tensor, labels: Tensor, kept: Tensor, classes: i
     return found
 
 
-def tells_class(accuracy: float, classes: int) -> bool:
+def tells_class(accuracy: float, labels: Tensor, classes: int) -> bool:
     """Whether a class-balanced accuracy lies nearer to 1 than to chance."""
-    return accuracy > (1 + 1 / classes) / 2
+    chance = float(torch.bincount(labels, judging_weights(labels, labels >= 0, classes)).max())
+    return accuracy > (1 + chance) / 2
 
 
 def judge(shallow: bool, best: Assessment, images: int) -> tuple[Shortcut, bool]:

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from raydebias.data import label_file
 from raydebias.data.batches import as_float
 from raydebias.data.listing import Item, Listing, refuse
-from raydebias.data.parquet import list_parquet
 from raydebias.data.pictures import decode_into, image_files
+from raydebias.data.readers.choose import LABEL_FILES
+from raydebias.data.readers.label_file import list_label_file
+from raydebias.data.readers.parquet import list_parquet
 from raydebias.errors import InputError
 from raydebias.models.saved import SavedModel
 from raydebias.progress import Meter
@@ -39,8 +40,8 @@ def find_images(places: Sequence[str], spec: DataSpec) -> Listing:
 def _listed(path: Path, spec: DataSpec) -> Listing:
     if path.is_file() and path.suffix.lower() == ".parquet":
         return list_parquet([path], path.parent, spec, labelled=False)
-    if path.is_file() and path.suffix.lower() in (*label_file.SUFFIXES, ".txt"):
-        return label_file.list_label_file(path, spec, labelled=False)
+    if path.is_file() and path.suffix.lower() in LABEL_FILES:
+        return list_label_file(path, spec, labelled=False)
     files = image_files(path) if path.is_dir() else [path]
     return Listing.of_files([Item(str(file), "") for file in files], files)
 

@@ -8,7 +8,17 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 Objective = Literal["blind", "worst_group", "group_mean", "accuracy"]
 GROUP_OBJECTIVES = ("worst_group", "group_mean")
 # Fields of data, model and proxy that the first release lacked.
-ADDED_FIELDS = {"corrections", "planted_ratio", "max_image_size", "split_rule", "input_size", "kind", "cv_folds"}
+ADDED_FIELDS = {
+    "skip_unlabelled",
+    "layout",
+    "corrections",
+    "planted_ratio",
+    "max_image_size",
+    "split_rule",
+    "input_size",
+    "kind",
+    "cv_folds",
+}
 Seed = Annotated[int, Field(ge=0, le=2**31)]
 
 
@@ -60,6 +70,10 @@ class DataSpec(Settings):
     val_share: float = Field(0.15, gt=0, lt=0.5, description="Cut from training where there is no validation split")
     test_share: float = Field(0.15, gt=0, lt=0.5, description="Cut from training where there is no test split")
     skip_unreadable: bool = Field(False, description="Leave unreadable images out instead of refusing the data")
+    skip_unlabelled: bool = Field(False, description="Leave rows with a blank label out instead of refusing the data")
+    layout: Literal["auto", "class_folders", "split_folders"] = Field(
+        "auto", description="What a folder's first folders are. Either of the two passes over label files"
+    )
     corrections: str | None = Field(None, description="A CSV of changed labels, bias marks and images to exclude")
     image_folder: str | None = Field(None, description="Where a label file's paths start; by default its folder")
     path_column: str | None = Field(None, description="In place of `path`")

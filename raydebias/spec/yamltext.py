@@ -1,10 +1,12 @@
 """YAML as plain values, with the line of every key, inside stated limits."""
 
+import itertools
 import warnings
 from typing import Any
 
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.scanner import Scanner
 
 from raydebias.errors import InputError
 
@@ -40,8 +42,23 @@ def parse(text: bytes | str, origin: str) -> tuple[Any, dict[KeyPath, int]]:
         raise InputError(f"{origin}: a value cannot be read ({error}).") from None
 
 
+class _Scanner(Scanner):
+    """YAML allows a tab wherever it does not indent, and the library nowhere."""
+
+    def scan_to_next_token(self) -> Any:
+        super().scan_to_next_token()
+        while self.reader.peek() == "\t":
+            length = next(at for at in itertools.count() if self.reader.peek(at) not in " \t")
+            if self.allow_simple_key and not self.flow_level and self.reader.peek(length) not in "#\r\n\0":
+                break
+            self.reader.forward(length)
+            super().scan_to_next_token()
+
+
 def _yaml() -> YAML:
-    return YAML(typ="safe", pure=True)
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Scanner = _Scanner
+    return yaml
 
 
 def _check_limits(text: bytes | str, origin: str) -> None:

@@ -1,10 +1,12 @@
 """This machine's cache, which any number of processes share. Deleting it costs only time."""
 
+import contextlib
+import errno
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +32,25 @@ def lock(kind: str, key: str) -> FileLock:
     return FileLock(folder / f"{key}.lock")
 
 
+@contextlib.contextmanager
+def naming_the_cache() -> Iterator[None]:
+    """NumPy's and the system's errors for a full disk name no path."""
+    try:
+        yield
+    except OSError as error:
+        unnamed = error.errno is None and "requested and" in str(error)
+        if not unnamed and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+            raise
+        reason = error.strerror or "No space left on device"
+        raise OSError(f"Cannot write to the cache, {cache_root()}: {reason}. RAYDEBIAS_CACHE moves it.") from error
+
+
 def entry(kind: str, key: str, build: Callable[[Path], object]) -> Path:
     """The folder for `key`. One process builds it while the others wait, and it appears whole."""
     folder = cache_root() / kind / key
     if folder.is_dir():
         return folder
-    with lock(kind, key):
+    with naming_the_cache(), lock(kind, key):
         if not folder.is_dir():
             partial = folder.with_name(key + PARTIAL)
             shutil.rmtree(partial, ignore_errors=True)

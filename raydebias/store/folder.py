@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,7 +82,9 @@ class Folder:
         try:
             return None if data is None else json.loads(data)
         except ValueError as error:
-            raise InputError(f"{self}/{name} is damaged: {error}.") from None
+            raise InputError(
+                f"{self}/{name} is damaged: {error}. Restore it, or delete it to have it made again."
+            ) from None
 
     def write(self, name: str, data: bytes) -> None:
         system, path = self._resolve(name)
@@ -96,8 +99,10 @@ class Folder:
             nearest = next(
                 path for path in (Path(self.location), *Path(self.location).parents) if os.path.lexists(path)
             )
-            if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-                raise InputError(f"Cannot write to {self}: {nearest} is not a writable folder.")
+            try:
+                tempfile.TemporaryFile(dir=nearest).close()
+            except OSError as error:
+                raise InputError(f"Cannot write to {self}: {error.strerror}. Use another --out.") from None
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, json.dumps(value, indent=1, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")

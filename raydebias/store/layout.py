@@ -10,6 +10,7 @@ STUDY_FORMAT = 2
 MODEL_FORMAT = 2
 
 STUDY = "study.json"
+STUDY_BACKUP = "study.backup.json"
 TRIALS = "trials.parquet"
 RESULTS = "results.csv"
 JOURNAL = "optuna.journal"
@@ -34,6 +35,8 @@ CHECKPOINTS = "checkpoints"
 KEPT_TRIALS = "best-trials"
 MODELS = "models"
 PROXIES = "proxies"
+LOGS = "logs"
+ROWS = "rows"
 BACKBONES = "backbones"
 
 CHECKPOINT = "checkpoint.safetensors"

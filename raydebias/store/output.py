@@ -1,5 +1,6 @@
 """Reads an output folder, finished or not."""
 
+import json
 import os
 from typing import Any
 
@@ -11,11 +12,23 @@ from raydebias.store.tables import Row
 
 def read_record(out: Folder) -> dict[str, Any] | None:
     """study.json, or None where no search has started."""
-    record = out.read_json(layout.STUDY)
-    if record is not None:
-        layout.check_format(record, layout.STUDY_FORMAT, f"The study in {out}")
-        _migrate(record)
+    if (data := out.read(layout.STUDY)) is None:
+        return None
+    try:
+        record = json.loads(data)
+    except ValueError as error:
+        raise InputError(f"{out}/{layout.STUDY} is damaged: {error}. {remedy(out)}") from None
+    layout.check_format(record, layout.STUDY_FORMAT, f"The study in {out}")
+    if missing := {"command", "studies", "datasets", "space", "defaults"} - record.keys():
+        raise InputError(f"{out}/{layout.STUDY} is damaged: it lacks {', '.join(sorted(missing))}. {remedy(out)}")
+    _migrate(record)
     return record
+
+
+def remedy(out: Folder) -> str:
+    if out.exists(layout.STUDY_BACKUP):
+        return f"Copy {layout.STUDY_BACKUP} to {layout.STUDY}, and the search goes on."
+    return f"Restore it from a backup, or use another --out. The models under {layout.MODELS}/ still work."
 
 
 def _migrate(record: dict[str, Any]) -> None:
@@ -25,7 +38,7 @@ def _migrate(record: dict[str, Any]) -> None:
             record["defaults"][f"{section}.{key}"] = value
             for settings in (record["space"], *(entry["settings"] for entry in record["studies"].values())):
                 settings[section][key] = value
-        record |= {"format": 2, "objective": record["space"]["search"]["objective"]}
+        record |= {"format": 2, "spreads_bias": False, "objective": record["space"]["search"]["objective"]}
 
 
 class Output:

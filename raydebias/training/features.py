@@ -1,5 +1,6 @@
 """A dataset as a frozen backbone sees it. Each picture is encoded once, whichever dataset lists it."""
 
+import contextlib
 import copy
 import json
 import shutil
@@ -35,7 +36,8 @@ def remembered_backbone(dataset: Dataset, model: ModelSpec) -> FrozenBackbone:
     if isinstance(file := try_to_load_from_cache(f"timm/{model.backbone}", "model.safetensors"), str):
         key = cache.digest(vars(backbone), file, file_stamp(Path(file)), DEPTHS, version("timm"), torch.__version__)
         folder = cache.entry("backbones", key, lambda new: (new / INFO).write_text(json.dumps(backbone.facts)))
-        backbone.facts = json.loads((folder / INFO).read_bytes())
+        with contextlib.suppress(OSError, ValueError):  # Damaged, it is only loaded after all.
+            backbone.facts = json.loads((folder / INFO).read_bytes())
     return backbone
 
 

@@ -41,10 +41,9 @@ def out_of_fold(features: Tensor, coefficients: Tensor, folds: Tensor) -> Tensor
     return logits
 
 
-def fold_weights(labels: Tensor, folds: Tensor, kept: Tensor, classes: int) -> Tensor:
-    """Class-balanced weights of the `kept` rows: a column without each fold, and a last one with them all."""
-    used = folds[:, None] != torch.arange(int(folds.max()) + 2, device=folds.device)
-    return linear.class_weights(labels, used & kept[:, None], classes)
+def outside_folds(folds: Tensor) -> Tensor:
+    """Which rows train: a column without each fold, and a last one with them all."""
+    return folds[:, None] != torch.arange(int(folds.max()) + 2, device=folds.device)
 
 
 def train_bank(session: Session, folds: Tensor, kept: Tensor, groups: Tensor, config: Heads.Config) -> Bank:
@@ -55,7 +54,7 @@ def train_bank(session: Session, folds: Tensor, kept: Tensor, groups: Tensor, co
     candidates += itertools.starmap(Candidate, itertools.product(range(len(groups)), config.etas, config.penalties))
 
     def compute() -> bytes:
-        weights = fold_weights(labels, folds, kept, classes)
+        weights = linear.class_weights(labels, outside_folds(folds) & kept[:, None], classes)
         # ERM has no offsets, so a last row of any groups serves it.
         rows = torch.cat([groups, torch.zeros_like(labels)[None]])
         counts = features.new_ones(len(rows), max(int(rows.max()) + 1, classes), classes)

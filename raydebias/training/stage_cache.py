@@ -4,6 +4,9 @@ import contextlib
 import os
 from collections.abc import Callable
 
+import safetensors
+from safetensors import SafetensorError
+
 from raydebias.parallel import World
 from raydebias.store import cache
 from raydebias.store.folder import write_whole
@@ -19,15 +22,17 @@ def cached(key: str, world: World, compute: Callable[[], bytes]) -> bytes:
     # A leader waiting for a lock would time its other ranks out; a group computes again instead.
     with cache.lock(KIND, key[:2]) if world.size == 1 else contextlib.nullcontext():
         data = None
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, SafetensorError):  # A damaged entry is computed again.
             if world.leads:
-                data = path.read_bytes()
+                safetensors.deserialize(stored := path.read_bytes())
+                data = stored
                 os.utime(path)
         if (data := world.from_leader(data)) is not None:
             return data
         data = compute()
         if world.leads:
-            write_whole(path, data)
+            with cache.naming_the_cache():
+                write_whole(path, data)
             _evict()
         return data
 

@@ -1,5 +1,6 @@
 """A unit of work for one worker group, and what it reports back."""
 
+import pickle
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -41,7 +42,31 @@ class Epoch:
     metrics: dict[str, float]
     stage_curves: list[dict[str, float]] = field(default_factory=list)
     picture: bytes | None = None
+    note: str = ""  # For the user.
     candidates: list[dict[str, Any]] = field(default_factory=list)  # Where one run compares many models.
+
+
+@dataclass(frozen=True)
+class Cause:
+    """An exception that survives the way to another process, if need be as its traceback's text alone."""
+
+    error: BaseException
+    trace: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return _arrived, (pickle.dumps(self.error), self.trace)
+        except Exception:  # A plug-in's exception may hold anything.
+            return _arrived, (b"", self.trace)
+
+
+def _arrived(pickled: bytes, trace: str) -> Cause:
+    try:
+        error = pickle.loads(pickled)
+    except Exception:  # Its class may not exist here.
+        error = RuntimeError(trace.strip().rpartition("\n")[2])
+    error.__notes__ = [f"In the worker:\n{trace}"]
+    return Cause(error, trace)
 
 
 @dataclass(frozen=True)
@@ -50,6 +75,9 @@ class End:
 
     error: str | None = None
     fatal: bool = False
+    log: str = ""  # The traceback, and what the job printed.
+    crash: str | None = None  # The exception's type and place, unless the run merely diverged.
+    cause: Cause | None = None
 
 
 Report = Epoch | End

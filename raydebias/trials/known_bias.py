@@ -15,6 +15,7 @@ from raydebias.selection.ridge import LAST_VIEW, POOLED, pooled_view
 from raydebias.selection.spreading import spread
 from raydebias.store.cache import digest
 
+FEWEST_MARKS = 4  # Of each of two values.
 SURE = 0.9
 THUMBNAIL = 8
 
@@ -31,9 +32,11 @@ def known_values(dataset: Dataset) -> int:
 
 
 def is_marked(dataset: Dataset) -> bool:
-    """Whether someone gave bias values to be used: marks, or a column that is filled in part."""
-    marked = any("bias" in change for change in dataset.findings.get("corrections", {}).values())
-    return known_values(dataset) > 1 and (marked or bool((pooled_bias(dataset) < 0).any()))
+    """Whether someone gave enough bias values to be used: marks, or a column that is filled in part."""
+    found, bias = dataset.findings, pooled_bias(dataset)
+    names = (name for split in POOLED for name in found["names"][split]) if found else ()
+    marked = any("bias" in found["corrections"].get(name, {}) for name in names)
+    return (marked or bool((bias < 0).any())) and int((bias[bias >= 0].bincount() >= FEWEST_MARKS).sum()) > 1
 
 
 def with_spread_bias(dataset: Dataset) -> Dataset:

@@ -6,9 +6,9 @@ import functools
 import torch
 
 from raydebias.data import sources
-from raydebias.data.dataset import Dataset
-from raydebias.data.discovery import takes_bias_ratio
+from raydebias.data.dataset import SPLITS, Dataset
 from raydebias.data.listing import refuse
+from raydebias.data.readers.choose import takes_bias_ratio
 from raydebias.errors import InputError
 from raydebias.methods.heads import Heads
 from raydebias.methods.registry import find_method
@@ -25,9 +25,10 @@ from raydebias.store.folder import Folder
 from raydebias.training.features import encoded
 from raydebias.training.hardware import device_for, with_precision
 from raydebias.trials.catalog import MethodCatalog, needs_pixels
-from raydebias.trials.known_bias import is_marked, known_values, pooled_bias, with_spread_bias
+from raydebias.trials.known_bias import FEWEST_MARKS, is_marked, known_values, pooled_bias, with_spread_bias
 
 DARKEST = 32
+SHOWN_VALUES = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,13 +60,17 @@ def prepare_data(plan: Plan, recorded: dict[str, ModelSpec]) -> Prepared:
         dataset, cell = prepared[study.data], digest(study.cell)
         if not study.data.skip_unreadable:
             advice = "Mend them, or leave them out with --set data.skip_unreadable=true"
-            refuse(f"These images cannot be read. {advice}:", dataset.findings.get("unreadable", ()))
+            refuse("These images cannot be read:", dataset.findings.get("unreadable", ()), advice)
         _check_bias_labels(study, dataset, objective)
         model = recorded.get(cell) or chosen_model(study.model, dataset.image_size, cell in on_pixels)
         for key, reason in MethodCatalog().conflicts(dataclasses.replace(study, model=model)):
             advice = "To train it all: --set 'model={backbone: resnet18.a1_in1k, pretrained: true}'"
             raise InputError(f"{key}: for these images `auto` is {describe_model(model)}, and {reason} {advice}")
-        notes += [f"{describe_data(dataset)} Model: {describe_model(model)}.", *data_warnings(dataset)]
+        notes += [
+            f"{describe_data(dataset)} Model: {describe_model(model)}.",
+            *describe_values(dataset),
+            *data_warnings(dataset),
+        ]
         if _is_heads(study) and not uses_ridge(study.proxy, model):
             reason = "it needs a frozen backbone and ridge proxies"
             if len({other.label for other in plan.studies}) == 1:
@@ -93,12 +98,12 @@ def _is_heads(study: StudySpec) -> bool:
 def _describe_objective(objective: Objective, dataset: Dataset) -> str:
     if objective != "blind":
         return "Your bias values steer the search. To select without them: --set search.objective=blind"
-    if known_values(dataset) < 2:
-        return "Only one bias value is known, so none is used. Mark some images that have another."
+    if (pooled_bias(dataset) < 0).any():
+        return f"Too few bias values are known to be used: mark at least {FEWEST_MARKS} images of each of two values."
     return "The bias column only scores the test images. To select by it: --set search.objective=group_mean"
 
 
-def model_inputs(prepared: Prepared, out: Folder) -> dict[str, Dataset]:
+def model_inputs(prepared: Prepared, out: Folder, spreads: bool) -> dict[str, Dataset]:
     """Each study's data as the trained part of its model takes it. A frozen backbone is stored in `out`."""
     device = device_for(prepared.plan.resources.gpus != 0)
     inputs, load = dict(prepared.datasets), functools.lru_cache(1)(FrozenBackbone)
@@ -109,7 +114,7 @@ def model_inputs(prepared: Prepared, out: Folder) -> dict[str, Dataset]:
             precision = with_precision(TrainSpec(**next(corners(study.tree["train"]))), device).precision
             inputs[study.name] = encoded(dataset, backbone, precision, device)
             save_backbone(out, backbone)
-        if _reads_bias(study, dataset, model, prepared.objective):
+        if spreads and _reads_bias(study, dataset, model, prepared.objective):
             inputs[study.name] = with_spread_bias(inputs[study.name])
     torch.cuda.empty_cache()  # The trials need the card next.
     return inputs
@@ -121,6 +126,22 @@ def describe_data(dataset: Dataset) -> str:
         f"{sizes['train']:,} training, {sizes['val']:,} validation and {sizes['test']:,} test images "
         f"of {len(dataset.classes)} classes, at {side}×{side}."
     )
+
+
+def describe_values(dataset: Dataset) -> list[str]:
+    """A user's classes and bias values with their counts, so that a slip or a misread layout shows."""
+    lines = []
+    columns = {"Classes": (dataset.classes, dataset.labels), "Bias values": (dataset.info["bias_values"], dataset.bias)}
+    for title, (names, read) in columns.items():
+        if dataset.findings and names:
+            values = torch.cat([part for part in map(read, SPLITS) if part is not None] or [torch.tensor([-1])])
+            counts = torch.bincount(values + 1, minlength=len(names) + 1)[1:].tolist()
+            shown = range(len(names))
+            if many := len(names) > SHOWN_VALUES:
+                shown = sorted(shown, key=counts.__getitem__)[:SHOWN_VALUES]  # type: ignore[assignment]
+            listed = ", ".join(f"{names[at]} ({counts[at]:,})" for at in shown)
+            lines.append(f"{title}{f', the rarest of {len(names):,}' * many}: {listed}")
+    return lines
 
 
 def data_warnings(dataset: Dataset) -> list[str]:
@@ -137,7 +158,8 @@ def data_warnings(dataset: Dataset) -> list[str]:
         "An id stands in two of your splits, which flatters the scores": found.get("straddling_ids"),
         "A class has no training images": found.get("untrained_classes"),
     }
-    warnings = [f"{text} ({len(cases):,} in all): {cases[0]}" for text, cases in kinds.items() if cases]
+    warnings = [*found.get("notes", ())]
+    warnings += [f"{text} ({len(cases):,} in all): {cases[0]}" for text, cases in kinds.items() if cases]
     if found.get("brightest", 255) < DARKEST:
         warnings.append("Every image is nearly black. Deep images are read as 0 to 65535: stretch yours to that range.")
     return warnings

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from PIL import Image
+from safetensors import SafetensorError
 from torch import Tensor
 
 from raydebias.data import sources
 from raydebias.data.dataset import Dataset
-from raydebias.errors import InputError, RunError
 from raydebias.methods.base import Method
 from raydebias.methods.heads import Heads
 from raydebias.methods.registry import find_method
@@ -29,6 +29,7 @@ from raydebias.training.diagnostics import diagnose
 from raydebias.training.hardware import describe_device, with_precision
 from raydebias.training.loop import train_epoch
 from raydebias.training.session import Session
+from raydebias.trials.failure import Printed, failure
 from raydebias.trials.heads import pick_heads
 from raydebias.trials.job import End, Epoch, Job, Report
 from raydebias.trials.scores import per_image, test_scores
@@ -36,25 +37,27 @@ from raydebias.trials.scores import per_image, test_scores
 
 def run_job(job: Job, world: World) -> Generator[Report, None, None]:
     """A report for each epoch and then an End. To stop a job early, stop asking for reports."""
-    try:
-        dataset = sources.cached(job.dataset)
-        if job.kind == "proxy":
-            _fit_proxy(job, dataset, world)
-        else:
-            yield from _train(job, open_validation(dataset, job.spec.model, job.spec.proxy, job.proxy_folder, world))
-    except PeerLostError:
-        raise
-    except Exception as error:
-        yield failure(error)
+    printed, reports = Printed(), _reports(job, world)
+    while True:
+        try:
+            with printed.capture():
+                report = next(reports)
+        except PeerLostError:
+            raise
+        except Exception as error:
+            report = failure(error, printed.text)
+        yield report
+        if isinstance(report, End):
+            return
+
+
+def _reports(job: Job, world: World) -> Iterator[Report]:
+    dataset = sources.cached(job.dataset)
+    if job.kind == "proxy":
+        _fit_proxy(job, dataset, world)
     else:
-        yield End()
-
-
-def failure(error: Exception) -> End:
-    known = isinstance(error, RunError | InputError | OSError)
-    message = str(error) if known else f"{type(error).__name__}: {error}"
-    # After an accelerator's error, every later job in this process would fail too.
-    return End(message, fatal=isinstance(error, InputError | OSError | torch.AcceleratorError))
+        yield from _train(job, open_validation(dataset, job.spec.model, job.spec.proxy, job.proxy_folder, world))
+    yield End()
 
 
 def _fit_proxy(job: Job, dataset: Dataset, world: World) -> None:
@@ -109,7 +112,10 @@ def _train_epochs(
     sets = validation.training_sets()
     methods = [session.build(method_class, config, spec.train, spec.seed, guesses) for session, guesses in sets]
     session, method = sets[-1][0], methods[-1]
-    history = checkpoint.restore(methods, job.checkpoint_folder)
+    try:
+        history, note = checkpoint.restore(methods, job.checkpoint_folder), ""
+    except SafetensorError:
+        history, note = [], f"The checkpoint of {job.name} is damaged, so that run starts again."
     yield from (Epoch(**report) for report in history)
     started -= history[-1]["seconds"] if history else 0
     for index in range(len(history), spec.train.epochs):
@@ -121,7 +127,7 @@ def _train_epochs(
         history.append(dataclasses.asdict(epoch))
         if session.world.leads:
             checkpoint.save(methods, history, job.checkpoint_folder)
-        yield epoch if index else dataclasses.replace(epoch, picture=_picture(method.run.shown))
+        yield epoch if index else dataclasses.replace(epoch, picture=_picture(method.run.shown), note=note)
     # The last epoch gives both the score and the weights: picking the best epoch would fit the noise.
     predict = functools.partial(method.run.predict, method.model)
     return _Trained(method.model, predict, history[-1]["objective"], lambda: validation.held_out(methods))

@@ -102,6 +102,6 @@ def test_a_filled_in_list_is_not_overwritten(tmp_path):
     data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=20), "path", "label")
     settings = {"model.backbone": "mlp", "proxy.epochs": 1}
     raydebias.audit(data, overrides=settings, out=tmp_path / "out")
-    (path := tmp_path / "out/to-mark.csv").write_text(filled := path.read_text().replace(",\n", ",red\n", 1))
+    (path := tmp_path / "out/to-mark.csv").write_text(filled := path.read_text().replace(",bar,", ",ring,", 1))
     raydebias.audit(data, overrides=settings | {"data.corrections": path}, out=tmp_path / "out")
     assert path.read_text() == filled

@@ -78,6 +78,14 @@ def test_known_values_are_spread(partly_filled):
     assert np.array_equal(filled.bias("test"), part.bias("test"))
 
 
+def test_marks_on_test_images_and_very_few_marks_steer_nothing(partly_filled, tmp_path):
+    (marks := tmp_path / "marks.csv").write_text("path,bias\n379.png,red\n")
+    assert not is_marked(prepare(DataSpec(source=str(partly_filled[0]), corrections=str(marks))))
+    marks.write_text("path,bias\n0.png,red\n1.png,blue\n")
+    plain = write_rows(tmp_path / "plain.csv", shapes(tmp_path), "path", "label", "split")
+    assert not is_marked(prepare(DataSpec(source=str(plain), corrections=str(marks))))
+
+
 def test_spread_values_serve_the_objective_and_the_methods(partly_filled, tmp_path):
     def searched(path, objective):
         sections = {"data": {"source": str(path)}, "methods": {"group_dro": {}}, "search": {"objective": objective}}

@@ -87,7 +87,7 @@ def test_a_picture_in_training_and_test_is_reported(tmp_path):
 def test_unreadable_files_are_all_named_before_training(tmp_path, rows):
     path = label_file(tmp_path, ["path", "label"], [*rows, ["gone.png", "cat"]])
     (tmp_path / "images/dog/3.png").write_bytes((tmp_path / "images/dog/3.png").read_bytes()[:90])
-    with pytest.raises(InputError, match=r"(?s)dog/3\.png.*gone\.png"):
+    with pytest.raises(InputError, match=r"(?s)dog/3\.png.*gone\.png.*skip_unreadable=true$"):
         search(tmp_path, data={"source": str(path)})
     assert search(tmp_path, data={"source": str(path), "skip_unreadable": True}).results
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -181,3 +182,34 @@ def test_the_wheel_holds_the_spaces_and_the_templates(tmp_path):
     done = run("tune", "--space", "meta_mixup", "--set", "train.lr=x", status=2, cwd=tmp_path, env=environment)
     assert "train.lr" in done.stderr and (tmp_path / "site/raydebias/search_spaces/meta_mixup.yaml").exists()
     assert (tmp_path / "site/raydebias/report/templates/report.html").exists()
+
+
+def test_a_search_runs_under_uv_and_a_tmpdir_as_long_as_macoss(tmp_path):
+    (long := tmp_path / ("x" * 50)).mkdir()
+    with (tmp_path / "photos.zip").open("wb") as file:
+        file.truncate(600 * 2**20)
+    # Ray knows uv by its parent's command line.
+    (tmp_path / "run").write_text('"$@"; exit $?')
+    (tmp_path / "uv").symlink_to(shutil.which("sh"))
+    words = [*COMMAND, "tune", "--space", space_file(tmp_path), "--trials", "1", "--out", tmp_path / "out"]
+    environment = os.environ | {"TMPDIR": str(long), "RAY_TMPDIR": str(long)}
+    done = subprocess.run(
+        [tmp_path / "uv", "run", *words], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(Output(tmp_path / "out").results) == 1
+
+
+def test_a_cache_deleted_in_mid_search_is_named_and_the_search_resumes(tmp_path):
+    space = space_file(tmp_path, search={"trials": 60, "grace": 1})
+    words, environment = (
+        ["tune", "--space", space, "--out", tmp_path / "out"],
+        os.environ | {"RAYDEBIAS_CACHE": str(tmp_path / "cache")},
+    )
+    with started([*COMMAND, *words], env=environment) as process:
+        wait_for(lambda: (tmp_path / "out/best-trials").exists())
+        (tmp_path / "cache").rename(tmp_path / "gone")
+        printed = process.communicate()[0]
+    assert process.returncode == 1 and f"{tmp_path}/cache" in printed and "Traceback" not in printed
+    run(*words, env=environment)
+    assert [row["state"] for row in Output(tmp_path / "out").trials] == ["complete"] * 60

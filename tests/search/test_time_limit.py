@@ -47,6 +47,6 @@ def test_a_dry_run_resolves_auto_and_estimates(tmp_path, monkeypatch):
     monkeypatch.setenv("RAYDEBIAS_CACHE", str(tmp_path / "cache"))
     data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=10))
     printed = cli("tune", "--space", "own_images", "--data", data, "--dry-run").stdout
-    assert "dinov2.lvd142m, frozen and pretrained; images at 32×32; ridge proxy; blind objective" in printed
+    assert "frozen and pretrained, resizing images to 168×168; images at 32×32; ridge proxy; blind objective" in printed
     assert "Estimated time" in printed and not (tmp_path / "cache").exists()
     assert "No estimate" in cli("tune", "--space", "waterbirds", "--dry-run", "--set", f"data.root={tmp_path}").stdout

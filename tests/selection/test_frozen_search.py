@@ -131,6 +131,12 @@ def test_wrong_labels_alone_are_no_shortcut(tmp_path, pretrained):
     assert picks(output)[0][2] != "found" and output.study["studies"]["erm"]["proxy_summary"]["suspects"] >= 10
 
 
+def test_a_stray_class_does_not_hide_the_shortcut(searched, pretrained, tmp_path):
+    folder, rows, _ = searched
+    data = write_rows(folder / "stray.csv", [rows[0] | {"label": "odd"}, *rows[1:]])
+    assert picks(frozen(tmp_path, pretrained, data, methods={"heads": {}}))[0][2] == "found"
+
+
 def test_only_new_pictures_are_encoded_unless_weights_or_precision_change(tmp_path, pretrained):
     backbone = FrozenBackbone(pretrained, (3, 8, 8), None)
 
@@ -161,6 +167,8 @@ def test_only_new_pictures_are_encoded_unless_weights_or_precision_change(tmp_pa
         ({"backbone": "resnet50"}, 168, False, ("resnet50", True, True, None)),
         ({"backbone": "resnet50"}, 64, True, ("resnet50", True, False, None)),
         ({"backbone": "resnet50", "pretrained": False}, 168, False, ("resnet50", False, False, None)),
+        ({"backbone": "vit_tiny_patch16_224"}, 168, False, ("vit_tiny_patch16_224", True, True, 176)),
+        ({"backbone": DEFAULT_BACKBONE, "frozen": True}, 32, False, (DEFAULT_BACKBONE, True, True, 42)),
         ({"backbone": "convnet"}, 168, False, ("convnet", False, False, None)),
     ],
 )

@@ -26,7 +26,7 @@ def test_ridge_is_scikit_learns():
     centred = features - weights @ features
     standard = centred / (weights @ centred.square()).sqrt()
     expected = Ridge(2.0).fit(standard, torch.eye(3)[labels], weights).predict(standard)
-    assert np.allclose(found + 1 / 3, expected, atol=1e-4)
+    assert np.allclose(found, expected, atol=1e-4)
 
 
 def test_each_head_is_the_logistic_regression_that_it_would_be_alone(monkeypatch):
@@ -65,7 +65,8 @@ def test_wrong_labels_are_suspected_and_right_ones_are_not(wrong):
     assert doubted[:wrong].sum() >= 0.9 * wrong and doubted[wrong:].sum() <= 1
 
 
-def test_the_worse_side_by_hand():
+def test_the_worse_side_by_hand(monkeypatch):
+    monkeypatch.setattr(linear, "FULL_CLASS", 1)
     labels, kept = torch.tensor([0, 0, 0, 0, 1, 1, 1]), torch.tensor([True] * 6 + [False])
     errors = torch.tensor([[1, 0, 0, 0, 1, 0, 1]]).bool()
     # An image of the smaller class counts double, and the suspect not at all.

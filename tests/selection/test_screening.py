@@ -1,9 +1,15 @@
+from unittest import mock
+
+import pytest
 import torch
 
 from raydebias.maths.screening import margins, mislabelled_below
+from raydebias.methods.optimizer import Optimizer
 from raydebias.parallel import World
 from raydebias.selection.gce import GceProxy
+from raydebias.selection.gce_folds import fold_learner
 from raydebias.spec.sections import ModelSpec, ProxySpec
+from raydebias.training.loop import train_epoch
 from raydebias.training.session import Session
 from tests.helpers import digits
 
@@ -24,3 +30,14 @@ def test_screening_keeps_conflicts_and_drops_wrong_labels():
         hard, wrong = proxy.hard(name, split.labels), split.labels != truth
         assert hard[wrong & (split.bias == truth)].float().mean() < 0.1
         assert hard[~wrong & (split.bias != truth)].float().mean() > 0.5
+
+
+@pytest.mark.parametrize("images", [400, 5000])
+def test_a_judges_schedule_spans_its_own_steps(images):
+    session = Session(digits(images), ModelSpec(), World())
+    learner = fold_learner(session, ProxySpec(epochs=2), "fp32", 0, torch.arange(images // 2), "cosine")
+    with mock.patch.object(Optimizer, "step") as step:
+        for epoch in range(2):
+            train_epoch(learner, epoch, 0)
+    factors = [call.args[0] for call in step.call_args_list]
+    assert factors == sorted(set(factors), reverse=True) and 0 < factors[-1] < 1e-3

@@ -112,6 +112,12 @@ def test_a_shipped_space_is_valid_however_it_was_saved(plan, name):
     assert plan(text.encode("utf-16")) == clean
 
 
+def test_a_tab_may_stand_wherever_it_does_not_indent(plan):
+    assert plan("methods:\t# Which\n\t# ones\n  erm:\t{}\t\ndata: {seed:\t1}\t# Any\n") == plan(
+        "methods: [erm]\ndata: {seed: 1}"
+    )
+
+
 def test_the_papers_space_searches_what_it_promises(plan):
     studies = plan(shipped_spaces()["meta_mixup"].read_text(encoding="utf-8")).studies
     assert {"gamma", "zeta", "mixing.kind", "pairs.temperature", "pairs.q"} <= {*searched_keys(studies[-1].tree)}

@@ -1,7 +1,6 @@
 """Hugging Face-style Parquet: a column of `{bytes, path}` images, and class names in the metadata."""
 
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raydebias.data.listing import SPLIT_NAMES, SPLIT_VALUES, Item, Listing, clean, find_columns, refuse, row_fault
+from raydebias.data.listing import Item, Listing, clean, refuse
 from raydebias.data.pictures import Picture
+from raydebias.data.readers.columns import find_columns, header_fault, missing_column, row_fault
+from raydebias.data.readers.split_names import SPLIT_VALUES, UNLABELLED, split_in
 from raydebias.errors import InputError
 from raydebias.spec.sections import DataSpec
 
@@ -48,8 +49,7 @@ def _texts(file: pq.ParquetFile, column: str) -> list[str]:
 
 
 def _split_in_name(path: Path, folder: Path) -> str:
-    words = re.split(r"[^a-z]+", path.relative_to(folder).as_posix().lower())
-    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), "")
+    return split_in(path.relative_to(folder).as_posix()).replace(UNLABELLED, "")
 
 
 def _picture(cell: Any, folder: Path) -> Picture:
@@ -70,6 +70,8 @@ def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool
                 role: schema.names[at]
                 for role, at in find_columns(schema.names, spec, path, labelled, path=embedded).items()
             }
+            if labelled and "label" not in columns:
+                raise header_fault(path, missing_column("label", "label"), schema.names)
             image_columns.append(columns.pop("path"))
             cells = {role: _texts(file, column) for role, column in columns.items()}
             cells.setdefault("label", [""] * file.metadata.num_rows)
@@ -82,12 +84,12 @@ def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool
         named_split, shown = _split_in_name(path, folder), path.relative_to(folder)
         for number, values in enumerate(zip(*cells.values(), strict=True), 1):
             row, name = dict(zip(cells, values, strict=True)), f"{shown}, row {number}"
-            if labelled and (fault := row_fault(row["label"], row.get("split"))):
+            if fault := row_fault(row["label"], row.get("split")):
                 faults.append(f"{name}: {fault}")
             split = SPLIT_VALUES.get(row.get("split", "").casefold(), named_split)
             extra = tuple(column[number - 1] for column in extras)
             items.append(Item(name, row["label"], split, row.get("bias", ""), row.get("group", ""), extra=extra))
-    refuse(f"{len(faults):,} rows cannot be used. The first:", faults[:20])
+    refuse("These rows cannot be used:", faults)
 
     def pictures() -> Iterator[Picture]:
         for path, column in zip(files, image_columns, strict=True):

@@ -1,0 +1,1 @@
+"""One reader for each layout. `choose` picks among them."""

@@ -1,0 +1,19 @@
+"""BAR as it is published: flat train/ and test/, with files named <class>_<n>."""
+
+import re
+from pathlib import Path
+
+from raydebias.data.listing import Listing
+from raydebias.data.pictures import image_files
+from raydebias.data.readers.file_names import by_file_name
+
+_BAR_NAME = r"(?P<label>[^\d_][^_]*)_\d+"
+
+
+def is_bar(folder: Path) -> bool:
+    flat = (folder / "test").is_dir() and (folder / "train").is_dir() and image_files(folder / "train")
+    return bool(flat and all(path.parent.name == "train" and re.fullmatch(_BAR_NAME, path.stem) for path in flat))
+
+
+def list_bar(folder: Path) -> Listing:
+    return by_file_name(folder, [(folder / split, split) for split in ("train", "test")], _BAR_NAME, "<class>_<n>")

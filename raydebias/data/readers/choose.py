@@ -1,0 +1,120 @@
+"""Picks the reader for what lies at a path."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from raydebias.data.corrections import corrected
+from raydebias.data.listing import Listing
+from raydebias.data.pictures import all_files, is_image
+from raydebias.data.readers import bar, dfa, lff, pacs, tables
+from raydebias.data.readers.class_folders import list_class_folders
+from raydebias.data.readers.label_file import list_label_file
+from raydebias.data.readers.label_folder import label_tables, list_label_folder, not_read
+from raydebias.data.readers.labels import only_labelled
+from raydebias.data.readers.parquet import has_images, list_parquet
+from raydebias.data.readers.split_names import split_in
+from raydebias.errors import InputError
+from raydebias.spec.document import BENCHMARKS, GENERATED, missing_source
+from raydebias.spec.sections import DataSpec
+from raydebias.store.layout import is_own_table
+
+LABEL_FILES = (*tables.SUFFIXES, ".txt")
+USUAL_TABLES = {f"{stem}{suffix}" for stem in ("labels", "train", "metadata") for suffix in tables.SUFFIXES}
+# For benchmarks that are read as they are: their usual folder names, and what such a folder holds.
+ON_DISK = {
+    "bar": (("bar", "BAR"), "train"),
+    "waterbirds": (("waterbirds", "waterbird_complete95_forest2water2", "waterbirds_v1.0"), "metadata.csv"),
+    "bffhq": (("bffhq", "BFFHQ"), "0.5pct"),
+}
+
+
+def locate(spec: DataSpec) -> Path:
+    if spec.source not in ON_DISK:
+        if not (path := Path(spec.source)).exists():
+            raise InputError(missing_source(spec.source))
+        return path
+    names, marker = ON_DISK[spec.source]
+    places = [*(spec.folder / name for name in names), *(spec.folder / names[0] / name for name in names), spec.folder]
+    for place in places:
+        if (place / marker).exists():
+            return place
+    raise InputError(
+        f"{spec.source} is not downloaded for you. Put its {marker} and the rest in {places[0]}, or set data.root."
+    )
+
+
+def takes_bias_ratio(spec: DataSpec) -> bool:
+    return spec.source in GENERATED or (spec.source not in BENCHMARKS and len(dfa.dfa_ratios(Path(spec.source))) > 1)
+
+
+def list_data(spec: DataSpec) -> Listing:
+    listing = _list_source(spec)
+    return only_labelled(corrected(listing, Path(spec.corrections)) if spec.corrections else listing, spec)
+
+
+def _list_source(spec: DataSpec) -> Listing:
+    if spec.source == "pacs":
+        return pacs.list_pacs(spec.folder)
+    path = locate(spec)
+    try:
+        return _list_folder(path, spec) if path.is_dir() else _list_file(path, spec)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
+
+
+def _list_file(path: Path, spec: DataSpec) -> Listing:
+    if path.suffix.lower() == ".parquet":
+        return list_parquet([path], path.parent, spec)
+    if path.suffix.lower() not in LABEL_FILES:
+        raise InputError(f"{path} is not a folder, a CSV, .jsonl, .xlsx or Parquet file. Unpack an archive first.")
+    listing = list_label_file(path, spec)
+    if any(item.split for item in listing.items):
+        return listing
+    beside = (other for other in sorted(path.parent.iterdir()) if other != path and other.suffix.lower() in LABEL_FILES)
+    return replace(listing, notes=tuple(not_read(other) for other in beside if _may_hold_splits(other))[:3])
+
+
+def _may_hold_splits(path: Path) -> bool:
+    return bool(split_in(path.stem)) or any(word in path.stem.lower() for word in ("split", "partition", "fold"))
+
+
+def _list_folder(folder: Path, spec: DataSpec) -> Listing:
+    files = all_files(folder)
+    images, others = [path for path in files if is_image(path)], [path for path in files if not is_image(path)]
+    others = [path for path in others if not is_own_table(path.name) and str(path) != spec.corrections]
+    if spec.layout == "auto" and (listing := _list_other_layout(folder, images, others, spec)):
+        return listing
+    if spec.group_column or spec.bias_column or spec.label_column:
+        raise InputError(f"A column is named under data, but no label file in {folder} is read.")
+    ignored = Counter(path.suffix.lower() or "with no extension" for path in others)
+    counts = ", ".join(f"{count:,} {suffix}" for suffix, count in ignored.most_common(12))
+    notes = [f"These files are not images that can be read, and are ignored: {counts}."] * bool(ignored)
+    if beside := [path.name for path in sorted(folder.parent.glob("*")) if path.name.lower() in USUAL_TABLES]:
+        notes.append(f"{beside[0]} beside {folder.name}/ is not read. If it holds the labels, give it as --data.")
+    try:
+        listing = list_class_folders(folder, images, spec.layout)
+    except InputError as error:
+        raise InputError(" ".join([str(error), *notes])) from None
+    return replace(listing, notes=(*listing.notes, *notes))
+
+
+def _list_other_layout(folder: Path, images: list[Path], others: list[Path], spec: DataSpec) -> Listing | None:
+    """Whatever says more than the folders' names do."""
+    shallow = (path for path in others if path.suffix == ".parquet" and len(path.relative_to(folder).parts) <= 3)
+    parquet = [path for path in sorted(shallow) if has_images(path, spec)]
+    if found := label_tables(folder, images, others, spec):
+        return list_label_folder(folder, found, spec)
+    if parquet:
+        return list_parquet(parquet, folder, spec)
+    named = spec.group_column or spec.bias_column or spec.label_column or spec.path_column or spec.image_folder
+    at_top = [path for path in others if path.parent == folder and path.suffix.lower() in tables.SUFFIXES]
+    if at_top and (named or not images):
+        return list_label_folder(folder, at_top, spec)
+    if spec.group_column or spec.bias_column or spec.label_column:
+        return None
+    if dfa.dfa_ratios(folder):
+        return dfa.list_dfa(folder, spec)
+    if lff.is_lff(folder):
+        return lff.list_lff(folder)
+    return bar.list_bar(folder) if spec.source == "bar" or bar.is_bar(folder) else None

@@ -1,0 +1,105 @@
+"""Class folders, with or without folders for the splits above them."""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from raydebias.data.listing import Item, Listing, clean
+from raydebias.data.readers.split_names import SPLIT_NAMES, UNLABELLED, split_in
+from raydebias.errors import InputError
+
+Parts = dict[Path, tuple[str, ...]]
+_AS_CLASSES = "If those folders are your classes, add --set data.layout=class_folders"
+
+
+def list_class_folders(folder: Path, images: list[Path], layout: str) -> Listing:
+    """`images` are all that lie below `folder`."""
+    found = {path: path.relative_to(folder).parts for path in images}
+    tops = _by_top(found)
+    splits = {} if layout == "class_folders" else _split_folders(folder, tops, layout == "split_folders")
+    if len(tops) == 1 and not splits and _is_nested(*tops.values()):
+        (top,) = tops
+        return list_class_folders(folder / top, list(tops[top]), layout)  # As an unpacked archive has it.
+    labelled, notes = (
+        _in_splits(folder, tops, splits) if splits else ({path: ("", *parts) for path, parts in found.items()}, [])
+    )
+    if layout == "auto" and not splits:
+        notes += _check_for_deeper_splits(folder, tops)
+    files = [path for path in images if len(labelled.get(path, ())) > 2]
+    if not files:
+        raise InputError(f"{folder} has no class folders with images in them, no label file and no Parquet files.")
+    if loose := [
+        "/".join(parts) for path, parts in found.items() if len(labelled.get(path, parts * 3 if parts[1:] else ())) < 3
+    ]:
+        notes.append(f"{len(loose):,} images lie outside the class folders and are left out, such as {loose[0]}.")
+    items = [Item("/".join(found[path]), clean(labelled[path][1]), labelled[path][0]) for path in files]
+    return replace(Listing.of_files(items, files), notes=tuple(notes))
+
+
+def _by_top(found: Parts) -> dict[str, Parts]:
+    """For each first folder, what lies below it."""
+    tops: dict[str, Parts] = defaultdict(dict)
+    for path, parts in found.items():
+        if len(parts) > 1:
+            tops[parts[0]][path] = parts[1:]
+    return dict(tops)
+
+
+def _is_nested(below: Parts) -> bool:
+    return any(len(parts) > 1 for parts in below.values())
+
+
+def _split_folders(folder: Path, tops: dict[str, Parts], stated: bool) -> dict[str, str]:
+    """The split of each folder that is one. A class may be named `train`, `freight_train` or `test_tube`."""
+    named = {top: split for top in tops if (split := split_in(top))}
+    kinds, others = set(named.values()), sorted(tops.keys() - named.keys())
+    training = [top for top, split in named.items() if split == "train" and _is_nested(tops[top])]
+    exact = any(top.casefold() in SPLIT_NAMES for top in training)
+    if stated and not named:
+        raise InputError(f"data.layout is split_folders, but no folder in {folder} is named like train, val or test.")
+    if stated or not (
+        exact or (len(kinds) > 1 and ("train" in kinds or not others)) or (len(training) > 1 and not others)
+    ):
+        return named if stated else {}
+    alike = [top for top in named if top.casefold() not in SPLIT_NAMES and [*named.values()].count(named[top]) > 1]
+    if others or any(named[top] != UNLABELLED and _is_nested(tops[top]) for top in alike):
+        raise InputError(
+            f"In {folder}, {', '.join(sorted(named))} may be splits or classes"
+            + (f", and beside them {', '.join(others[:10])}, not val or test. " if others else ". ")
+            + f"To read them as splits, and nothing else, add --set data.layout=split_folders. {_AS_CLASSES}"
+        )
+    return named
+
+
+def _in_splits(folder: Path, tops: dict[str, Parts], splits: dict[str, str]) -> tuple[Parts, list[str]]:
+    """For each image, its split and then its path from the split's class folders."""
+    labelled: Parts = {}
+    notes, classes = [f"{top}/ is no split, and is left out." for top in tops if top not in splits], set[str]()
+    for top in sorted(splits, key=lambda top: splits[top] != "train"):
+        below = tops[top]
+        # One folder that holds the classes, as in seg_train/seg_train/<class>, is no class itself.
+        while len(inner := _by_top(below)) == 1 and _is_nested(*inner.values()):
+            if inner.keys() & classes and not _by_top(*inner.values()).keys() <= classes:
+                break
+            (below,) = inner.values()
+        if splits[top] == "train" and not _is_nested(below):
+            raise InputError(f"{folder / top} has no class folders, so its images have no labels. {_AS_CLASSES}")
+        if splits[top] == UNLABELLED or not _is_nested(below):
+            notes.append(f"{top}/ has no labels, so its {len(below):,} images are left out.")
+        else:
+            labelled |= {path: (splits[top], *parts) for path, parts in below.items()}
+            classes |= _by_top(below).keys()
+    return labelled, notes
+
+
+def _check_for_deeper_splits(folder: Path, tops: dict[str, Parts]) -> list[str]:
+    notes = []
+    for top, below in tops.items():
+        inner = _by_top(below)
+        if {"train"} < {split_in(name) for name in inner} - {""}:
+            if any(split_in(name) == "train" and len(_by_top(inner[name])) > 1 for name in inner):
+                raise InputError(f"{folder / top} holds splits of its own: give that folder. {_AS_CLASSES}")
+            notes.append(
+                f"Folders such as {top}/{next(iter(inner))} are not read as splits: those go above the classes."
+            )
+    return notes[:1]

@@ -1,0 +1,87 @@
+"""Which column of a table plays which role, and what makes a row unusable."""
+
+import unicodedata
+from collections.abc import Sequence
+
+from raydebias.data.listing import clean
+from raydebias.data.readers.split_names import SPLIT_VALUES
+from raydebias.errors import InputError
+from raydebias.spec.sections import DataSpec
+
+ROLES = ("path", "label", "split", "bias", "group")
+# In order of preference, since a table with a file's name often has an id too. Spaces and underscores do not count.
+PATH_NAMES = (
+    *("path", "filepath", "imagepath", "imgpath", "filename", "imagefilename", "imgfilename", "file"),
+    *("image", "img", "imagename", "imgname", "imageid", "imgid", "id"),
+)
+_PUBLISHED = (
+    {"path": "img_filename", "label": "y", "split": "split", "bias": "place"},
+    {"path": "filename", "label": "y", "split": "split", "bias": "a"},
+)
+
+
+def published_names(header: Sequence[str]) -> dict[str, str]:
+    """The roles' columns, if these are Waterbirds' or SubpopBench's."""
+    names = {name.casefold() for name in header}
+    return next((columns for columns in _PUBLISHED if names >= set(columns.values())), {})
+
+
+def find_columns(header: Sequence[str], spec: DataSpec, where: object, labelled: bool, **usual: str) -> dict[str, int]:
+    """Each role's position. `usual` replaces a role's default name. A missing label is left to the caller."""
+    names = [clean(name).casefold() for name in header]
+    squeezed = {name.replace("_", "").replace(" ", ""): name for name in reversed(names)}
+    defaults = {"path": next((squeezed[name] for name in PATH_NAMES if name in squeezed), "path"), "group": ""} | usual
+    found, faults = {}, []
+    for role in ROLES if labelled else ROLES[:1]:
+        given = getattr(spec, f"{role}_column")
+        name = clean(given or defaults.get(role, role)).casefold()
+        if name and names.count(name) > 1:
+            faults.append(f"two columns are named '{name}'")
+        elif name and name in names:
+            found[role] = names.index(name)
+        elif given or role == "path" or (role == "label" and faults):
+            faults.append(missing_column(name, role))
+    if faults:
+        raise header_fault(where, ", and ".join(faults), header)
+    return found
+
+
+def missing_column(name: str, role: str) -> str:
+    return f"no column is named '{name}'; name yours with --set data.{role}_column=NAME"
+
+
+def header_fault(where: object, fault: str, header: Sequence[str]) -> InputError:
+    listed = ", ".join(filter(None, header))[:200]
+    return InputError(
+        f"{where}: {fault}. The first row must be the header, with no title above it, and it has: {listed}"
+    )
+
+
+def one_hot_labels(
+    header: Sequence[str], columns: dict[int, list[str]], lines: Sequence[int], where: object
+) -> tuple[list[str], list[int]]:
+    """For a table with no label column: the name of each row's column that holds a 1, and those columns."""
+    flags = {at: cells for at, cells in columns.items() if {*cells} <= {"0", "1", "0.0", "1.0"}}
+    if len(flags) < 2:
+        raise header_fault(where, missing_column("label", "label"), header)
+    labels = []
+    for line, row in zip(lines, zip(*flags.values(), strict=True), strict=True):
+        names = [clean(header[at]) for at, cell in zip(flags, row, strict=True) if cell[0] == "1"]
+        if len(names) > 1:
+            raise InputError(
+                f"{where}:{line} has several labels ({', '.join(names[:5])}), and an image can have one class. "
+                "To learn one column's 0 and 1, add --set data.label_column=NAME"
+            )
+        labels.append(names[0] if names else "")
+    return labels, list(flags)
+
+
+def row_fault(label: str, split: str | None) -> str | None:
+    """`split` is None where there is no such column."""
+    if not label.isprintable() and any(unicodedata.category(character) == "Cc" for character in label):
+        return f"the label {label!r} holds a control character"
+    if label.startswith("[") and label.endswith("]") and "', '" in label:
+        return f"several labels, {label[:60]}; an image can have one class"
+    if split is not None and split.casefold() not in SPLIT_VALUES:
+        return f"the split is '{split}', not train, val or test"
+    return None

@@ -1,0 +1,21 @@
+"""For layouts that write the label into each file's name."""
+
+import re
+from pathlib import Path
+
+from raydebias.data.listing import Item, Listing, clean, refuse
+from raydebias.data.pictures import image_files
+
+
+def by_file_name(folder: Path, parts: list[tuple[Path, str]], pattern: str, form: str, *metrics: str) -> Listing:
+    items, files, faults = [], [], []
+    for part, split in parts:
+        for path in image_files(part) if part.is_dir() else ():
+            name = path.relative_to(folder).as_posix()
+            if match := re.fullmatch(pattern, path.stem):
+                items.append(Item(name, clean(match["label"]), split, match.groupdict().get("bias", "")))
+                files.append(path)
+            else:
+                faults.append(name)
+    refuse(f"These files in {folder} are not named {form}:", faults)
+    return Listing.of_files(items, files, *metrics)

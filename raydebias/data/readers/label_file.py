@@ -1,0 +1,77 @@
+"""A table of paths and labels: a user's own, Kaggle's, Hugging Face's, Waterbirds' or SubpopBench's."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+from raydebias.data.listing import Item, Listing, clean, refuse
+from raydebias.data.readers.columns import find_columns, one_hot_labels, published_names, row_fault
+from raydebias.data.readers.labels import refuse_ids
+from raydebias.data.readers.matching import FileMatcher
+from raydebias.data.readers.split_names import SPLIT_VALUES, split_in
+from raydebias.data.readers.tables import read_rows
+from raydebias.errors import InputError
+from raydebias.spec.sections import DataSpec
+
+# A larger table is first judged by this many rows, so that a wrong column or folder is refused at once.
+SAMPLE = 2000
+
+
+def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Path | None = None) -> Listing:
+    """Images are sought below `root`, by default the file's own folder, where its paths do not lead to them."""
+    table = read_rows(path)
+    _, header = next(table)
+    published = published_names(header)
+    columns = find_columns(header, spec, path, labelled, **published)
+    base = Path(spec.image_folder) if spec.image_folder else path.parent.absolute()
+    matcher = FileMatcher(base, base if spec.image_folder else root or base)
+    rows = list(itertools.islice(table, SAMPLE))
+    if not spec.skip_unreadable or len(rows) < SAMPLE:
+        _check_some_exist(rows, columns["path"], header, matcher, path)
+    rows += table
+
+    def column(at: int) -> list[str]:
+        return [row[at] if at < len(row) else "" for _, row in rows]
+
+    if labelled and "label" in columns and len(rows) > SAMPLE:
+        refuse_ids(column(columns["label"]), f"The column '{header[columns['label']]}' of {path}")
+    _check_some_exist(rows[:: len(rows) // SAMPLE + 1], columns["path"], header, matcher, path)
+    cells = {role: column(at) for role, at in columns.items()}
+    roles = {at for role, at in columns.items() if role != "group"}
+    others = {at: column(at) for at, name in enumerate(header) if name and at not in roles}
+    if labelled and "label" not in cells:
+        cells["label"], flags = one_hot_labels(header, others, [line for line, _ in rows], path)
+        others = {at: values for at, values in others.items() if at not in flags}
+    items, faults = [], []
+    for at, (line, row) in enumerate(rows):
+        own = {role: values[at] for role, values in cells.items()}
+        name, label = own["path"].replace("\\", "/"), clean(own.get("label"))
+        if any(row[len(header) :]):
+            faults.append(f"line {line}: more cells than the header has; put quotes around a cell with a separator")
+        elif fault := row_fault(label, own.get("split")) or ("no path" if not name else None):
+            faults.append(f"line {line}: {fault}")
+        else:
+            split, extra = (
+                SPLIT_VALUES.get(own.get("split", "").casefold(), ""),
+                tuple(each[at] for each in others.values()),
+            )
+            items.append(
+                Item(name, label, split, clean(own.get("bias")), clean(own.get("group")), extra=extra, line=line)
+            )
+    refuse(f"{path} has rows that cannot be used:", faults)
+    named = split_in(path.stem)
+    files = matcher.match([item.name for item in items], [item.split or named for item in items])
+    metrics = ("test_weighted_accuracy", "test_worst_group_accuracy") if published else ()
+    return replace(Listing.of_files(items, files, *metrics), extra_columns=tuple(header[at] for at in others))
+
+
+def _check_some_exist(
+    rows: list[tuple[int, list[str]]], at: int, header: list[str], matcher: FileMatcher, path: Path
+) -> None:
+    names = [row[at].replace("\\", "/") for _, row in rows if row[at:] and row[at]]
+    if names and not any(map(matcher.knows, names)):
+        raise InputError(
+            f"{path}: the column '{header[at]}' has names such as '{names[0][:100]}', and {matcher.root} holds no such "
+            "images. Name the right column with --set data.path_column=NAME, or the images' folder with "
+            "--set data.image_folder=FOLDER"
+        )

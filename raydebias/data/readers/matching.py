@@ -1,0 +1,71 @@
+"""Finds the files that a label file means, where its paths are not quite theirs."""
+
+import os
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from raydebias.data.listing import refuse
+from raydebias.data.pictures import image_files
+from raydebias.data.readers.split_names import split_in
+
+
+def folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+class FileMatcher:
+    """Paths start from `base`. Failing that, a file of that name or id is sought below `root`."""
+
+    def __init__(self, base: Path, root: Path) -> None:
+        self.base = base
+        self.root = root
+
+    @cached_property
+    def _index(self) -> dict[str, list[Path]]:
+        index = defaultdict(list)
+        for path in image_files(self.root, tolerant=True):
+            for key in (path.name, path.stem):
+                index[folded(key)].append(path)
+        return index
+
+    def direct(self, name: str) -> Path:
+        return self.base / (Path(name).expanduser() if name.startswith("~/") else name)
+
+    def knows(self, name: str) -> bool:
+        return os.path.isfile(self.direct(name)) or folded(name.rpartition("/")[2]) in self._index  # noqa: PTH113
+
+    def match(self, names: Sequence[str], splits: Sequence[str]) -> list[Path]:
+        """A file that is not found keeps its direct path, for decoding to report."""
+        files = [*map(self.direct, names)]
+        missing = [row for row, file in enumerate(files) if not os.path.isfile(file)]  # noqa: PTH113 (never raises)
+        ambiguous = []
+        uses = Counter(folded(name.rpartition("/")[2]) for name in set(names)) if missing else Counter()
+        for row in missing:
+            # Where most paths are right, a missing cat/1.jpg must not become dog/1.jpg.
+            elsewhere = 2 * len(missing) > len(files)
+            found = self._candidates(names[row], splits[row], elsewhere, uses)
+            if len(found) == 1:
+                files[row] = found[0]
+            elif found:
+                ambiguous.append(f"{names[row]}: {' or '.join(str(path.relative_to(self.root)) for path in found[:3])}")
+        advice = "Say where the paths start with --set data.image_folder=FOLDER, or write them in full."
+        refuse(f"These names fit several files in {self.root}:", ambiguous, advice)
+        return files
+
+    def _candidates(self, name: str, split: str, elsewhere: bool, uses: Counter[str]) -> list[Path]:
+        *folders, last = (part for part in folded(name).split("/") if part != "." or name == ".")
+        found = self._index.get(last, [])
+        intended = folded(os.path.normpath(self.direct(name).parent))
+        if (in_place := [path for path in found if folded(str(path.parent)) == intended]) or not elsewhere:
+            return in_place
+        # Another machine's prefix, or a folder more or less: one path ends with the other.
+        own = {path: [*map(folded, path.relative_to(self.root).parts[:-1])] for path in found}
+        shared = {path: min(len(folders), len(parts)) for path, parts in own.items()}
+        fitting = [path for path in found if not shared[path] or folders[-shared[path] :] == own[path][-shared[path] :]]
+        if uses[last] > 1:  # Several rows have this name, so its folder must agree too.
+            fitting = [path for path in found if folders[-1:] == own[path][-1:]]
+        found = fitting or (found if uses[last] == 1 else [])
+        return [path for path in found if split and split_in("/".join(own[path])) == split] or found

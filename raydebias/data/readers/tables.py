@@ -1,0 +1,76 @@
+"""The rows of a CSV, a JSON lines file or a workbook, as text."""
+
+import csv
+import io
+import json
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from raydebias.data.listing import clean
+from raydebias.errors import InputError
+
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx")
+Rows = Iterator[tuple[int, list[str]]]
+
+
+def read_rows(path: Path) -> Rows:
+    """The header, and then the rows that hold anything, each with its line."""
+    try:
+        rows = {".jsonl": _json_rows, ".xlsx": _workbook_rows}.get(path.suffix.lower(), _csv_rows)(path)
+        filled = ((line, [cell.strip() for cell in row]) for line, row in rows if "".join(row).strip())
+        if (header := next(filled, None)) is None:
+            raise InputError(f"{path} is empty. It must start with a header such as path,label.")
+        yield header
+        yield from filled
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+
+
+def _csv_rows(path: Path) -> Rows:
+    text = path.read_text(encoding="utf-8-sig")
+    if stated := re.match(r'"?sep=(.)"?[,;\t ]*(?=\n)', text):  # Excel's way to name the separator.
+        separator, text = stated[1], text[stated.end() :]
+    else:
+        first = next((line for line in io.StringIO(text) if line.strip(',;\t| "\n')), "")
+        try:
+            # The most frequent only, since a column's name may hold another, as in `path;label;weight, kg`.
+            separator = csv.Sniffer().sniff(first, max(",;\t|", key=first.count)).delimiter
+        except csv.Error:
+            separator = ","  # One column, or a title, which the check of the header then names.
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != " ", strict=True)
+    try:
+        yield from ((reader.line_num, row) for row in reader)
+    except csv.Error as error:
+        raise InputError(f"{path}:{reader.line_num}: the quotes do not match ({error}).") from None
+
+
+def _json_rows(path: Path) -> Rows:
+    records = {}
+    for line, text in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
+        try:
+            records[line] = {**json.loads(text.strip() or "{}")}
+        except (ValueError, TypeError, RecursionError):
+            raise InputError(f'{path}:{line}: each line must be one JSON object, as {{"file_name": …}}.') from None
+    header = list(dict.fromkeys(key for record in records.values() for key in record))
+    yield 1, header
+    yield from ((line, [clean(record.get(key)) for key in header]) for line, record in records.items())
+
+
+def _workbook_rows(path: Path) -> Rows:
+    try:
+        import openpyxl
+    except ImportError:
+        raise InputError(f"Reading {path} needs the xlsx extra: pip install 'raydebias[xlsx]'") from None
+    try:
+        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        raise InputError(f"{path} is not a workbook that can be read ({error}). Save it as CSV UTF-8.") from None
+    sheets = [sheet for sheet in book.worksheets if any(any(row) for row in sheet.iter_rows(values_only=True))]
+    if len(sheets) > 1:
+        names = ", ".join(sheet.title for sheet in sheets)
+        raise InputError(f"{path} has several sheets ({names}). Save the one with the labels as CSV UTF-8.")
+    for sheet in sheets:
+        sheet.reset_dimensions()  # Some programs record too few rows.
+        yield from ((line, [*map(clean, row)]) for line, row in enumerate(sheet.iter_rows(values_only=True), 1))

@@ -1,0 +1,61 @@
+"""What a failed job tells the driver: a message with the user's own lines, a log, and the exception."""
+
+import contextlib
+import io
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+
+from raydebias.errors import InputError, RunError
+from raydebias.trials.job import Cause, End
+
+KEPT_CHARACTERS = 2**16
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")), str(Path(__file__).parents[1]))
+
+
+class Printed:
+    """The end of what a job prints, which also goes where it would have gone."""
+
+    def __init__(self) -> None:
+        self.text = ""
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[None]:
+        out, err = (_Copying(stream, self) for stream in (sys.stdout, sys.stderr))
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            yield
+
+
+class _Copying:
+    def __init__(self, stream: TextIO | None, printed: Printed) -> None:
+        self._stream = stream or io.StringIO()
+        self._printed = printed
+
+    def write(self, text: str) -> int:
+        self._printed.text = (self._printed.text + text)[-KEPT_CHARACTERS:]
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def failure(error: Exception, printed: str = "") -> End:
+    known = isinstance(error, RunError | InputError | OSError)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<frozen"))]
+    message = str(error) if known else f"{type(error).__name__}: {error}"
+    message += "".join(f"\n  {f.filename}:{f.lineno}, in {f.name}: {f.line or ''}".rstrip(": ") for f in own[-5:])
+    trace = "".join(traceback.format_exception(error))
+    place = next(reversed(own or frames), None)
+    # After an accelerator's error, every later job in this process would fail too. A plug-in's own file is its own.
+    fatal = isinstance(error, InputError | torch.AcceleratorError) or (isinstance(error, OSError) and not own)
+    crash = (
+        None if isinstance(error, RunError) or not place else f"{type(error).__name__} {place.filename}:{place.lineno}"
+    )
+    log = trace + (f"\nIt had printed:\n{printed}" if printed else "")
+    return End(message, fatal, log, crash, Cause(error, trace))
