@@ -27,7 +27,8 @@ def write_photos(folder: Path, count: int) -> None:
 
 def prepare(folder: Path, answer: Connection) -> None:
     os.environ["RAYDEBIAS_CACHE"] = str(folder / "cache")
-    from raydebias.data import discovery, own, sources  # noqa: F401 (imports are not what is timed)
+    from raydebias.data import own, sources  # noqa: F401 (imports are not what is timed)
+    from raydebias.data.readers import choose  # noqa: F401
     from raydebias.spec.sections import DataSpec
 
     start = time.perf_counter()

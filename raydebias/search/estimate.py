@@ -87,7 +87,8 @@ def preview(plan: Plan) -> Iterator[str]:
         runs = study.budget(plan.search) * (UNPRUNED if plan.search.grace < 1 else 1) + plan.search.final_seeds
         training += runs * _steps(study, found, model) * timer.step(model, found.side, train) / slots
     first = f", after {_spoken(sum(encoding.values()))} to encode any images that are not cached" if encoding else ""
-    yield f"Estimated time on this machine, {slots} at a time: roughly {_spoken(FIXED_SECONDS + sum(banks.values()) + training)}{first}."
+    total = FIXED_SECONDS + sum(banks.values()) + training
+    yield f"Estimated time on this machine, {slots} at a time: roughly {_spoken(total)}{first}."
 
 
 def _look_at(spec: DataSpec) -> _Data:
