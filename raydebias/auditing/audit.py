@@ -31,7 +31,7 @@ from raydebias.trials.known_bias import known_values, with_spread_bias
 from raydebias.trials.preparation import data_warnings, describe_data, describe_values
 
 MOST_TO_MARK = 1000
-SENTENCES = 4
+SENTENCES, ECHO = 4, 2 / 3
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,9 @@ def _findings(cues: list[Cue], proxy: dict[str, Any]) -> tuple[Shortcut, list[st
         if cue.sentence
     }
     named = sorted(kinds.values(), key=lambda cue: (cue.renames_class, -cue.accuracy))
-    sentences = [str(cue.sentence) for cue in named[:SENTENCES]]
+    # A far weaker cue mostly echoes the strongest, as a corner does the colour of a whole picture. The table has it.
+    strong = [cue for cue in named if cue.one_class or cue.accuracy >= ECHO * named[0].accuracy]
+    sentences = [str(cue.sentence) for cue in strong[:SENTENCES]]
     if all(cue.renames_class for cue in named):
         return shortcut_state(proxy), [f"{STATEMENTS[shortcut_state(proxy)]} {explain(proxy)}", *sentences]
     lead = f"{STATEMENTS[FOUND]} Unless such a cue is what defines your classes, a model may lean on it."

@@ -36,6 +36,7 @@ class Cue:
     accuracy: float  # Class-balanced.
     sentence: str | None  # Only for a cue that tells enough to be a shortcut.
     renames_class: bool = False  # It may be the label under another name, or a running number.
+    one_class: bool = False  # It is named for telling one class from the rest.
 
 
 def find_cues(dataset: Dataset, folds: np.ndarray) -> list[Cue]:
@@ -100,10 +101,10 @@ def _judge(name: str, values: np.ndarray, labels: np.ndarray, folds: np.ndarray,
     surely = apart - 1.63 * np.sqrt(1 / sizes + 1 / (len(labels) - sizes).clip(min=1))
     error = math.sqrt((0.25 / sizes).sum()) / count
     name_of, label = [classes[label] for label in present], int(surely.argmax())
-    if accuracy - 2 * error > 1 / count + ALL_CLASSES * (1 - 1 / count):
+    if overall := accuracy - 2 * error > 1 / count + ALL_CLASSES * (1 - 1 / count):
         claim = f"tells the class in {accuracy:.0%} of images"
     elif surely[label] > ONE_CLASS:
-        claim = f"tells {name_of[label]} from the other classes in {(1 + apart[label]) / 2:.0%} of images"
+        claim = f"tells {_images_of(name_of[label])} from the others {(1 + apart[label]) / 2:.0%} of the time"
     else:
         return Cue(name, accuracy, None)
     one_each = values.ndim == 1 and len(set(values)) == len(set(zip(values, labels, strict=True))) == count
@@ -111,7 +112,9 @@ def _judge(name: str, values: np.ndarray, labels: np.ndarray, folds: np.ndarray,
     how = "it may be just another name for the class" if renames else _how(name, values, labels, label, name_of)
     if name.startswith("the column") and values.ndim == 2 and len(np.unique(values.round())) == len(values):
         renames, how = True, "it differs for every image, so it may only follow the order of the file"
-    return Cue(name, accuracy, f"{name[0].upper()}{name[1:]} alone {claim}{': ' * bool(how)}{how}.", renames)
+    return Cue(
+        name, accuracy, f"{name[0].upper()}{name[1:]} alone {claim}{': ' * bool(how)}{how}.", renames, not overall
+    )
 
 
 def _fit(values: np.ndarray, labels: np.ndarray, classes: int) -> Callable[[np.ndarray], np.ndarray]:
@@ -149,14 +152,18 @@ def _how(name: str, values: np.ndarray, labels: np.ndarray, label: int, classes:
         others = (shares.sum(axis=0) - shares) / (len(classes) - 1)
         # A value that is there says more than one that is missing.
         label, value = divmod(int((shares - others - (seen == "")).argmax()), len(seen))
-        among = f"{shares[label, value]:.0%} of {classes[label]} images"
+        among = f"{shares[label, value]:.0%} of {_images_of(classes[label])}"
         return f"{among} have '{seen[value]}', against {others[label, value]:.0%} of the others"
     own, rest = (np.median(values[side], axis=0) for side in (labels == label, labels != label))
     if words := WORDS.get(name.split()[0]):
         gaps = (own - rest) / values.std(axis=0).clip(min=1e-9)
         axis = int(np.abs(gaps).argmax())
-        return f"{classes[label]} images are {words[axis][int(gaps[axis] > 0)]}"
+        return f"{_images_of(classes[label])} are {words[axis][int(gaps[axis] > 0)]}"
     if values.shape[1] > 2:
         strongest = max(range(len(classes)), key=lambda each: np.linalg.norm(np.median(values[labels == each], axis=0)))
-        return f"look there in {classes[strongest]} images"
+        return f"look there in {_images_of(classes[strongest])}"
     return ""
+
+
+def _images_of(name: str) -> str:
+    return f"{name} images" if name.isalpha() else f"images of '{name}'"

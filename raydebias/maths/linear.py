@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from raydebias.progress import Meter
+
 FULL_CLASS = 20
 STEPS = 40
 # The softmax's curvature is at most a half, and less once a head is confident.
@@ -41,8 +43,8 @@ def ridge(features: Tensor, labels: Tensor, weights: Tensor, classes: int, penal
     identity = torch.eye(len(gram), device=gram.device)
     slopes = torch.stack([torch.linalg.solve(gram + penalty * identity, moments) for penalty in penalties])
     slopes *= scale[:, None]
-    shares = weights @ targets
-    return torch.cat([slopes, (shares - mean @ slopes - 1e6 * (shares == 0))[:, None]], dim=1)
+    # Equal intercepts, or under a heavy penalty the largest class would always win. One with no weight never does.
+    return torch.cat([slopes, (-mean @ slopes - 1e6 * (weights @ targets == 0))[:, None]], dim=1)
 
 
 def apply(features: Tensor, coefficients: Tensor) -> Tensor:
@@ -68,7 +70,11 @@ def logistic_heads(
     variances = F.pad(variances.clamp(min=0).to(inputs.dtype), (0, 1), value=1)
     at_once = max(LOGIT_VALUES // (weights.numel() * offsets.shape[-1]), 1)
     parts = zip(offsets.split(at_once), groups.split(at_once), penalties.split(at_once), strict=True)
-    found = torch.cat([_descend(inputs, variances, labels, weights, *part) for part in parts])
+    trained, meter = [], Meter("Training heads", len(penalties), quiet_seconds=2)
+    for part in parts:
+        trained.append(_descend(inputs, variances, labels, weights, *part))
+        meter.add(len(trained[-1]))
+    found = torch.cat(trained)
     slopes = scale * basis @ found[..., :-1, :]
     return torch.cat([slopes, found[..., -1:, :] - (mean @ slopes)[..., None, :]], dim=-2)
 

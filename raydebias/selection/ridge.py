@@ -61,7 +61,7 @@ class RidgeProxies:
                 refits.append(coefficients[-1])
         guesses = torch.stack(predictions)
         found = trust.assess(train_bank(session, folds, kept, guesses, Heads.Config()), guesses, labels, kept, classes)
-        best = max(range(len(found)), key=lambda proxy: (found[proxy].trusted, found[proxy].z, found[proxy].learnable))
+        best = max(range(len(found)), key=lambda proxy: (found[proxy].trusted, found[proxy].z, found[proxy].accuracy))
         shallow = len(found) > len(PENALTIES) and trust.tells_class(found[0].accuracy, labels, classes)
         shortcut, debias = trust.judge(shallow, found[best], len(labels))
         about = {
