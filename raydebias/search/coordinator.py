@@ -3,9 +3,7 @@
 import contextlib
 import math
 import time
-from collections import defaultdict
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any, Literal
 
 import optuna
@@ -14,6 +12,7 @@ from optuna.trial import TrialState
 from raydebias.data.dataset import Dataset
 from raydebias.errors import RunError
 from raydebias.progress import Progress, log
+from raydebias.search.forecast import Forecast, training_progress
 from raydebias.search.journal import FileJournal
 from raydebias.search.ledger import Ledger
 from raydebias.search.study import KEPT_MODELS, STATES, Study, trial_rows
@@ -49,7 +48,7 @@ class Coordinator:
         self.slots = 1  # How many jobs may run at once.
         self.running: dict[str, _Running] = {}
         self.studies: dict[str, Study] = {}
-        self._seconds: dict[str, list[float]] = defaultdict(list)
+        self._forecast = Forecast()
         self._latest = plan.studies[0].name
         for spec in plan.studies:
             ledger.forget_failures(spec.name)
@@ -133,8 +132,8 @@ class Coordinator:
 
     def _watch_clock(self) -> None:
         """End the trials in time for one final run of each winner, but never before each cell has a model."""
-        if self.out_of_time or self.deadline == math.inf or not self._seconds:  # Each command gets somewhere.
-            return
+        if self.out_of_time or self.deadline == math.inf or not self._forecast.seconds:
+            return  # Each command gets somewhere.
         if any(_is_quick(study) and not study.ended for study in self.studies.values()):
             return
         leading = [study for study in self.studies.values() if study.leaders]
@@ -165,28 +164,10 @@ class Coordinator:
     def progress(self) -> Progress:
         if not self.studies:
             last = next((running.last for running in self.running.values() if running.last), None)
-            epochs = self.plan.studies[0].tree["train"]["epochs"]
-            if last is None:
-                return Progress("Training", epochs * self.finished, epochs)
-            left = last.seconds * (epochs / last.number - 1)
-            return Progress("Training", last.number, epochs, f"objective {last.objective:.3f}", left)
-        done = total = 0
-        seconds = 0.0
-        typical = {label: fmean(times[-50:]) for label, times in self._seconds.items()}
-        for name, study in self.studies.items():
-            finals = self.entries[name]["final_seeds"]
-            left = study.waiting + len(study.running) + finals
-            if study.settled:
-                active = [
-                    *(spec for spec, _, _ in self._finals),
-                    *(job.spec for job in self.running.values()),
-                ]
-                left = sum(spec is study.spec for spec in active)
-            total, done = total + study.budget + finals, done + study.budget + finals - left
-            seconds += left * typical.get(study.spec.label, fmean(typical.values() or [0]))
-        leaders = self.studies[self._latest].leaders
-        detail = f"best {leaders[0].value:.3f} for {self._latest}" if leaders else ""
-        return Progress("Searching", done, total, detail, seconds / self.slots if typical else None)
+            return training_progress(last, self.plan.studies[0].tree["train"]["epochs"], self.finished)
+        finals = {study: self.entries[name]["final_seeds"] for name, study in self.studies.items()}
+        unfinished = [*(spec.name for spec, _, _ in self._finals), *(job.spec.name for job in self.running.values())]
+        return self._forecast.progress(finals, unfinished, self.slots, self.studies[self._latest])
 
     def _open_journal(self) -> None:
         self.journal = FileJournal(self.ledger.workspace.local / layout.JOURNAL)
@@ -257,7 +238,7 @@ class Coordinator:
         if error and self.studies:
             log.warning("%s failed: %s%s", job.name, error, self.ledger.where_logged(job.name))
         if running.last:
-            self._seconds[running.spec.label].append(running.last.seconds)
+            self._forecast.seconds[running.spec.label].append(running.last.seconds)
         self.ledger.end(job, failed=error is not None)
         if job.kind == "trial":
             self._end_trial(job, running, state, error)

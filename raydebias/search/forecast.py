@@ -1,0 +1,35 @@
+"""How far a running search or training has come, and how long it has left."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+
+from raydebias.progress import Progress
+from raydebias.search.study import Study
+from raydebias.trials.job import Epoch
+
+
+def training_progress(last: Epoch | None, epochs: int, finished: bool) -> Progress:
+    if last is None:
+        return Progress("Training", epochs * finished, epochs)
+    left = last.seconds * (epochs / last.number - 1)
+    return Progress("Training", last.number, epochs, f"objective {last.objective:.3f}", left)
+
+
+class Forecast:
+    """From how long each method's runs have taken."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+
+    def progress(self, finals: dict[Study, int], unfinished: Iterable[str], slots: int, latest: Study) -> Progress:
+        """`finals` has each study's number of final runs, and `unfinished` the study of each queued or running job."""
+        done = total = 0
+        seconds, active = 0.0, Counter(unfinished)
+        typical = {label: fmean(times[-50:]) for label, times in self.seconds.items()}
+        for study, count in finals.items():
+            left = active[study.spec.name] if study.settled else study.waiting + len(study.running) + count
+            total, done = total + study.budget + count, done + study.budget + count - left
+            seconds += left * typical.get(study.spec.label, fmean(typical.values() or [0]))
+        detail = f"best {latest.leaders[0].value:.3f} for {latest.spec.name}" if latest.leaders else ""
+        return Progress("Searching", done, total, detail, seconds / slots if typical else None)
