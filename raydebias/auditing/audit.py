@@ -112,7 +112,7 @@ def _findings(cues: list[Cue], proxy: dict[str, Any]) -> tuple[Shortcut, list[st
 
 def _cautions(slices: Slices) -> list[str]:
     summary, doubted = slices.summary, int(slices.suspects.sum())
-    cautions = [f"{doubted:,} labels look wrong. {layout.SUSPECTS} lists them."] * bool(doubted)
+    cautions = [f"Labels that look wrong: {doubted:,}. {layout.SUSPECTS} lists them."] * bool(doubted)
     cautions += [
         "Images that contradict a shortcut may be mislabelled too. Check them: debiasing gives them more weight."
     ]

@@ -64,7 +64,7 @@ def _judge(chosen: Entry, entries: list[Entry], summary: Summary) -> Verdict:
     marks = ["It read bias labels in training."] * reads_bias
     headline = " ".join([advice, *marks, STATEMENTS[state]])
     spread = summary.record["datasets"][chosen.record["fingerprint"]].get("spread")
-    doubts = proxy.get("suspects") and f"{proxy['suspects']:,} labels look wrong: `raydebias audit` lists them."
+    doubts = proxy.get("suspects") and f"Labels that look wrong: {proxy['suspects']:,}. `raydebias audit` lists them."
     parts = [explain(proxy), doubts, spread and describe_spread(spread), measured, *summary.group_warnings(chosen)]
     detail = " ".join(filter(None, parts))
     return Verdict(chosen.cell, chosen.label, runs(chosen)[0]["model"], state, headline, detail, reads_bias)

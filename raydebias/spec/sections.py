@@ -71,8 +71,8 @@ class DataSpec(Settings):
     test_share: float = Field(0.15, gt=0, lt=0.5, description="Cut from training where there is no test split")
     skip_unreadable: bool = Field(False, description="Leave unreadable images out instead of refusing the data")
     skip_unlabelled: bool = Field(False, description="Leave rows with a blank label out instead of refusing the data")
-    layout: Literal["auto", "class_folders", "split_folders"] = Field(
-        "auto", description="What a folder's first folders are. Either of the two passes over label files"
+    layout: Literal["auto", "folders", "class_folders", "split_folders"] = Field(
+        "auto", description="Pass over label files, and perhaps say what the first folders are"
     )
     corrections: str | None = Field(None, description="A CSV of changed labels, bias marks and images to exclude")
     image_folder: str | None = Field(None, description="Where a label file's paths start; by default its folder")

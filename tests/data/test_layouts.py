@@ -150,6 +150,7 @@ def tree(root, *places):
         (["train/a", "train/b", "test"], {"a", "b"}, "test/ has no labels"),
         (["train/a", "train/b", "test/unknown"], {"a", "b"}, "no label that training has"),
         (["TrainImages/a", "TrainImages/b", "TestImages/test"], {"a", "b"}, "no label that training has"),
+        (["trainval/a", "trainval/b", "holdout/a"], {"a", "b"}, None),
         (["a/train", "a/test", "b/train", "b/test"], {"a", "b"}, "not read as splits"),
     ],
 )
@@ -164,6 +165,8 @@ def test_a_splits_name_never_becomes_a_class(tmp_path, places, classes, note):
     [
         (["train_images", "test_images"], "class_folders", {"train_images", "test_images"}),
         (["train/a", "train/b", "test/a", "masks"], "split_folders", {"a", "b"}),
+        (["x/x/train/a", "x/x/train/b", "x/x/valid/a", "test/test"], "class_folders", {"x", "test"}),
+        (["all/a", "all/b", "data/all/a", "data/all/b"], "class_folders", {"all", "data"}),
         (["steam_train/a", "freight_train/b"], "class_folders", {"steam_train", "freight_train"}),
         (["data/train/a", "data/train/b", "data/test/a", "samples"], "class_folders", {"data", "samples"}),
     ],
@@ -182,12 +185,18 @@ def test_two_readings_are_refused_with_the_setting_that_decides(tmp_path, places
         ("labels.txt", "a/00.png 1\nb/10.png 0\n"),
         ("labels.json", '{\n"00.png": "x",\n"10.png": "y"\n}'),
         ("labels.xls", ""),
+        ("data.csv", "id,label\n7,x\n8,y\n"),
+        ("a/export.json", '[{"image": "/up/1f-00.png"}, {"image": "/up/2e-10.png"}]'),
+        ("flags.csv", "image,is_train,is_test\n00.png,1,0\n10.png,0,1\n"),
+        ("some.csv", "path,label\na/00.png,b\n"),
+        ("test.csv", "path,label\na/00.png,x\na/01.png,x\nb/10.png,y\n"),
     ],
 )
 def test_a_label_file_is_never_passed_over(tmp_path, file, text):
     (tree(tmp_path, "a", "b") / file).write_text(text)
-    with pytest.raises(InputError, match=rf"(?s){Path(file).name}.*data\.layout=class_folders"):
+    with pytest.raises(InputError, match=rf"(?s){Path(file).name}.*folders a, b, add --set data\.layout=folders"):
         listed(tmp_path)
+    assert len(listed(tmp_path, layout="folders").items) == 4
 
 
 def test_other_files_are_counted_and_change_nothing(tmp_path):
@@ -197,6 +206,15 @@ def test_other_files_are_counted_and_change_nothing(tmp_path):
     write_csv(tmp_path / "out.csv", ("path", "prediction", "confidence"), ("00.png", "a", 1), ("01.png", "a", 1))
     listing = listed(tmp_path)
     assert len(listing.items) == 4 and listing.notes[0].endswith("2 .dcm, 2 .csv.")
+
+
+@pytest.mark.parametrize("column", ["label", "species"])
+def test_a_table_beside_split_folders_keeps_their_splits(tmp_path, column):
+    names = [path.relative_to(tmp_path) for path in tree(tmp_path, "train/a", "train/b", "test/a").rglob("*.png")]
+    write_csv(tmp_path / "birds.csv", ("id", "photo", column), *((10, name, name.parent.name) for name in names))
+    assert {(item.name, item.split, item.label) for item in listed(tmp_path).items} == {
+        (str(n), *n.parts[:2]) for n in names
+    }
 
 
 def test_a_missing_file_never_becomes_its_namesake(tmp_path):

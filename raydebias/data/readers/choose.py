@@ -1,16 +1,19 @@
 """Picks the reader for what lies at a path."""
 
+import contextlib
+import os
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 from raydebias.data.corrections import corrected
-from raydebias.data.listing import Listing
+from raydebias.data.listing import Item, Listing
 from raydebias.data.pictures import all_files, is_image
 from raydebias.data.readers import bar, dfa, lff, pacs, tables
 from raydebias.data.readers.class_folders import list_class_folders
 from raydebias.data.readers.label_file import list_label_file
-from raydebias.data.readers.label_folder import label_tables, list_label_folder, not_read
+from raydebias.data.readers.label_folder import list_label_folder, not_read, repeats_classes
+from raydebias.data.readers.label_search import USUAL_NAME, label_tables
 from raydebias.data.readers.labels import only_labelled
 from raydebias.data.readers.parquet import has_images, list_parquet
 from raydebias.data.readers.split_names import split_in
@@ -20,7 +23,7 @@ from raydebias.spec.sections import DataSpec
 from raydebias.store.layout import is_own_table
 
 LABEL_FILES = (*tables.SUFFIXES, ".txt")
-USUAL_TABLES = {f"{stem}{suffix}" for stem in ("labels", "train", "metadata") for suffix in tables.SUFFIXES}
+
 # For benchmarks that are read as they are: their usual folder names, and what such a folder holds.
 ON_DISK = {
     "bar": (("bar", "BAR"), "train"),
@@ -87,11 +90,7 @@ def _list_folder(folder: Path, spec: DataSpec) -> Listing:
         return listing
     if spec.group_column or spec.bias_column or spec.label_column:
         raise InputError(f"A column is named under data, but no label file in {folder} is read.")
-    ignored = Counter(path.suffix.lower() or "with no extension" for path in others)
-    counts = ", ".join(f"{count:,} {suffix}" for suffix, count in ignored.most_common(12))
-    notes = [f"These files are not images that can be read, and are ignored: {counts}."] * bool(ignored)
-    if beside := [path.name for path in sorted(folder.parent.glob("*")) if path.name.lower() in USUAL_TABLES]:
-        notes.append(f"{beside[0]} beside {folder.name}/ is not read. If it holds the labels, give it as --data.")
+    notes = _ignored(folder, others)
     try:
         listing = list_class_folders(folder, images, spec.layout)
     except InputError as error:
@@ -99,18 +98,55 @@ def _list_folder(folder: Path, spec: DataSpec) -> Listing:
     return replace(listing, notes=(*listing.notes, *notes))
 
 
+def _ignored(folder: Path, others: list[Path]) -> list[str]:
+    kinds = Counter(path.suffix.lower() or "with no extension" for path in others)
+    counts = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds.most_common(12))
+    notes = [f"These files are not images that can be read, and are ignored: {counts}."] * bool(kinds)
+    lists = [path for path in others if path.suffix.lower() in (*LABEL_FILES, ".json") and _may_hold_splits(path)]
+    notes += [not_read(path.relative_to(folder)) for path in lists[:2]]
+    beside = (path for path in sorted(folder.parent.glob("*")) if path.suffix.lower() in tables.SUFFIXES)
+    if usual := [path.name for path in beside if USUAL_NAME.search(path.stem) and not is_own_table(path.name)]:
+        notes.append(f"{usual[0]} beside {folder.name}/ is not read. If it holds the labels, give it as --data.")
+    return notes
+
+
+def _list_by_tables(folder: Path, found: list[Path], images: list[Path], spec: DataSpec) -> Listing | None:
+    """None where the tables only repeat what the folders' names say."""
+    by_folders: list[Item] = []
+    with contextlib.suppress(InputError):
+        by_folders = list_class_folders(folder, images, "auto").items
+    classes = {item.label for item in by_folders}
+    instead = f"\nIf the classes are the folders {', '.join(sorted(classes)[:5])}, add --set data.layout=folders"
+    instead *= len(classes) > 1
+    try:
+        if instead and not spec.label_column and repeats_classes(found, classes, spec):
+            return None
+        listing = list_label_folder(folder, found, spec)
+    except InputError as error:
+        raise InputError(f"{error}{instead}") from None
+    unlisted = len({*images} - {Path(os.path.normpath(file)) for file in listing.files})
+    partial = len(by_folders) > 2 * len(listing.items) and {item.label for item in listing.items} <= classes
+    tests_only = all(split_in(path.relative_to(folder).as_posix()) in ("val", "test") for path in found)
+    if unlisted and (partial or tests_only) and spec.split_rule == "hash":  # Studies of format 1 go on as they began.
+        raise InputError(
+            f"{found[0]} labels only {len(listing.items):,} of {len(images):,} images. "
+            f"To use those alone, give it as --data.{instead}"
+        )
+    notes = [f"{unlisted:,} images are in no label file, and are left out."] * bool(unlisted)
+    return replace(listing, notes=(*listing.notes, *notes))
+
+
 def _list_other_layout(folder: Path, images: list[Path], others: list[Path], spec: DataSpec) -> Listing | None:
     """Whatever says more than the folders' names do."""
-    shallow = (path for path in others if path.suffix == ".parquet" and len(path.relative_to(folder).parts) <= 3)
-    parquet = [path for path in sorted(shallow) if has_images(path, spec)]
     if found := label_tables(folder, images, others, spec):
-        return list_label_folder(folder, found, spec)
-    if parquet:
+        return _list_by_tables(folder, found, images, spec)
+    shallow = (path for path in others if path.suffix == ".parquet" and len(path.relative_to(folder).parts) <= 3)
+    if parquet := [path for path in sorted(shallow) if has_images(path, spec)]:
         return list_parquet(parquet, folder, spec)
     named = spec.group_column or spec.bias_column or spec.label_column or spec.path_column or spec.image_folder
     at_top = [path for path in others if path.parent == folder and path.suffix.lower() in tables.SUFFIXES]
     if at_top and (named or not images):
-        return list_label_folder(folder, at_top, spec)
+        return _list_by_tables(folder, at_top, images, spec)
     if spec.group_column or spec.bias_column or spec.label_column:
         return None
     if dfa.dfa_ratios(folder):

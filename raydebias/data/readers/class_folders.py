@@ -9,7 +9,8 @@ from raydebias.data.readers.split_names import SPLIT_NAMES, UNLABELLED, split_in
 from raydebias.errors import InputError
 
 Parts = dict[Path, tuple[str, ...]]
-_AS_CLASSES = "If those folders are your classes, add --set data.layout=class_folders"
+_NEEDS_TABLE = "Labels in file names need a CSV with path and label."
+_AS_CLASSES = "Only if the first folders themselves are your classes, add --set data.layout=class_folders"
 
 
 def list_class_folders(folder: Path, images: list[Path], layout: str) -> Listing:
@@ -23,7 +24,7 @@ def list_class_folders(folder: Path, images: list[Path], layout: str) -> Listing
     labelled, notes = (
         _in_splits(folder, tops, splits) if splits else ({path: ("", *parts) for path, parts in found.items()}, [])
     )
-    if layout == "auto" and not splits:
+    if layout != "class_folders" and not splits:
         notes += _check_for_deeper_splits(folder, tops)
     files = [path for path in images if len(labelled.get(path, ())) > 2]
     if not files:
@@ -33,6 +34,8 @@ def list_class_folders(folder: Path, images: list[Path], layout: str) -> Listing
     ]:
         notes.append(f"{len(loose):,} images lie outside the class folders and are left out, such as {loose[0]}.")
     items = [Item("/".join(found[path]), clean(labelled[path][1]), labelled[path][0]) for path in files]
+    if layout != "class_folders" and {"images", "masks"} <= {item.label.casefold() for item in items}:
+        raise InputError(f"{folder} holds images and masks, which are for segmentation. {_AS_CLASSES}")
     return replace(Listing.of_files(items, files), notes=tuple(notes))
 
 
@@ -83,7 +86,9 @@ def _in_splits(folder: Path, tops: dict[str, Parts], splits: dict[str, str]) -> 
                 break
             (below,) = inner.values()
         if splits[top] == "train" and not _is_nested(below):
-            raise InputError(f"{folder / top} has no class folders, so its images have no labels. {_AS_CLASSES}")
+            raise InputError(
+                f"{folder / top} has no class folders, so its images have no labels. {_NEEDS_TABLE} {_AS_CLASSES}"
+            )
         if splits[top] == UNLABELLED or not _is_nested(below):
             notes.append(f"{top}/ has no labels, so its {len(below):,} images are left out.")
         else:
@@ -93,13 +98,23 @@ def _in_splits(folder: Path, tops: dict[str, Parts], splits: dict[str, str]) -> 
 
 
 def _check_for_deeper_splits(folder: Path, tops: dict[str, Parts]) -> list[str]:
-    notes = []
+    """The first folders are about to become the classes. What lies in them may say otherwise."""
+    notes, contents, depths = [], [], set()
     for top, below in tops.items():
-        inner = _by_top(below)
+        depth = 0
+        while len(inner := _by_top(below)) == 1 and _is_nested(*inner.values()):
+            (below,), depth = inner.values(), depth + 1
+        depths.add(depth)
+        contents.append(frozenset(inner))
         if {"train"} < {split_in(name) for name in inner} - {""}:
             if any(split_in(name) == "train" and len(_by_top(inner[name])) > 1 for name in inner):
                 raise InputError(f"{folder / top} holds splits of its own: give that folder. {_AS_CLASSES}")
             notes.append(
-                f"Folders such as {top}/{next(iter(inner))} are not read as splits: those go above the classes."
+                f"Folders such as {next(iter(inner))}/ in {top}/ are not read as splits: those go above the classes."
             )
+    if len(contents) > 1 and len(set(contents)) == 1 and len(contents[0]) > 1:
+        alike = f"{', '.join(list(tops)[:3])} each hold the same folders ({', '.join(sorted(contents[0])[:5])})"
+        if len(depths) > 1:
+            raise InputError(f"In {folder}, {alike}, at different depths. Give one of them. {_AS_CLASSES}")
+        notes.append(f"{alike}. All are read as images of the outer classes: if that is wrong, use a label file.")
     return notes[:1]

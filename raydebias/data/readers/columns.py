@@ -1,10 +1,11 @@
 """Which column of a table plays which role, and what makes a row unusable."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 
 from raydebias.data.listing import clean
-from raydebias.data.readers.split_names import SPLIT_VALUES
+from raydebias.data.readers.split_names import SPLIT_VALUES, split_in
 from raydebias.errors import InputError
 from raydebias.spec.sections import DataSpec
 
@@ -14,10 +15,16 @@ PATH_NAMES = (
     *("path", "filepath", "imagepath", "imgpath", "filename", "imagefilename", "imgfilename", "file"),
     *("image", "img", "imagename", "imgname", "imageid", "imgid", "id"),
 )
+# Only `label` is taken without being named: these mark a table as a label file.
+LABEL_NAMES = ("label", "labels", "class", "classname", "classid", "category", "target", "choice")
 _PUBLISHED = (
     {"path": "img_filename", "label": "y", "split": "split", "bias": "place"},
     {"path": "filename", "label": "y", "split": "split", "bias": "a"},
 )
+
+
+def squeezed(name: str) -> str:
+    return name.casefold().replace("_", "").replace(" ", "")
 
 
 def published_names(header: Sequence[str]) -> dict[str, str]:
@@ -29,8 +36,8 @@ def published_names(header: Sequence[str]) -> dict[str, str]:
 def find_columns(header: Sequence[str], spec: DataSpec, where: object, labelled: bool, **usual: str) -> dict[str, int]:
     """Each role's position. `usual` replaces a role's default name. A missing label is left to the caller."""
     names = [clean(name).casefold() for name in header]
-    squeezed = {name.replace("_", "").replace(" ", ""): name for name in reversed(names)}
-    defaults = {"path": next((squeezed[name] for name in PATH_NAMES if name in squeezed), "path"), "group": ""} | usual
+    spelled = {squeezed(name): name for name in reversed(names)}
+    defaults = {"path": next((spelled[name] for name in PATH_NAMES if name in spelled), "path"), "group": ""} | usual
     found, faults = {}, []
     for role in ROLES if labelled else ROLES[:1]:
         given = getattr(spec, f"{role}_column")
@@ -62,7 +69,12 @@ def one_hot_labels(
 ) -> tuple[list[str], list[int]]:
     """For a table with no label column: the name of each row's column that holds a 1, and those columns."""
     flags = {at: cells for at, cells in columns.items() if {*cells} <= {"0", "1", "0.0", "1.0"}}
-    if len(flags) < 2:
+    other = any(
+        squeezed(header[at]) in LABEL_NAMES
+        or (at in flags and split_in(header[at]) and squeezed(header[at]).startswith("is"))
+        for at in columns
+    )
+    if len(flags) < 2 or other:
         raise header_fault(where, missing_column("label", "label"), header)
     labels = []
     for line, row in zip(lines, zip(*flags.values(), strict=True), strict=True):
@@ -80,8 +92,10 @@ def row_fault(label: str, split: str | None) -> str | None:
     """`split` is None where there is no such column."""
     if not label.isprintable() and any(unicodedata.category(character) == "Cc" for character in label):
         return f"the label {label!r} holds a control character"
-    if label.startswith("[") and label.endswith("]") and "', '" in label:
+    if label.startswith("[") and label.endswith("]") and re.search(r"(', '|^\[\d+, \d+[,\]])", label):
         return f"several labels, {label[:60]}; an image can have one class"
+    if label in ("#N/A", "#REF!", "#VALUE!", "#NAME?"):
+        return f"the label is the spreadsheet error {label}; fill it in or leave it blank"
     if split is not None and split.casefold() not in SPLIT_VALUES:
         return f"the split is '{split}', not train, val or test"
     return None

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from raydebias.data.listing import Item, Listing, clean, refuse
+from raydebias.data.pictures import is_image
 from raydebias.data.readers.columns import find_columns, one_hot_labels, published_names, row_fault
 from raydebias.data.readers.labels import refuse_ids
 from raydebias.data.readers.matching import FileMatcher
@@ -26,7 +27,16 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
     base = Path(spec.image_folder) if spec.image_folder else path.parent.absolute()
     matcher = FileMatcher(base, base if spec.image_folder else root or base)
     rows = list(itertools.islice(table, SAMPLE))
-    if not spec.skip_unreadable or len(rows) < SAMPLE:
+    if not spec.path_column and rows and header[columns["path"]].casefold().endswith("id"):
+        # A column of whole file names is surer than one of ids.
+        whole = (
+            at for at, cell in enumerate(rows[0][1][: len(header)]) if is_image(Path(cell)) and matcher.knows(cell)
+        )
+        if not is_image(Path((rows[0][1][columns["path"] :] or [""])[0])):
+            columns["path"] = next(whole, columns["path"])
+    if len(rows) == SAMPLE and not spec.skip_unreadable:
+        _check_some_exist(rows, columns["path"], header, matcher, path, share=0.5)
+    elif len(rows) < SAMPLE:
         _check_some_exist(rows, columns["path"], header, matcher, path)
     rows += table
 
@@ -59,19 +69,19 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
                 Item(name, label, split, clean(own.get("bias")), clean(own.get("group")), extra=extra, line=line)
             )
     refuse(f"{path} has rows that cannot be used:", faults)
-    named = split_in(path.stem)
-    files = matcher.match([item.name for item in items], [item.split or named for item in items])
+    files = matcher.match([item.name for item in items], [item.split for item in items], split_in(path.stem))
     metrics = ("test_weighted_accuracy", "test_worst_group_accuracy") if published else ()
     return replace(Listing.of_files(items, files, *metrics), extra_columns=tuple(header[at] for at in others))
 
 
 def _check_some_exist(
-    rows: list[tuple[int, list[str]]], at: int, header: list[str], matcher: FileMatcher, path: Path
+    rows: list[tuple[int, list[str]]], at: int, header: list[str], matcher: FileMatcher, path: Path, share: float = 0
 ) -> None:
     names = [row[at].replace("\\", "/") for _, row in rows if row[at:] and row[at]]
-    if names and not any(map(matcher.knows, names)):
+    missing = [name for name in names if not matcher.knows(name)]
+    if names and len(missing) >= (1 - share) * len(names):
         raise InputError(
-            f"{path}: the column '{header[at]}' has names such as '{names[0][:100]}', and {matcher.root} holds no such "
-            "images. Name the right column with --set data.path_column=NAME, or the images' folder with "
-            "--set data.image_folder=FOLDER"
+            f"{path}: the column '{header[at]}' has names such as '{missing[0][:100]}', and {matcher.root} holds no "
+            "such images. Name the right column with --set data.path_column=NAME, or the images' folder with "
+            "--set data.image_folder=FOLDER" + ", or add --set data.skip_unreadable=true" * (len(missing) < len(names))
         )

@@ -14,6 +14,7 @@ def only_labelled(listing: Listing, spec: DataSpec) -> Listing:
     by_split = defaultdict(set)
     for item in listing.items:
         by_split[item.split or "train"].add(item.label)
+    distinct_names(set().union(*by_split.values()) - {""}, "labels")
     trained, notes = by_split.pop("train", {""}) - {""}, []
     # A competition's test split has blank labels, or one that stands for none, such as -1 or `unknown`.
     hidden = [split for split, labels in by_split.items() if trained and not labels & trained]

@@ -31,14 +31,18 @@ class FileMatcher:
                 index[folded(key)].append(path)
         return index
 
+    @cached_property
+    def _folders(self) -> list[Path]:
+        return [path for path in self.root.iterdir() if path.is_dir()]
+
     def direct(self, name: str) -> Path:
         return self.base / (Path(name).expanduser() if name.startswith("~/") else name)
 
     def knows(self, name: str) -> bool:
         return os.path.isfile(self.direct(name)) or folded(name.rpartition("/")[2]) in self._index  # noqa: PTH113
 
-    def match(self, names: Sequence[str], splits: Sequence[str]) -> list[Path]:
-        """A file that is not found keeps its direct path, for decoding to report."""
+    def match(self, names: Sequence[str], splits: Sequence[str], named: str) -> list[Path]:
+        """`named` is the split in the table's name. A file not found keeps its direct path, for decoding to report."""
         files = [*map(self.direct, names)]
         missing = [row for row, file in enumerate(files) if not os.path.isfile(file)]  # noqa: PTH113 (never raises)
         ambiguous = []
@@ -46,7 +50,7 @@ class FileMatcher:
         for row in missing:
             # Where most paths are right, a missing cat/1.jpg must not become dog/1.jpg.
             elsewhere = 2 * len(missing) > len(files)
-            found = self._candidates(names[row], splits[row], elsewhere, uses)
+            found = self._candidates(names[row], splits[row], named, elsewhere, uses)
             if len(found) == 1:
                 files[row] = found[0]
             elif found:
@@ -55,9 +59,9 @@ class FileMatcher:
         refuse(f"These names fit several files in {self.root}:", ambiguous, advice)
         return files
 
-    def _candidates(self, name: str, split: str, elsewhere: bool, uses: Counter[str]) -> list[Path]:
-        *folders, last = (part for part in folded(name).split("/") if part != "." or name == ".")
-        found = self._index.get(last, [])
+    def _candidates(self, name: str, stated: str, named: str, elsewhere: bool, uses: Counter[str]) -> list[Path]:
+        *folders, last = [part for part in folded(name).split("/") if part != "."] or [""]
+        found, split = self._index.get(last, []), stated or named
         intended = folded(os.path.normpath(self.direct(name).parent))
         if (in_place := [path for path in found if folded(str(path.parent)) == intended]) or not elsewhere:
             return in_place
@@ -68,4 +72,8 @@ class FileMatcher:
         if uses[last] > 1:  # Several rows have this name, so its folder must agree too.
             fitting = [path for path in found if folders[-1:] == own[path][-1:]]
         found = fitting or (found if uses[last] == 1 else [])
-        return [path for path in found if split and split_in("/".join(own[path])) == split] or found
+        places = {path: split_in("/".join(own[path])) for path in found}
+        # Where the test images have a folder, a test id is never a training image's.
+        if not stated and named == "test" and any(split_in(path.name) == "test" for path in self._folders):
+            found = [path for path in found if places[path] != "train"]
+        return [path for path in found if split and places[path] == split] or found

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from raydebias.data.listing import Item, Listing, clean, refuse
 from raydebias.data.pictures import Picture
-from raydebias.data.readers.columns import find_columns, header_fault, missing_column, row_fault
+from raydebias.data.readers.columns import PATH_NAMES, find_columns, header_fault, missing_column, row_fault, squeezed
 from raydebias.data.readers.split_names import SPLIT_VALUES, UNLABELLED, split_in
 from raydebias.errors import InputError
 from raydebias.spec.sections import DataSpec
@@ -37,7 +37,9 @@ def has_images(path: Path, spec: DataSpec) -> bool:
     except pa.ArrowException:
         return True  # Reading it names the fault.
     wanted = (spec.path_column or "path").casefold()
-    return any(_holds_images(field.type) or field.name.casefold() == wanted for field in schema)
+    names = {*map(squeezed, schema.names)}
+    listing = "label" in names and not names.isdisjoint(PATH_NAMES[:-1])
+    return listing or any(_holds_images(field.type) or field.name.casefold() == wanted for field in schema)
 
 
 def _texts(file: pq.ParquetFile, column: str) -> list[str]:
@@ -65,10 +67,10 @@ def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool
         try:
             file = _open(path)
             schema = file.schema_arrow
-            embedded = next((field.name for field in schema if _holds_images(field.type)), "path")
+            embedded = dict(zip(["path"], (field.name for field in schema if _holds_images(field.type)), strict=False))
             columns = {
                 role: schema.names[at]
-                for role, at in find_columns(schema.names, spec, path, labelled, path=embedded).items()
+                for role, at in find_columns(schema.names, spec, path, labelled, **embedded).items()
             }
             if labelled and "label" not in columns:
                 raise header_fault(path, missing_column("label", "label"), schema.names)

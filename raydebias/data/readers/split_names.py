@@ -11,7 +11,12 @@ SPLIT_NAMES = {
 SPLIT_VALUES = SPLIT_NAMES | {"0": "train", "1": "val", "2": "test"}
 UNLABELLED = "unlabelled"
 _WORDS = {
-    **{f"{word}{end}": split for word, split in SPLIT_NAMES.items() for end in ("", "set", "data", "images", "imgs")},
+    **{
+        f"{word}{end}": split
+        for word, split in SPLIT_NAMES.items()
+        for end in ("", "set", "data", "dataset", "dir", "images", "imgs")
+    },
+    **{"trainval": "train", "holdout": "test", "heldout": "test"},
     **dict.fromkeys(("eval", "evaluation", "validate"), "val"),
     **dict.fromkeys(("pred", "predict", "prediction", "predictions", "unlabeled", UNLABELLED, "inference"), UNLABELLED),
 }

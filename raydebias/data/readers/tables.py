@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import re
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -59,18 +58,24 @@ def _json_rows(path: Path) -> Rows:
 
 
 def _workbook_rows(path: Path) -> Rows:
+    sheets = workbook_sheets(path)
+    if len(sheets) > 1:
+        raise InputError(f"{path} has several sheets ({', '.join(sheets)}). Save the one with the labels as CSV UTF-8.")
+    for rows in sheets.values():
+        yield from enumerate(rows, 1)
+
+
+def workbook_sheets(path: Path) -> dict[str, list[list[str]]]:
+    """Those that hold anything."""
     try:
         import openpyxl
     except ImportError:
         raise InputError(f"Reading {path} needs the xlsx extra: pip install 'raydebias[xlsx]'") from None
+    data, sheets = path.read_bytes(), {}
     try:
-        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        for sheet in openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets:
+            sheet.reset_dimensions()  # Some programs record too few rows.
+            sheets[sheet.title] = [[*map(clean, row)] for row in sheet.iter_rows(values_only=True)]
+    except Exception as error:  # Its zip and XML parsers raise many kinds on a damaged file.
         raise InputError(f"{path} is not a workbook that can be read ({error}). Save it as CSV UTF-8.") from None
-    sheets = [sheet for sheet in book.worksheets if any(any(row) for row in sheet.iter_rows(values_only=True))]
-    if len(sheets) > 1:
-        names = ", ".join(sheet.title for sheet in sheets)
-        raise InputError(f"{path} has several sheets ({names}). Save the one with the labels as CSV UTF-8.")
-    for sheet in sheets:
-        sheet.reset_dimensions()  # Some programs record too few rows.
-        yield from ((line, [*map(clean, row)]) for line, row in enumerate(sheet.iter_rows(values_only=True), 1))
+    return {title: rows for title, rows in sheets.items() if any(map(any, rows))}
