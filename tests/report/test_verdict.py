@@ -35,7 +35,7 @@ def output(tmp_path_factory):
 def test_the_test_set_changes_the_headline_and_never_the_model(output, winner, headline):
     for row in output.results:
         tested = dict(np.load(path := Path(output.path, row["model"], "tested.npz")))
-        np.savez(path, **tested | {"predictions": tested["labels"] + (row["label"] != winner)})
+        np.savez(path, **tested | {"predictions": (tested["labels"] + (row["label"] != winner)) % 10})
     assert cli("report", output.path).exit_code == 0
     (verdict,) = json.loads(Path(output.path, "verdict.json").read_bytes())
     assert (verdict["label"], verdict["model"]) == ("group_dro", output.results[1]["model"])

@@ -118,7 +118,7 @@ def test_changed_images_are_refused(tmp_path):
     (tmp_path / "pets").rename(tmp_path / "moved")
     assert search(tmp_path, data={"source": "moved"}).results
     save_noise(tmp_path / "moved/cat/0.png", 999)
-    with pytest.raises(InputError, match="fingerprint"):
+    with pytest.raises(InputError, match="differs from what the search began on: 1 "):
         search(tmp_path, data={"source": "moved"})
 
 
