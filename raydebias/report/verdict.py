@@ -79,7 +79,10 @@ def _advise(chosen: Entry, entries: list[Entry], summary: Summary) -> tuple[str,
     gain = measure_gain(summary.out, runs(erm)[0], runs(rival)[0], proxy) if tested else None
     measured = f"Against {erm.label}, {rival.label} scores {gain}." if gain else "No test images compare the methods."
     if chosen is erm:
-        return "No gain: use ERM.", f"No method clearly beats {erm.label} on validation. {measured}"
+        reason = f"No method beats {erm.label} on validation."
+        if _score(rival) > _score(erm):
+            reason = f"With nothing to debias against, the lead of {rival.label} on validation is taken for chance."
+        return "No gain: use ERM.", f"{reason} {measured}"
     if (leader := max(entries, key=_score)) is not chosen:
         measured = f"{leader.label} leads {chosen.label} on validation by less than a standard error. {measured}"
     if gain and gain.enough and gain.low > 0 and not gain.outweighed:

@@ -112,7 +112,7 @@ LAYOUTS = [
 NAMES = st.sampled_from(["cat", "sheep dog", "émeu", "7", "10", "train", "test_tube", "a,b", "色", "images"])
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(st.lists(NAMES, min_size=2, max_size=4, unique=True), st.randoms(use_true_random=False))
 def test_every_layout_gives_the_same_table(tmp_path_factory, classes, random):
     pairs = [

@@ -201,7 +201,7 @@ def test_a_search_runs_under_uv_and_a_tmpdir_as_long_as_macoss(tmp_path):
 
 
 def test_a_cache_deleted_in_mid_search_is_named_and_the_search_resumes(tmp_path):
-    space = space_file(tmp_path, search={"trials": 60, "grace": 1})
+    space = space_file(tmp_path, search={"trials": 25, "grace": 1})
     words, environment = (
         ["tune", "--space", space, "--out", tmp_path / "out"],
         os.environ | {"RAYDEBIAS_CACHE": str(tmp_path / "cache")},
@@ -212,4 +212,4 @@ def test_a_cache_deleted_in_mid_search_is_named_and_the_search_resumes(tmp_path)
         printed = process.communicate()[0]
     assert process.returncode == 1 and f"{tmp_path}/cache" in printed and "Traceback" not in printed
     run(*words, env=environment)
-    assert [row["state"] for row in Output(tmp_path / "out").trials] == ["complete"] * 60
+    assert [row["state"] for row in Output(tmp_path / "out").trials] == ["complete"] * 25

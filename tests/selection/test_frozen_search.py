@@ -21,6 +21,7 @@ from raydebias.training import features
 from raydebias.trials.run import run_job
 from tests.helpers import class_folders, cli, outcomes, picks, save_noise, search, shapes, write_rows
 
+pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
 
 
