@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from raydebias.data.dataset import Dataset
+from raydebias.errors import InputError
 from raydebias.evaluation.evaluate import caption
 from raydebias.models.saved import load_model
 from raydebias.report.comparison import compared, read_tested
@@ -59,8 +60,11 @@ def _examples(out: Folder, models: dict[str, str], dataset: Dataset) -> dict[str
         [shown(row, image.numpy(), classes[first["labels"][row]]) for row, image in zip(rows, pixels, strict=True)]
     ]
     for label, model in reversed(models.items()):
-        with torch.random.fork_rng(devices=[]):
-            heated = overlaid(pixels, heat_maps(load_model(str(out / model)), pixels / 255))
+        try:
+            with torch.random.fork_rng(devices=[]):
+                heated = overlaid(pixels, heat_maps(load_model(str(out / model)), pixels / 255))
+        except InputError:  # A plug-in may train a network that load_model cannot build.
+            return {"mistakes": mistakes, "conflicts": []}
         texts = (
             f"{label}: {classes[tested[label]['predictions'][row]]}, {tested[label]['confidence'][row]:.0%}"
             for row in rows

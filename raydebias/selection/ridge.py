@@ -61,7 +61,9 @@ class RidgeProxies:
                 refits.append(coefficients[-1])
         guesses = torch.stack(predictions)
         found = trust.assess(train_bank(session, folds, kept, guesses, Heads.Config()), guesses, labels, kept, classes)
-        best = max(range(len(found)), key=lambda proxy: (found[proxy].trusted, found[proxy].z, found[proxy].accuracy))
+        # Where no head gains on any proxy's errors, the most accurate one shows users most.
+        ranks = [(each.trusted, each.z, each.learnable if each.z > 0 else each.accuracy) for each in found]
+        best = ranks.index(max(ranks))
         shallow = len(found) > len(PENALTIES) and trust.tells_class(found[0].accuracy, labels, classes)
         shortcut, debias = trust.judge(shallow, found[best], len(labels))
         about = {

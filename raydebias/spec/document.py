@@ -60,6 +60,8 @@ def assign(tree: Tree, key: str, value: Any) -> KeyPath:
             node[part] = {"kind": node[part]} if isinstance(node.get(part), str) and node is not tree else {}
         node = node[part]
     node[parts[-1]] = copy.deepcopy(value)
+    if parts[-2:] == ["mixing", "kind"] and value == "beta":
+        node.pop("upper", None)  # The other kind's, which own_images sets.
     if section == "train" and isinstance(methods, dict):
         names = parts[1:2] or (list(value) if isinstance(value, dict) else [])
         for entry in methods.values():

@@ -140,7 +140,7 @@ def _save(job: Job, session: Session, trained: _Trained, temperature: float) -> 
         "backbone": spec.model.backbone,
         "input_size": spec.model.input_size,
         "frozen": info.get("backbone"),
-        "head_width": spec.model.head_width if len(trained.model.head) > 1 else None,
+        "head_width": None if issubclass(find_method(spec.method), Heads) else spec.model.head_width,
         "preprocessing": {"colour": "RGB", "shape": info["shape"], "resize": "squash, bilinear", "scale": [0, 1]},
         "temperature": temperature,
         "method": portable_name(spec.method),

@@ -48,6 +48,13 @@ def test_methods_prints_a_line_for_each():
     assert len(BUILT_IN) == 15
 
 
+def test_own_images_takes_the_other_mixing(trained):
+    settings = ("--set", "methods.meta_mixup.mixing.kind=beta", "--set", "methods.meta_mixup.mixing.alpha=2")
+    assert (
+        "mixing.alpha: 2" in cli("tune", "--space", "own_images", "--data", trained[1], "--dry-run", *settings).stdout
+    )
+
+
 def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path):
     result = cli("tune", "--space", "meta_mixup", "--dry-run", "--trials", 5, "--out", tmp_path / "out")
     assert "6 studies, 30 trials and 18 final runs" in result.stdout and not (tmp_path / "out").exists()

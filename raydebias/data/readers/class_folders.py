@@ -29,9 +29,8 @@ def list_class_folders(folder: Path, images: list[Path], layout: str) -> Listing
     files = [path for path in images if len(labelled.get(path, ())) > 2]
     if not files:
         raise InputError(f"{folder} has no class folders with images in them, no label file and no Parquet files.")
-    if loose := [
-        "/".join(parts) for path, parts in found.items() if len(labelled.get(path, parts * 3 if parts[1:] else ())) < 3
-    ]:
+    unplaced = (path for path in images if (len(labelled[path]) < 3 if path in labelled else len(found[path]) == 1))
+    if loose := ["/".join(found[path]) for path in unplaced]:
         notes.append(f"{len(loose):,} images lie outside the class folders and are left out, such as {loose[0]}.")
     items = [Item("/".join(found[path]), clean(labelled[path][1]), labelled[path][0]) for path in files]
     if layout != "class_folders" and {"images", "masks"} <= {item.label.casefold() for item in items}:
