@@ -73,7 +73,7 @@ def _check_outcome(ledger: Ledger) -> None:
     ):
         if rows and all(row.get("error") for row in rows):
             lead = f"Every {what} failed. The first cause" if len(rows) > 1 else "Training failed"
-            logs = f"\nTracebacks and output: {ledger.out}/{layout.LOGS}" * ledger.out.exists(layout.LOGS)
+            logs = f"\nLogs: {ledger.out}/{layout.LOGS}" * ledger.out.exists(layout.LOGS)
             raise RunError(f"{lead}: {rows[0]['error']}{logs}") from ledger.cause
 
 

@@ -47,7 +47,7 @@ class Ledger:
 
     def where_logged(self, run: str) -> str:
         name = f"{layout.LOGS}/{run}.txt"
-        return f"\n  Traceback and output: {self.out}/{name}" * self.out.exists(name)
+        return f"\n  Its log: {self.out}/{name}" * self.out.exists(name)
 
     def forget_restarted(self) -> None:
         """Remove what studies left that had only failed, under code that has since been edited."""

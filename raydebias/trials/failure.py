@@ -1,6 +1,7 @@
 """What a failed job tells the driver: a message with the user's own lines, a log, and the exception."""
 
 import contextlib
+import errno
 import io
 import sys
 import sysconfig
@@ -52,8 +53,10 @@ def failure(error: Exception, printed: str = "") -> End:
     message += "".join(f"\n  {f.filename}:{f.lineno}, in {f.name}: {f.line or ''}".rstrip(": ") for f in own[-5:])
     trace = "".join(traceback.format_exception(error))
     place = next(reversed(own or frames), None)
-    # After an accelerator's error, every later job in this process would fail too. A plug-in's own file is its own.
-    fatal = isinstance(error, InputError | torch.AcceleratorError) or (isinstance(error, OSError) and not own)
+    # A file that a plug-in cannot find is its own fault, and a full disk the machine's.
+    of_machine = isinstance(error, OSError) and (not own or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO))
+    # After an accelerator's error, every later job in this process would fail too.
+    fatal = of_machine or isinstance(error, InputError | torch.AcceleratorError)
     crash = (
         None if isinstance(error, RunError) or not place else f"{type(error).__name__} {place.filename}:{place.lineno}"
     )
