@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torchvision.utils import make_grid
 
+from raydebias.config.sections import DataSpec
 from raydebias.data import sources
 from raydebias.data.dataset import Split
-from raydebias.spec.sections import DataSpec
 
 HERE = Path(__file__).parent
 

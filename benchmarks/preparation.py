@@ -27,9 +27,9 @@ def write_photos(folder: Path, count: int) -> None:
 
 def prepare(folder: Path, answer: Connection) -> None:
     os.environ["RAYDEBIAS_CACHE"] = str(folder / "cache")
+    from raydebias.config.sections import DataSpec
     from raydebias.data import own, sources  # noqa: F401 (imports are not what is timed)
     from raydebias.data.readers import choose  # noqa: F401
-    from raydebias.spec.sections import DataSpec
 
     start = time.perf_counter()
     sources.prepare(DataSpec(source=str(folder / "photos")))

@@ -23,6 +23,7 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
 import raydebias
+from raydebias.config.sections import DataSpec, ProxySpec, Resources
 from raydebias.data import sources
 from raydebias.data.batches import as_float
 from raydebias.data.dataset import Dataset
@@ -30,7 +31,6 @@ from raydebias.launch.connection import connect
 from raydebias.maths.shortcut import balance_for, balanced_accuracy
 from raydebias.maths.weighting import log_class_given
 from raydebias.selection.gce import GceProxy
-from raydebias.spec.sections import DataSpec, ProxySpec, Resources
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 

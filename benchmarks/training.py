@@ -14,19 +14,19 @@ import torch
 import usual
 from torch import nn
 
+from raydebias.config.sections import DataSpec, ModelSpec, ProxySpec, TrainSpec
 from raydebias.data import sources
 from raydebias.data.dataset import Dataset
 from raydebias.methods.base import Method
+from raydebias.methods.context import DTYPES
 from raydebias.methods.registry import find_method
-from raydebias.methods.run import DTYPES
-from raydebias.parallel import World
+from raydebias.parallel import DistContext
 from raydebias.selection.gce import GceProxy
 from raydebias.selection.validation import Holdout
-from raydebias.spec.sections import DataSpec, ModelSpec, ProxySpec, TrainSpec
 from raydebias.store.folder import Folder
 from raydebias.training import checkpoint
+from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch
-from raydebias.training.session import Session
 
 ROUNDS = 7
 Work = Callable[[], object]
@@ -68,14 +68,14 @@ def bare_products(method: Method) -> Work:
 def main(root: str, folder: Path) -> None:
     torch.set_num_threads(1)
     dataset = sources.prepare(DataSpec(source="colored-mnist", root=root))
-    session = Session(dataset, ModelSpec(), World())
-    proxy = GceProxy.fit(session, ProxySpec(epochs=1))
+    factory = MethodFactory(dataset, ModelSpec(), DistContext())
+    proxy = GceProxy.fit(factory, ProxySpec(epochs=1))
     erm, meta_mixup, selecmix = (
-        session.build(method, method.Config(), TrainSpec(**method.train_defaults), 0, proxy.predictions("train"))
+        factory.build(method, method.Config(), TrainSpec(**method.train_defaults), 0, proxy.predictions("train"))
         for method in map(find_method, ("erm", "meta_mixup", "selecmix"))
     )
 
-    holdout = Holdout(session, proxy)
+    holdout = Holdout(factory, proxy)
 
     def whole_epoch() -> None:
         train_epoch(erm, 0, 0)

@@ -7,9 +7,9 @@ from raydebias.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from raydebias.api import audit, evaluate, predict, train, tune
+    from raydebias.config.sections import Settings
     from raydebias.methods.base import Method, Update
     from raydebias.models.saved import load_model
-    from raydebias.spec.sections import Settings
     from raydebias.store.output import Output
 
 __all__ = [

@@ -19,17 +19,17 @@ from raydebias.arguments import (
     method_name,
     plain,
 )
+from raydebias.config.document import Document, Overrides, find_space, shipped_spaces
+from raydebias.config.plan import Plan
+from raydebias.config.planner import make_plan, resolve_data
+from raydebias.config.ranges import searched_keys
+from raydebias.config.sections import ADDED_FIELDS, Settings
 from raydebias.errors import InputError, RunError
-from raydebias.spec.document import Document, Overrides, find_space, shipped_spaces
-from raydebias.spec.plan import Plan
-from raydebias.spec.planner import make_plan, resolve_data
-from raydebias.spec.ranges import searched_keys
-from raydebias.spec.sections import ADDED_FIELDS, Settings
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.store.layout import STUDY, slug
+from raydebias.store.locked_output import default_out
 from raydebias.store.output import Output
-from raydebias.store.workspace import default_out
 
 if TYPE_CHECKING:
     from raydebias.auditing.audit import Audit
@@ -95,7 +95,7 @@ def plan_search(
 
 def _resumed(document: Document, plan: Plan, folder: Folder, command: str) -> Plan:
     """The plan under the defaults with which the folder's search began."""
-    from raydebias.search.record import check_settings, current_record
+    from raydebias.search.resuming import check_settings, current_record
 
     if record := current_record(folder, plan):
         document.order_matrix(record["space"]["matrix"])
@@ -160,10 +160,10 @@ def tune(
     plan, folder = plan_search(space, out, data, trials, overrides)
     output = Output(str(folder))
     if not dry_run:
-        from raydebias.evaluation.examples import write_examples
         from raydebias.report.page import write_report
         from raydebias.report.summary import Summary
         from raydebias.search.driver import execute
+        from raydebias.serving.examples import write_examples
 
         with _storage_errors():
             datasets = execute(plan, folder, "tune", address, deadline)
@@ -245,7 +245,7 @@ def evaluate(
     model: Any, data: Any, *, overrides: Overrides | None = None, out: PathLike | None = None
 ) -> dict[str, Any]:
     """Score a model on the data's test split, or on all of it where it has none. Returns what evaluation.json holds."""
-    from raydebias.evaluation.evaluate import evaluate
+    from raydebias.serving.evaluate import evaluate
 
     loaded = _model(model)
     _override(document := Document("evaluate", {"data": {"source": None}}), overrides, {"data.source": as_source(data)})

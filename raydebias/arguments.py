@@ -13,10 +13,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from raydebias.config.document import Document
+from raydebias.config.sections import Settings
+from raydebias.config.yamltext import MAX_DEPTH
 from raydebias.errors import InputError
-from raydebias.spec.document import Document
-from raydebias.spec.sections import Settings
-from raydebias.spec.yamltext import MAX_DEPTH
 from raydebias.store import cache
 
 SECONDS = {"s": 1, "m": 60, "h": 3600}

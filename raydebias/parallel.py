@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 
 class PeerLostError(Exception):
@@ -31,7 +30,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
-        _exchange(dist.all_reduce, total)
+        _exchange(distributed.all_reduce, total)
         return total
 
     @staticmethod
@@ -40,14 +39,14 @@ class _Sum(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class World:
+class DistContext:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     rank: int = 0
     size: int = 1
 
     @classmethod
-    def current(cls, device: torch.device) -> "World":
-        return cls(device, dist.get_rank(), dist.get_world_size())
+    def current(cls, device: torch.device) -> "DistContext":
+        return cls(device, distributed.get_rank(), distributed.get_world_size())
 
     @property
     def leads(self) -> bool:
@@ -68,7 +67,7 @@ class World:
         if self.size == 1 or not (tensors := list(tensors)):
             return
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        _exchange(dist.all_reduce, flat)
+        _exchange(distributed.all_reduce, flat)
         flat /= self.size
         for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(part.view(tensor.shape))
@@ -77,7 +76,7 @@ class World:
         if self.size == 1:
             return value
         box = [value]
-        _exchange(dist.broadcast_object_list, box, 0)
+        _exchange(distributed.broadcast_object_list, box, 0)
         return box[0]
 
     def synchronise_batch_norm(self, module: nn.Module) -> nn.Module:
@@ -97,4 +96,4 @@ class World:
 
 def join_by_file(path: str, rank: int, size: int, cuda: bool) -> None:
     """Form a group on one machine without a TCP store, which would listen on every interface."""
-    dist.init_process_group("nccl" if cuda else "gloo", f"file://{path}", rank=rank, world_size=size)
+    distributed.init_process_group("nccl" if cuda else "gloo", f"file://{path}", rank=rank, world_size=size)

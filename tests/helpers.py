@@ -17,16 +17,16 @@ from PIL import Image, ImageDraw
 
 from raydebias import Output, api
 from raydebias.cli.main import main
+from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
 from raydebias.data import sources
 from raydebias.methods.registry import find_method
-from raydebias.parallel import World
+from raydebias.parallel import DistContext
 from raydebias.report.summary import Summary
 from raydebias.report.verdict import verdicts
 from raydebias.search import driver
-from raydebias.spec.sections import DataSpec, ModelSpec, TrainSpec
 from raydebias.store.tables import encode_csv
+from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch
-from raydebias.training.session import Session
 from raydebias.trials.run import run_job
 
 ROOT = Path(__file__).parents[1]
@@ -48,7 +48,7 @@ def space_file(folder, **sections):
 
 
 @contextlib.contextmanager
-def without_ray(reports_of=lambda job: run_job(job, World())):
+def without_ray(reports_of=lambda job: run_job(job, DistContext())):
     """Searches run their jobs in this process, one after another."""
     runner = contextlib.nullcontext(lambda coordinator: driver.drain(coordinator, reports_of))
     with mock.patch.object(driver, "_runner", lambda *_: runner):
@@ -115,12 +115,12 @@ def digits(images=300, ratio=0.8, noise=0.0):
     return sources.prepare(DataSpec(max_images=images, bias_ratio=ratio, label_noise=noise))
 
 
-def build(name, params=None, world=None, dataset=None, backbone="mlp", seed=0, **train):
+def build(name, params=None, dist=None, dataset=None, backbone="mlp", seed=0, **train):
     """A method on small data. The true colours stand in for the proxy's predictions."""
     method = find_method(name)
-    session = Session(dataset or digits(), ModelSpec(backbone=backbone), world or World())
+    factory = MethodFactory(dataset or digits(), ModelSpec(backbone=backbone), dist or DistContext())
     train = TrainSpec(**{"epochs": 2, "batch_size": 64, "precision": "fp32"} | train)
-    return session.build(method, method.Config(**params or {}), train, seed, session.train.bias)
+    return factory.build(method, method.Config(**params or {}), train, seed, factory.train.bias)
 
 
 def trained(name, params=None, seed=0, **options):

@@ -10,19 +10,19 @@ import torch
 from raydebias.auditing.cues import Cue, find_cues
 from raydebias.auditing.gallery import Rows, gallery
 from raydebias.auditing.slices import Slices, find_slices, marking_order
+from raydebias.config.plan import Plan
+from raydebias.config.sections import TrainSpec
 from raydebias.data import sources
 from raydebias.data.dataset import SPLITS, Dataset
 from raydebias.data.picture_store import content_key
 from raydebias.errors import RunError
 from raydebias.models.choice import chosen_model, describe_model
-from raydebias.parallel import World
+from raydebias.parallel import DistContext
 from raydebias.progress import log
 from raydebias.report.findings import STATEMENTS, describe_spread, explain
 from raydebias.report.render import render
 from raydebias.report.summary import FEW_HARD_IMAGES
 from raydebias.selection.pick import FEWEST_HARD_IMAGES, FOUND, Shortcut, shortcut_state
-from raydebias.spec.plan import Plan
-from raydebias.spec.sections import TrainSpec
 from raydebias.store import layout, tables
 from raydebias.store.folder import Folder
 from raydebias.training.features import encoded, remembered_backbone
@@ -59,7 +59,7 @@ def audit(plan: Plan, out: Folder, settings: list[str]) -> Audit:
     if model.frozen:
         inputs = encoded(dataset, remembered_backbone(dataset, model), precision, device)
     try:
-        slices = find_slices(inputs, model, study.proxy, precision, World(device))
+        slices = find_slices(inputs, model, study.proxy, precision, DistContext(device))
     except RunError as error:
         raise RunError(str(error).replace("train.lr", "proxy.lr")) from error
     cues, rows, judged = find_cues(dataset, slices.folds.numpy()), Rows(dataset), len(slices.folds)

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raydebias.config.sections import ModelSpec, ProxySpec
 from raydebias.data.dataset import SPLITS, Dataset
-from raydebias.parallel import World
+from raydebias.parallel import DistContext
 from raydebias.selection.folds import assign_folds
 from raydebias.selection.gce import GceProxy
 from raydebias.selection.gce_screening import screen
 from raydebias.selection.ridge import LAST_VIEW, POOLED, RidgeProxies, pooled_units
 from raydebias.selection.suspects import LabelJudge
 from raydebias.selection.validation import uses_ridge
-from raydebias.spec.sections import ModelSpec, ProxySpec
-from raydebias.training.session import Session
+from raydebias.training.factory import MethodFactory
 
 # Of every eight images to mark: conflicts teach most, typical ones name the usual value, and suspects get checked.
 TURNS = ("conflict", "typical", "conflict", "conflict", "typical", "conflict", "suspect", "conflict")
@@ -36,14 +36,14 @@ class Slices:
     second_opinions: Tensor  # For each row, the class to consider if its label is wrong.
 
 
-def find_slices(dataset: Dataset, model: ModelSpec, spec: ProxySpec, precision: str, world: World) -> Slices:
+def find_slices(dataset: Dataset, model: ModelSpec, spec: ProxySpec, precision: str, dist: DistContext) -> Slices:
     if uses_ridge(spec, model):
-        return _by_ridge(Session(dataset, model, world, pooled=True), spec)
-    return _by_gce(Session(dataset, model, world), spec, precision)
+        return _by_ridge(MethodFactory(dataset, model, dist, pooled=True), spec)
+    return _by_gce(MethodFactory(dataset, model, dist), spec, precision)
 
 
-def _by_ridge(session: Session, spec: ProxySpec) -> Slices:
-    dataset, found = session.dataset, RidgeProxies.fit(session, spec)
+def _by_ridge(factory: MethodFactory, spec: ProxySpec) -> Slices:
+    dataset, found = factory.dataset, RidgeProxies.fit(factory, spec)
     # The test images get a judge that has seen their like too, or an unbiased test set's conflicts would look wrong.
     labels, units = torch.cat([*map(dataset.labels, SPLITS)]), np.concatenate([*map(dataset.units, SPLITS)])
     folds = assign_folds(labels, units, spec.cv_folds, spec.seed)
@@ -69,12 +69,12 @@ def _describe(proxy: dict[str, Any], views: list[str]) -> str:
     return f"{depth} layer ({view}, {proxy['penalty']} penalty): right on {proxy['accuracy']:.0%}{trust}"
 
 
-def _by_gce(session: Session, spec: ProxySpec, precision: str) -> Slices:
-    dataset, test = session.dataset, session.load(session.dataset.unseal_test())
-    proxy = GceProxy.fit(session, spec.model_copy(update={"screen_labels": False}), precision)
+def _by_gce(factory: MethodFactory, spec: ProxySpec, precision: str) -> Slices:
+    dataset, test = factory.dataset, factory.load(factory.dataset.unseal_test())
+    proxy = GceProxy.fit(factory, spec.model_copy(update={"screen_labels": False}), precision)
     train, val = map(proxy.predictions, POOLED)
-    guesses = [train, val, proxy.probabilities(session, test).argmax(dim=1)]
-    screened = screen(session, spec, precision, train, (session.val, val), (test, guesses[2]))
+    guesses = [train, val, proxy.probabilities(factory, test).argmax(dim=1)]
+    screened = screen(factory, spec, precision, train, (factory.val, val), (test, guesses[2]))
     doubted = (torch.cat(guesses) != torch.cat(screened)) & ~torch.cat([*map(dataset.checked, SPLITS)])
     labels, predictions = torch.cat([*map(dataset.labels, POOLED)]), torch.cat([train, val])
     margins = (2 * torch.cat([*map(proxy.confidence, POOLED)]) - 1).clamp(min=0) * torch.where(

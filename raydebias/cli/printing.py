@@ -8,15 +8,15 @@ import click
 
 from raydebias.cli.display import describe_progress
 from raydebias.cli.lists import print_table
+from raydebias.config.plan import Plan
+from raydebias.config.ranges import describe, flatten
 from raydebias.report.status import read_status, study_table
 from raydebias.report.summary import Summary
 from raydebias.report.verdict import verdicts
-from raydebias.spec.plan import Plan
-from raydebias.spec.ranges import describe, flatten
 from raydebias.store import layout
 from raydebias.store.folder import Folder
+from raydebias.store.locked_output import appendable_folder
 from raydebias.store.output import Output
-from raydebias.store.workspace import appendable_folder
 
 
 def print_plan(plan: Plan, out: Folder) -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from raydebias.config.sections import DataSpec
 from raydebias.data.corruptions import SETS, corrupt
 from raydebias.data.dataset import SPLITS, DatasetWriter
 from raydebias.data.download import download
@@ -12,7 +13,6 @@ from raydebias.data.readers.parquet import list_parquet
 from raydebias.data.sampling import generated_bias, limited_rows, noisy_labels, split_rng
 from raydebias.errors import InputError
 from raydebias.progress import Progress, advance
-from raydebias.spec.sections import DataSpec
 
 CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 VALIDATION_SHARE = 0.1

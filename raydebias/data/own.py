@@ -8,6 +8,7 @@ from statistics import median
 
 import numpy as np
 
+from raydebias.config.sections import DataSpec
 from raydebias.data.dataset import SPLITS, DatasetWriter
 from raydebias.data.decoding import decode_new
 from raydebias.data.listing import Item, Listing, refuse
@@ -17,7 +18,6 @@ from raydebias.data.readers.labels import distinct_names, refuse_ids
 from raydebias.data.sampling import limited_rows, noisy_labels
 from raydebias.data.splitting import cut_splits, inseparable, unit_draws
 from raydebias.errors import InputError
-from raydebias.spec.sections import DataSpec
 
 SIZE_SAMPLE = 200
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from raydebias.config.sections import DataSpec
 from raydebias.data.dataset import SPLITS
-from raydebias.spec.sections import DataSpec
 
 
 def split_rng(spec: DataSpec, split: str, purpose: int) -> np.random.Generator:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from raydebias.config.document import GENERATED
+from raydebias.config.sections import DataSpec
 from raydebias.data.dataset import Dataset, DatasetWriter
 from raydebias.errors import InputError
-from raydebias.spec.document import GENERATED
-from raydebias.spec.sections import DataSpec
 from raydebias.store import cache
 
 CACHE_KIND = "data"

@@ -6,8 +6,8 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from raydebias.config.sections import DataSpec
 from raydebias.errors import InputError
-from raydebias.spec.sections import DataSpec
 from raydebias.store.cache import digest
 
 

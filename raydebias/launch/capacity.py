@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 from ruamel.yaml import YAML
 
+from raydebias.config.sections import Resources
 from raydebias.errors import InputError
-from raydebias.spec.sections import Resources
 
 # An autoscaler with no cap still gets a finite number of trials at a time.
 UNCAPPED_NODES = 64
@@ -26,7 +26,7 @@ class Nodes:
 
 
 @dataclass(frozen=True)
-class Allotment:
+class TrialResources:
     """What each trial gets, with `auto` resolved."""
 
     workers: int
@@ -49,14 +49,14 @@ class Capacity:
     def one_machine(self) -> bool:
         return max(sum(nodes.count for nodes in group) for group in (self.live, self.scalable)) == 1
 
-    def allot(self, resources: Resources) -> Allotment:
+    def per_trial(self, resources: Resources) -> TrialResources:
         any_gpu = any(nodes.gpus and nodes.count for nodes in (*self.live, *self.scalable))
         gpus = float(any_gpu) if resources.gpus == "auto" else resources.gpus
         now, grown = (
             sum(nodes.workers(resources.cpus, gpus) for nodes in group) for group in (self.live, self.scalable)
         )
         slots = max(now, grown) // resources.workers
-        allotment = Allotment(resources.workers, resources.cpus, gpus, slots, now < resources.workers)
+        granted = TrialResources(resources.workers, resources.cpus, gpus, slots, now < resources.workers)
         place = "this machine" if self.one_machine else "this cluster"
         if gpus and not any_gpu:
             raise InputError(f"resources.gpus is {gpus:g}, but {place} has no GPU and cannot add one. Use auto or 0.")
@@ -64,10 +64,10 @@ class Capacity:
             raise InputError("resources.gpus: several workers need a whole GPU each, as NCCL cannot share a card.")
         if not slots:
             raise InputError(
-                f"resources: a trial asks for {allotment}, and {place} can never hold more than "
+                f"resources: a trial asks for {granted}, and {place} can never hold more than "
                 f"{max(now, grown)} such workers. Lower resources.workers or resources.cpus."
             )
-        return allotment
+        return granted
 
 
 def this_machine(cpus: int) -> Capacity:

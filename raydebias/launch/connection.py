@@ -19,18 +19,18 @@ from unittest import mock
 import ray
 from ray._private import ray_constants, utils
 
+from raydebias.config.sections import Resources
 from raydebias.errors import InputError, RunError
 from raydebias.launch import capacity
-from raydebias.launch.capacity import Allotment
-from raydebias.launch.keeper import LOOPBACK_ENVIRONMENT
+from raydebias.launch.capacity import TrialResources
+from raydebias.launch.local_cluster import LOOPBACK_ENVIRONMENT
 from raydebias.progress import log
-from raydebias.spec.sections import Resources
 from raydebias.store.cache import cache_root
 
 
 @dataclass(frozen=True)
 class Connection:
-    allotment: Allotment
+    granted: TrialResources
     one_machine: bool
 
 
@@ -83,7 +83,7 @@ def short_temporary_folder() -> str:
 @contextlib.contextmanager
 def _private_ray(cpus: int, dashboard: bool, variables: dict[str, str]) -> Iterator[str]:
     scratch = tempfile.mkdtemp(prefix="rd", dir=short_temporary_folder())
-    command = [sys.executable, "-m", "raydebias.launch.keeper", scratch, str(cpus), "dashboard" * dashboard]
+    command = [sys.executable, "-m", "raydebias.launch.local_cluster", scratch, str(cpus), "dashboard" * dashboard]
     environment = os.environ | LOOPBACK_ENVIRONMENT | variables | {"RAYDEBIAS_CACHE": str(cache_root())}
     environment.pop("RAY_ADDRESS", None)
     pipes: dict[str, Any] = {
@@ -92,16 +92,16 @@ def _private_ray(cpus: int, dashboard: bool, variables: dict[str, str]) -> Itera
         "stderr": subprocess.DEVNULL,
     }
     # In its own session, so that Ctrl-C reaches this process alone. Leaving closes its input and waits.
-    with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as keeper:
-        assert keeper.stdin and keeper.stdout
+    with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as cluster:
+        assert cluster.stdin and cluster.stdout
         try:
-            reply = json.loads(keeper.stdout.readline() or '{"error": "its process ended"}')
+            reply = json.loads(cluster.stdout.readline() or '{"error": "its process ended"}')
             if "error" in reply:
                 raise RunError(f"The local Ray did not start: {reply['error']}")
             yield reply["address"]
         finally:
-            keeper.stdin.close()
-            keeper.wait()
+            cluster.stdin.close()
+            cluster.wait()
 
 
 @contextlib.contextmanager
@@ -142,14 +142,14 @@ def connect(
         else:
             cpus = int(utils.get_num_cpus())
             room = capacity.this_machine(cpus)
-            each = room.allot(resources)  # Refuse before waiting for Ray to start.
+            each = room.per_trial(resources)  # Refuse before waiting for Ray to start.
             # Otherwise some of those workers would hold torch for nothing, or load it before they have their GPU.
             warm = min(trials, each.slots) == cpus and not each.gpus and not modules
             variables = stack.enter_context(_warm_workers()) if warm else {}
             # Ray Train frees a dead trial's placement group through the dashboard.
             private = stack.enter_context(_private_ray(cpus, resources.workers > 1, variables))
             stack.enter_context(_driver(private, modules))
-        allotment = room.allot(resources)
-        if allotment.must_grow:
-            log.info("Waiting for the autoscaler to add nodes: each trial needs %s.", allotment)
-        yield Connection(allotment, room.one_machine)
+        granted = room.per_trial(resources)
+        if granted.must_grow:
+            log.info("Waiting for the autoscaler to add nodes: each trial needs %s.", granted)
+        yield Connection(granted, room.one_machine)

@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
+from raydebias.methods.context import Tensors, TrainContext
 from raydebias.methods.optimizer import Optimizer
-from raydebias.methods.run import Run, Tensors
 from raydebias.models.classifier import Classifier
-from raydebias.spec.sections import Settings
 
 
 class Update:
@@ -33,7 +33,7 @@ class Method(nn.Module):
     finished = False  # A first stage sets this to end its training after the current pass.
     needs_pixels: ClassVar[bool] = False  # True rules out `model.frozen`.
 
-    def __init__(self, config: Any, run: Run) -> None:
+    def __init__(self, config: Any, run: TrainContext) -> None:
         super().__init__()
         self.config = config
         self.run = run

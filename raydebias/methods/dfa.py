@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from raydebias.data.batches import Batch
 from raydebias.maths.losses import generalized_cross_entropy
 from raydebias.methods.base import Method, Update
+from raydebias.methods.context import TrainContext
 from raydebias.methods.parts.difficulty import Difficulty, DifficultyConfig
-from raydebias.methods.run import Run
 from raydebias.models.backbones import SideBySide
 from raydebias.models.classifier import Classifier, two_layer_head
 
@@ -26,7 +26,7 @@ class Dfa(Method):
     train_defaults: ClassVar = {"lr": 1e-3}
     needs_pixels = True  # A frozen backbone leaves no encoders to tell the two kinds of feature apart.
 
-    def __init__(self, config: Config, run: Run) -> None:
+    def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
         self.biased_head = run.place(two_layer_head(self.model.feature_size, run.model.head_width, run.classes))
         self.biased_optimizer = run.optimizer(self.biased_head)

@@ -6,11 +6,11 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
+from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
 from raydebias.maths.losses import group_robust
 from raydebias.methods.base import Method, Update
-from raydebias.methods.run import Run
-from raydebias.spec.sections import Settings
+from raydebias.methods.context import TrainContext
 
 
 class GroupDro(Method):
@@ -22,7 +22,7 @@ class GroupDro(Method):
     train_defaults: ClassVar = {"epochs": 2, "lr": 1e-3, "weight_decay": 1.0}
     log_weights: Tensor
 
-    def __init__(self, config: Config, run: Run) -> None:
+    def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
         pairs = torch.stack([run.labels, run.bias], dim=1)
         _, self.groups, self.sizes = pairs.unique(dim=0, return_inverse=True, return_counts=True)

@@ -2,8 +2,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from raydebias.config.sections import Settings
 from raydebias.methods.base import Method
-from raydebias.spec.sections import Settings
 
 
 class Heads(Method):

@@ -5,11 +5,11 @@ from pydantic import Field
 from torch import nn
 from torch.nn import functional as F
 
+from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
 from raydebias.maths.dependence import co_occurrence, residual
 from raydebias.methods.base import Method, Update
-from raydebias.methods.run import Run
-from raydebias.spec.sections import Settings
+from raydebias.methods.context import TrainContext
 
 
 class Hex(Method):
@@ -24,7 +24,7 @@ class Hex(Method):
 
     needs_pixels = True
 
-    def __init__(self, config: Config, run: Run) -> None:
+    def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
         # The head's first-layer columns for the texture. The model alone is the head with texture zeroed.
         self.texture = run.place(nn.Linear(config.levels**2, run.model.head_width, bias=False))

@@ -3,11 +3,11 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
+from raydebias.methods.context import TrainContext
 from raydebias.methods.erm import Erm
 from raydebias.methods.parts.stages import ShortcutLearner
-from raydebias.methods.run import Run
-from raydebias.spec.sections import Settings
 
 
 class Jtt(Erm):
@@ -22,7 +22,7 @@ class Jtt(Erm):
 
     train_defaults: ClassVar = {"epochs": 4, "lr": 1e-3, "weight_decay": 1.0}
 
-    def __init__(self, config: Config, run: Run) -> None:
+    def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
         logits = run.first_stage(ShortcutLearner, ShortcutLearner.Config(), epochs=config.first_epochs)["logits"]
         self.errors = logits.argmax(dim=1) != run.labels

@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from raydebias.data.batches import Batch
 from raydebias.maths.losses import generalized_cross_entropy
 from raydebias.methods.base import Method, Update
+from raydebias.methods.context import TrainContext
 from raydebias.methods.parts.difficulty import Difficulty, DifficultyConfig
-from raydebias.methods.run import Run
 
 
 class Lff(Method):
@@ -17,7 +17,7 @@ class Lff(Method):
     Config: ClassVar[type[DifficultyConfig]] = DifficultyConfig
     train_defaults: ClassVar = {"lr": 1e-3}
 
-    def __init__(self, config: DifficultyConfig, run: Run) -> None:
+    def __init__(self, config: DifficultyConfig, run: TrainContext) -> None:
         super().__init__(config, run)
         self.biased_model = run.classifier()
         self.biased_optimizer = run.optimizer(self.biased_model)

@@ -7,10 +7,10 @@ from torch.nn import functional as F
 
 from raydebias.data.batches import Batch
 from raydebias.methods.base import Update
+from raydebias.methods.context import TrainContext
 from raydebias.methods.lff import Lff
 from raydebias.methods.parts.difficulty import DifficultyConfig
 from raydebias.methods.parts.selective_mixing import BiasLabels, SelectiveMixer, SelectiveMixingConfig
-from raydebias.methods.run import Run
 
 
 class LffSelecMix(Lff):
@@ -19,7 +19,7 @@ class LffSelecMix(Lff):
     class Config(SelectiveMixingConfig, DifficultyConfig):
         mixed_weight: float = Field(0.1, ge=0, description="Weight of the mixed loss")
 
-    def __init__(self, config: Config, run: Run) -> None:
+    def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
         self.mixer = SelectiveMixer(config, run)
 

@@ -5,11 +5,11 @@ import torch
 from pydantic import Field
 from torch.nn import functional as F
 
+from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
 from raydebias.maths.weighting import boost_for, log_class_given
 from raydebias.methods.base import Method, Update
-from raydebias.methods.run import Run
-from raydebias.spec.sections import Settings
+from raydebias.methods.context import TrainContext
 
 
 class LogitAdjust(Method):
@@ -25,7 +25,7 @@ class LogitAdjust(Method):
 
     train_defaults: ClassVar = {"epochs": 15, "weight_decay": 0.3}
 
-    def __init__(self, config: Config, run: Run) -> None:
+    def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
         self.hard = run.proxy_predictions != run.labels
         self.boost = boost_for(self.hard, config.hard_share)

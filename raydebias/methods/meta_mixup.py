@@ -6,17 +6,17 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
+from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
 from raydebias.errors import RunError
 from raydebias.maths.bilevel import after_inner_step
 from raydebias.maths.losses import mixed_cross_entropy
 from raydebias.maths.pairing import contradicting_partners, mix
 from raydebias.methods.base import Method, Update
+from raydebias.methods.context import TrainContext
 from raydebias.methods.parts.mixing import Mixing, Uniform
 from raydebias.methods.parts.splits import ByOracle, ByProxy, SplitRule
 from raydebias.methods.parts.stages import ContrastiveEncoder
-from raydebias.methods.run import Run
-from raydebias.spec.sections import Settings
 
 
 class RandomPairs(Settings):
@@ -54,7 +54,7 @@ class MetaMixup(Method):
 
     train_defaults: ClassVar = {"epochs": 2, "lr": 1e-3, "weight_decay": 1.0}
 
-    def __init__(self, config: Config, run: Run) -> None:
+    def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
         self.in_unbiased = config.split.unbiased(run, config.gamma)
         self.biased, self.unbiased = (mask.nonzero().squeeze(1) for mask in (~self.in_unbiased, self.in_unbiased))
@@ -104,7 +104,7 @@ class MetaMixup(Method):
         """Fresh mixtures (equation 4): inputs, both labels, and the weight of the first."""
         run, config = self.run, self.config
         if config.mixed_sets == "unmixed":
-            rows = self._draw(torch.arange(run.size, device=run.world.device))
+            rows = self._draw(torch.arange(run.size, device=run.dist.device))
             return (
                 run.inputs(rows),
                 run.labels[rows],

@@ -3,12 +3,12 @@ from collections.abc import Iterator
 from pydantic import Field
 from torch.nn import functional as F
 
+from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
 from raydebias.maths.dependence import hsic
 from raydebias.methods.base import Method, Update
-from raydebias.methods.run import Run
+from raydebias.methods.context import TrainContext
 from raydebias.models.backbones import convnet
-from raydebias.spec.sections import Settings
 
 TEXTURE_WIDTHS = (8, 16, 32)
 
@@ -26,7 +26,7 @@ class ReBias(Method):
 
     needs_pixels = True
 
-    def __init__(self, config: Config, run: Run) -> None:
+    def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
         self.biased_model = run.wrap(convnet(3, TEXTURE_WIDTHS, kernel=1), TEXTURE_WIDTHS[-1])
         self.biased_optimizer = run.optimizer(self.biased_model)

@@ -12,11 +12,11 @@ from types import ModuleType
 
 from pydantic import ValidationError
 
+from raydebias.config.sections import Settings, TrainSpec
 from raydebias.data.pictures import file_stamp
 from raydebias.errors import InputError, suggest
 from raydebias.methods.base import Method
 from raydebias.methods.plug_in_code import file_digest, module_digest
-from raydebias.spec.sections import Settings, TrainSpec
 from raydebias.store.cache import digest
 
 BUILT_IN = {

@@ -3,11 +3,11 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
 from raydebias.maths.weighting import repair_weights
+from raydebias.methods.context import TrainContext
 from raydebias.methods.erm import Erm
-from raydebias.methods.run import Run
-from raydebias.spec.sections import Settings
 
 
 class Repair(Erm):
@@ -22,7 +22,7 @@ class Repair(Erm):
 
     train_defaults: ClassVar = {"epochs": 4, "lr": 1e-3, "weight_decay": 1.0}
 
-    def __init__(self, config: Config, run: Run) -> None:
+    def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
         self.weights = repair_weights(run.labels.cpu(), run.bias.cpu(), config.steps, config.weight_lr)
 

@@ -5,8 +5,8 @@ from torch.nn import functional as F
 
 from raydebias.data.batches import Batch
 from raydebias.methods.base import Method, Update
+from raydebias.methods.context import TrainContext
 from raydebias.methods.parts.selective_mixing import BiasLabels, SelectiveMixer, SelectiveMixingConfig
-from raydebias.methods.run import Run
 
 
 class SelecMix(Method):
@@ -18,7 +18,7 @@ class SelecMix(Method):
     Config = SelectiveMixingConfig
     train_defaults: ClassVar = {"lr": 1e-3}
 
-    def __init__(self, config: SelectiveMixingConfig, run: Run) -> None:
+    def __init__(self, config: SelectiveMixingConfig, run: TrainContext) -> None:
         super().__init__(config, run)
         self.mixer = SelectiveMixer(config, run)
 

@@ -2,8 +2,8 @@
 
 import re
 
+from raydebias.config.sections import ModelSpec
 from raydebias.models.backbones import backbone_fault
-from raydebias.spec.sections import ModelSpec
 
 AUTO = "auto"
 DEFAULT_BACKBONE = "vit_small_patch14_reg4_dinov2.lvd142m"

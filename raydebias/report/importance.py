@@ -7,8 +7,8 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
+from raydebias.config.ranges import Tree, is_choice, is_range, join
 from raydebias.report.summary import Entry
-from raydebias.spec.ranges import Tree, is_choice, is_range, join
 
 MIN_TRIALS = 4
 

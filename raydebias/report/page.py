@@ -6,12 +6,12 @@ import shlex
 from statistics import fmean
 from typing import Any
 
+from raydebias.config.sections import DataSpec
 from raydebias.report import formats, plots
 from raydebias.report.comparison import comparisons
 from raydebias.report.render import render
 from raydebias.report.summary import Entry, Summary
 from raydebias.report.verdict import verdicts
-from raydebias.spec.sections import DataSpec
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.output import Output

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
+from raydebias.config.ranges import describe, flatten
 from raydebias.report.scorecard import thin_groups
-from raydebias.spec.ranges import describe, flatten
 from raydebias.store.folder import Folder
 from raydebias.store.output import Output
 from raydebias.store.tables import CANDIDATE, Row

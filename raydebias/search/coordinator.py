@@ -9,25 +9,25 @@ from typing import Any, Literal
 import optuna
 from optuna.trial import TrialState
 
+from raydebias.config.plan import Plan, StudySpec
+from raydebias.config.ranges import Tree, corners
+from raydebias.config.sections import ModelSpec
 from raydebias.data.dataset import Dataset
 from raydebias.errors import RunError
 from raydebias.progress import Progress, log
 from raydebias.search.forecast import Forecast, training_progress
 from raydebias.search.journal import FileJournal
-from raydebias.search.ledger import Ledger
+from raydebias.search.results_writer import ResultsWriter
 from raydebias.search.study import KEPT_MODELS, STATES, Study, trial_rows
-from raydebias.spec.plan import Plan, StudySpec
-from raydebias.spec.ranges import Tree, corners
-from raydebias.spec.sections import ModelSpec
 from raydebias.store import layout
-from raydebias.trials.job import End, Epoch, Job, Report
+from raydebias.trials.job import EpochResult, Job, JobResult, Report
 
 
 @dataclass
 class _Running:
     spec: StudySpec
     number: int | None
-    last: Epoch | None = None
+    last: EpochResult | None = None
 
 
 def _is_quick(study: Study) -> bool:
@@ -38,27 +38,29 @@ def _is_quick(study: Study) -> bool:
 class Coordinator:
     """Hands out proxies first, then trials, then final runs, so that the last fill the search's gaps."""
 
-    def __init__(self, plan: Plan, datasets: dict[str, Dataset], ledger: Ledger, deadline: float = math.inf) -> None:
+    def __init__(
+        self, plan: Plan, datasets: dict[str, Dataset], writer: ResultsWriter, deadline: float = math.inf
+    ) -> None:
         self.plan = plan
         self.deadline = deadline  # On the monotonic clock.
         self.out_of_time = False
         self.datasets = datasets
-        self.ledger = ledger
-        self.entries: dict[str, dict[str, Any]] = ledger.record["studies"]
+        self.writer = writer
+        self.entries: dict[str, dict[str, Any]] = writer.record["studies"]
         self.slots = 1  # How many jobs may run at once.
         self.running: dict[str, _Running] = {}
         self.studies: dict[str, Study] = {}
         self._forecast = Forecast()
         self._latest = plan.studies[0].name
         for spec in plan.studies:
-            ledger.forget_failures(spec.name)
-        if ledger.record["command"] == "tune":
+            writer.forget_failures(spec.name)
+        if writer.record["command"] == "tune":
             self._open_journal()
-        ledger.forget_restarted()
+        writer.forget_restarted()
         for name in self.entries:
-            for run in ledger.final_runs(name).values():
-                ledger.result(run)
-        self._proxies = [spec for spec in plan.studies if not ledger.has_proxy(spec.name)]
+            for run in writer.final_runs(name).values():
+                writer.result(run)
+        self._proxies = [spec for spec in plan.studies if not writer.has_proxy(spec.name)]
         self._finals: list[tuple[StudySpec, int, str]] = []
         for spec in plan.studies:
             self._settle(spec)
@@ -105,8 +107,8 @@ class Coordinator:
     def report(self, job: Job, report: Report) -> bool:
         """Record a job's report, and say whether the job should go on."""
         running = self.running[job.name]
-        if isinstance(report, End):
-            self.ledger.keep_log(job, report)
+        if isinstance(report, JobResult):
+            self.writer.keep_log(job, report)
             if report.fatal:
                 stopped = f"The search stopped: {report.error}\nMend that, and the same command resumes it."
                 raise RunError(stopped) from (report.cause.error if report.cause else None)
@@ -115,7 +117,7 @@ class Coordinator:
             self._end(job, TrialState.FAIL if report.error else TrialState.COMPLETE, report.error)
             return False
         running.last = report
-        self.ledger.epoch(job, report)
+        self.writer.epoch(job, report)
         if job.kind == "trial":
             assert running.number is not None
             if not self.studies[running.spec.name].report(running.number, report):
@@ -149,7 +151,7 @@ class Coordinator:
     def _suspend(self, job: Job) -> None:
         """Its checkpoint stays, for the next command."""
         running = self.running.pop(job.name)
-        self.ledger.suspend(job)
+        self.writer.suspend(job)
         if job.kind == "trial":
             assert running.number is not None
             self.studies[running.spec.name].suspend(running.number)
@@ -158,8 +160,8 @@ class Coordinator:
             self._finals.append((running.spec, job.spec.seed, job.name))
 
     def tick(self) -> None:
-        if self.ledger.due:
-            self.ledger.publish(self.progress())
+        if self.writer.due:
+            self.writer.publish(self.progress())
 
     def progress(self) -> Progress:
         if not self.studies:
@@ -170,38 +172,38 @@ class Coordinator:
         return self._forecast.progress(finals, unfinished, self.slots, self.studies[self._latest])
 
     def _open_journal(self) -> None:
-        self.journal = FileJournal(self.ledger.workspace.local / layout.JOURNAL)
+        self.journal = FileJournal(self.writer.locked.local / layout.JOURNAL)
         storage = optuna.storages.JournalStorage(self.journal)
-        for name in self.ledger.record.get("restart", ()):
+        for name in self.writer.record.get("restart", ()):
             with contextlib.suppress(KeyError):
                 optuna.delete_study(study_name=name, storage=storage)
         self.studies = {spec.name: Study(spec, self.plan.search, storage) for spec in self.plan.studies}
         self.journal.commit()
         for name in optuna.get_all_study_names(storage):
             trials = storage.get_all_trials(storage.get_study_id_from_name(name), False, tuple(STATES))
-            self.ledger.trial_rows |= {(name, trial.number): trial_rows(trial, self.entries[name]) for trial in trials}
+            self.writer.trial_rows |= {(name, trial.number): trial_rows(trial, self.entries[name]) for trial in trials}
         for name, study in self.studies.items():
             self.entries[name]["budget"] = study.budget
             self._sweep(study)
-        self.ledger.save_record()
+        self.writer.save_record()
 
     def _sweep(self, study: Study) -> None:
         """Remove what a crash left behind between recording a trial's end and cleaning up after it."""
         interrupted = {f"trial-{trial.number}" for trial in study.interrupted}
         kept = interrupted | {f"trial-{trial.number}" for trial in study.leaders}
         for kind, needed in ((layout.CHECKPOINTS, interrupted), (layout.KEPT_TRIALS, kept)):
-            folder = self.ledger.out / kind / layout.slug(study.spec.name)
+            folder = self.writer.out / kind / layout.slug(study.spec.name)
             for run in {name.partition("/")[0] for name in folder.files()} - needed:
-                if "seed-" not in run or self.ledger.result(f"{layout.slug(study.spec.name)}/{run}"):
+                if "seed-" not in run or self.writer.result(f"{layout.slug(study.spec.name)}/{run}"):
                     (folder / run).clear()
 
     def _start_trial(self, study: Study) -> Job:
         trial, config = study.ask()
         self.journal.commit()
         # A checkpoint must never exist for a trial that the bucket's journal would draw anew.
-        self.ledger.workspace.mirror(self.journal.path)
+        self.writer.locked.mirror(self.journal.path)
         name = study.spec.name
-        self.ledger.trial_rows[name, trial.number] = trial_rows(trial, self.entries[name])
+        self.writer.trial_rows[name, trial.number] = trial_rows(trial, self.entries[name])
         # Ties go to the lower number, which a trial that is still running may have.
         bar = (study.leaders[-1].value or 0) - 1e-12 if len(study.leaders) == KEPT_MODELS else None
         run = layout.trial_run(name, trial.number)
@@ -218,12 +220,12 @@ class Coordinator:
         keep_above: float | None = None,
     ) -> Job:
         model = ModelSpec(**self.entries[spec.name]["model"])
-        run = replace(spec.run(config, self.ledger.record["objective"], seed), model=model)
+        run = replace(spec.run(config, self.writer.record["objective"], seed), model=model)
         dataset, proxy = self.datasets[spec.name].folder.name, self.entries[spec.name]["proxy"]
-        job = Job(kind, name, run, dataset, proxy, self.ledger.out, keep_above)
+        job = Job(kind, name, run, dataset, proxy, self.writer.out, keep_above)
         self.running[name] = _Running(spec, number)
         if kind != "proxy":
-            self.ledger.begin(job, spec.name, number)
+            self.writer.begin(job, spec.name, number)
         return job
 
     def _end(self, job: Job, state: TrialState, error: str | None) -> None:
@@ -232,20 +234,20 @@ class Coordinator:
             if error:
                 raise RunError(
                     f"The bias proxy could not be trained: {error.replace('train.lr', 'proxy.lr')}"
-                ) from self.ledger.cause
-            self._proxies = [spec for spec in self._proxies if not self.ledger.has_proxy(spec.name)]
+                ) from self.writer.cause
+            self._proxies = [spec for spec in self._proxies if not self.writer.has_proxy(spec.name)]
             return
         if error and self.studies:
-            log.warning("%s failed: %s%s", job.name, error, self.ledger.where_logged(job.name))
+            log.warning("%s failed: %s%s", job.name, error, self.writer.where_logged(job.name))
         if running.last:
             self._forecast.seconds[running.spec.label].append(running.last.seconds)
-        self.ledger.end(job, failed=error is not None)
+        self.writer.end(job, failed=error is not None)
         if job.kind == "trial":
             self._end_trial(job, running, state, error)
         else:
             if error:
                 job.model_folder.write_json(layout.RESULT, {"error": error})
-            self.ledger.result(job.name)
+            self.writer.result(job.name)
         if job.kind == "trial" or not error:
             job.checkpoint_folder.clear()
         self.tick()
@@ -257,8 +259,8 @@ class Coordinator:
         before = {running.number, *(trial.number for trial in study.leaders)}
         trial = study.tell(running.number, state, running.last, error)
         self.journal.commit()
-        self.ledger.workspace.mirror(self.journal.path)
-        self.ledger.trial_rows[name, trial.number] = trial_rows(trial, self.entries[name])
+        self.writer.locked.mirror(self.journal.path)
+        self.writer.trial_rows[name, trial.number] = trial_rows(trial, self.entries[name])
         for number in before - {leader.number for leader in study.leaders}:
             (job.out / layout.KEPT_TRIALS / layout.trial_run(name, number)).clear()
         self._settle(running.spec)
@@ -273,14 +275,14 @@ class Coordinator:
             best = study.leaders[0]
             winner = {"number": best.number, "objective": best.value, "config": best.user_attrs["config"]}
         else:
-            if entry["winner"] and not self.ledger.has_results(spec.name):
+            if entry["winner"] and not self.writer.has_results(spec.name):
                 entry["winner"] = None  # Named at a time limit, and later trials may displace its model.
-                self.ledger.save_record()
+                self.writer.save_record()
             return
         if entry["winner"] != winner:
             entry["winner"] = winner
-            self.ledger.save_record()
-        runs = self.ledger.final_runs(spec.name)
-        self._finals += [(spec, seed, run) for seed, run in runs.items() if self.ledger.result(run) is None]
+            self.writer.save_record()
+        runs = self.writer.final_runs(spec.name)
+        self._finals += [(spec, seed, run) for seed, run in runs.items() if self.writer.result(run) is None]
         if self.deadline < math.inf:
             self._finals.sort(key=lambda final: final[1])

@@ -10,6 +10,9 @@ from statistics import fmean
 import torch
 from torch import nn
 
+from raydebias.config.plan import Plan, StudySpec
+from raydebias.config.ranges import corners
+from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
 from raydebias.data.own import natural_size
 from raydebias.data.readers.choose import list_data
 from raydebias.errors import InputError
@@ -18,9 +21,6 @@ from raydebias.models.backbones import make_encoder
 from raydebias.models.choice import chosen_model, describe_model
 from raydebias.models.classifier import two_layer_head
 from raydebias.selection.validation import uses_ridge
-from raydebias.spec.plan import Plan, StudySpec
-from raydebias.spec.ranges import corners
-from raydebias.spec.sections import DataSpec, ModelSpec, TrainSpec
 from raydebias.training.hardware import describe_device, device_for, with_precision
 from raydebias.trials.catalog import needs_pixels
 from raydebias.trials.known_bias import FEWEST_MARKS
@@ -70,7 +70,7 @@ def preview(plan: Plan) -> Iterator[str]:
     )
     yield from dict.fromkeys(lines)
     try:
-        slots = this_machine(torch.get_num_threads()).allot(plan.resources).slots
+        slots = this_machine(torch.get_num_threads()).per_trial(plan.resources).slots
     except InputError as error:
         yield f"No estimate for this machine: {error}"
         return

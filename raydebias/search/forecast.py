@@ -6,10 +6,10 @@ from statistics import fmean
 
 from raydebias.progress import Progress
 from raydebias.search.study import Study
-from raydebias.trials.job import Epoch
+from raydebias.trials.job import EpochResult
 
 
-def training_progress(last: Epoch | None, epochs: int, finished: bool) -> Progress:
+def training_progress(last: EpochResult | None, epochs: int, finished: bool) -> Progress:
     if last is None:
         return Progress("Training", epochs * finished, epochs)
     left = last.seconds * (epochs / last.number - 1)

@@ -33,7 +33,7 @@ class MemoryJournal(BaseJournalBackend):
 class FileJournal(MemoryJournal):
     """Optuna's file format without its lock file, which would block the start after a kill -9.
 
-    The workspace's lock already allows one writer. Entries reach the disk together, at `commit`.
+    The output folder's lock already allows one writer. Entries reach the disk together, at `commit`.
     """
 
     def __init__(self, path: Path) -> None:

@@ -4,7 +4,7 @@ import warnings
 
 import optuna
 
-from raydebias.spec.ranges import Tree, draw
+from raydebias.config.ranges import Tree, draw
 from raydebias.store.cache import digest
 
 

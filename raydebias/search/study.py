@@ -5,14 +5,14 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
+from raydebias.config.plan import StudySpec
+from raydebias.config.ranges import Tree, flatten, nearest_point
+from raydebias.config.sections import SearchSpec
 from raydebias.progress import log
 from raydebias.search.pruning import Rungs
 from raydebias.search.sampling import draw_config, sampler_for
-from raydebias.spec.plan import StudySpec
-from raydebias.spec.ranges import Tree, flatten, nearest_point
-from raydebias.spec.sections import SearchSpec
 from raydebias.store.tables import CANDIDATE, Row
-from raydebias.trials.job import Epoch
+from raydebias.trials.job import EpochResult
 
 KEPT_MODELS = 3
 SAME_CRASHES = 3
@@ -114,7 +114,7 @@ class Study:
         self.running[number] = trial
         return self.frozen(number), trial.user_attrs["config"]
 
-    def report(self, number: int, epoch: Epoch) -> bool:
+    def report(self, number: int, epoch: EpochResult) -> bool:
         """Record an epoch, and say whether the trial should go on."""
         trial, seen = self.running[number], self.frozen(number)
         epochs = seen.user_attrs["config"]["train"]["epochs"]
@@ -125,7 +125,7 @@ class Study:
             return True  # It passed this rung before it was interrupted.
         return not self.rungs.should_stop(epoch.number, epochs, epoch.objective)
 
-    def tell(self, number: int, state: TrialState, last: Epoch | None, error: str | None) -> FrozenTrial:
+    def tell(self, number: int, state: TrialState, last: EpochResult | None, error: str | None) -> FrozenTrial:
         trial = self.running[number]
         if last:
             trial.set_user_attr("seconds", last.seconds)

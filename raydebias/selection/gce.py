@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from raydebias.config.sections import ProxySpec
 from raydebias.data.dataset import Dataset, Split
 from raydebias.maths.shortcut import balance_for, balanced_accuracy, error_odds, shortcut_evidence
 from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
 from raydebias.selection.gce_folds import cross_fit, fold_learner
 from raydebias.selection.gce_screening import screen
-from raydebias.spec.sections import ProxySpec
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.training.session import Session
+from raydebias.training.factory import MethodFactory
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class GceProxy:
     tensors: dict[str, Tensor]
 
     @classmethod
-    def fit(cls, session: Session, spec: ProxySpec, precision: str = "auto") -> "GceProxy":
-        train = session.train
-        networks, held_out = cross_fit(session, spec, precision)
+    def fit(cls, factory: MethodFactory, spec: ProxySpec, precision: str = "auto") -> "GceProxy":
+        train = factory.train
+        networks, held_out = cross_fit(factory, spec, precision)
         held_out = held_out.softmax(dim=1)
         tensors: dict[str, Tensor] = {}
         for fold, learner in enumerate(networks):
@@ -37,16 +37,16 @@ class GceProxy:
         found = {
             "odds": odds,
             "evidence": shortcut_evidence(odds) if spec.guard else 1,
-            "balance": balance_for(len(session.dataset.classes)),
+            "balance": balance_for(len(factory.dataset.classes)),
         }
         tensors |= {name: torch.tensor(value, dtype=torch.float64) for name, value in found.items()}
         proxy = cls(spec, precision, tensors)
-        for name, probabilities in (("train", held_out), ("val", proxy.probabilities(session, session.val))):
+        for name, probabilities in (("train", held_out), ("val", proxy.probabilities(factory, factory.val))):
             confidence, predictions = probabilities.max(dim=1)
             tensors |= with_prefix(name, {"predictions": predictions, "confidence": confidence})
         if spec.screen_labels:
             screened = screen(
-                session, spec, precision, proxy.predictions("train"), (session.val, proxy.predictions("val"))
+                factory, spec, precision, proxy.predictions("train"), (factory.val, proxy.predictions("val"))
             )
             tensors["train.predictions"], tensors["val.predictions"] = screened
         return proxy
@@ -78,19 +78,19 @@ class GceProxy:
         """Which training or validation images contradict the shortcut, as far as the proxy can tell."""
         return self.predictions(split) != labels
 
-    def hard_among(self, session: Session, split: Split) -> Tensor:
-        return self.probabilities(session, split).argmax(dim=1) != split.labels.cpu()
+    def hard_among(self, factory: MethodFactory, split: Split) -> Tensor:
+        return self.probabilities(factory, split).argmax(dim=1) != split.labels.cpu()
 
     def summary(self, dataset: Dataset) -> dict[str, float]:
         splits = {"train": dataset.train, "val": dataset.val}
         counts = {f"hard_{name}": int(self.hard(name, split.labels).sum()) for name, split in splits.items()}
         return {**counts, **{name: float(self.tensors[name]) for name in ("odds", "evidence", "balance")}}
 
-    def probabilities(self, session: Session, split: Split) -> Tensor:
+    def probabilities(self, factory: MethodFactory, split: Split) -> Tensor:
         """The mean over the folds' networks, for images that none of them saw."""
         total = []
         for fold in range(self.spec.folds):
-            learner = fold_learner(session, self.spec, self.precision, fold, torch.arange(len(session.train)))
+            learner = fold_learner(factory, self.spec, self.precision, fold, torch.arange(len(factory.train)))
             learner.model.load_state_dict(under_prefix(f"fold.{fold}", self.tensors))
             total.append(learner.logits(split.inputs).softmax(dim=1))
         return torch.stack(total).mean(dim=0)

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raydebias.config.sections import ProxySpec, TrainSpec
 from raydebias.data.batches import Batch
 from raydebias.maths.weighting import boost_for
 from raydebias.methods.parts.stages import ShortcutLearner
-from raydebias.spec.sections import ProxySpec, TrainSpec
+from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch
-from raydebias.training.session import Session
 
 # Smaller data gets smaller batches, and then several passes, so that an epoch has at least this many steps.
 STEPS_PER_EPOCH = 100
@@ -42,29 +42,29 @@ class FoldLearner(ShortcutLearner):
 
 
 def fold_learner(
-    session: Session, spec: ProxySpec, precision: str, fold: int, rows: Tensor, schedule: str = "constant"
+    factory: MethodFactory, spec: ProxySpec, precision: str, fold: int, rows: Tensor, schedule: str = "constant"
 ) -> FoldLearner:
     batch_size = min(max(len(rows) // STEPS_PER_EPOCH, 16), 256)
     train = TrainSpec(
         epochs=spec.epochs, batch_size=batch_size, lr=spec.lr, weight_decay=0, schedule=schedule, precision=precision
     )
     config = ShortcutLearner.Config(q=spec.q)
-    learner = session.build(FoldLearner, config, train, [spec.seed, "proxy", fold], session.train.labels)
-    learner.rows = rows.to(session.world.device)
+    learner = factory.build(FoldLearner, config, train, [spec.seed, "proxy", fold], factory.train.labels)
+    learner.rows = rows.to(factory.dist.device)
     drawn = len(rows) * _passes(len(rows), batch_size)
     learner.run.own_steps = max(1, min(-(-drawn // batch_size), drawn // 2))
     return learner
 
 
 def cross_fit(
-    session: Session, spec: ProxySpec, precision: str, favoured: Tensor | None = None, schedule: str = "constant"
+    factory: MethodFactory, spec: ProxySpec, precision: str, favoured: Tensor | None = None, schedule: str = "constant"
 ) -> tuple[list[FoldLearner], Tensor]:
     """Each fold's network, and the out-of-fold logits of the training set."""
-    train, learners = session.train, []
+    train, learners = factory.train, []
     folds = torch.from_numpy(np.random.default_rng(spec.seed).permutation(len(train)) % spec.folds)
-    held_out = torch.zeros(len(train), len(session.dataset.classes))
+    held_out = torch.zeros(len(train), len(factory.dataset.classes))
     for fold in range(spec.folds):
-        learner = fold_learner(session, spec, precision, fold, (folds != fold).nonzero().squeeze(1), schedule)
+        learner = fold_learner(factory, spec, precision, fold, (folds != fold).nonzero().squeeze(1), schedule)
         learner.favoured = None if favoured is None else favoured[folds != fold]
         for epoch in range(spec.epochs):
             train_epoch(learner, epoch, [spec.seed, "proxy", fold])

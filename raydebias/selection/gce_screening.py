@@ -4,20 +4,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raydebias.config.sections import ProxySpec
 from raydebias.data.dataset import Split
 from raydebias.maths.screening import margins, mislabelled_below
 from raydebias.selection.gce_folds import cross_fit
-from raydebias.spec.sections import ProxySpec
-from raydebias.training.session import Session
+from raydebias.training.factory import MethodFactory
 
 
 def screen(
-    session: Session, spec: ProxySpec, precision: str, train: Tensor, *others: tuple[Split, Tensor]
+    factory: MethodFactory, spec: ProxySpec, precision: str, train: Tensor, *others: tuple[Split, Tensor]
 ) -> list[Tensor]:
     """The proxy's predictions for training and for other splits, changed to agree with each label that looks wrong."""
-    labels, classes = session.train.labels.cpu(), len(session.dataset.classes)
+    labels, classes = factory.train.labels.cpu(), len(factory.dataset.classes)
     hard = train != labels
-    judges, logits = cross_fit(session, spec.model_copy(update={"q": 0}), precision, hard, "cosine")
+    judges, logits = cross_fit(factory, spec.model_copy(update={"q": 0}), precision, hard, "cosine")
     wrong = (labels + torch.from_numpy(np.random.default_rng(spec.seed).integers(1, classes, len(labels)))) % classes
     found = margins(logits, labels, train)
     bound = mislabelled_below(found[hard], margins(logits, wrong, train)[~hard])

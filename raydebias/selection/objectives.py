@@ -6,10 +6,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from raydebias.config.sections import GROUP_OBJECTIVES, Objective
 from raydebias.data.dataset import Split
 from raydebias.maths.linear import judging_weights
 from raydebias.maths.metrics import group_counts, share
-from raydebias.spec.sections import GROUP_OBJECTIVES, Objective
 
 # From which images are right, their labels, which are hard, and the number of classes.
 BlindScore = Callable[[Tensor, Tensor, Tensor, int], float]

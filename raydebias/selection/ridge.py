@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raydebias.config.sections import ProxySpec
 from raydebias.data.dataset import Dataset
 from raydebias.maths import linear
 from raydebias.methods.heads import Heads
@@ -16,11 +17,10 @@ from raydebias.selection import trust
 from raydebias.selection.folds import assign_folds
 from raydebias.selection.objectives import worst_side_accuracy
 from raydebias.selection.suspects import LabelJudge
-from raydebias.spec.sections import ProxySpec
 from raydebias.store import layout
 from raydebias.store.folder import Folder
+from raydebias.training.factory import MethodFactory
 from raydebias.training.heads import out_of_fold, outside_folds, train_bank
-from raydebias.training.session import Session
 
 # In units of the mean variance. The heavy one leaves only a view's strongest directions.
 PENALTIES = {"light": 1.0, "heavy": 1000.0}
@@ -41,10 +41,10 @@ class RidgeProxies:
     about: dict[str, Any]
 
     @classmethod
-    def fit(cls, session: Session, spec: ProxySpec) -> "RidgeProxies":
-        dataset, labels, classes = session.dataset, session.train.labels, len(session.dataset.classes)
+    def fit(cls, factory: MethodFactory, spec: ProxySpec) -> "RidgeProxies":
+        dataset, labels, classes = factory.dataset, factory.train.labels, len(factory.dataset.classes)
         folds = assign_folds(labels, pooled_units(dataset), spec.cv_folds, spec.seed)
-        judge = LabelJudge.fit(session.train.inputs.to(labels.device), labels, folds, classes)
+        judge = LabelJudge.fit(factory.train.inputs.to(labels.device), labels, folds, classes)
         checked = torch.cat([*map(dataset.checked, POOLED)]).to(labels.device)
         kept = ~judge.suspects | checked
         weights = linear.judging_weights(labels, outside_folds(folds) & kept[:, None], classes)
@@ -60,7 +60,7 @@ class RidgeProxies:
                 margins.append(scores.gather(1, labels[:, None]).squeeze(1) - others)
                 refits.append(coefficients[-1])
         guesses = torch.stack(predictions)
-        found = trust.assess(train_bank(session, folds, kept, guesses, Heads.Config()), guesses, labels, kept, classes)
+        found = trust.assess(train_bank(factory, folds, kept, guesses, Heads.Config()), guesses, labels, kept, classes)
         # Where no head gains on any proxy's errors, the most accurate one shows users most.
         ranks = [(each.trusted, each.z, each.learnable if each.z > 0 else each.accuracy) for each in found]
         best = ranks.index(max(ranks))

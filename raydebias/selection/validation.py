@@ -6,26 +6,26 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from raydebias.config.sections import ModelSpec, Objective, ProxySpec
 from raydebias.data.dataset import Dataset, Split
 from raydebias.errors import RunError
 from raydebias.maths import calibration
 from raydebias.maths.linear import class_weights
 from raydebias.methods.base import Method
-from raydebias.parallel import World
+from raydebias.parallel import DistContext
 from raydebias.selection.gce import GceProxy
 from raydebias.selection.objectives import validate
 from raydebias.selection.ridge import RidgeProxies
-from raydebias.spec.sections import ModelSpec, Objective, ProxySpec
 from raydebias.store.folder import Folder
-from raydebias.training.session import Session
+from raydebias.training.factory import MethodFactory
 
 Scores = tuple[float, dict[str, float]]
 
 
 class Validation(Protocol):
-    session: Session
+    factory: MethodFactory
 
-    def training_sets(self) -> list[tuple[Session, Tensor]]:
+    def training_sets(self) -> list[tuple[MethodFactory, Tensor]]:
         """What to train a model on, each with the proxy's predictions. The last model is the one that ships."""
 
     def held_out(self, methods: Sequence[Method]) -> Tensor:
@@ -40,63 +40,63 @@ class Validation(Protocol):
 
 
 class Holdout:
-    def __init__(self, session: Session, proxy: GceProxy) -> None:
-        self.session = session
+    def __init__(self, factory: MethodFactory, proxy: GceProxy) -> None:
+        self.factory = factory
         self.proxy = proxy
 
-    def training_sets(self) -> list[tuple[Session, Tensor]]:
-        return [(self.session, self.proxy.predictions("train").to(self.session.world.device))]
+    def training_sets(self) -> list[tuple[MethodFactory, Tensor]]:
+        return [(self.factory, self.proxy.predictions("train").to(self.factory.dist.device))]
 
     def held_out(self, methods: Sequence[Method]) -> Tensor:
-        return _finite(methods[0].run.predict(methods[0].model, self.session.val.inputs))
+        return _finite(methods[0].run.predict(methods[0].model, self.factory.val.inputs))
 
     def score(self, logits: Tensor, objective: Objective) -> Scores:
-        return validate(logits, self.session.val, self._hard(), objective, self.proxy.blind_score)
+        return validate(logits, self.factory.val, self._hard(), objective, self.proxy.blind_score)
 
     def temperature(self, logits: Tensor) -> float:
         hard = self._hard()
         weights = _sides_alike(hard, torch.ones_like(hard), float(self.proxy.tensors["evidence"]))
-        return calibration.temperature(logits, self.session.val.labels, weights)
+        return calibration.temperature(logits, self.factory.val.labels, weights)
 
     def _hard(self) -> Tensor:
-        labels = self.session.val.labels
+        labels = self.factory.val.labels
         return self.proxy.hard("val", labels.cpu()).to(labels.device)
 
     def hard_in_test(self, test: Split) -> Tensor:
-        return self.proxy.hard_among(self.session, test)
+        return self.proxy.hard_among(self.factory, test)
 
 
 class CrossValidation:
-    def __init__(self, session: Session, proxies: RidgeProxies) -> None:
-        self.session = session
+    def __init__(self, factory: MethodFactory, proxies: RidgeProxies) -> None:
+        self.factory = factory
         self.proxies = proxies
 
-    def training_sets(self) -> list[tuple[Session, Tensor]]:
-        train, folds = self.session.train, self.proxies.folds
+    def training_sets(self) -> list[tuple[MethodFactory, Tensor]]:
+        train, folds = self.factory.train, self.proxies.folds
         guesses = self.proxies.for_methods(train.labels)
         sets = [folds != fold for fold in range(int(folds.max()) + 2)]
-        return [(self.session.subset(rows), guesses[rows]) for rows in sets]
+        return [(self.factory.subset(rows), guesses[rows]) for rows in sets]
 
     def held_out(self, methods: Sequence[Method]) -> Tensor:
-        inputs, folds = self.session.train.inputs, self.proxies.folds
-        logits = torch.empty(len(folds), len(self.session.dataset.classes), device=folds.device)
+        inputs, folds = self.factory.train.inputs, self.proxies.folds
+        logits = torch.empty(len(folds), len(self.factory.dataset.classes), device=folds.device)
         for fold, method in enumerate(methods[:-1]):
             logits[folds == fold] = method.run.predict(method.model, inputs[(folds == fold).to(inputs.device)]).float()
         return _finite(logits)
 
     def score(self, logits: Tensor, objective: Objective) -> Scores:
-        return validate(logits, self.session.train, self._hard(), objective, self.proxies.blind_score)
+        return validate(logits, self.factory.train, self._hard(), objective, self.proxies.blind_score)
 
     def temperature(self, logits: Tensor) -> float:
         weights = _sides_alike(self._hard(), ~self.proxies.suspects, self.proxies.about["evidence"])
-        return calibration.temperature(logits, self.session.train.labels, weights)
+        return calibration.temperature(logits, self.factory.train.labels, weights)
 
     def _hard(self) -> Tensor:
-        labels = self.session.train.labels
+        labels = self.factory.train.labels
         return self.proxies.for_methods(labels) != labels
 
     def hard_in_test(self, test: Split) -> Tensor:
-        return self.proxies.best_scores(self.session.dataset, "test").argmax(dim=1) != test.labels.cpu()
+        return self.proxies.best_scores(self.factory.dataset, "test").argmax(dim=1) != test.labels.cpu()
 
 
 def uses_ridge(proxy: ProxySpec, model: ModelSpec) -> bool:
@@ -104,18 +104,20 @@ def uses_ridge(proxy: ProxySpec, model: ModelSpec) -> bool:
 
 
 def fit_proxy(
-    dataset: Dataset, model: ModelSpec, spec: ProxySpec, precision: str, world: World
+    dataset: Dataset, model: ModelSpec, spec: ProxySpec, precision: str, dist: DistContext
 ) -> GceProxy | RidgeProxies:
     if uses_ridge(spec, model):
-        return RidgeProxies.fit(Session(dataset, model, world, pooled=True), spec)
-    return GceProxy.fit(Session(dataset, model, world), spec, precision)
+        return RidgeProxies.fit(MethodFactory(dataset, model, dist, pooled=True), spec)
+    return GceProxy.fit(MethodFactory(dataset, model, dist), spec, precision)
 
 
-def open_validation(dataset: Dataset, model: ModelSpec, spec: ProxySpec, folder: Folder, world: World) -> Validation:
+def open_validation(
+    dataset: Dataset, model: ModelSpec, spec: ProxySpec, folder: Folder, dist: DistContext
+) -> Validation:
     """`folder` holds the fitted proxy."""
     if uses_ridge(spec, model):
-        return CrossValidation(Session(dataset, model, world, pooled=True), RidgeProxies.load(folder, world.device))
-    return Holdout(Session(dataset, model, world), GceProxy.load(folder, spec))
+        return CrossValidation(MethodFactory(dataset, model, dist, pooled=True), RidgeProxies.load(folder, dist.device))
+    return Holdout(MethodFactory(dataset, model, dist), GceProxy.load(folder, spec))
 
 
 def _sides_alike(hard: Tensor, kept: Tensor, evidence: float) -> Tensor:

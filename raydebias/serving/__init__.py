@@ -1,1 +1,1 @@
-"""Uses a saved model, with no Ray, no network and no training data."""
+"""Uses a saved model: predictions, scores, heat maps and ONNX."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from raydebias.config.sections import DataSpec
 from raydebias.data.batches import as_float
 from raydebias.data.listing import Item, Listing, refuse
 from raydebias.data.pictures import decode_into, image_files
@@ -19,7 +20,6 @@ from raydebias.errors import InputError
 from raydebias.models.saved import SavedModel
 from raydebias.progress import Meter
 from raydebias.serving.explain import heat_maps, overlaid
-from raydebias.spec.sections import DataSpec
 from raydebias.store.tables import Row
 
 COLUMNS = ("path", "prediction", "confidence")

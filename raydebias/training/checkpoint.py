@@ -26,8 +26,8 @@ def save(methods: Sequence[Method], history: list[dict[str, Any]], folder: Folde
 
 def restore(methods: Sequence[Method], folder: Folder) -> list[dict[str, Any]]:
     """Load the checkpoint, if there is one, and return a report for each epoch that it covers."""
-    world = methods[-1].run.world
-    data = world.from_leader(folder.read(layout.CHECKPOINT) if world.leads else None)
+    dist = methods[-1].run.dist
+    data = dist.from_leader(folder.read(layout.CHECKPOINT) if dist.leads else None)
     if data is None:
         return []
     tensors, record = unpack(data)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from raydebias.config.sections import ModelSpec
 from raydebias.data import sources
 from raydebias.data.batches import as_float
 from raydebias.data.dataset import INFO, SPLITS, Dataset, allocate
@@ -19,7 +20,6 @@ from raydebias.data.pictures import file_stamp
 from raydebias.errors import RunError
 from raydebias.models.frozen import DEPTHS, FrozenBackbone
 from raydebias.progress import Meter
-from raydebias.spec.sections import ModelSpec
 from raydebias.store import cache
 
 # Input values in one batch: on a CPU, few enough that a layer's activations stay in its cache.

@@ -2,7 +2,7 @@
 
 import torch
 
-from raydebias.spec.sections import TrainSpec
+from raydebias.config.sections import TrainSpec
 
 
 def device_for(gpus: float) -> torch.device:

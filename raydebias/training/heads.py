@@ -10,7 +10,7 @@ from torch import Tensor
 from raydebias.maths import linear
 from raydebias.methods.heads import Heads
 from raydebias.models.weights import pack, unpack
-from raydebias.training.session import Session
+from raydebias.training.factory import MethodFactory
 
 
 class Candidate(NamedTuple):
@@ -46,10 +46,10 @@ def outside_folds(folds: Tensor) -> Tensor:
     return folds[:, None] != torch.arange(int(folds.max()) + 2, device=folds.device)
 
 
-def train_bank(session: Session, folds: Tensor, kept: Tensor, groups: Tensor, config: Heads.Config) -> Bank:
+def train_bank(factory: MethodFactory, folds: Tensor, kept: Tensor, groups: Tensor, config: Heads.Config) -> Bank:
     """`groups` has a row for each proxy, with its prediction for each image. Only `kept` images train."""
-    labels, classes = session.train.labels, len(session.dataset.classes)
-    features = session.train.inputs.to(labels.device)
+    labels, classes = factory.train.labels, len(factory.dataset.classes)
+    features = factory.train.inputs.to(labels.device)
     candidates = [Candidate(None, 0, penalty) for penalty in config.penalties]
     candidates += itertools.starmap(Candidate, itertools.product(range(len(groups)), config.etas, config.penalties))
 
@@ -66,5 +66,5 @@ def train_bank(session: Session, folds: Tensor, kept: Tensor, groups: Tensor, co
         offsets = etas[:, None, None] * priors[proxies]
         return pack({"heads": linear.logistic_heads(features, labels, weights, offsets, rows[proxies], penalties)})
 
-    data = session.cached(("heads", linear.STEPS, candidates), (folds, kept, groups), compute)
+    data = factory.cached(("heads", linear.STEPS, candidates), (folds, kept, groups), compute)
     return Bank(candidates, unpack(data)[0]["heads"].to(labels.device), features, folds)

@@ -8,11 +8,11 @@ import torch
 
 from raydebias.errors import RunError
 from raydebias.methods.base import Method, Update
-from raydebias.methods.run import Run
+from raydebias.methods.context import TrainContext
 from raydebias.store.cache import digest
 
 
-def reseed(run: Run, *key: Any) -> None:
+def reseed(run: TrainContext, *key: Any) -> None:
     """Derive all random state from `key`. Done for each epoch, this leaves none to checkpoint."""
     seed = int(digest(*key), 16)
     run.rng = np.random.default_rng(seed)
@@ -30,7 +30,7 @@ def train_epoch(method: Method, epoch: int, seed: Any) -> dict[str, float]:
         for update in method.updates(batch):
             _apply(update, run, factor)
         run.step += 1
-    run.world.average_batch_norm(method)
+    run.dist.average_batch_norm(method)
     for optimizer in run.optimizers:
         optimizer.drop_subnormals()
     # Read only here, so that a step never waits for the device.
@@ -41,12 +41,12 @@ def train_epoch(method: Method, epoch: int, seed: Any) -> dict[str, float]:
     return means
 
 
-def _apply(update: Update, run: Run, factor: float) -> None:
+def _apply(update: Update, run: TrainContext, factor: float) -> None:
     parameters = [parameter for optimizer in update.optimizers for parameter in optimizer.parameters]
     for parameter in parameters:
         parameter.grad = None
     update.loss.backward(inputs=parameters)
-    run.world.average(parameter.grad for parameter in parameters if parameter.grad is not None)
+    run.dist.average(parameter.grad for parameter in parameters if parameter.grad is not None)
     for optimizer in update.optimizers:
         optimizer.step(factor)
     run.log(update.name, update.loss)

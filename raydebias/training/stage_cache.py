@@ -7,7 +7,7 @@ from collections.abc import Callable
 import safetensors
 from safetensors import SafetensorError
 
-from raydebias.parallel import World
+from raydebias.parallel import DistContext
 from raydebias.store import cache
 from raydebias.store.folder import write_whole
 
@@ -16,21 +16,21 @@ KIND = "stages"
 BUDGET_BYTES = 2**31
 
 
-def cached(key: str, world: World, compute: Callable[[], bytes]) -> bytes:
+def cached(key: str, dist: DistContext, compute: Callable[[], bytes]) -> bytes:
     """`compute()`, which all ranks must run together, or what it gave before."""
     path = cache.cache_root() / KIND / f"{key}.safetensors"
     # A leader waiting for a lock would time its other ranks out; a group computes again instead.
-    with cache.lock(KIND, key[:2]) if world.size == 1 else contextlib.nullcontext():
+    with cache.lock(KIND, key[:2]) if dist.size == 1 else contextlib.nullcontext():
         data = None
         with contextlib.suppress(FileNotFoundError, SafetensorError):  # A damaged entry is computed again.
-            if world.leads:
+            if dist.leads:
                 safetensors.deserialize(stored := path.read_bytes())
                 data = stored
                 os.utime(path)
-        if (data := world.from_leader(data)) is not None:
+        if (data := dist.from_leader(data)) is not None:
             return data
         data = compute()
-        if world.leads:
+        if dist.leads:
             with cache.naming_the_cache():
                 write_whole(path, data)
             _evict()

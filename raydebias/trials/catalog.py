@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterator
 
+from raydebias.config.document import BENCHMARKS, missing_source
+from raydebias.config.plan import StudySpec
+from raydebias.config.ranges import Tree, corners
+from raydebias.config.sections import Settings
 from raydebias.methods.heads import Heads
 from raydebias.methods.registry import find_method
 from raydebias.models.backbones import BUILT_IN, backbone_fault
 from raydebias.models.choice import AUTO, chosen_model
-from raydebias.spec.document import BENCHMARKS, missing_source
-from raydebias.spec.plan import StudySpec
-from raydebias.spec.ranges import Tree, corners
-from raydebias.spec.sections import Settings
 
 
 class MethodCatalog:

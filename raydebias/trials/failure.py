@@ -13,7 +13,7 @@ from typing import Any, TextIO
 import torch
 
 from raydebias.errors import InputError, RunError
-from raydebias.trials.job import Cause, End
+from raydebias.trials.job import Cause, JobResult
 
 KEPT_CHARACTERS = 2**16
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")), str(Path(__file__).parents[1]))
@@ -45,7 +45,7 @@ class _Copying:
         return getattr(self._stream, name)
 
 
-def failure(error: Exception, printed: str = "") -> End:
+def failure(error: Exception, printed: str = "") -> JobResult:
     known = isinstance(error, RunError | InputError | OSError)
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<frozen"))]
@@ -61,4 +61,4 @@ def failure(error: Exception, printed: str = "") -> End:
         None if isinstance(error, RunError) or not place else f"{type(error).__name__} {place.filename}:{place.lineno}"
     )
     log = trace + (f"\nIt had printed:\n{printed}" if printed else "")
-    return End(message, fatal, log, crash, Cause(error, trace))
+    return JobResult(message, fatal, log, crash, Cause(error, trace))

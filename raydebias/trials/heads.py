@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raydebias.config.sections import GROUP_OBJECTIVES, Objective
 from raydebias.methods.heads import Heads
 from raydebias.selection.validation import CrossValidation
-from raydebias.spec.sections import GROUP_OBJECTIVES, Objective
 from raydebias.training.heads import train_bank
 
 
@@ -15,13 +15,13 @@ def pick_heads(
     validation: CrossValidation, config: Heads.Config, objective: Objective
 ) -> tuple[nn.Sequential, Tensor, list[dict[str, Any]]]:
     """The averaged head, refitted on all images; its logits out of fold; and a row for each candidate."""
-    proxies, bias = validation.proxies, validation.session.train.bias
+    proxies, bias = validation.proxies, validation.factory.train.bias
     groups, names = proxies.predictions, proxies.names
     if objective in GROUP_OBJECTIVES:
         assert bias is not None
         # Numbered afresh, so that a value that only the test split has changes nothing.
         groups, names = torch.cat([groups, bias.unique(return_inverse=True)[1][None]]), [*names, "bias values"]
-    bank = train_bank(validation.session, proxies.folds, ~proxies.suspects, groups, config)
+    bank = train_bank(validation.factory, proxies.folds, ~proxies.suspects, groups, config)
     values = [validation.score(bank.held_out(head), objective)[0] for head in range(len(bank.candidates))]
     chosen = sorted(range(len(values)), key=lambda head: -values[head])[: config.averaged]
     coefficients = bank.refit(*chosen)

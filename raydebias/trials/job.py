@@ -4,7 +4,7 @@ import pickle
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from raydebias.spec.plan import RunSpec
+from raydebias.config.plan import RunSpec
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 
@@ -33,7 +33,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Epoch:
+class EpochResult:
     """The end of an epoch. A resumed job first repeats those that its checkpoint covers."""
 
     number: int  # From 1.
@@ -70,7 +70,7 @@ def _arrived(pickled: bytes, trace: str) -> Cause:
 
 
 @dataclass(frozen=True)
-class End:
+class JobResult:
     """A job's last report. An error is the run's own; a fatal one is the machine's, and ends the search."""
 
     error: str | None = None
@@ -80,4 +80,4 @@ class End:
     cause: Cause | None = None
 
 
-Report = Epoch | End
+Report = EpochResult | JobResult

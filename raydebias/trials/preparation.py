@@ -5,6 +5,9 @@ import functools
 
 import torch
 
+from raydebias.config.plan import Plan, StudySpec
+from raydebias.config.ranges import corners
+from raydebias.config.sections import GROUP_OBJECTIVES, ModelSpec, Objective, TrainSpec
 from raydebias.data import sources
 from raydebias.data.dataset import SPLITS, Dataset
 from raydebias.data.listing import refuse
@@ -17,9 +20,6 @@ from raydebias.models.frozen import FrozenBackbone
 from raydebias.models.saved import save_backbone
 from raydebias.progress import log
 from raydebias.selection.validation import uses_ridge
-from raydebias.spec.plan import Plan, StudySpec
-from raydebias.spec.ranges import corners
-from raydebias.spec.sections import GROUP_OBJECTIVES, ModelSpec, Objective, TrainSpec
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.training.features import encoded

@@ -12,6 +12,8 @@ from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor
 
+from raydebias.config.plan import portable_name
+from raydebias.config.sections import Settings
 from raydebias.data import sources
 from raydebias.data.dataset import Dataset
 from raydebias.methods.base import Method
@@ -19,25 +21,23 @@ from raydebias.methods.heads import Heads
 from raydebias.methods.registry import find_method
 from raydebias.models.classifier import Classifier
 from raydebias.models.saved import save_model
-from raydebias.parallel import PeerLostError, World
+from raydebias.parallel import DistContext, PeerLostError
 from raydebias.selection.validation import CrossValidation, Validation, fit_proxy, open_validation
-from raydebias.spec.plan import portable_name
-from raydebias.spec.sections import Settings
 from raydebias.store import layout
 from raydebias.training import checkpoint
 from raydebias.training.diagnostics import diagnose
+from raydebias.training.factory import MethodFactory
 from raydebias.training.hardware import describe_device, with_precision
 from raydebias.training.loop import train_epoch
-from raydebias.training.session import Session
 from raydebias.trials.failure import Printed, failure
 from raydebias.trials.heads import pick_heads
-from raydebias.trials.job import End, Epoch, Job, Report
+from raydebias.trials.job import EpochResult, Job, JobResult, Report
 from raydebias.trials.scores import per_image, test_scores
 
 
-def run_job(job: Job, world: World) -> Generator[Report, None, None]:
-    """A report for each epoch and then an End. To stop a job early, stop asking for reports."""
-    printed, reports = Printed(), _reports(job, world)
+def run_job(job: Job, dist: DistContext) -> Generator[Report, None, None]:
+    """A report for each epoch and then a JobResult. To stop a job early, stop asking for reports."""
+    printed, reports = Printed(), _reports(job, dist)
     while True:
         try:
             with printed.capture():
@@ -47,26 +47,26 @@ def run_job(job: Job, world: World) -> Generator[Report, None, None]:
         except Exception as error:
             report = failure(error, printed.text)
         yield report
-        if isinstance(report, End):
+        if isinstance(report, JobResult):
             return
 
 
-def _reports(job: Job, world: World) -> Iterator[Report]:
+def _reports(job: Job, dist: DistContext) -> Iterator[Report]:
     dataset = sources.cached(job.dataset)
     if job.kind == "proxy":
-        _fit_proxy(job, dataset, world)
+        _fit_proxy(job, dataset, dist)
     else:
-        yield from _train(job, open_validation(dataset, job.spec.model, job.spec.proxy, job.proxy_folder, world))
-    yield End()
+        yield from _train(job, open_validation(dataset, job.spec.model, job.spec.proxy, job.proxy_folder, dist))
+    yield JobResult()
 
 
-def _fit_proxy(job: Job, dataset: Dataset, world: World) -> None:
+def _fit_proxy(job: Job, dataset: Dataset, dist: DistContext) -> None:
     spec = job.spec
-    proxy = fit_proxy(dataset, spec.model, spec.proxy, spec.train.precision, world)
-    if world.leads:
+    proxy = fit_proxy(dataset, spec.model, spec.proxy, spec.train.precision, dist)
+    if dist.leads:
         proxy.save(job.proxy_folder)
-        precision = with_precision(spec.train, world.device).precision
-        hardware = {"device": describe_device(world.device), "precision": precision}
+        precision = with_precision(spec.train, dist.device).precision
+        hardware = {"device": describe_device(dist.device), "precision": precision}
         job.proxy_folder.write_json(layout.PROXY_SUMMARY, proxy.summary(dataset) | hardware)
 
 
@@ -78,7 +78,7 @@ class _Trained:
     held_out: Callable[[], Tensor]
 
 
-def _train(job: Job, validation: Validation) -> Iterator[Epoch]:
+def _train(job: Job, validation: Validation) -> Iterator[EpochResult]:
     method = find_method(job.spec.method)
     config = method.Config(**job.spec.params)
     if issubclass(method, Heads):
@@ -88,44 +88,46 @@ def _train(job: Job, validation: Validation) -> Iterator[Epoch]:
     if job.keep_above is not None and trained.objective <= job.keep_above:
         return
     temperature = validation.temperature(trained.held_out())  # Every rank takes part in predicting.
-    if validation.session.world.leads:
-        _save(job, validation.session, trained, temperature)
+    if validation.factory.dist.leads:
+        _save(job, validation.factory, trained, temperature)
     if job.kind == "final":
         _test(job, validation, trained, temperature)
 
 
-def _train_heads(job: Job, validation: Validation, config: Any) -> Generator[Epoch, None, _Trained]:
+def _train_heads(job: Job, validation: Validation, config: Any) -> Generator[EpochResult, None, _Trained]:
     assert isinstance(validation, CrossValidation)
-    started, device = time.perf_counter(), validation.session.world.device
+    started, device = time.perf_counter(), validation.factory.dist.device
     head, logits, candidates = pick_heads(validation, config, job.spec.objective)
     objective, scores = validation.score(logits, job.spec.objective)
-    yield Epoch(job.spec.train.epochs, objective, time.perf_counter() - started, scores, candidates=candidates)
+    yield EpochResult(job.spec.train.epochs, objective, time.perf_counter() - started, scores, candidates=candidates)
     model = Classifier(torch.nn.Identity(), 0, head).requires_grad_(False)
     return _Trained(model, lambda inputs: model(inputs.to(device)), objective, lambda: logits)
 
 
 def _train_epochs(
     job: Job, validation: Validation, method_class: type[Method], config: Settings
-) -> Generator[Epoch, None, _Trained]:
+) -> Generator[EpochResult, None, _Trained]:
     """The models of all folds advance together, so that each epoch has a score and one checkpoint."""
     spec, started = job.spec, time.perf_counter()
     sets = validation.training_sets()
-    methods = [session.build(method_class, config, spec.train, spec.seed, guesses) for session, guesses in sets]
-    session, method = sets[-1][0], methods[-1]
+    methods = [factory.build(method_class, config, spec.train, spec.seed, guesses) for factory, guesses in sets]
+    factory, method = sets[-1][0], methods[-1]
     try:
         history, note = checkpoint.restore(methods, job.checkpoint_folder), ""
     except SafetensorError:
         history, note = [], f"The checkpoint of {job.name} is damaged, so that run starts again."
-    yield from (Epoch(**report) for report in history)
+    yield from (EpochResult(**report) for report in history)
     started -= history[-1]["seconds"] if history else 0
     for index in range(len(history), spec.train.epochs):
         logged = [train_epoch(each, index, spec.seed) for each in methods][-1]
         objective, scores = validation.score(validation.held_out(methods), spec.objective)
         metrics = {f"train/{name}": mean for name, mean in logged.items()} | scores
-        metrics |= diagnose(method, session.train, session.dataset)
-        epoch = Epoch(index + 1, objective, time.perf_counter() - started, metrics, session.stage_curves * (not index))
+        metrics |= diagnose(method, factory.train, factory.dataset)
+        epoch = EpochResult(
+            index + 1, objective, time.perf_counter() - started, metrics, factory.stage_curves * (not index)
+        )
         history.append(dataclasses.asdict(epoch))
-        if session.world.leads:
+        if factory.dist.leads:
             checkpoint.save(methods, history, job.checkpoint_folder)
         yield epoch if index else dataclasses.replace(epoch, picture=_picture(method.run.shown), note=note)
     # The last epoch gives both the score and the weights: picking the best epoch would fit the noise.
@@ -133,8 +135,8 @@ def _train_epochs(
     return _Trained(method.model, predict, history[-1]["objective"], lambda: validation.held_out(methods))
 
 
-def _save(job: Job, session: Session, trained: _Trained, temperature: float) -> None:
-    spec, info = job.spec, session.dataset.info
+def _save(job: Job, factory: MethodFactory, trained: _Trained, temperature: float) -> None:
+    spec, info = job.spec, factory.dataset.info
     card = {
         "classes": info["classes"],
         "backbone": spec.model.backbone,
@@ -145,7 +147,7 @@ def _save(job: Job, session: Session, trained: _Trained, temperature: float) -> 
         "temperature": temperature,
         "method": portable_name(spec.method),
         "params": spec.params,
-        "train": with_precision(spec.train, session.world.device).model_dump(),
+        "train": with_precision(spec.train, factory.dist.device).model_dump(),
         "seed": spec.seed,
         "epoch": spec.train.epochs,
         "objective": trained.objective,
@@ -154,14 +156,14 @@ def _save(job: Job, session: Session, trained: _Trained, temperature: float) -> 
 
 
 def _test(job: Job, validation: Validation, trained: _Trained, temperature: float) -> None:
-    session = validation.session
-    test = session.load(session.dataset.unseal_test())
+    factory = validation.factory
+    test = factory.load(factory.dataset.unseal_test())
     logits = trained.predict(test.inputs)
     predictions, confidence = logits.argmax(dim=1), (logits.float() / temperature).softmax(dim=1).amax(dim=1)
     hard = validation.hard_in_test(test).to(predictions.device)
-    if session.world.leads:
-        job.model_folder.write(layout.TESTED, per_image(predictions, confidence, test, hard, session.dataset))
-        scores = test_scores(predictions, test, hard, session.dataset)
+    if factory.dist.leads:
+        job.model_folder.write(layout.TESTED, per_image(predictions, confidence, test, hard, factory.dataset))
+        scores = test_scores(predictions, test, hard, factory.dataset)
         job.model_folder.write_json(layout.RESULT, {"objective": trained.objective, **scores})
 
 

@@ -5,8 +5,8 @@ import pytest
 from PIL import ExifTags, Image, ImageDraw
 
 from raydebias.auditing.cues import find_cues
+from raydebias.config.sections import DataSpec
 from raydebias.data.sources import prepare
-from raydebias.spec.sections import DataSpec
 from tests.helpers import write_rows
 
 

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 from raydebias import Output, load_model
+from raydebias.config.sections import DataSpec
 from raydebias.data.sources import prepare
-from raydebias.spec.sections import DataSpec
 from tests.helpers import class_folders, cli, digits, write_split
 
 pytestmark = pytest.mark.slow
@@ -46,9 +46,9 @@ def onnx_logits(model, images, path):
     import onnxruntime
 
     assert cli("export", model, "--out", path).exit_code == 0
-    session = onnxruntime.InferenceSession(path)
-    classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
-    return session.run(["logits"], {"images": images.numpy()})[0], classes
+    factory = onnxruntime.InferenceSession(path)
+    classes = json.loads(factory.get_modelmeta().custom_metadata_map["classes"])
+    return factory.run(["logits"], {"images": images.numpy()})[0], classes
 
 
 def test_coloured_digits_as_png_files(tmp_path):

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 import raydebias
 from raydebias import InputError
 from raydebias.arguments import as_seconds, as_source
+from raydebias.config.sections import DataSpec
 from raydebias.data.sources import prepare
-from raydebias.spec.sections import DataSpec
 from tests.helpers import ROOT, TINY, without_ray
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (30, 8, 8, 3), np.uint8)

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from raydebias import InputError
+from raydebias.config.sections import DataSpec
 from raydebias.data.batches import augment
 from raydebias.data.colored import COLOURS
 from raydebias.data.corruptions import SETS, corrupt
 from raydebias.data.sources import prepare
-from raydebias.spec.sections import DataSpec
 from tests.helpers import digits
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from raydebias import InputError
+from raydebias.config.sections import DataSpec
 from raydebias.data.sources import prepare
-from raydebias.spec.sections import DataSpec
 from raydebias.trials.known_bias import is_marked, pooled_bias, with_spread_bias
 from tests.helpers import class_folders, search, shapes, write_rows
 

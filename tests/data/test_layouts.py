@@ -19,10 +19,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from raydebias import InputError
+from raydebias.config.sections import DataSpec
 from raydebias.data import pictures
 from raydebias.data.readers.choose import list_data
 from raydebias.data.sources import prepare
-from raydebias.spec.sections import DataSpec
 from raydebias.trials.preparation import describe_values
 from tests.helpers import class_folders, save_noise
 

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 from raydebias import InputError
+from raydebias.config.sections import DataSpec
 from raydebias.data import pictures
 from raydebias.data.sources import prepare
-from raydebias.spec.sections import DataSpec
 from raydebias.trials.preparation import data_warnings
 from tests.helpers import class_folders, save_noise, search
 

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from raydebias import InputError
+from raydebias.config.sections import DataSpec
 from raydebias.data import pictures
 from raydebias.data.dataset import map_array
 from raydebias.data.picture_store import pixel_store
 from raydebias.data.planting import planted_values
 from raydebias.data.sources import prepare
-from raydebias.spec.sections import DataSpec
 from tests.helpers import class_folders, save_noise, shapes, write_rows
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from raydebias.launch.keeper import LOOPBACK_ENVIRONMENT, free_port
+from raydebias.launch.local_cluster import LOOPBACK_ENVIRONMENT, free_port
 from tests.helpers import started, wait_for
 
 BIN = Path(sys.executable).parent

@@ -6,8 +6,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from raydebias import InputError
+from raydebias.config.sections import Resources
 from raydebias.launch.capacity import Capacity, Nodes
-from raydebias.spec.sections import Resources
 from tests.helpers import ROOT
 
 (PIN,) = (
@@ -76,8 +76,8 @@ def test_rays_autoscaler_understands_the_kuberay_file():
 
 def test_capacity_counts_what_the_autoscaler_can_add():
     cluster = Capacity([Nodes(4, 0)], [Nodes(4, 0), Nodes(4, 1, 4), Nodes(48, 4, 2)])
-    allotment = cluster.allot(Resources())
-    assert (allotment.gpus, allotment.slots, allotment.must_grow) == (1, 12, True)
-    assert [cluster.allot(Resources(**keys)).slots for keys in ({"gpus": 0.25}, {"workers": 4})] == [48, 3]
+    resources = cluster.per_trial(Resources())
+    assert (resources.gpus, resources.slots, resources.must_grow) == (1, 12, True)
+    assert [cluster.per_trial(Resources(**keys)).slots for keys in ({"gpus": 0.25}, {"workers": 4})] == [48, 3]
     with pytest.raises(InputError, match="never hold more than 12"):
-        cluster.allot(Resources(workers=13))
+        cluster.per_trial(Resources(workers=13))

@@ -10,7 +10,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from raydebias import Output
-from raydebias.launch.keeper import free_port
+from raydebias.launch.local_cluster import free_port
 from tests.cli.test_commands import documented_plug_in
 from tests.helpers import COMMAND, ROOT, outcomes, run, search, space_file, started, wait_for
 from tests.launch.clusters import (

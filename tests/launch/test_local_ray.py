@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from raydebias import Output
-from raydebias.launch.keeper import free_port
+from raydebias.launch.local_cluster import free_port
 from tests.cli.test_commands import documented_plug_in
 from tests.helpers import COMMAND, ROOT, outcomes, run, search, space_file, started, wait_for
 from tests.launch.clusters import BIN, answers, family, kill, marked, titled
@@ -125,7 +125,7 @@ import sys
 from ray import tune
 from ray._private.utils import get_num_cpus
 from raydebias.launch.connection import connect
-from raydebias.spec.sections import Resources
+from raydebias.config.sections import Resources
 
 with connect("local", Resources(gpus=0), trials=int(get_num_cpus()) - int(sys.argv[1])):
     trial = lambda config: {"warm": "torch.nn" in sys.modules}

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from raydebias import RunError, load_model
+from raydebias.config.ranges import flatten
+from raydebias.config.resolver import kinds_of
+from raydebias.config.sections import TrainSpec
 from raydebias.data.batches import BiasBatch
 from raydebias.methods.registry import BUILT_IN, find_method
 from raydebias.models.saved import save_model
-from raydebias.parallel import World, join_by_file
-from raydebias.spec.ranges import flatten
-from raydebias.spec.resolver import kinds_of
-from raydebias.spec.sections import TrainSpec
+from raydebias.parallel import DistContext, join_by_file
 from raydebias.store.folder import Folder
 from raydebias.training import checkpoint
 from raydebias.training.loop import train_epoch
@@ -165,21 +165,21 @@ def test_batches_of_two_stay_finite(name):
     assert weights(trained(name, dataset=digits(21, 0.5), batch_size=2, epochs=1)).isfinite().all()
 
 
-def in_float64(world):
+def in_float64(dist):
     # 101 images in batches of 33 or 34, so that the shards are uneven.
-    options = {"world": world, "dataset": digits(101), "batch_size": 35, "precision": "fp64", "crop": 1}
+    options = {"dist": dist, "dataset": digits(101), "batch_size": 35, "precision": "fp64", "crop": 1}
     return [weights(trained(name, params, **options)) for name, params in CASES]
 
 
 def as_rank(rank, folder):
     torch.set_num_threads(1)
     join_by_file(f"{folder}/group", rank, 2, cuda=False)
-    torch.save(in_float64(World.current(torch.device("cpu"))), f"{folder}/{rank}.pt")
+    torch.save(in_float64(DistContext.current(torch.device("cpu"))), f"{folder}/{rank}.pt")
 
 
 @pytest.mark.slow
 def test_two_workers_match_one(tmp_path):
-    alone = in_float64(World())
+    alone = in_float64(DistContext())
     torch.multiprocessing.spawn(as_rank, (tmp_path,), nprocs=2)
     for case, one, *ranks in zip(CASES, alone, *(torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)), strict=True):
         assert torch.equal(*ranks), case

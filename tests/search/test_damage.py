@@ -10,12 +10,12 @@ import torch
 
 import raydebias
 from raydebias import InputError, RunError
+from raydebias.config.sections import DataSpec, ModelSpec, Settings, TrainSpec
 from raydebias.data.sources import prepare
 from raydebias.methods.base import Stage
 from raydebias.methods.erm import Erm
-from raydebias.parallel import World
-from raydebias.spec.sections import DataSpec, ModelSpec, Settings, TrainSpec
-from raydebias.training.session import Session
+from raydebias.parallel import DistContext
+from raydebias.training.factory import MethodFactory
 from raydebias.trials.run import run_job
 from tests.helpers import class_folders, cli, digits, outcomes, save_noise, search
 
@@ -36,7 +36,7 @@ def truncate(folder, pattern):
 
 
 def interrupted(job):
-    for report in run_job(job, World()):
+    for report in run_job(job, DistContext()):
         yield report
         if job.kind == "trial":
             raise KeyboardInterrupt
@@ -111,7 +111,7 @@ class Echo(Erm, Stage):
 
 
 def test_a_first_stage_is_cached_for_its_proxy():
-    session = Session(digits.__wrapped__(), ModelSpec(), World())
-    for guesses in (session.train.labels, session.train.bias):
-        run = session.build(Erm, Settings(), TrainSpec(), 0, guesses).run
+    factory = MethodFactory(digits.__wrapped__(), ModelSpec(), DistContext())
+    for guesses in (factory.train.labels, factory.train.bias):
+        run = factory.build(Erm, Settings(), TrainSpec(), 0, guesses).run
         assert torch.equal(run.first_stage(Echo, Settings(), epochs=1)["seen"], guesses)

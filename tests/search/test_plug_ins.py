@@ -8,7 +8,7 @@ import pytest
 import raydebias
 from raydebias import InputError, RunError
 from raydebias.methods.plug_in_code import class_digest
-from raydebias.parallel import World
+from raydebias.parallel import DistContext
 from raydebias.trials.run import run_job
 from tests.helpers import search
 
@@ -72,7 +72,7 @@ def test_the_cause_survives_the_way_from_a_worker(tmp_path):
     with pytest.raises(RunError, match="Every trial failed") as caught:
         search(
             tmp_path,
-            lambda job: (pickle.loads(pickle.dumps(r)) for r in run_job(job, World())),
+            lambda job: (pickle.loads(pickle.dumps(r)) for r in run_job(job, DistContext())),
             methods={"mine": METHODS["mine"]},
         )
     assert isinstance(caught.value.__cause__, ZeroDivisionError) and "line 7" in caught.value.__cause__.__notes__[0]

@@ -11,10 +11,10 @@ import torch
 
 from raydebias import InputError, Output, RunError, load_model
 from raydebias.methods.meta_mixup import MetaMixup
-from raydebias.parallel import World
+from raydebias.parallel import DistContext
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.store.workspace import open_workspace
+from raydebias.store.locked_output import lock_output
 from raydebias.trials.run import run_job
 from tests.helpers import ROOT, class_folders, cli, outcomes, save_noise, search, space_file
 
@@ -29,7 +29,7 @@ def unbroken(tmp_path_factory):
 def noting(names):
     def reports_of(job):
         names.append(job.name)
-        return run_job(job, World())
+        return run_job(job, DistContext())
 
     return reports_of
 
@@ -39,7 +39,7 @@ def test_a_search_that_is_stopped_again_and_again_equals_an_unbroken_one(tmp_pat
     seen = set()
 
     def reports_of(job):
-        for report in run_job(job, World()):
+        for report in run_job(job, DistContext()):
             key = job.name, getattr(report, "number", None)
             if key not in seen and (seen.add(key) or next(fresh) % 5 == 0):
                 raise KeyboardInterrupt
@@ -148,7 +148,7 @@ def test_a_deleted_proxy_is_trained_again(tmp_path, unbroken):
 
 
 def test_a_second_search_on_one_folder_is_refused(tmp_path):
-    with open_workspace(Folder.at(tmp_path / "out")), pytest.raises(InputError, match="Another search"):
+    with lock_output(Folder.at(tmp_path / "out")), pytest.raises(InputError, match="Another search"):
         search(tmp_path)
     assert search(tmp_path).results
 

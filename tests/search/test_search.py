@@ -12,17 +12,17 @@ import pytest
 import torch
 
 from raydebias import InputError, RunError, load_model
+from raydebias.config.document import Document
+from raydebias.config.planner import make_plan
 from raydebias.data import sources
 from raydebias.data.dataset import Dataset, Split
-from raydebias.parallel import World
+from raydebias.parallel import DistContext
 from raydebias.search.pruning import Rungs
 from raydebias.search.sampling import draw_config, sampler_for
 from raydebias.selection.gce import GceProxy
 from raydebias.selection.objectives import validate
-from raydebias.spec.document import Document
-from raydebias.spec.planner import make_plan
 from raydebias.trials.catalog import MethodCatalog
-from raydebias.trials.job import End, Epoch
+from raydebias.trials.job import EpochResult, JobResult
 from raydebias.trials.run import run_job
 from tests.helpers import class_folders, digits, outcomes, picks, search
 
@@ -34,8 +34,8 @@ def scripted(scores):
 
     def reports_of(job):
         if job.kind != "trial":
-            return run_job(job, World())
-        return [*(Epoch(number, score, 1.0, {}) for number, score in enumerate(scores(job), 1)), End()]
+            return run_job(job, DistContext())
+        return [*(EpochResult(number, score, 1.0, {}) for number, score in enumerate(scores(job), 1)), JobResult()]
 
     return reports_of
 
@@ -128,7 +128,7 @@ def test_a_nan_trial_fails_once_and_never_wins(tmp_path):
 
     def reports_of(job):
         runs.append(job.name)
-        return run_job(job, World())
+        return run_job(job, DistContext())
 
     train = {"lr": {"choices": [1e30, 0.003]}}
     output = search(tmp_path, reports_of, train=train, search={"trials": 6})

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from raydebias import Output, api
-from raydebias.parallel import World
+from raydebias.parallel import DistContext
 from raydebias.search import coordinator, driver
-from raydebias.trials.job import Epoch
+from raydebias.trials.job import EpochResult
 from raydebias.trials.run import run_job
 from tests.helpers import cli, outcomes, search, shapes, space_file, without_ray, write_rows
 
@@ -21,9 +21,9 @@ def limited(folder, monkeypatch, seconds):
     monkeypatch.setattr(coordinator, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def ticking(job):
-        for report in run_job(job, World()):
-            clock.now += isinstance(report, Epoch)
-            yield dataclasses.replace(report, seconds=report.number) if isinstance(report, Epoch) else report
+        for report in run_job(job, DistContext()):
+            clock.now += isinstance(report, EpochResult)
+            yield dataclasses.replace(report, seconds=report.number) if isinstance(report, EpochResult) else report
 
     plan, out = api.plan_search(space_file(folder, **SECTIONS), folder / "out", None, None, None)
     with without_ray(ticking):

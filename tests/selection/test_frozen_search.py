@@ -11,12 +11,12 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from raydebias import InputError, Output, load_model
+from raydebias.config.sections import DataSpec, ModelSpec
 from raydebias.data.dataset import Dataset
 from raydebias.data.sources import prepare
 from raydebias.models.choice import DEFAULT_BACKBONE, chosen_model
 from raydebias.models.frozen import FrozenBackbone
-from raydebias.parallel import World
-from raydebias.spec.sections import DataSpec, ModelSpec
+from raydebias.parallel import DistContext
 from raydebias.training import features
 from raydebias.trials.run import run_job
 from tests.helpers import class_folders, cli, outcomes, picks, save_noise, search, shapes, write_rows
@@ -112,7 +112,7 @@ def test_the_backbone_is_stored_once_and_a_model_works_alone(searched, tmp_path,
 
 def test_an_interrupted_trial_resumes_all_its_folds(searched, pretrained, tmp_path):
     def interrupted(job):
-        for report in run_job(job, World()):
+        for report in run_job(job, DistContext()):
             yield report
             if job.kind == "trial":
                 raise KeyboardInterrupt

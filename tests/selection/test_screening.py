@@ -3,14 +3,14 @@ from unittest import mock
 import pytest
 import torch
 
+from raydebias.config.sections import ModelSpec, ProxySpec
 from raydebias.maths.screening import margins, mislabelled_below
 from raydebias.methods.optimizer import Optimizer
-from raydebias.parallel import World
+from raydebias.parallel import DistContext
 from raydebias.selection.gce import GceProxy
 from raydebias.selection.gce_folds import fold_learner
-from raydebias.spec.sections import ModelSpec, ProxySpec
+from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch
-from raydebias.training.session import Session
 from tests.helpers import digits
 
 
@@ -24,7 +24,7 @@ def test_the_cut_by_hand():
 
 def test_screening_keeps_conflicts_and_drops_wrong_labels():
     clean, noisy = digits(10_000, 0.97), digits(10_000, 0.97, 0.1)
-    proxy = GceProxy.fit(Session(noisy, ModelSpec(), World()), ProxySpec(screen_labels=True), "fp32")
+    proxy = GceProxy.fit(MethodFactory(noisy, ModelSpec(), DistContext()), ProxySpec(screen_labels=True), "fp32")
     for name in ("train", "val"):
         split, truth = getattr(noisy, name), getattr(clean, name).labels
         hard, wrong = proxy.hard(name, split.labels), split.labels != truth
@@ -34,8 +34,8 @@ def test_screening_keeps_conflicts_and_drops_wrong_labels():
 
 @pytest.mark.parametrize("images", [400, 5000])
 def test_a_judges_schedule_spans_its_own_steps(images):
-    session = Session(digits(images), ModelSpec(), World())
-    learner = fold_learner(session, ProxySpec(epochs=2), "fp32", 0, torch.arange(images // 2), "cosine")
+    factory = MethodFactory(digits(images), ModelSpec(), DistContext())
+    learner = fold_learner(factory, ProxySpec(epochs=2), "fp32", 0, torch.arange(images // 2), "cosine")
     with mock.patch.object(Optimizer, "step") as step:
         for epoch in range(2):
             train_epoch(learner, epoch, 0)

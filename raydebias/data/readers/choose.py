@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+from raydebias.config.document import BENCHMARKS, GENERATED, missing_source
+from raydebias.config.sections import DataSpec
 from raydebias.data.corrections import corrected
 from raydebias.data.listing import Item, Listing
 from raydebias.data.pictures import all_files, is_image
@@ -18,8 +20,6 @@ from raydebias.data.readers.labels import only_labelled
 from raydebias.data.readers.parquet import has_images, list_parquet
 from raydebias.data.readers.split_names import split_in
 from raydebias.errors import InputError
-from raydebias.spec.document import BENCHMARKS, GENERATED, missing_source
-from raydebias.spec.sections import DataSpec
 from raydebias.store.layout import is_own_table
 
 LABEL_FILES = (*tables.SUFFIXES, ".txt")

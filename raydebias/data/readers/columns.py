@@ -4,10 +4,10 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from raydebias.config.sections import DataSpec
 from raydebias.data.listing import clean
 from raydebias.data.readers.split_names import SPLIT_VALUES, split_in
 from raydebias.errors import InputError
-from raydebias.spec.sections import DataSpec
 
 ROLES = ("path", "label", "split", "bias", "group")
 # In order of preference, since a table with a file's name often has an id too. Spaces and underscores do not count.

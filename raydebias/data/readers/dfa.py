@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
+from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Listing
 from raydebias.data.readers.file_names import by_file_name
 from raydebias.errors import InputError
-from raydebias.spec.sections import DataSpec
 
 _DFA_NAME = r".*_(?P<label>\d+)_(?P<bias>\d+)"
 

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
+from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Item, Listing, clean, refuse
 from raydebias.data.pictures import is_image
 from raydebias.data.readers.columns import find_columns, one_hot_labels, published_names, row_fault
@@ -12,7 +13,6 @@ from raydebias.data.readers.matching import FileMatcher
 from raydebias.data.readers.split_names import SPLIT_VALUES, split_in
 from raydebias.data.readers.tables import read_rows
 from raydebias.errors import InputError
-from raydebias.spec.sections import DataSpec
 
 # A larger table is first judged by this many rows, so that a wrong column or folder is refused at once.
 SAMPLE = 2000

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
+from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Listing, clean
 from raydebias.data.readers.columns import find_columns, published_names
 from raydebias.data.readers.label_file import list_label_file
@@ -11,7 +12,6 @@ from raydebias.data.readers.label_search import USUAL_NAME
 from raydebias.data.readers.split_names import UNLABELLED, split_in
 from raydebias.data.readers.tables import SUFFIXES, read_rows
 from raydebias.errors import InputError
-from raydebias.spec.sections import DataSpec
 
 
 def list_label_folder(folder: Path, tables: list[Path], spec: DataSpec) -> Listing:

@@ -4,11 +4,11 @@ import itertools
 import re
 from pathlib import Path
 
+from raydebias.config.sections import DataSpec
 from raydebias.data.readers.columns import LABEL_NAMES, PATH_NAMES, published_names, squeezed
 from raydebias.data.readers.matching import folded
 from raydebias.data.readers.tables import SUFFIXES, workbook_sheets
 from raydebias.errors import InputError
-from raydebias.spec.sections import DataSpec
 
 # Formats that may hold labels, and that no reader takes.
 OPAQUE = (".xls", ".ods", ".mat")

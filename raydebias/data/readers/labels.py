@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Listing, refuse
 from raydebias.errors import InputError
-from raydebias.spec.sections import DataSpec
 
 
 def only_labelled(listing: Listing, spec: DataSpec) -> Listing:

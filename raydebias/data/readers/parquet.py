@@ -8,12 +8,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Item, Listing, clean, refuse
 from raydebias.data.pictures import Picture
 from raydebias.data.readers.columns import PATH_NAMES, find_columns, header_fault, missing_column, row_fault, squeezed
 from raydebias.data.readers.split_names import SPLIT_VALUES, UNLABELLED, split_in
 from raydebias.errors import InputError
-from raydebias.spec.sections import DataSpec
 
 BATCH_ROWS = 64
 

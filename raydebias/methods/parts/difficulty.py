@@ -5,10 +5,10 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
 from raydebias.maths.weighting import relative_difficulty
-from raydebias.methods.run import Run
-from raydebias.spec.sections import Settings
+from raydebias.methods.context import TrainContext
 
 
 class DifficultyConfig(Settings):
@@ -19,7 +19,7 @@ class DifficultyConfig(Settings):
 class Difficulty(nn.Module):
     averages: Tensor  # Each image's loss under the biased and the debiased network; 0 until it is seen.
 
-    def __init__(self, momentum: float, run: Run) -> None:
+    def __init__(self, momentum: float, run: TrainContext) -> None:
         super().__init__()
         self.momentum = momentum
         self.run = run

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from raydebias.spec.sections import Settings
+from raydebias.config.sections import Settings
 
 
 class Uniform(Settings):

@@ -8,15 +8,15 @@ from pydantic import AfterValidator, Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
 from raydebias.maths.losses import generalized_contrastive
 from raydebias.maths.pairing import contradicting_partners, mix, pool_for
 from raydebias.methods.base import Update
+from raydebias.methods.context import TrainContext
 from raydebias.methods.parts.mixing import Mixing, Uniform
 from raydebias.methods.parts.stages import EMBEDDING_SIZE, ContrastiveEncoder, embed
-from raydebias.methods.run import Run
 from raydebias.models.backbones import backbone_fault
-from raydebias.spec.sections import Settings
 
 
 def _check_backbone(name: str | None) -> str | None:
@@ -70,11 +70,11 @@ class SelectiveMixingConfig(Settings):
 
 
 class SelectiveMixer(nn.Module):
-    def __init__(self, config: SelectiveMixingConfig, run: Run) -> None:
+    def __init__(self, config: SelectiveMixingConfig, run: TrainContext) -> None:
         super().__init__()
         self.config = config
         self.run = run
-        self.partners = torch.arange(run.size, device=run.world.device)  # Rewritten before each use.
+        self.partners = torch.arange(run.size, device=run.dist.device)  # Rewritten before each use.
         self.pool = pool_for(run.proxy_predictions != run.labels, run.classes) if config.pool == "auto" else config.pool
         auxiliary = config.auxiliary
         if isinstance(auxiliary, First):

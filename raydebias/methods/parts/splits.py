@@ -7,10 +7,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
+from raydebias.config.sections import Settings
 from raydebias.errors import RunError
+from raydebias.methods.context import TrainContext
 from raydebias.methods.parts.stages import ShortcutLearner
-from raydebias.methods.run import Run
-from raydebias.spec.sections import Settings
 
 
 def _least_confident(logits: Tensor, labels: Tensor, gamma: float) -> Tensor:
@@ -30,7 +30,7 @@ class ByConfidence(Settings):
     kind: Literal["confidence"] = "confidence"
     epochs: int = Field(1, ge=1, le=10_000)
 
-    def unbiased(self, run: Run, gamma: float) -> Tensor:
+    def unbiased(self, run: TrainContext, gamma: float) -> Tensor:
         logits = run.first_stage(ShortcutLearner, ShortcutLearner.Config(q=0.7), epochs=self.epochs)["logits"]
         return _least_confident(logits, run.labels, gamma)
 
@@ -40,7 +40,7 @@ class ByProxy(Settings):
 
     kind: Literal["proxy"] = "proxy"
 
-    def unbiased(self, run: Run, gamma: float) -> Tensor:
+    def unbiased(self, run: TrainContext, gamma: float) -> Tensor:
         wrong = run.proxy_predictions != run.labels
         return wrong if 0 < wrong.sum() < run.size else ByConfidence().unbiased(run, gamma)
 
@@ -52,7 +52,7 @@ class ByAccuracy(Settings):
     check_every: int | None = Field(None, ge=1, description="Steps between checks, besides each epoch's end")
     max_epochs: int = Field(10, ge=1, le=10_000, description="Split here if γ has not been reached")
 
-    def unbiased(self, run: Run, gamma: float) -> Tensor:
+    def unbiased(self, run: TrainContext, gamma: float) -> Tensor:
         config = ShortcutLearner.Config(stop_at=gamma, check_every=self.check_every)
         logits = run.first_stage(ShortcutLearner, config, epochs=self.max_epochs)["logits"]
         wrong = logits.argmax(dim=1) != run.labels
@@ -64,7 +64,7 @@ class ByOracle(Settings):
 
     kind: Literal["oracle"] = "oracle"
 
-    def unbiased(self, run: Run, gamma: float) -> Tensor:
+    def unbiased(self, run: TrainContext, gamma: float) -> Tensor:
         assert run.conflicting is not None
         if not run.conflicting.any():
             raise RunError("The oracle split is empty: no training image contradicts the shortcut.")
@@ -76,7 +76,7 @@ class AtRandom(Settings):
 
     kind: Literal["random"] = "random"
 
-    def unbiased(self, run: Run, gamma: float) -> Tensor:
+    def unbiased(self, run: TrainContext, gamma: float) -> Tensor:
         return run.tensor(run.rng.permutation(run.size) >= min(max(round(gamma * run.size), 1), run.size - 1))
 
 

@@ -7,12 +7,12 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
+from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
 from raydebias.maths.losses import generalized_contrastive, generalized_cross_entropy
 from raydebias.methods.base import Stage, Update
-from raydebias.methods.run import Tensors
+from raydebias.methods.context import Tensors
 from raydebias.models.classifier import Classifier
-from raydebias.spec.sections import Settings
 
 EMBEDDING_SIZE = 128
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raydebias.config.sections import ModelSpec, Settings, TrainSpec
 from raydebias.data.batches import resident
 from raydebias.data.dataset import Dataset, Split
 from raydebias.data.picture_store import content_key
 from raydebias.methods.base import Method, Stage
-from raydebias.methods.run import Run, Tensors
+from raydebias.methods.context import Tensors, TrainContext
 from raydebias.models.weights import pack, unpack
-from raydebias.parallel import World
-from raydebias.spec.sections import ModelSpec, Settings, TrainSpec
+from raydebias.parallel import DistContext
 from raydebias.store.cache import digest
 from raydebias.training import stage_cache
 from raydebias.training.diagnostics import diagnose
@@ -27,25 +27,25 @@ from raydebias.training.loop import reseed, train_epoch
 STAGE_VERSION = 1
 
 
-class Session:
+class MethodFactory:
     """`dataset` holds what the trained part of `model` takes: images, or features. `pooled` also trains on val."""
 
-    def __init__(self, dataset: Dataset, model: ModelSpec, world: World, pooled: bool = False) -> None:
+    def __init__(self, dataset: Dataset, model: ModelSpec, dist: DistContext, pooled: bool = False) -> None:
         self.dataset = dataset
         self.model = model
-        self.world = world
+        self.dist = dist
         self.train = self.load(_joined(dataset.train, dataset.val) if pooled else dataset.train)
         self.val = self.load(dataset.val)
         self.stage_curves: list[dict[str, float]] = []  # For each epoch of the first stages.
         self._rows = torch.arange(len(self.train))
 
     def load(self, split: Split) -> Split:
-        device = self.world.device
+        device = self.dist.device
         bias = None if split.bias is None else split.bias.to(device)
         return Split(resident(split.inputs, device), split.labels.to(device), bias)
 
-    def subset(self, mask: Tensor) -> "Session":
-        """A session that trains on some of this one's rows."""
+    def subset(self, mask: Tensor) -> "MethodFactory":
+        """A factory whose methods train on some of this one's rows."""
         part, train = copy.copy(self), self.train
         bias = None if train.bias is None else train.bias[mask]
         part.train = Split(train.inputs[mask.to(train.inputs.device)], train.labels[mask], bias)
@@ -54,10 +54,10 @@ class Session:
 
     def cached(self, about: Any, tensors: Iterable[Tensor], compute: Callable[[], bytes]) -> bytes:
         """`compute()`, once on this machine for these training rows, `about` and `tensors`."""
-        hardware = (describe_device(self.world.device), self.world.size, torch.get_num_threads(), torch.__version__)
+        hardware = (describe_device(self.dist.device), self.dist.size, torch.get_num_threads(), torch.__version__)
         contents = [content_key(tensor.cpu().contiguous().numpy()).decode() for tensor in (self._rows, *tensors)]
         data = (self.dataset.fingerprint, self.dataset.info.get("features"), self.model)
-        return stage_cache.cached(digest(STAGE_VERSION, about, data, contents, hardware), self.world, compute)
+        return stage_cache.cached(digest(STAGE_VERSION, about, data, contents, hardware), self.dist, compute)
 
     def build(
         self,
@@ -68,7 +68,7 @@ class Session:
         proxy_predictions: Tensor,
     ) -> Any:
         """A method ready for its first epoch. It sees bias labels only if it declares that it reads them."""
-        train = with_precision(train, self.world.device)
+        train = with_precision(train, self.dist.device)
         split = self.train
         if not method.reads_bias(config):
             split = dataclasses.replace(split, bias=None)
@@ -82,7 +82,7 @@ class Session:
                 return self._first_stage(stage, stage_config, settings, seed, proxy_predictions)
 
         classes = len(self.dataset.classes)
-        run = Run(split, classes, self.model, train, self.world, first_stage, proxy_predictions)
+        run = TrainContext(split, classes, self.model, train, self.dist, first_stage, proxy_predictions)
         if split.bias is not None:
             run.conflicting = self.dataset.conflicting(split.labels, split.bias)
         reseed(run, seed, "build")
@@ -106,7 +106,7 @@ class Session:
         about = (inspect.getsource(stage), config, train, seed)
         outputs, curves = unpack(self.cached(about, [proxy_predictions], compute))
         self.stage_curves += curves
-        return {name: tensor.to(self.world.device) for name, tensor in outputs.items()}
+        return {name: tensor.to(self.dist.device) for name, tensor in outputs.items()}
 
 
 def _joined(first: Split, second: Split) -> Split:

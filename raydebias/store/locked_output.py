@@ -30,7 +30,7 @@ def appendable_folder(out: Folder) -> Path:
 
 
 @dataclass(frozen=True)
-class Workspace:
+class LockedOutput:
     out: Folder
     local: Path
     lease: Lease | None
@@ -54,7 +54,7 @@ class Workspace:
 
 
 @contextlib.contextmanager
-def open_workspace(out: Folder) -> Iterator[Workspace]:
+def lock_output(out: Folder) -> Iterator[LockedOutput]:
     local = appendable_folder(out)
     with contextlib.ExitStack() as held:
         try:
@@ -72,7 +72,7 @@ def open_workspace(out: Folder) -> Iterator[Workspace]:
             _fetch_appendable(out, local)
         for partial in local.rglob(f".{'?' * 32}{PARTIAL}"):
             partial.unlink(missing_ok=True)
-        yield Workspace(out, local, lease)
+        yield LockedOutput(out, local, lease)
 
 
 def _fetch_appendable(out: Folder, local: Path) -> None:

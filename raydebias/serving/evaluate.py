@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from raydebias.config.document import GENERATED
+from raydebias.config.sections import DataSpec
 from raydebias.data import sources
 from raydebias.data.listing import Item, Listing, refuse
 from raydebias.data.own import numbered
@@ -15,8 +17,6 @@ from raydebias.models.saved import SavedModel
 from raydebias.report.render import render, thumbnail
 from raydebias.report.scorecard import scorecard, worst_mistakes
 from raydebias.serving.predict import predict
-from raydebias.spec.document import GENERATED
-from raydebias.spec.sections import DataSpec
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raydebias.spec.ranges import Tree, describe, searched_keys
-from raydebias.spec.sections import (
+from raydebias.config.ranges import Tree, describe, searched_keys
+from raydebias.config.sections import (
     DataSpec,
     ModelSpec,
     Objective,

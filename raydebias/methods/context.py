@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from raydebias.config.sections import ModelSpec, Settings, TrainSpec
 from raydebias.data.batches import Batch, BiasBatch, as_float, augment
 from raydebias.data.dataset import Split
 from raydebias.errors import RunError
 from raydebias.methods.optimizer import Optimizer
 from raydebias.models.backbones import make_encoder, trains_channels_last
 from raydebias.models.classifier import Classifier, two_layer_head
-from raydebias.parallel import World
-from raydebias.spec.sections import ModelSpec, Settings, TrainSpec
+from raydebias.parallel import DistContext
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 Tensors = dict[str, Tensor]
@@ -24,14 +24,14 @@ EVALUATION_VALUES = 2**21  # Input values in one evaluation batch: small enough 
 
 
 @dataclass
-class Run:
+class TrainContext:
     """One training run. Random numbers come from `rng` alone, so that resuming and workers change nothing."""
 
     split: Split  # The training images. Its bias is None unless the method declared that it reads it.
     classes: int
     model: ModelSpec
     train: TrainSpec  # With its precision resolved.
-    world: World
+    dist: DistContext
     stage_runner: Callable[[type, Settings, dict[str, Any]], Tensors]
     proxy_predictions: Tensor  # For each training image, the class that the bias proxy gave it.
     conflicting: Tensor | None = None  # Whether each image truly contradicts the shortcut; as for bias.
@@ -78,7 +78,7 @@ class Run:
 
     def tensor(self, values: np.ndarray) -> Tensor:
         dtype = self.dtype if values.dtype.kind == "f" else None
-        return torch.from_numpy(values).to(self.world.device, dtype, non_blocking=True)
+        return torch.from_numpy(values).to(self.dist.device, dtype, non_blocking=True)
 
     def shuffled(self) -> Iterator[Tensor]:
         """One pass's rows, in batches that differ in size by one at most."""
@@ -96,7 +96,7 @@ class Run:
 
     def inputs(self, rows: Tensor) -> Tensor:
         stored = self.split.inputs
-        inputs = stored.index_select(0, rows.to(stored.device)).to(self.world.device, non_blocking=True)
+        inputs = stored.index_select(0, rows.to(stored.device)).to(self.dist.device, non_blocking=True)
         if self.train.flip or self.train.crop:
             inputs = augment(inputs, self.train.flip, self.train.crop, self.rng)
         return self._as_input(inputs)
@@ -121,13 +121,13 @@ class Run:
     def wrap(self, encoder: nn.Module, features: int, outputs: int | None = None) -> Classifier:
         """Any encoder under a new head, run at this run's precision and across its workers."""
         head = two_layer_head(features, self.model.head_width, outputs or self.classes)
-        encoder = self.world.synchronise_batch_norm(encoder)
+        encoder = self.dist.synchronise_batch_norm(encoder)
         if trains_channels_last(encoder):
             encoder.to(memory_format=torch.channels_last)
         return self.place(Classifier(encoder, features, head, self._execute))
 
     def place(self, module: Any) -> Any:
-        return module.to(self.world.device, self.dtype)
+        return module.to(self.dist.device, self.dtype)
 
     def optimizer(self, *modules: nn.Module, lr: float | None = None, kind: str | None = None) -> Optimizer:
         """An optimiser as the `train` section describes it. The loop schedules and checkpoints it."""
@@ -140,10 +140,10 @@ class Run:
         """A network's outputs in evaluation mode for stored inputs: by default the whole training set."""
         inputs = self.split.inputs if inputs is None else inputs
         rows = max(EVALUATION_VALUES // inputs[0].numel(), self.train.batch_size)
-        chunks: Iterable[Tensor] = inputs.split(rows * (1 if self.world.device.type == "cpu" else 4))
+        chunks: Iterable[Tensor] = inputs.split(rows * (1 if self.dist.device.type == "cpu" else 4))
         training = network.training
         network.eval()
-        outputs = torch.cat([network(self._as_input(chunk.to(self.world.device))) for chunk in chunks])
+        outputs = torch.cat([network(self._as_input(chunk.to(self.dist.device))) for chunk in chunks])
         network.train(training)
         return outputs
 
@@ -168,7 +168,7 @@ class Run:
             return inputs
 
         def encode(rows: Tensor) -> Tensor:
-            with torch.autocast(self.world.device.type, torch.bfloat16, self.train.precision == "bf16"):
+            with torch.autocast(self.dist.device.type, torch.bfloat16, self.train.precision == "bf16"):
                 return encoder(rows).to(self.dtype)
 
-        return self.world.map_rows(encode, inputs)
+        return self.dist.map_rows(encode, inputs)

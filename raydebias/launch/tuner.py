@@ -7,7 +7,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 from unittest import mock
 
 from ray import tune
@@ -15,12 +15,12 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from raydebias.launch.capacity import Allotment
-from raydebias.launch.delivery import Parcel
-from raydebias.launch.worker import Order
-from raydebias.search.coordinator import Coordinator
-from raydebias.search.trainable import JobRunner
-from raydebias.trials.job import End
+from raydebias.data.dataset import Dataset
+from raydebias.launch.capacity import TrialResources
+from raydebias.launch.remote_dataset import RemoteDataset
+from raydebias.launch.request import JobRequest
+from raydebias.launch.trainable import JobRunner
+from raydebias.trials.job import Job, JobResult, Report
 
 # How often a job may lose its process or node before it counts as failed.
 RESTARTS = 5
@@ -34,11 +34,27 @@ _ENVIRONMENT = {
 }
 
 
+class JobSource(Protocol):
+    """What the Tuner asks of search/coordinator.py."""
+
+    slots: int
+    datasets: dict[str, Dataset]
+
+    @property
+    def finished(self) -> bool: ...
+
+    def next_job(self) -> Job | None: ...
+
+    def report(self, job: Job, report: Report) -> bool: ...
+
+    def tick(self) -> None: ...
+
+
 class _Adapter:
-    def __init__(self, coordinator: Coordinator, lost: list[Order]) -> None:
+    def __init__(self, coordinator: JobSource, lost: list[JobRequest]) -> None:
         super().__init__()
         self.coordinator = coordinator
-        self.lost = lost  # Orders whose process died, to be given out again.
+        self.lost = lost  # Requests whose process died, to be given out again.
         self.deaths: Counter[str] = Counter()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -46,19 +62,19 @@ class _Adapter:
 
 
 class _Searcher(_Adapter, Searcher):
-    def __init__(self, coordinator: Coordinator, lost: list[Order], allotment: Allotment) -> None:
+    def __init__(self, coordinator: JobSource, lost: list[JobRequest], resources: TrialResources) -> None:
         super().__init__(coordinator, lost)
-        self.allotment = allotment
-        self.parcels = {dataset.folder.name: Parcel.of(dataset) for dataset in coordinator.datasets.values()}
+        self.resources = resources
+        self.datasets = {dataset.folder.name: RemoteDataset.of(dataset) for dataset in coordinator.datasets.values()}
 
     def suggest(self, trial_id: str) -> Any:
         if self.coordinator.finished:
             return Searcher.FINISHED
         self.coordinator.tick()
         if self.lost:
-            return {"order": self.lost.pop()}
+            return {"request": self.lost.pop()}
         job = self.coordinator.next_job()
-        return job and {"order": Order(job, self.parcels[job.dataset], self.allotment)}
+        return job and {"request": JobRequest(job, self.datasets[job.dataset], self.resources)}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """The scheduler has told the coordinator already."""
@@ -66,18 +82,18 @@ class _Searcher(_Adapter, Searcher):
 
 class _Scheduler(_Adapter, FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
-        return self.CONTINUE if self.coordinator.report(trial.config["order"].job, result["report"]) else self.STOP
+        return self.CONTINUE if self.coordinator.report(trial.config["request"].job, result["report"]) else self.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
         # Tune's own retries skip a trial whose actor dies while it starts, so the job gets a new trial.
-        order = trial.config["order"]
-        self.deaths[order.job.name] += 1
-        if self.deaths[order.job.name] <= RESTARTS:
-            self.lost.append(order)
+        request = trial.config["request"]
+        self.deaths[request.job.name] += 1
+        if self.deaths[request.job.name] <= RESTARTS:
+            self.lost.append(request)
             return
         cause = str(trial.get_error() or "").strip().rpartition("\n")[2]
         message = f"Its process died {RESTARTS + 1} times, perhaps for lack of memory. {cause}".strip()
-        self.coordinator.report(order.job, End(message))
+        self.coordinator.report(request.job, JobResult(message))
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
         # A free actor goes to the newest trial. Giving it to an older one would cancel the actor that is
@@ -100,17 +116,17 @@ def _quietly(slots: int) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def run_jobs(coordinator: Coordinator, allotment: Allotment) -> None:
-    bundle = {"CPU": allotment.cpus, "GPU": allotment.gpus}
-    if allotment.workers > 1:
+def run_jobs(coordinator: JobSource, resources: TrialResources) -> None:
+    bundle = {"CPU": resources.cpus, "GPU": resources.gpus}
+    if resources.workers > 1:
         # The actor only drives Ray Train. Holding CPUs would leave none for its workers.
         bundle = {"node:__internal_head__": 0.0001}
-    lost: list[Order] = []
+    lost: list[JobRequest] = []
     with tempfile.TemporaryDirectory() as scratch, _quietly(coordinator.slots):
         tuner = tune.Tuner(
             tune.with_resources(JobRunner, tune.PlacementGroupFactory([bundle])),
             tune_config=tune.TuneConfig(
-                search_alg=_Searcher(coordinator, lost, allotment),
+                search_alg=_Searcher(coordinator, lost, resources),
                 scheduler=_Scheduler(coordinator, lost),
                 num_samples=-1,
                 reuse_actors=True,

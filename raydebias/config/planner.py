@@ -6,12 +6,11 @@ import math
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-from raydebias.errors import InputError, suggest
-from raydebias.spec.document import Document, assign
-from raydebias.spec.plan import Plan, StudySpec, portable_name
-from raydebias.spec.ranges import Tree, corners, describe, flatten
-from raydebias.spec.resolver import Resolver
-from raydebias.spec.sections import (
+from raydebias.config.document import Document, assign
+from raydebias.config.plan import Plan, StudySpec, portable_name
+from raydebias.config.ranges import Tree, corners, describe, flatten
+from raydebias.config.resolver import Resolver
+from raydebias.config.sections import (
     SECTIONS,
     DataSpec,
     ModelSpec,
@@ -21,6 +20,7 @@ from raydebias.spec.sections import (
     Settings,
     TrainSpec,
 )
+from raydebias.errors import InputError, suggest
 
 MAX_STUDIES = 1000
 MAX_FAULTS_SHOWN = 40

@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raydebias import InputError
+from raydebias.config import yamltext
+from raydebias.config.document import Document, shipped_spaces
+from raydebias.config.planner import make_plan
+from raydebias.config.ranges import corners, searched_keys
+from raydebias.config.sections import SECTIONS, TrainSpec
 from raydebias.methods.registry import BUILT_IN, find_method
 from raydebias.search.sampling import draw_config
-from raydebias.spec import yamltext
-from raydebias.spec.document import Document, shipped_spaces
-from raydebias.spec.planner import make_plan
-from raydebias.spec.ranges import corners, searched_keys
-from raydebias.spec.sections import SECTIONS, TrainSpec
 from raydebias.trials.catalog import MethodCatalog
 
 

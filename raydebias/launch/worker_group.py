@@ -20,11 +20,11 @@ import ray.train
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
 
-from raydebias.launch.capacity import Allotment
-from raydebias.launch.worker import Order, carry_out
-from raydebias.parallel import World, join_by_file
+from raydebias.launch.capacity import TrialResources
+from raydebias.launch.request import JobRequest, run_request
+from raydebias.parallel import DistContext, join_by_file
 from raydebias.training.hardware import device_for
-from raydebias.trials.job import End, Report
+from raydebias.trials.job import JobResult, Report
 
 GO_ON, LEAVE = "go on", "leave"
 # Idle workers give their resources back, so that a trial that waits for them is not starved.
@@ -65,44 +65,44 @@ class _LoopbackConfig(TorchConfig):
 
 def _work(config: dict[str, Any]) -> None:
     mailbox = config["mailbox"]
-    world = World.current(device_for(config["gpus"]))
+    dist = DistContext.current(device_for(config["gpus"]))
     reports: Iterator[Report] = iter(())
     while True:
-        order = world.from_leader(ray.get(mailbox.take.remote("orders", IDLE_SECONDS)) if world.leads else None)
-        if order in (None, LEAVE):
+        request = dist.from_leader(ray.get(mailbox.take.remote("orders", IDLE_SECONDS)) if dist.leads else None)
+        if request in (None, LEAVE):
             return
-        if isinstance(order, Order):
-            reports = carry_out(order, world)
+        if isinstance(request, JobRequest):
+            reports = run_request(request, dist)
         report = next(reports)
-        failed = isinstance(report, End) and report.error
-        if world.leads or failed:
+        failed = isinstance(report, JobResult) and report.error
+        if dist.leads or failed:
             ray.get(mailbox.put.remote("reports", report))
         if failed:
             # The other ranks may be waiting in an exchange, which only the group's end can break.
             raise RuntimeError(failed)
 
 
-class Crew:
-    def __init__(self, allotment: Allotment) -> None:
-        self.allotment = allotment
+class WorkerGroup:
+    def __init__(self, resources: TrialResources) -> None:
+        self.resources = resources
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
-    def run(self, order: Order) -> Generator[Report, None, None]:
+    def run(self, request: JobRequest) -> Generator[Report, None, None]:
         """The job's reports. Where a worker dies, a new group goes on from the checkpoint."""
         restarts = 0
         while restarts <= RESTARTS:
             self._start()
-            message: Order | str = order
+            message: JobRequest | str = request
             while (report := self._ask(message)) is not None:
-                if isinstance(report, End) and report.error:
+                if isinstance(report, JobResult) and report.error:
                     self.close()
                 yield report
-                if isinstance(report, End):
+                if isinstance(report, JobResult):
                     return
                 message = GO_ON
             restarts += self._error is not None
-        yield End(f"Its workers died {restarts} times. The last cause: {self._error}")
+        yield JobResult(f"Its workers died {restarts} times. The last cause: {self._error}")
 
     def close(self) -> None:
         if self._thread:
@@ -110,7 +110,7 @@ class Crew:
             self._thread.join()
             self._thread = None
 
-    def _ask(self, message: Order | str) -> Report | None:
+    def _ask(self, message: JobRequest | str) -> Report | None:
         """None means that the workers are gone."""
         assert self._thread is not None
         self._mailbox.put.remote("orders", message)
@@ -129,20 +129,20 @@ class Crew:
             self._thread.start()
 
     def _fit(self) -> None:
-        allotment = self.allotment
-        backend = "nccl" if allotment.gpus else "gloo"
+        resources = self.resources
+        backend = "nccl" if resources.gpus else "gloo"
         loopback = ray.util.get_node_ip_address().startswith("127.")
         session = Path(ray._private.worker._global_node.get_session_dir_path())  # type: ignore[attr-defined]
         try:
             with tempfile.TemporaryDirectory(dir=session) as scratch:
                 TorchTrainer(
                     _work,
-                    train_loop_config={"mailbox": self._mailbox, "gpus": allotment.gpus},
+                    train_loop_config={"mailbox": self._mailbox, "gpus": resources.gpus},
                     torch_config=_LoopbackConfig(backend, folder=scratch) if loopback else TorchConfig(backend),
                     scaling_config=ray.train.ScalingConfig(
-                        num_workers=allotment.workers,
-                        use_gpu=bool(allotment.gpus),
-                        resources_per_worker={"CPU": allotment.cpus, "GPU": allotment.gpus},
+                        num_workers=resources.workers,
+                        use_gpu=bool(resources.gpus),
+                        resources_per_worker={"CPU": resources.cpus, "GPU": resources.gpus},
                     ),
                     run_config=ray.train.RunConfig(storage_path=scratch),
                 ).fit()

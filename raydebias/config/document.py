@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from raydebias.config import yamltext
+from raydebias.config.ranges import Tree, flatten
+from raydebias.config.yamltext import KeyPath
 from raydebias.errors import InputError, suggest
-from raydebias.spec import yamltext
-from raydebias.spec.ranges import Tree, flatten
-from raydebias.spec.yamltext import KeyPath
 
 Overrides = Mapping[str, Any] | Iterable[str]
 GENERATED = ("colored-digits", "colored-mnist", "corrupted-cifar10")

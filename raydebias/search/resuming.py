@@ -4,14 +4,14 @@ import platform
 from importlib.metadata import version
 from typing import Any
 
+from raydebias.config.document import PATH_KEYS
+from raydebias.config.plan import Plan, StudySpec, portable_name
+from raydebias.config.ranges import Tree, describe, is_choice, is_range, join, searched_keys
+from raydebias.config.sections import ModelSpec
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError
 from raydebias.methods.registry import code_digest
 from raydebias.search.changes import describe_change
-from raydebias.spec.document import PATH_KEYS
-from raydebias.spec.plan import Plan, StudySpec, portable_name
-from raydebias.spec.ranges import Tree, describe, is_choice, is_range, join, searched_keys
-from raydebias.spec.sections import ModelSpec
 from raydebias.store import layout
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder

@@ -34,14 +34,14 @@ def _sees(path: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class RemoteDataset:
     """A dataset in the driver's cache, which each other node fetches once into its own."""
 
     node: str
     files: dict[str, tuple[str, int]]  # Each one's path on that node, and its size.
 
     @classmethod
-    def of(cls, dataset: Dataset) -> "Parcel":
+    def of(cls, dataset: Dataset) -> "RemoteDataset":
         files = {name: (str(path), path.stat().st_size) for name, path in dataset.files().items()}
         return cls(ray.get_runtime_context().get_node_id(), files)
 

@@ -6,24 +6,24 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from raydebias.config.ranges import describe, flatten
 from raydebias.models.weights import unpack
 from raydebias.progress import Progress, advance, log
-from raydebias.search.record import Record
-from raydebias.spec.ranges import describe, flatten
+from raydebias.search.resuming import Record
 from raydebias.store import layout, tables
 from raydebias.store.board import BoardRun
+from raydebias.store.locked_output import LockedOutput
 from raydebias.store.tables import Row
-from raydebias.store.workspace import Workspace
-from raydebias.trials.job import End, Epoch, Job
+from raydebias.trials.job import EpochResult, Job, JobResult
 
 # The tables are rewritten whole, so doing it for every event would make long searches quadratic.
 PUBLISH_SECONDS = 2.0
 
 
-class Ledger:
-    def __init__(self, workspace: Workspace, record: Record) -> None:
-        self.workspace = workspace
-        self.out = workspace.out
+class ResultsWriter:
+    def __init__(self, locked: LockedOutput, record: Record) -> None:
+        self.locked = locked
+        self.out = locked.out
         self.record = record
         self.trial_rows: dict[tuple[str, int], list[Row]] = {}
         self._results: dict[str, Row] = {}
@@ -38,12 +38,12 @@ class Ledger:
 
     def save_record(self) -> None:
         for name in (layout.STUDY, layout.STUDY_BACKUP):
-            self.workspace.write_json(name, self.record)
+            self.locked.write_json(name, self.record)
 
-    def keep_log(self, job: Job, end: End) -> None:
+    def keep_log(self, job: Job, end: JobResult) -> None:
         self.cause = self.cause or (end.cause.error if end.cause else None)
         if end.log and not end.fatal:
-            self.workspace.write(f"{layout.LOGS}/{job.name}.txt", end.log.encode(errors="replace"))
+            self.locked.write(f"{layout.LOGS}/{job.name}.txt", end.log.encode(errors="replace"))
 
     def where_logged(self, run: str) -> str:
         name = f"{layout.LOGS}/{run}.txt"
@@ -107,7 +107,7 @@ class Ledger:
         return True
 
     def begin(self, job: Job, study: str, number: int | None) -> None:
-        board = self._boards[job.name] = BoardRun(self.workspace.local / layout.TENSORBOARD / job.name)
+        board = self._boards[job.name] = BoardRun(self.locked.local / layout.TENSORBOARD / job.name)
         if job.kind == "trial" or number is None:
             entry, spec = self.record["studies"][study], job.spec
             config = flatten({**spec.params, "train": spec.train.model_dump()})
@@ -117,7 +117,7 @@ class Ledger:
             )
         self._changed_boards.add(board)
 
-    def epoch(self, job: Job, epoch: Epoch) -> None:
+    def epoch(self, job: Job, epoch: EpochResult) -> None:
         board = self._boards[job.name]
         if epoch.note:
             log.warning("%s", epoch.note)
@@ -133,12 +133,12 @@ class Ledger:
         if job.kind == "final" and epoch.number == job.spec.train.epochs:  # Its worker records the result next.
             self._mirror(board)
 
-    def _show_candidates(self, job: Job, epoch: Epoch) -> None:
+    def _show_candidates(self, job: Job, epoch: EpochResult) -> None:
         """Those that make up the trial's model get a run each."""
         for number, candidate in enumerate(epoch.candidates):
             if candidate["chosen"]:
                 name = f"{job.name}-candidate-{number}"
-                board = BoardRun(self.workspace.local / layout.TENSORBOARD / name)
+                board = BoardRun(self.locked.local / layout.TENSORBOARD / name)
                 about = {f"candidate.{key}": candidate[key] for key in ("proxy", "eta", "penalty")}
                 board.parameters(self._studies[job.name] | about, name)
                 board.scalars({"objective": candidate["objective"]}, epoch.number)
@@ -155,7 +155,7 @@ class Ledger:
 
     def _mirror(self, board: BoardRun) -> None:
         """A run that counts as finished is never repeated, so its curves must reach the bucket first."""
-        self.workspace.mirror(board.path)
+        self.locked.mirror(board.path)
         self._changed_boards.discard(board)
 
     @property
@@ -169,12 +169,12 @@ class Ledger:
             trials = sorted(self.trial_rows, key=lambda key: (order[key[0]], key[1]))
             rows = [row for key in trials for row in self.trial_rows[key]]
             searched = [key for entry in studies.values() for key in entry["searched"]]
-            self.workspace.write(layout.TRIALS, tables.encode_trials(rows, keys, searched))
-        self.workspace.write(layout.RESULTS, tables.encode_results(self.result_rows(), keys))
+            self.locked.write(layout.TRIALS, tables.encode_trials(rows, keys, searched))
+        self.locked.write(layout.RESULTS, tables.encode_results(self.result_rows(), keys))
         while self._changed_boards:
-            self.workspace.mirror(self._changed_boards.pop().path)
+            self.locked.mirror(self._changed_boards.pop().path)
         status = {"state": state, "updated": time.time()} | dataclasses.asdict(progress)
-        self.workspace.write_json(layout.STATUS, status)
+        self.locked.write_json(layout.STATUS, status)
         self._published = time.monotonic()
         advance(progress)
 

@@ -7,12 +7,12 @@ import torch
 
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError
-from raydebias.evaluation.evaluate import caption
 from raydebias.models.saved import load_model
 from raydebias.report.comparison import compared, read_tested
 from raydebias.report.render import thumbnail
 from raydebias.report.scorecard import worst_mistakes
 from raydebias.report.summary import Summary
+from raydebias.serving.evaluate import caption
 from raydebias.serving.explain import heat_maps, overlaid
 from raydebias.store import layout
 from raydebias.store.folder import Folder

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from raydebias.config.ranges import Tree, describe
+from raydebias.config.sections import Settings
+from raydebias.config.yamltext import KeyPath
 from raydebias.errors import suggest
-from raydebias.spec.ranges import Tree, describe
-from raydebias.spec.sections import Settings
-from raydebias.spec.yamltext import KeyPath
 
 RANGE_KEYS = ("low", "high", "log", "step")
 MAX_STEPS = 1_000_000

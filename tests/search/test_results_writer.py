@@ -1,8 +1,8 @@
 import math
 
-from raydebias.search import ledger
+from raydebias.search import results_writer
 from raydebias.search.study import Study
-from raydebias.store.workspace import Workspace
+from raydebias.store.locked_output import LockedOutput
 from raydebias.trials import run
 from tests.helpers import search
 
@@ -19,8 +19,8 @@ def test_curves_are_mirrored_before_their_run_counts_as_finished(tmp_path, monke
 
         return checked
 
-    monkeypatch.setattr(ledger, "PUBLISH_SECONDS", math.inf)
-    monkeypatch.setattr(Workspace, "mirror", lambda self, path: mirrored.update({path: path.read_bytes()}))
+    monkeypatch.setattr(results_writer, "PUBLISH_SECONDS", math.inf)
+    monkeypatch.setattr(LockedOutput, "mirror", lambda self, path: mirrored.update({path: path.read_bytes()}))
     monkeypatch.setattr(Study, "tell", checking(Study.tell))
     monkeypatch.setattr(run, "_test", checking(run._test))
     search(tmp_path, search={"trials": 2, "final_seeds": 1})
