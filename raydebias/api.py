@@ -29,6 +29,9 @@ from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.store.layout import STUDY, slug
 from raydebias.store.locked_output import default_out
+from raydebias.store.manifest import (
+    Manifest,
+)
 from raydebias.store.output import Output
 
 if TYPE_CHECKING:
@@ -54,10 +57,10 @@ def _override(document: Document, overrides: Overrides | None, options: dict[str
     document.override(plain({key: value for key, value in options.items() if value is not None}))
 
 
-def _plan(document: Document, record: dict[str, Any] | None = None) -> Plan:
+def _plan(document: Document, manifest: Manifest | None = None) -> Plan:
     from raydebias.trials.catalog import MethodCatalog
 
-    return make_plan(document, MethodCatalog(), record["defaults"] if record else None)
+    return make_plan(document, MethodCatalog(), manifest.defaults if manifest else None)
 
 
 def _out(out: PathLike | None, name: str) -> Folder:
@@ -95,11 +98,11 @@ def plan_search(
 
 def _resumed(document: Document, plan: Plan, folder: Folder, command: str) -> Plan:
     """The plan under the defaults with which the folder's search began."""
-    from raydebias.search.resuming import check_settings, current_record
+    from raydebias.search.resuming import check_settings, current_manifest
 
-    if record := current_record(folder, plan):
-        document.order_matrix(record["space"]["matrix"])
-        check_settings(record, plan := _plan(document, record), command, folder)
+    if manifest := current_manifest(folder, plan):
+        document.order_matrix(manifest.space["matrix"])
+        check_settings(manifest, plan := _plan(document, manifest), command, folder)
     return plan
 
 

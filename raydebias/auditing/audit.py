@@ -22,9 +22,13 @@ from raydebias.progress import log
 from raydebias.report.findings import STATEMENTS, describe_spread, explain
 from raydebias.report.render import render
 from raydebias.report.summary import FEW_HARD_IMAGES
-from raydebias.selection.pick import FEWEST_HARD_IMAGES, FOUND, Shortcut, shortcut_state
+from raydebias.selection.pick import FEWEST_HARD_IMAGES, FOUND, shortcut_state
 from raydebias.store import layout, tables
 from raydebias.store.folder import Folder
+from raydebias.store.manifest import (
+    ProxySummary,
+    Shortcut,
+)
 from raydebias.training.features import encoded, remembered_backbone
 from raydebias.training.hardware import device_for, with_precision
 from raydebias.trials.known_bias import known_values, with_spread_bias
@@ -91,7 +95,7 @@ def audit(plan: Plan, out: Folder, settings: list[str]) -> Audit:
     return found
 
 
-def _findings(cues: list[Cue], proxy: dict[str, Any]) -> tuple[Shortcut, list[str]]:
+def _findings(cues: list[Cue], proxy: ProxySummary) -> tuple[Shortcut, list[str]]:
     # One sentence for each kind of cue, so that three of brightness do not hide one of the camera.
     kinds = {
         cue.name.split(" in the ")[0].split(" at the ")[0].split(" of the ")[0]: cue
@@ -116,14 +120,14 @@ def _cautions(slices: Slices) -> list[str]:
     cautions += [
         "Images that contradict a shortcut may be mislabelled too. Check them: debiasing gives them more weight."
     ]
-    if "proxies" in summary:
+    if summary.proxies:
         return cautions
-    if min(summary["hard_train"], summary["hard_val"]) < FEWEST_HARD_IMAGES:
+    if min(summary.hard_train, summary.hard_val) < FEWEST_HARD_IMAGES:
         cautions.append(
             f"Too few images contradict the shortcut to search on: training and validation need {FEWEST_HARD_IMAGES} "
             "each. Collect more like them, or raise data.val_share."
         )
-    elif summary["hard_val"] < FEW_HARD_IMAGES:
+    elif summary.hard_val < FEW_HARD_IMAGES:
         cautions.append("Few validation images contradict the shortcut, so the choice between close trials is noisy.")
     return cautions
 

@@ -17,6 +17,9 @@ from raydebias.selection.gce_screening import screen
 from raydebias.selection.ridge import LAST_VIEW, POOLED, RidgeProxies, pooled_units
 from raydebias.selection.suspects import LabelJudge
 from raydebias.selection.validation import uses_ridge
+from raydebias.store.manifest import (
+    ProxySummary,
+)
 from raydebias.training.factory import MethodFactory
 
 # Of every eight images to mark: conflicts teach most, typical ones name the usual value, and suspects get checked.
@@ -27,7 +30,7 @@ TURNS = ("conflict", "typical", "conflict", "conflict", "typical", "conflict", "
 class Slices:
     """Rows are the training, validation and test images in turn. Proxies judge the first two, out of fold."""
 
-    summary: dict[str, Any]
+    summary: ProxySummary
     folds: Tensor
     proxies: list[str]  # Those that are trusted, the best first; or else the best alone.
     predictions: Tensor  # (proxy, row)

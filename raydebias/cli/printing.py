@@ -59,14 +59,14 @@ def _print_results(summary: Summary, output: Output) -> None:
 def print_outcome(output: Output) -> None:
     summary = Summary(output)
     _print_results(summary, output)
-    if summary.record["command"] == "train":
+    if summary.manifest.command == "train":
         for row in output.results:
             click.echo(f"\nModel: {output.path}/{row['model']}")
     else:
         click.echo("\nWinning parameters:")
         for entry in summary.entries:
-            if winner := entry.record["winner"]:
-                about = f"trial {winner['number']}, objective {winner['objective']:.3f}"
+            if winner := entry.study.winner:
+                about = f"trial {winner.number}, objective {winner.objective:.3f}"
                 click.echo(f"  {entry.name} ({about}): {entry.winning_text}")
         click.echo(f"\nReport: {output.path}/{layout.REPORT}")
     logs = appendable_folder(Folder.at(output.path)) / layout.TENSORBOARD

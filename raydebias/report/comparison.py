@@ -1,26 +1,19 @@
 """The recommended model beside ERM's, on the test images."""
 
-import io
 from typing import Any
 
-import numpy as np
-
+from raydebias.report.gain import read_tested
 from raydebias.report.scorecard import scorecard
 from raydebias.report.summary import Summary
-from raydebias.report.verdict import best_erm, recommended, runs
+from raydebias.report.verdict import best_erm, best_model, recommended
 from raydebias.store import layout
-from raydebias.store.folder import Folder
-
-
-def read_tested(out: Folder, model: str) -> dict[str, np.ndarray]:
-    return dict(np.load(io.BytesIO((out / model).read(layout.TESTED) or b"")))
 
 
 def compared(summary: Summary) -> dict[str, dict[str, str]]:
     """For each cell, the recommended model's folder and then ERM's, by label. Only tested runs of format 2 count."""
     found = {}
     for cell, (chosen, entries) in recommended(summary).items():
-        models = {entry.label: runs(entry)[0]["model"] for entry in (chosen, best_erm(entries)) if entry}
+        models = {entry.label: best_model(entry) for entry in (chosen, best_erm(entries)) if entry}
         tested = {label: model for label, model in models.items() if (summary.out / model).exists(layout.TESTED)}
         if chosen.label in tested:
             found[cell] = tested
@@ -32,10 +25,10 @@ def comparisons(summary: Summary) -> dict[str, dict[str, Any]]:
     stored, found = summary.out.read_json(layout.EXAMPLES) or {}, {}
     for cell, models in compared(summary).items():
         entry = next(entry for entry in summary.entries if entry.cell == cell)
-        info = summary.record["datasets"][entry.record["fingerprint"]]
+        info = summary.dataset(entry)
         tested = {label: read_tested(summary.out, model) for label, model in models.items()}
         cards = {
-            label: scorecard(run["labels"], run["predictions"], run["bias"], info["classes"], info["bias_values"])
+            label: scorecard(run["labels"], run["predictions"], run["bias"], info.classes, info.bias_values)
             for label, run in tested.items()
         }
         found[cell] = {

@@ -3,6 +3,9 @@
 from typing import Any
 
 from raydebias.selection.pick import CANNOT_TELL, FEWEST_HARD_IMAGES, FOUND, NONE, shortcut_state
+from raydebias.store.manifest import (
+    ProxySummary,
+)
 
 STATEMENTS = {
     FOUND: "A shortcut was found.",
@@ -15,10 +18,10 @@ _TO_SETTLE = (
 )
 
 
-def explain(summary: dict[str, Any]) -> str:
+def explain(summary: ProxySummary) -> str:
     """The reasons for `shortcut_state`."""
     state = shortcut_state(summary)
-    sentences = _ridge(summary) if "proxies" in summary else _gce(summary)
+    sentences = _ridge(summary) if summary.proxies else _gce(summary)
     return " ".join([*sentences, *[_TO_SETTLE] * (state == CANNOT_TELL)])
 
 
@@ -30,20 +33,20 @@ def describe_spread(about: dict[str, Any]) -> str:
     )
 
 
-def _ridge(summary: dict[str, Any]) -> list[str]:
-    state, first, best = summary["shortcut"], summary["proxies"][0], summary["proxies"][summary["best"]]
+def _ridge(summary: ProxySummary) -> list[str]:
+    state, first, best = summary.shortcut, summary.proxies[0], summary.proxies[summary.best]
     sentences = []
-    if len({proxy["view"] for proxy in summary["proxies"]}) > 1:
-        only = "" if summary["shallow"] else "only "
-        sentences.append(f"Colour and texture alone tell the class in {only}{first['accuracy']:.0%} of images.")
+    if len({proxy.view for proxy in summary.proxies}) > 1:
+        only = "" if summary.shallow else "only "
+        sentences.append(f"Colour and texture alone tell the class in {only}{first.accuracy:.0%} of images.")
     if state == FOUND:
         sentences.append(
-            f"{best['errors']:,} of {summary['images']:,} training and validation images contradict the best proxy, "
-            f"and out of fold a debiased head gets {100 * best['gain']:.0f} points more of them right than a plain one."
+            f"{best.errors:,} of {summary.images:,} training and validation images contradict the best proxy, "
+            f"and out of fold a debiased head gets {100 * best.gain:.0f} points more of them right than a plain one."
         )
-    elif summary["evidence"]:
+    elif summary.evidence:
         sentences.append(
-            f"On the {best['errors']:,} images that contradict the best proxy, a debiased head gains no more over a "
+            f"On the {best.errors:,} images that contradict the best proxy, a debiased head gains no more over a "
             "plain one than chance could give: the backbone may see past any shortcut already."
         )
     elif state == NONE:
@@ -51,15 +54,13 @@ def _ridge(summary: dict[str, Any]) -> list[str]:
             "No debiased head does clearly better on any proxy's errors, which look like difficult images."
         )
     else:
-        sentences.append(f"Among {summary['images']:,} images, too few contradict a proxy to learn from.")
+        sentences.append(f"Among {summary.images:,} images, too few contradict a proxy to learn from.")
     return sentences
 
 
-def _gce(summary: dict[str, Any]) -> list[str]:
-    errors = (
-        f"The bias proxy gets {summary['hard_train']:,} training and {summary['hard_val']:,} validation images wrong."
-    )
-    if summary["hard_train"] < FEWEST_HARD_IMAGES:
+def _gce(summary: ProxySummary) -> list[str]:
+    errors = f"The bias proxy gets {summary.hard_train:,} training and {summary.hard_val:,} validation images wrong."
+    if summary.hard_train < FEWEST_HARD_IMAGES:
         return [errors, "Those are too few to judge."]
     reasons = {
         FOUND: "It is often sure of those errors, which is the sign of a shortcut or of wrong labels.",

@@ -59,14 +59,14 @@ def as_csv(summary: Summary) -> str:
     """A row for each study, with fractions."""
     scores = list(dict.fromkeys([*summary.metrics, *tables.TEST_SCORES]))
     rows = [
-        {"label": entry.label, "method": entry.record["method"], **entry.record["cell"]}
+        {"label": entry.label, "method": entry.study.method, **entry.study.cell}
         | {
             f"{score}_{name}": of(score)
             for score in scores
             for name, of in (("mean", entry.mean), ("std", entry.spread))
         }
         | {"seeds": len(entry.values("test_accuracy")), "selected_by": summary.objective}
-        | {"trials": entry.ended, "reads_bias_labels": entry.record["reads_bias"]}
+        | {"trials": entry.ended, "reads_bias_labels": entry.study.reads_bias}
         for entry in summary.entries
     ]
     return tables.encode_csv(rows, list(rows[0]))

@@ -5,7 +5,6 @@ import math
 import warnings
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 from scipy.stats import bootstrap
@@ -13,7 +12,10 @@ from scipy.stats import bootstrap
 from raydebias.report.scorecard import Z_95
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.store.tables import Row
+from raydebias.store.manifest import (
+    ProxySummary,
+)
+from raydebias.store.rows import ResultRow
 
 RESAMPLES = 2000
 FEWEST_IMAGES = 10
@@ -54,25 +56,30 @@ def paired_interval(changes: np.ndarray, groups: np.ndarray, units: np.ndarray) 
     return mean_change(np.arange(count)), found.confidence_interval.low, found.confidence_interval.high
 
 
-def measure_gain(out: Folder, base: Row, rival: Row, proxy: dict[str, Any]) -> Gain | None:
+def read_tested(out: Folder, model: str) -> dict[str, np.ndarray]:
+    """A final run's columns for each test image. Format 1 has none."""
+    data = (out / model).read(layout.TESTED)
+    return dict(np.load(io.BytesIO(data))) if data else {}
+
+
+def measure_gain(out: Folder, base: ResultRow, rival: ResultRow, proxy: ProxySummary) -> Gain | None:
     """Between two final runs, given their proxy's summary."""
-    balance = proxy["balance"]  # The weight of the hard images against the rest.
-    files = [(out / row["model"]).read(layout.TESTED) for row in (base, rival)]
-    if None in files:
+    balance = proxy.balance  # The weight of the hard images against the rest.
+    test, other = (read_tested(out, str(row.model)) for row in (base, rival))
+    if not test or not other:
         return _unpaired(base, rival, balance)
-    test, other = (dict(np.load(io.BytesIO(data or b""))) for data in files)
     labels, units = test["labels"], test["units"]
     changes = (other["predictions"] == labels).astype(float) - (test["predictions"] == labels)
     known = test["bias"] >= 0
     if known.sum() >= min(len(known) / 2, ENOUGH_KNOWN):
         groups = (labels * (test["bias"].max() + 1) + test["bias"])[known]
         sizes = np.bincount(np.unique(np.stack([groups, units[known]]), axis=1)[0])
-        worst = (100 * row["test_worst_group_accuracy"] for row in (base, rival))
+        worst = (100 * row.column("test_worst_group_accuracy") for row in (base, rival))
         where = "in mean test accuracy over the {} groups of class and bias value, and the worst group goes from "
         where = (where + "{:.1f} to {:.1f}").format(np.count_nonzero(sizes), *worst)
         enough = bool(sizes[sizes > 0].min() >= FEWEST_IMAGES)
         return Gain(*paired_interval(changes[known], groups, units[known]), where, enough)
-    if not proxy["evidence"]:
+    if not proxy.evidence:
         where = f"in class-balanced accuracy on the {len(labels):,} test images"
         return Gain(*paired_interval(changes, labels, units), where, len(np.unique(units)) >= FEWEST_IMAGES)
     if not (hard := test["hard"]).any() or hard.all():
@@ -88,15 +95,17 @@ def _on_subset(labelled: bool, count: int, others: int, change: float) -> str:
     return f"on the {count:,} test images {which}, and {100 * change:+.1f} on the other {others:,}"
 
 
-def _unpaired(base: Row, rival: Row, balance: float) -> Gain | None:
+def _unpaired(base: ResultRow, rival: ResultRow, balance: float) -> Gain | None:
     """Runs of format 1 kept only their accuracies. Agresti and Caffo's interval suits few images."""
-    labelled = all(base.get(f"test_{subset}_images") for subset in ("conflicting", "aligned"))
+    labelled = all(base.column(f"test_{subset}_images") for subset in ("conflicting", "aligned"))
     subsets = ("conflicting", "aligned") if labelled else ("hard", "easy")
-    count, others = (base[f"test_{subset}_images"] for subset in subsets)
+    count, others = (base.column(f"test_{subset}_images") for subset in subsets)
     if not count or not others:
         return None
-    points, cost = (rival[f"test_{subset}_accuracy"] - base[f"test_{subset}_accuracy"] for subset in subsets)
-    smoothed = [(row[f"test_{subsets[0]}_accuracy"] * count + 1) / (count + 2) for row in (base, rival)]
+    points, cost = (
+        rival.column(f"test_{subset}_accuracy") - base.column(f"test_{subset}_accuracy") for subset in subsets
+    )
+    smoothed = [(row.column(f"test_{subsets[0]}_accuracy") * count + 1) / (count + 2) for row in (base, rival)]
     margin = Z_95 * math.sqrt(2 * fmean(value * (1 - value) for value in smoothed) / (count + 2))
     where, outweighed = _on_subset(labelled, count, others, cost), balance * points + (1 - balance) * cost <= 0
     return Gain(points, max(points - margin, -1), min(points + margin, 1), where, count >= FEWEST_IMAGES, outweighed)

@@ -25,7 +25,7 @@ def _ranges(node: Any, key: str = "") -> Iterator[tuple[str, Tree]]:
 
 
 def is_logarithmic(entry: Entry, key: str) -> bool:
-    return any(name == key and node["log"] for name, node in _ranges(entry.record["settings"]["methods"][entry.label]))
+    return any(name == key and node["log"] for name, node in _ranges(entry.study.settings["methods"][entry.label]))
 
 
 def _distribution(entry: Entry, key: str, values: list[Any]) -> BaseDistribution:
@@ -36,10 +36,10 @@ def _distribution(entry: Entry, key: str, values: list[Any]) -> BaseDistribution
 
 def importances(entry: Entry) -> dict[str, float]:
     """Shares that sum to 1, or nothing where the trials are too few. A nested range counts where it was drawn."""
-    rows = [row for row in entry.trials if row["state"] == "complete"]
-    values = {key: [row[key] for row in rows if row.get(key) is not None] for key in entry.record["searched"]}
+    rows = [row for row in entry.trials if row.state == "complete"]
+    values = {key: [row.column(key) for row in rows if row.column(key) is not None] for key in entry.study.searched}
     known = {key: _distribution(entry, key, drawn) for key, drawn in values.items() if len(set(drawn)) > 1}
-    if len(rows) < MIN_TRIALS or not known or len({row["objective"] for row in rows}) < 2:
+    if len(rows) < MIN_TRIALS or not known or len({row.objective for row in rows}) < 2:
         return {}
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -47,9 +47,9 @@ def importances(entry: Entry) -> dict[str, float]:
         with warnings.catch_warnings(action="ignore"):
             study = optuna.create_study(direction="maximize")
             for row in rows:
-                drawn = {key: row[key] for key in known if row.get(key) is not None}
+                drawn = {key: row.column(key) for key in known if row.column(key) is not None}
                 own = {key: known[key] for key in drawn}
-                study.add_trial(optuna.create_trial(params=drawn, distributions=own, value=row["objective"]))
+                study.add_trial(optuna.create_trial(params=drawn, distributions=own, value=row.objective))
             evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.3)
             return optuna.importance.get_param_importances(study, evaluator=evaluator)
     finally:

@@ -14,6 +14,9 @@ from raydebias.report.summary import Entry, Summary
 from raydebias.report.verdict import verdicts
 from raydebias.store import layout
 from raydebias.store.folder import Folder
+from raydebias.store.manifest import (
+    DatasetSummary,
+)
 from raydebias.store.output import Output
 
 
@@ -35,7 +38,7 @@ def write_report(output: Output) -> None:
         by_ratio=plots.accuracy_by_ratio(summary),
         methods=methods,
         command=lambda entry: retrain_command(entry, summary),
-        groups=lambda entry: group_table(entry, summary.record["datasets"][entry.record["fingerprint"]]),
+        groups=lambda entry: group_table(entry, summary.dataset(entry)),
     )
     out.write(layout.REPORT, page)
     for name, as_text in zip(layout.TABLES, (formats.as_markdown, formats.as_latex, formats.as_csv), strict=True):
@@ -44,33 +47,34 @@ def write_report(output: Output) -> None:
 
 def retrain_command(entry: Entry, summary: Summary) -> str:
     """Repeats the winner's first final run. Every value is spelled out, so later defaults change nothing."""
-    record, space = entry.record, summary.record["space"]
-    data = record["settings"]["data"]
-    label = record["method"].rpartition(":")[2]
+    study, space = entry.study, summary.manifest.space
+    assert study.winner is not None
+    data = study.settings["data"]
+    label = study.method.rpartition(":")[2]
     unset = DataSpec()
     values = {f"data.{key}": value for key, value in data.items() if key != "source" and value != getattr(unset, key)}
-    values |= {"model": record["model"], "proxy": record["settings"]["proxy"]}
-    values |= {key if key == "train" else f"methods.{label}.{key}": v for key, v in record["winner"]["config"].items()}
+    values |= {"model": study.model.model_dump(), "proxy": study.settings["proxy"]}
+    values |= {key if key == "train" else f"methods.{label}.{key}": v for key, v in study.winner.config.items()}
     values |= {"search.objective": summary.objective, "resources.cpus": space["resources"]["cpus"]}
-    seed = entry.finals[0]["seed"] if entry.finals else space["search"]["seed"]
-    words = ["raydebias", "train", "--method", record["method"], "--data", data["source"], "--seed", str(seed)]
+    seed = entry.finals[0].seed if entry.finals else space["search"]["seed"]
+    words = ["raydebias", "train", "--method", study.method, "--data", data["source"], "--seed", str(seed)]
     sets = (shlex.quote(f"{key}={json.dumps(value, ensure_ascii=False)}") for key, value in values.items())
     return " \\\n  --set ".join([shlex.join(words), *sets])
 
 
-def group_table(entry: Entry, info: dict[str, Any]) -> dict[str, Any] | None:
+def group_table(entry: Entry, info: DatasetSummary) -> dict[str, Any] | None:
     """Test accuracy over the seeds, with a row for each class and a column for each bias value."""
     scores: dict[tuple[int, int], list[float]] = {}
     for row in entry.finals:
-        for label, bias, size, right in row["test_groups"] or ():
+        for label, bias, size, right in row.test_groups or ():
             scores.setdefault((label, bias), []).append(right / size)
     columns = sorted({bias for _, bias in scores})
     rows = [
-        (info["classes"][label], [fmean(scores[label, bias]) if (label, bias) in scores else None for bias in columns])
+        (info.classes[label], [fmean(scores[label, bias]) if (label, bias) in scores else None for bias in columns])
         for label in sorted({label for label, _ in scores})
     ]
     return (
-        {"columns": [info["bias_values"][bias] if bias >= 0 else "all" for bias in columns], "rows": rows}
+        {"columns": [info.bias_values[bias] if bias >= 0 else "all" for bias in columns], "rows": rows}
         if rows
         else None
     )

@@ -39,20 +39,20 @@ def _as_address(figure: Figure) -> str:
 def accuracy_by_ratio(summary: Summary) -> str | None:
     lines: dict[str, list[Entry]] = {}
     column = summary.metrics[0]
-    ratio = next((key for key in RATIOS if key in summary.record["space"]["matrix"]), "")
+    ratio = next((key for key in RATIOS if key in summary.manifest.space["matrix"]), "")
     for entry in summary.entries:
-        if entry.record["cell"].get(ratio) and entry.values(column):
-            rest = (f"{key}={value}" for key, value in entry.record["cell"].items() if key != ratio)
+        if entry.study.cell.get(ratio) and entry.values(column):
+            rest = (f"{key}={value}" for key, value in entry.study.cell.items() if key != ratio)
             lines.setdefault(" ".join([entry.label, *rest]), []).append(entry)
-    ratios = sorted({entry.record["cell"][ratio] for line in lines.values() for entry in line})
+    ratios = sorted({entry.study.cell[ratio] for line in lines.values() for entry in line})
     if not ratios:
         return None
     figure = Figure((7.5, 4), layout="constrained")
     axes = figure.subplots()
     handles: list[Any] = []
     for index, line in enumerate(lines.values()):
-        line.sort(key=lambda entry: entry.record["cell"][ratio])
-        places = [ratios.index(entry.record["cell"][ratio]) for entry in line]
+        line.sort(key=lambda entry: entry.study.cell[ratio])
+        places = [ratios.index(entry.study.cell[ratio]) for entry in line]
         means, spreads = ([100 * (of(entry, column) or 0) for entry in line] for of in (Entry.mean, Entry.spread))
         handles.append(axes.errorbar(places, means, spreads, marker="osD^"[index // 10 % 4], capsize=3))
     axes.set_xticks(range(len(ratios)), map(str, ratios))
@@ -65,8 +65,8 @@ def accuracy_by_ratio(summary: Summary) -> str | None:
 @style
 def search_panels(entries: Sequence[Entry]) -> str | None:
     """One method's history, its parameters' importance, and a slice for each parameter."""
-    keys = list(dict.fromkeys(key for entry in entries for key in entry.record["searched"]))
-    if not keys or not any(row["objective"] is not None for entry in entries for row in entry.trials):
+    keys = list(dict.fromkeys(key for entry in entries for key in entry.study.searched))
+    if not keys or not any(row.objective is not None for entry in entries for row in entry.trials):
         return None
     rows = -(-len(keys) // PANELS_IN_A_ROW)
     heights = [max(2.4, 0.28 * len(keys)), 2.1 * rows]
@@ -84,7 +84,7 @@ def search_panels(entries: Sequence[Entry]) -> str | None:
         for axes, key in zip(slices.flat, keys, strict=False):
             _scatter(axes, entry, key, colour)
             axes.set_xlabel(key)
-            if is_logarithmic(entry, key) and any(row.get(key) and row["objective"] for row in entry.trials):
+            if is_logarithmic(entry, key) and any(row.column(key) and row.objective for row in entry.trials):
                 axes.set_xscale("log")
                 low, high = axes.get_xlim()
                 axes.xaxis.set_major_formatter("{x:g}")
@@ -105,14 +105,14 @@ def search_panels(entries: Sequence[Entry]) -> str | None:
 
 def _history(axes: Axes, entry: Entry, colour: str) -> None:
     _scatter(axes, entry, "number", colour)
-    complete = [row for row in entry.trials if row["state"] == "complete"]
-    best = np.maximum.accumulate([row["objective"] for row in complete])
-    axes.step([row["number"] for row in complete], best, where="post", color=colour, label=entry.cell)
+    complete = [row for row in entry.trials if row.state == "complete"]
+    best = np.maximum.accumulate([row.objective or 0 for row in complete])
+    axes.step([row.number for row in complete], best, where="post", color=colour, label=entry.cell)
 
 
 def _scatter(axes: Axes, entry: Entry, key: str, colour: str) -> None:
     for state, marker in (("complete", "o"), ("pruned", "x")):
-        rows = [row for row in entry.trials if row["state"] == state and row.get(key) is not None]
-        places = [str(row[key]) if isinstance(row[key], bool) else row[key] for row in rows]
+        rows = [row for row in entry.trials if row.state == state and row.column(key) is not None]
+        places = [str(row.column(key)) if isinstance(row.column(key), bool) else row.column(key) for row in rows]
         if rows:
-            axes.scatter(places, [row["objective"] for row in rows], 14, colour, marker=marker, alpha=0.8)
+            axes.scatter(places, [row.column("objective") for row in rows], 14, colour, marker=marker, alpha=0.8)

@@ -27,9 +27,9 @@ def read_status(out: Folder) -> tuple[str, Progress | None]:
 def study_table(summary: Summary) -> list[list[str]]:
     rows = [["study", "trials", *STATES, "best objective", "final runs"]]
     for entry in summary.entries:
-        counts = Counter(row["state"] for row in entry.trials)
-        best = max((row["objective"] for row in entry.trials if row["state"] == "complete"), default=None)
-        numbers = [entry.record["budget"], *(counts[state] for state in STATES)]
-        finals = f"{len(entry.finals)}/{entry.record['final_seeds']}"
+        counts: Counter[str] = Counter(row.state for row in entry.trials)
+        best = max((row.objective or 0 for row in entry.trials if row.state == "complete"), default=None)
+        numbers = [entry.study.budget, *(counts[state] for state in STATES)]
+        finals = f"{len(entry.finals)}/{entry.study.final_seeds}"
         rows.append([entry.name, *map(str, numbers), "–" if best is None else f"{best:.3f}", finals])
     return rows

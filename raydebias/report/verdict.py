@@ -1,14 +1,17 @@
 """Which model to use, whether there is a shortcut, and what the test set says of the gain."""
 
 from dataclasses import dataclass
-from statistics import fmean
 
 from raydebias.report.findings import STATEMENTS, describe_spread, explain
 from raydebias.report.gain import measure_gain
 from raydebias.report.summary import Entry, Summary
-from raydebias.selection.pick import Shortcut, pick, shortcut_state
+from raydebias.selection.pick import pick, shortcut_state
 from raydebias.store import layout
-from raydebias.store.tables import Row
+from raydebias.store.manifest import (
+    ProxySummary,
+    Shortcut,
+)
+from raydebias.store.rows import ResultRow
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,9 @@ class Verdict:
 def recommended(summary: Summary) -> dict[str, tuple[Entry, list[Entry]]]:
     """For each matrix cell of a search that has a model: the study to use, and all that have one."""
     found = {}
-    for cell in summary.cells if summary.record["command"] == "tune" else ():
-        if entries := [entry for entry in summary.entries if entry.cell == cell and runs(entry)]:
-            methods, proxy = [entry.record["method"] for entry in entries], entries[0].record["proxy_summary"]
+    for cell in summary.cells if summary.manifest.command == "tune" else ():
+        if entries := [entry for entry in summary.entries if entry.cell == cell and _has_model(entry)]:
+            methods, proxy = [entry.study.method for entry in entries], _proxy(entries[0])
             found[cell] = entries[pick([*map(_score, entries)], methods, summary.objective, proxy)], entries
     return found
 
@@ -38,45 +41,63 @@ def verdicts(summary: Summary) -> list[Verdict]:
     return [_judge(chosen, entries, summary) for chosen, entries in recommended(summary).values()]
 
 
-def runs(entry: Entry) -> list[Row]:
-    """A study's final runs, or else its winning trial. The best on validation is first."""
-    if finals := [row for row in entry.finals if row["model"]]:
-        return sorted(finals, key=lambda row: -row["objective"])
-    if not (winner := entry.record["winner"]):
-        return []
-    model = f"{layout.KEPT_TRIALS}/{layout.trial_run(entry.name, winner['number'])}"
-    return [{"objective": winner["objective"], "model": model}]
+def _ranked(entry: Entry) -> list[ResultRow]:
+    """The final runs that have a model, the best on validation first."""
+    return sorted((row for row in entry.finals if row.model), key=lambda row: -(row.objective or 0))
+
+
+def _has_model(entry: Entry) -> bool:
+    return bool(_ranked(entry) or entry.study.winner)
+
+
+def best_model(entry: Entry) -> str:
+    """The folder of the best final run, or else of the winning trial."""
+    if finals := _ranked(entry):
+        return str(finals[0].model)
+    assert entry.study.winner and entry.study.winner.number is not None
+    return f"{layout.KEPT_TRIALS}/{layout.trial_run(entry.name, entry.study.winner.number)}"
+
+
+def _proxy(entry: Entry) -> ProxySummary:
+    assert entry.study.proxy_summary is not None  # No model trains before it.
+    return entry.study.proxy_summary
 
 
 def best_erm(entries: list[Entry]) -> Entry | None:
-    erms = [entry for entry in entries if entry.record["method"] == "erm" and runs(entry)]
+    erms = [entry for entry in entries if entry.study.method == "erm" and _has_model(entry)]
     return max(erms, key=_score, default=None)
 
 
 def _score(entry: Entry) -> float:
-    return fmean(row["objective"] for row in runs(entry))
+    return entry.mean("objective") or (entry.study.winner and entry.study.winner.objective) or 0
 
 
 def _judge(chosen: Entry, entries: list[Entry], summary: Summary) -> Verdict:
-    proxy = chosen.record["proxy_summary"]
+    proxy = _proxy(chosen)
     advice, measured = _advise(chosen, entries, summary)
-    state, reads_bias = shortcut_state(proxy), chosen.record["reads_bias"]
+    state, reads_bias = shortcut_state(proxy), chosen.study.reads_bias
     marks = ["It read bias labels in training."] * reads_bias
     headline = " ".join([advice, *marks, STATEMENTS[state]])
-    spread = summary.record["datasets"][chosen.record["fingerprint"]].get("spread")
-    doubts = proxy.get("suspects") and f"Labels that look wrong: {proxy['suspects']:,}. `raydebias audit` lists them."
-    parts = [explain(proxy), doubts, spread and describe_spread(spread), measured, *summary.group_warnings(chosen)]
+    spread = summary.dataset(chosen).spread
+    doubts = f"Labels that look wrong: {proxy.suspects:,}. `raydebias audit` lists them." * bool(proxy.suspects)
+    parts = [
+        explain(proxy),
+        doubts,
+        describe_spread(spread) if spread else "",
+        measured,
+        *summary.group_warnings(chosen),
+    ]
     detail = " ".join(filter(None, parts))
-    return Verdict(chosen.cell, chosen.label, runs(chosen)[0]["model"], state, headline, detail, reads_bias)
+    return Verdict(chosen.cell, chosen.label, best_model(chosen), state, headline, detail, reads_bias)
 
 
 def _advise(chosen: Entry, entries: list[Entry], summary: Summary) -> tuple[str, str]:
-    erm, others = best_erm(entries), [entry for entry in entries if entry.record["method"] != "erm"]
+    erm, others = best_erm(entries), [entry for entry in entries if entry.study.method != "erm"]
     if erm is None or not others:
         return f"Use {chosen.label}.", f"There is no {'other method' if erm else 'ERM'} to compare it with."
-    rival, proxy = max(others, key=_score) if chosen is erm else chosen, chosen.record["proxy_summary"]
+    rival, proxy = max(others, key=_score) if chosen is erm else chosen, _proxy(chosen)
     tested = erm.values("objective") and rival.values("objective")
-    gain = measure_gain(summary.out, runs(erm)[0], runs(rival)[0], proxy) if tested else None
+    gain = measure_gain(summary.out, _ranked(erm)[0], _ranked(rival)[0], proxy) if tested else None
     measured = f"Against {erm.label}, {rival.label} scores {gain}." if gain else "No test images compare the methods."
     if chosen is erm:
         reason = f"No method beats {erm.label} on validation."

@@ -9,6 +9,9 @@ import numpy as np
 from raydebias.data.dataset import SPLITS, Dataset
 from raydebias.store import layout
 from raydebias.store.folder import Folder
+from raydebias.store.manifest import (
+    DatasetSummary,
+)
 
 
 def _rows(dataset: Dataset) -> dict[str, Any]:
@@ -30,10 +33,10 @@ def keep_rows(out: Folder, dataset: Dataset) -> None:
         out.write(name, data.getvalue())
 
 
-def describe_change(out: Folder, before: dict[str, Any], dataset: Dataset) -> str:
-    """`before` is the old data's entry in study.json. Of format 1, that is all that is known."""
+def describe_change(out: Folder, fingerprint: str, before: DatasetSummary, dataset: Dataset) -> str:
+    """Of format 1's data, `before` is all that is known."""
     now, found = dataset.info, []
-    if stored := dataset.findings and out.read(f"{layout.ROWS}/{before['fingerprint']}.npz"):
+    if stored := dataset.findings and out.read(f"{layout.ROWS}/{fingerprint}.npz"):
         old, new = dict(np.load(io.BytesIO(stored))), _rows(dataset)
         _, was, kept = np.intersect1d(old["keys"], new["keys"], return_indices=True)
         counts = {name: int((old[name][was] != new[name][kept]).sum()) for name in ("label", "bias value", "split")}
@@ -42,12 +45,12 @@ def describe_change(out: Folder, before: dict[str, Any], dataset: Dataset) -> st
         found += [f"{count:,} {name}{'s' * (count != 1)}" for name, count in counts.items() if count]
     else:
         found += [
-            f"{now['sizes'][s]:,} {s} images, not {before['sizes'][s]:,}"
+            f"{now['sizes'][s]:,} {s} images, not {before.sizes[s]:,}"
             for s in SPLITS
-            if now["sizes"][s] != before["sizes"][s]
+            if now["sizes"][s] != before.sizes[s]
         ]
-    if others := sorted(set(now["classes"]) ^ set(before["classes"])):
+    if others := sorted(set(now["classes"]) ^ set(before.classes)):
         found.append(f"the classes {', '.join(others[:5])}")
-    if now["shape"][-1] != before["shape"][-1]:
-        found.append(f"a side of {now['shape'][-1]}, not {before['shape'][-1]}")
+    if now["shape"][-1] != before.shape[-1]:
+        found.append(f"a side of {now['shape'][-1]}, not {before.shape[-1]}")
     return ", ".join(found) or ("the order of its images, or their ids" if stored else "some of its labels or images")

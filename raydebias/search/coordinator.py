@@ -4,14 +4,13 @@ import contextlib
 import math
 import time
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import optuna
 from optuna.trial import TrialState
 
 from raydebias.config.plan import Plan, StudySpec
 from raydebias.config.ranges import Tree, corners
-from raydebias.config.sections import ModelSpec
 from raydebias.data.dataset import Dataset
 from raydebias.errors import RunError
 from raydebias.progress import Progress, log
@@ -20,6 +19,9 @@ from raydebias.search.journal import FileJournal
 from raydebias.search.results_writer import ResultsWriter
 from raydebias.search.study import KEPT_MODELS, STATES, Study, trial_rows
 from raydebias.store import layout
+from raydebias.store.manifest import (
+    Winner,
+)
 from raydebias.trials.job import EpochResult, Job, JobResult, Report
 
 
@@ -46,7 +48,7 @@ class Coordinator:
         self.out_of_time = False
         self.datasets = datasets
         self.writer = writer
-        self.entries: dict[str, dict[str, Any]] = writer.record["studies"]
+        self.entries = writer.manifest.studies
         self.slots = 1  # How many jobs may run at once.
         self.running: dict[str, _Running] = {}
         self.studies: dict[str, Study] = {}
@@ -54,7 +56,7 @@ class Coordinator:
         self._latest = plan.studies[0].name
         for spec in plan.studies:
             writer.forget_failures(spec.name)
-        if writer.record["command"] == "tune":
+        if writer.manifest.command == "tune":
             self._open_journal()
         writer.forget_restarted()
         for name in self.entries:
@@ -84,7 +86,7 @@ class Coordinator:
         if self.out_of_time:
             return self._start_final() if time.monotonic() < self.deadline else None
         for spec in self._proxies:
-            if (name := self.entries[spec.name]["proxy"]) not in self.running:
+            if (name := self.entries[spec.name].proxy) not in self.running:
                 return self._start("proxy", name, spec, next(corners(spec.tree)), self.plan.search.seed)
         ready = [study for study in self.studies.values() if study.waiting and study.spec not in self._proxies]
         if ready:
@@ -100,8 +102,9 @@ class Coordinator:
         for index, (spec, seed, run) in enumerate(self._finals):
             if spec not in self._proxies:
                 del self._finals[index]
-                winner = self.entries[spec.name]["winner"]
-                return self._start("final", run, spec, winner["config"], seed, winner["number"])
+                winner = self.entries[spec.name].winner
+                assert winner is not None
+                return self._start("final", run, spec, winner.config, seed, winner.number)
         return None
 
     def report(self, job: Job, report: Report) -> bool:
@@ -167,14 +170,14 @@ class Coordinator:
         if not self.studies:
             last = next((running.last for running in self.running.values() if running.last), None)
             return training_progress(last, self.plan.studies[0].tree["train"]["epochs"], self.finished)
-        finals = {study: self.entries[name]["final_seeds"] for name, study in self.studies.items()}
+        finals = {study: self.entries[name].final_seeds for name, study in self.studies.items()}
         unfinished = [*(spec.name for spec, _, _ in self._finals), *(job.spec.name for job in self.running.values())]
         return self._forecast.progress(finals, unfinished, self.slots, self.studies[self._latest])
 
     def _open_journal(self) -> None:
         self.journal = FileJournal(self.writer.locked.local / layout.JOURNAL)
         storage = optuna.storages.JournalStorage(self.journal)
-        for name in self.writer.record.get("restart", ()):
+        for name in self.writer.manifest.restart:
             with contextlib.suppress(KeyError):
                 optuna.delete_study(study_name=name, storage=storage)
         self.studies = {spec.name: Study(spec, self.plan.search, storage) for spec in self.plan.studies}
@@ -183,9 +186,9 @@ class Coordinator:
             trials = storage.get_all_trials(storage.get_study_id_from_name(name), False, tuple(STATES))
             self.writer.trial_rows |= {(name, trial.number): trial_rows(trial, self.entries[name]) for trial in trials}
         for name, study in self.studies.items():
-            self.entries[name]["budget"] = study.budget
+            self.entries[name].budget = study.budget
             self._sweep(study)
-        self.writer.save_record()
+        self.writer.save_manifest()
 
     def _sweep(self, study: Study) -> None:
         """Remove what a crash left behind between recording a trial's end and cleaning up after it."""
@@ -219,9 +222,9 @@ class Coordinator:
         number: int | None = None,
         keep_above: float | None = None,
     ) -> Job:
-        model = ModelSpec(**self.entries[spec.name]["model"])
-        run = replace(spec.run(config, self.writer.record["objective"], seed), model=model)
-        dataset, proxy = self.datasets[spec.name].folder.name, self.entries[spec.name]["proxy"]
+        model = self.entries[spec.name].model
+        run = replace(spec.run(config, self.writer.manifest.objective, seed), model=model)
+        dataset, proxy = self.datasets[spec.name].folder.name, self.entries[spec.name].proxy
         job = Job(kind, name, run, dataset, proxy, self.writer.out, keep_above)
         self.running[name] = _Running(spec, number)
         if kind != "proxy":
@@ -268,20 +271,19 @@ class Coordinator:
     def _settle(self, spec: StudySpec) -> None:
         """Once a study has no trial left, name its winner and queue the final runs that are missing."""
         entry, study = self.entries[spec.name], self.studies.get(spec.name)
-        winner: dict[str, Any]
         if study is None:
-            winner = {"number": None, "objective": None, "config": spec.tree}
+            winner = Winner(number=None, objective=None, config=spec.tree)
         elif study.leaders and (study.settled or (self.out_of_time and not study.running)):
             best = study.leaders[0]
-            winner = {"number": best.number, "objective": best.value, "config": best.user_attrs["config"]}
+            winner = Winner(number=best.number, objective=best.value, config=best.user_attrs["config"])
         else:
-            if entry["winner"] and not self.writer.has_results(spec.name):
-                entry["winner"] = None  # Named at a time limit, and later trials may displace its model.
-                self.writer.save_record()
+            if entry.winner and not self.writer.has_results(spec.name):
+                entry.winner = None  # Named at a time limit, and later trials may displace its model.
+                self.writer.save_manifest()
             return
-        if entry["winner"] != winner:
-            entry["winner"] = winner
-            self.writer.save_record()
+        if entry.winner != winner:
+            entry.winner = winner
+            self.writer.save_manifest()
         runs = self.writer.final_runs(spec.name)
         self._finals += [(spec, seed, run) for seed, run in runs.items() if self.writer.result(run) is None]
         if self.deadline < math.inf:

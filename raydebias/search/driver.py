@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import optuna
 import torch
@@ -21,7 +21,11 @@ from raydebias.search.results_writer import ResultsWriter
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import LockedOutput, lock_output
-from raydebias.store.output import remedy
+from raydebias.store.manifest import (
+    Command,
+    remedy,
+)
+from raydebias.store.rows import StudyRow
 from raydebias.training.hardware import device_for
 from raydebias.trials.job import Job, Report
 from raydebias.trials.preparation import model_inputs, prepare_data
@@ -31,23 +35,23 @@ Runner = Callable[[Coordinator], None]
 
 
 def execute(
-    plan: Plan, out: Folder, command: str, address: str | None, deadline: float = math.inf
+    plan: Plan, out: Folder, command: Command, address: str | None, deadline: float = math.inf
 ) -> dict[str, Dataset]:
     """Returns each study's data. `command` is tune or train. The latter is a study with no trials and one final run."""
     with lock_output(out) as locked, contextlib.ExitStack() as stack:
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        record = resuming.current_record(out, plan)
-        if record is None and (out.read(layout.JOURNAL) or out.exists(layout.RESULTS)):
+        manifest = resuming.current_manifest(out, plan)
+        if manifest is None and (out.read(layout.JOURNAL) or out.exists(layout.RESULTS)):
             raise InputError(f"{out} holds results but no {layout.STUDY}. {remedy(out)}")
-        resuming.check_settings(record, plan, command, out)
-        prepared = prepare_data(plan, resuming.models(record))
+        resuming.check_settings(manifest, plan, command, out)
+        prepared = prepare_data(plan, resuming.models(manifest))
         plan = prepared.plan
-        resuming.check_data(record, plan, prepared.datasets, out)
-        datasets = model_inputs(prepared, out, (record or {}).get("spreads_bias", True))
-        # A new folder gets its record only once the resources are known to suffice.
-        run = None if record else stack.enter_context(_runner(plan, locked, command, address))
-        writer = ResultsWriter(locked, resuming.updated(record, prepared, datasets, command))
+        resuming.check_data(manifest, plan, prepared.datasets, out)
+        datasets = model_inputs(prepared, out, not manifest or manifest.spreads_bias)
+        # A new folder gets its manifest only once the resources are known to suffice.
+        run = None if manifest else stack.enter_context(_runner(plan, locked, command, address))
+        writer = ResultsWriter(locked, resuming.updated(manifest, prepared, datasets, command))
         for dataset in prepared.datasets.values():
             keep_rows(out, dataset)
         coordinator = Coordinator(plan, datasets, writer, deadline)
@@ -67,14 +71,13 @@ def execute(
 
 
 def _check_outcome(writer: ResultsWriter) -> None:
-    for what, rows in (
-        ("trial", [rows[0] for rows in writer.trial_rows.values()]),
-        ("final run", writer.result_rows()),
-    ):
-        if rows and all(row.get("error") for row in rows):
+    trials = [rows[0] for rows in writer.trial_rows.values()]
+    ended: dict[str, Sequence[StudyRow]] = {"trial": trials, "final run": writer.result_rows()}
+    for what, rows in ended.items():
+        if rows and all(row.error for row in rows):
             lead = f"Every {what} failed. The first cause" if len(rows) > 1 else "Training failed"
             logs = f"\nLogs: {writer.out}/{layout.LOGS}" * writer.out.exists(layout.LOGS)
-            raise RunError(f"{lead}: {rows[0]['error']}{logs}") from writer.cause
+            raise RunError(f"{lead}: {rows[0].error}{logs}") from writer.cause
 
 
 def drain(coordinator: Coordinator, reports_of: Callable[[Job], Iterator[Report]]) -> None:

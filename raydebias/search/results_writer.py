@@ -2,17 +2,20 @@
 
 import dataclasses
 import time
-from typing import Any
 
 from safetensors import SafetensorError
 
 from raydebias.config.ranges import describe, flatten
 from raydebias.models.weights import unpack
 from raydebias.progress import Progress, advance, log
-from raydebias.search.resuming import Record
 from raydebias.store import layout, tables
 from raydebias.store.board import BoardRun
 from raydebias.store.locked_output import LockedOutput
+from raydebias.store.manifest import (
+    Manifest,
+    ProxySummary,
+)
+from raydebias.store.rows import ResultRow, TrialRow
 from raydebias.store.tables import Row
 from raydebias.trials.job import EpochResult, Job, JobResult
 
@@ -21,11 +24,11 @@ PUBLISH_SECONDS = 2.0
 
 
 class ResultsWriter:
-    def __init__(self, locked: LockedOutput, record: Record) -> None:
+    def __init__(self, locked: LockedOutput, manifest: Manifest) -> None:
         self.locked = locked
         self.out = locked.out
-        self.record = record
-        self.trial_rows: dict[tuple[str, int], list[Row]] = {}
+        self.manifest = manifest
+        self.trial_rows: dict[tuple[str, int], list[TrialRow]] = {}
         self._results: dict[str, Row] = {}
         self._boards: dict[str, BoardRun] = {}
         self._studies: dict[str, Row] = {}  # The label and cell of each running job.
@@ -34,11 +37,11 @@ class ResultsWriter:
         self.expects_gpu = False
         self.cause: BaseException | None = None  # Of this command's first failure.
         self._sound_proxies: set[str] = set()
-        self.save_record()
+        self.save_manifest()
 
-    def save_record(self) -> None:
+    def save_manifest(self) -> None:
         for name in (layout.STUDY, layout.STUDY_BACKUP):
-            self.locked.write_json(name, self.record)
+            self.locked.write_json(name, self.manifest.as_dict())
 
     def keep_log(self, job: Job, end: JobResult) -> None:
         self.cause = self.cause or (end.cause.error if end.cause else None)
@@ -51,20 +54,21 @@ class ResultsWriter:
 
     def forget_restarted(self) -> None:
         """Remove what studies left that had only failed, under code that has since been edited."""
-        for name in self.record.get("restart", ()):
+        for name in self.manifest.restart:
             for kind in (layout.CHECKPOINTS, layout.LOGS, layout.MODELS, layout.TENSORBOARD):
                 (self.out / kind / layout.slug(name)).clear()
             log.info("The code of %s has changed, so its failed runs start again.", name)
-        if self.record.pop("restart", None):
-            self.save_record()
+        if self.manifest.restart:
+            self.manifest.restart = []
+            self.save_manifest()
 
     def final_runs(self, study: str) -> dict[int, str]:
         """The seeds and names of the runs that test a study's winner."""
-        entry, seed = self.record["studies"][study], self.record["space"]["search"]["seed"]
-        if entry["winner"] is None:
+        entry, seed = self.manifest.studies[study], self.manifest.space["search"]["seed"]
+        if entry.winner is None:
             return {}
-        number = entry["winner"]["number"]
-        seeds = [seed] if number is None else range(seed + 1, seed + 1 + entry["final_seeds"])
+        number = entry.winner.number
+        seeds = [seed] if number is None else range(seed + 1, seed + 1 + entry.final_seeds)
         return {seed: layout.final_run(study, number, seed) for seed in seeds}
 
     def result(self, run: str) -> Row | None:
@@ -84,34 +88,35 @@ class ResultsWriter:
 
     def has_proxy(self, study: str) -> bool:
         """Whether the study's proxy is ready. The first time that it is, note what it found."""
-        entry = self.record["studies"][study]
-        if entry["proxy"] not in self._sound_proxies:
+        entry = self.manifest.studies[study]
+        if entry.proxy not in self._sound_proxies:
             try:
-                unpack((self.out / layout.PROXIES / entry["proxy"]).read(layout.PROXY) or b"")
+                unpack((self.out / layout.PROXIES / entry.proxy).read(layout.PROXY) or b"")
             except SafetensorError:  # Missing or damaged. Its seed gives it again.
                 return False
-            self._sound_proxies.add(entry["proxy"])
-        if "proxy_summary" in entry:
+            self._sound_proxies.add(entry.proxy)
+        if entry.proxy_summary:
             return True
-        summary = (self.out / layout.PROXIES / entry["proxy"]).read_json(layout.PROXY_SUMMARY)
+        summary = (self.out / layout.PROXIES / entry.proxy).read_json(layout.PROXY_SUMMARY)
         if summary is None:
             return False
-        self.record |= {"hardware": summary.pop("device"), "precision": summary.pop("precision")}
-        if self.expects_gpu and self.record["hardware"].startswith("CPU"):
+        hardware = summary.pop("device")
+        self.manifest.hardware, self.manifest.precision = hardware, summary.pop("precision")
+        if self.expects_gpu and hardware.startswith("CPU"):
             log.warning("Ray gave a worker a GPU that torch cannot use, so it trains on its CPU. Check the driver.")
-        for other in self.record["studies"].values():
-            if other["proxy"] == entry["proxy"]:
-                other["proxy_summary"] = summary
-        self.save_record()
+        for other in self.manifest.studies.values():
+            if other.proxy == entry.proxy:
+                other.proxy_summary = ProxySummary(**summary)
+        self.save_manifest()
         log.debug("The proxy of %s found %s", study, summary)
         return True
 
     def begin(self, job: Job, study: str, number: int | None) -> None:
         board = self._boards[job.name] = BoardRun(self.locked.local / layout.TENSORBOARD / job.name)
         if job.kind == "trial" or number is None:
-            entry, spec = self.record["studies"][study], job.spec
+            entry, spec = self.manifest.studies[study], job.spec
             config = flatten({**spec.params, "train": spec.train.model_dump()})
-            about = self._studies[job.name] = {"label": entry["label"], "method": entry["method"]} | entry["cell"]
+            about = self._studies[job.name] = {"label": entry.label, "method": entry.method} | entry.cell
             board.parameters(
                 about | {k: describe(v) if isinstance(v, list) else v for k, v in config.items()}, job.name
             )
@@ -163,14 +168,14 @@ class ResultsWriter:
         return time.monotonic() - self._published > PUBLISH_SECONDS
 
     def publish(self, progress: Progress, state: str = "running") -> None:
-        studies, keys = self.record["studies"], list(self.record["space"]["matrix"])
-        if self.record["command"] == "tune":
+        studies, keys = self.manifest.studies, list(self.manifest.space["matrix"])
+        if self.manifest.command == "tune":
             order = {name: index for index, name in enumerate(studies)}
             trials = sorted(self.trial_rows, key=lambda key: (order[key[0]], key[1]))
-            rows = [row for key in trials for row in self.trial_rows[key]]
-            searched = [key for entry in studies.values() for key in entry["searched"]]
+            rows = [row.as_dict() for key in trials for row in self.trial_rows[key]]
+            searched = [key for entry in studies.values() for key in entry.searched]
             self.locked.write(layout.TRIALS, tables.encode_trials(rows, keys, searched))
-        self.locked.write(layout.RESULTS, tables.encode_results(self.result_rows(), keys))
+        self.locked.write(layout.RESULTS, tables.encode_results(map(ResultRow.as_dict, self.result_rows()), keys))
         while self._changed_boards:
             self.locked.mirror(self._changed_boards.pop().path)
         status = {"state": state, "updated": time.time()} | dataclasses.asdict(progress)
@@ -178,12 +183,12 @@ class ResultsWriter:
         self._published = time.monotonic()
         advance(progress)
 
-    def result_rows(self) -> list[Row]:
-        rows: list[dict[str, Any]] = []
-        for study, entry in self.record["studies"].items():
+    def result_rows(self) -> list[ResultRow]:
+        rows = []
+        for study, entry in self.manifest.studies.items():
             for seed, run in self.final_runs(study).items():
-                if result := self._results.get(run):
+                if (result := self._results.get(run)) and entry.winner:
                     model = None if result.get("error") else f"{layout.MODELS}/{run}"
-                    about = {"label": entry["label"], "method": entry["method"], **entry["cell"]}
-                    rows.append(about | result | {"seed": seed, "model": model, "trial": entry["winner"]["number"]})
+                    about = {"label": entry.label, "method": entry.method, **entry.cell}
+                    rows.append(ResultRow(**about, **result, seed=seed, model=model, trial=entry.winner.number))
         return rows

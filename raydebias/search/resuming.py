@@ -1,4 +1,4 @@
-"""study.json: what a folder's studies are, and whether a new command may add to them."""
+"""Whether a new command may add to a folder's studies, and their manifest once it has."""
 
 import platform
 from importlib.metadata import version
@@ -15,10 +15,16 @@ from raydebias.search.changes import describe_change
 from raydebias.store import layout
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
-from raydebias.store.output import Output, read_record
+from raydebias.store.manifest import (
+    Command,
+    DatasetSummary,
+    Manifest,
+    StudyEntry,
+    read_manifest,
+)
+from raydebias.store.output import Output
 from raydebias.trials.preparation import Prepared
 
-Record = dict[str, Any]
 PACKAGES = ("raydebias", "torch", "ray", "optuna", "timm", "numpy")
 # Files may move. The fingerprint says whether they are still the same data.
 _LOCATIONS = (*PATH_KEYS, "data.skip_unreadable", "data.skip_unlabelled", "data.layout")
@@ -56,107 +62,99 @@ def _refuse(out: Folder, differences: list[str]) -> None:
         )
 
 
-def current_record(out: Folder, plan: Plan) -> Record | None:
-    """study.json, without the studies that have only failed, under code that has since been edited."""
-    if (record := read_record(out)) is None:
+def current_manifest(out: Folder, plan: Plan) -> Manifest | None:
+    """The folder's, in which studies that have only failed, under code that has since been edited, are to restart."""
+    if (manifest := read_manifest(out)) is None:
         return None
     codes = {portable_name(study.method): code_digest(study.method) for study in plan.studies}
     edited = {
-        name: entry
-        for name, entry in record["studies"].items()
-        if codes.get(entry["method"]) not in (None, entry.get("code"))
+        name: entry for name, entry in manifest.studies.items() if codes.get(entry.method) not in (None, entry.code)
     }
     if edited:
         rows = [*Output(str(out)).trials, *Output(str(out)).results]
         fruitful = {row["label"] for row in rows if not row["error"] and row.get("state") != "running"}
         planned = {study.label for study in plan.studies}
         for name, entry in edited.items():
-            failed = entry.get("code") or any(row["label"] == entry["label"] and row["error"] for row in rows)
-            if failed and entry["label"] in planned - fruitful:
-                record.setdefault("restart", []).append(name)
-                entry |= {"restarted": True, "winner": None, "code": codes[entry["method"]]}
-                own = f"{entry['method']}."
-                record["defaults"] = {
-                    key: value for key, value in record["defaults"].items() if not key.startswith(own)
-                }
-    return record
+            failed = entry.code or any(row["label"] == entry.label and row["error"] for row in rows)
+            if failed and entry.label in planned - fruitful:
+                manifest.restart = [*manifest.restart, name]
+                entry.winner, entry.code = None, codes[entry.method]
+                own = f"{entry.method}."
+                manifest.defaults = {key: value for key, value in manifest.defaults.items() if not key.startswith(own)}
+    return manifest
 
 
-def check_settings(record: Record | None, plan: Plan, command: str, out: Folder) -> None:
-    if record is None:
+def check_settings(manifest: Manifest | None, plan: Plan, command: str, out: Folder) -> None:
+    if manifest is None:
         return
-    if record["command"] != command:
-        raise InputError(f"{out} was written by `raydebias {record['command']}`. Use another --out.")
-    old, new = record["space"], plan.space
+    if manifest.command != command:
+        raise InputError(f"{out} was written by `raydebias {manifest.command}`. Use another --out.")
+    old, new = manifest.space, plan.space
     differences = []
     if set(old["matrix"]) != set(new["matrix"]):
         differences.append(f"matrix keys: were {describe(list(old['matrix']))}, now {describe(list(new['matrix']))}")
     shared = {name: old[name] for name in ("data", "model", "proxy")}
     shared["search"] = {key: old["search"][key] for key in ("objective", "seed")}
-    if new["search"]["objective"] == record["objective"]:  # What `auto` stood for.
+    if new["search"]["objective"] == manifest.objective:  # What `auto` stood for.
         del shared["search"]["objective"]
     differences += [line for line in _differences(shared, new) if line.partition(":")[0] not in new["matrix"]]
     for study in plan.studies:
-        same_label = [entry for entry in record["studies"].values() if entry["label"] == study.label]
+        same_label = [(name, entry) for name, entry in manifest.studies.items() if entry.label == study.label]
         if command == "train" and not same_label:
-            differences.append(f"method: was {next(iter(record['studies']))}, now {study.label}")
+            differences.append(f"method: was {next(iter(manifest.studies))}, now {study.label}")
         # A new cell must use the settings of its label's other cells, or the table would mix them.
-        for entry in same_label[:1]:
-            if entry.get("restarted"):
+        for name, entry in same_label[:1]:
+            if name in manifest.restart:
                 continue
-            if entry.get("code") not in (None, code_digest(study.method)):  # Format 1 recorded none.
+            if entry.code not in (None, code_digest(study.method)):
                 differences.append(f"methods.{study.label}: the code of {portable_name(study.method)} has been edited")
             varied = {*study.cell, *(f"methods.{study.label}.{key}" for key in study.cell)}
-            lines = _differences(entry["settings"], _settings(study))
+            lines = _differences(entry.settings, _settings(study))
             differences += [line for line in lines if line.partition(":")[0] not in varied]
     _refuse(out, differences)
 
 
-def check_data(record: Record | None, plan: Plan, datasets: dict[str, Dataset], out: Folder) -> None:
-    known = {digest(entry["cell"]): entry for entry in (record or {"studies": {}})["studies"].values()}
-    sources = {entry["settings"]["data"]["source"] for entry in known.values()}
+def check_data(manifest: Manifest | None, plan: Plan, datasets: dict[str, Dataset], out: Folder) -> None:
+    if manifest is None:
+        return
+    known = {digest(entry.cell): entry for entry in manifest.studies.values()}
+    sources = {entry.settings["data"]["source"] for entry in known.values()}
     differences = []
     for study in plan.studies:
         entry, now = known.get(digest(study.cell)), datasets[study.name].fingerprint
-        if entry and entry["fingerprint"] != now:
-            assert record is not None
-            change = describe_change(out, record["datasets"][entry["fingerprint"]], datasets[study.name])
+        if entry and entry.fingerprint != now:
+            change = describe_change(out, entry.fingerprint, manifest.datasets[entry.fingerprint], datasets[study.name])
             differences.append(f"data: {study.data.source} differs from what the search began on: {change}")
         elif not entry and sources and study.data.source not in sources and "data.source" not in study.cell:
             differences.append(f"data.source: was {sources.copy().pop()}, now {study.data.source}")
     _refuse(out, differences)
 
 
-def models(record: Record | None) -> dict[str, ModelSpec]:
+def models(manifest: Manifest | None) -> dict[str, ModelSpec]:
     """What `auto` stood for in each cell, by the cell's digest."""
-    entries = record["studies"].values() if record else ()
-    return {digest(entry["cell"]): ModelSpec(**entry["model"]) for entry in entries}
+    return {digest(entry.cell): entry.model for entry in (manifest.studies.values() if manifest else ())}
 
 
-def updated(record: Record | None, prepared: Prepared, datasets: dict[str, Dataset], command: str) -> Record:
-    """The record with this plan's studies in it. Studies that the plan leaves out stay as they are."""
+def updated(before: Manifest | None, prepared: Prepared, datasets: dict[str, Dataset], command: Command) -> Manifest:
+    """The manifest with this plan's studies in it. Studies that the plan leaves out stay as they are."""
     plan = prepared.plan
-    record = record or {"format": layout.STUDY_FORMAT, "command": command, "studies": {}, "datasets": {}}
-    record |= {
+    empty: Tree = {"command": command, "studies": {}, "datasets": {}, "precision": None, "hardware": None}
+    current = {
+        "format": layout.STUDY_FORMAT,
         "name": plan.name,
         "space": plan.space,
         "objective": prepared.objective,
         "defaults": plan.defaults,
         "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
     }
-    record.setdefault("precision", None)
-    record.setdefault("hardware", None)
+    manifest = Manifest(**(before.as_dict() if before else empty) | current)
     for study in plan.studies:
-        dataset = datasets[study.name]
-        if "spread" not in record["datasets"].get(dataset.fingerprint, {}):
-            record["datasets"][dataset.fingerprint] = dataset.info
-        entry = record["studies"].setdefault(study.name, {"winner": None, "final_seeds": 0})
-        same_cell = [other for other in record["studies"].values() if other.get("cell") == study.cell]
-        fresh_proxy = digest(dataset.fingerprint, study.model, study.proxy)
-        entry.pop("restarted", None)
-        entry.setdefault("model", prepared.models[study.name].model_dump())
-        entry |= {
-            "proxy": next((other["proxy"] for other in same_cell), fresh_proxy),
+        dataset, old = datasets[study.name], manifest.studies.get(study.name)
+        if not ((known := manifest.datasets.get(dataset.fingerprint)) and known.spread):
+            manifest.datasets[dataset.fingerprint] = DatasetSummary(**dataset.info)
+        same_cell = (other.proxy for other in manifest.studies.values() if other.cell == study.cell)
+        current = {
+            "proxy": next(same_cell, digest(dataset.fingerprint, study.model, study.proxy)),
             "label": study.label,
             "method": portable_name(study.method),
             "code": code_digest(study.method),
@@ -164,8 +162,10 @@ def updated(record: Record | None, prepared: Prepared, datasets: dict[str, Datas
             "reads_bias": study.reads_bias,
             "searched": searched_keys(study.tree),
             "budget": study.budget(plan.search) if command == "tune" else 0,
-            "final_seeds": max(entry["final_seeds"], plan.search.final_seeds),
+            "final_seeds": max(old.final_seeds if old else 0, plan.search.final_seeds),
             "fingerprint": dataset.fingerprint,
             "settings": _settings(study),
         }
-    return record
+        empty = {"winner": None, "model": prepared.models[study.name].model_dump()}
+        manifest.studies[study.name] = StudyEntry(**(old.as_dict() if old else empty) | current)
+    return manifest

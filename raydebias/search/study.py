@@ -1,7 +1,5 @@
 """One Optuna study: a method in a matrix cell."""
 
-from typing import Any
-
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
@@ -11,7 +9,8 @@ from raydebias.config.sections import SearchSpec
 from raydebias.progress import log
 from raydebias.search.pruning import Rungs
 from raydebias.search.sampling import draw_config, sampler_for
-from raydebias.store.tables import CANDIDATE, Row
+from raydebias.store.manifest import StudyEntry
+from raydebias.store.rows import TrialRow
 from raydebias.trials.job import EpochResult
 
 KEPT_MODELS = 3
@@ -24,22 +23,22 @@ STATES = {
 }
 
 
-def trial_rows(trial: FrozenTrial, entry: dict[str, Any]) -> list[Row]:
+def trial_rows(trial: FrozenTrial, entry: StudyEntry) -> list[TrialRow]:
     """The trial's own row, and one for each model that it compared."""
     config = flatten(trial.user_attrs.get("config", {}))
-    which = {"label": entry["label"], "method": entry["method"], **entry["cell"], "number": trial.number}
+    which: Tree = {"label": entry.label, "method": entry.method, **entry.cell, "number": trial.number}
     own = {
         "state": STATES[trial.state],
         "objective": trial.value,
         "seconds": trial.user_attrs.get("seconds"),
         "error": trial.user_attrs.get("error"),
-        **{key: config.get(key) for key in entry["searched"]},
+        **{key: config.get(key) for key in entry.searched},
     }
     candidates = (
-        {"state": CANDIDATE} | {key if key == "objective" else f"candidate.{key}": v for key, v in candidate.items()}
+        {"state": "candidate"} | {key if key == "objective" else f"candidate.{key}": v for key, v in candidate.items()}
         for candidate in trial.user_attrs.get("candidates", ())
     )
-    return [which | row for row in (own, *candidates)]
+    return [TrialRow(**which | row) for row in (own, *candidates)]
 
 
 class Study:
@@ -52,6 +51,7 @@ class Study:
         self.optuna = optuna.create_study(
             storage=storage, study_name=spec.name, direction="maximize", load_if_exists=True
         )
+        self._id = storage.get_study_id_from_name(spec.name)
         self.rungs = Rungs(search.grace)
         self.running: dict[int, optuna.Trial] = {}
         self.crashes: list[str] = []  # In this command.
@@ -96,14 +96,17 @@ class Study:
         del self.running[number]
 
     def frozen(self, number: int) -> FrozenTrial:
-        return self.storage.get_trial(self.running[number]._trial_id)
+        return self.storage.get_trial(self._trial_id(number))
+
+    def _trial_id(self, number: int) -> int:
+        return self.storage.get_trial_id_from_study_id_trial_number(self._id, number)
 
     def ask(self) -> tuple[FrozenTrial, Tree]:
         """An interrupted trial if there is one, or else a new one. The first is the method's defaults."""
         number = self.interrupted[0].number if self.interrupted else self.started
         self.optuna.sampler = sampler_for(self.spec.name, self.search.seed, number, self.budget)
         if self.interrupted:
-            trial = optuna.Trial(self.optuna, self.interrupted.pop(0)._trial_id)
+            trial = optuna.Trial(self.optuna, self._trial_id(self.interrupted.pop(0).number))
         else:
             if number == 0 and not self.optuna.get_trials(deepcopy=False):
                 self.optuna.enqueue_trial(nearest_point(self.spec.tree, self.spec.defaults) or {})

@@ -13,6 +13,9 @@ from raydebias.selection.gce_folds import cross_fit, fold_learner
 from raydebias.selection.gce_screening import screen
 from raydebias.store import layout
 from raydebias.store.folder import Folder
+from raydebias.store.manifest import (
+    ProxySummary,
+)
 from raydebias.training.factory import MethodFactory
 
 
@@ -81,10 +84,12 @@ class GceProxy:
     def hard_among(self, factory: MethodFactory, split: Split) -> Tensor:
         return self.probabilities(factory, split).argmax(dim=1) != split.labels.cpu()
 
-    def summary(self, dataset: Dataset) -> dict[str, float]:
+    def summary(self, dataset: Dataset) -> ProxySummary:
         splits = {"train": dataset.train, "val": dataset.val}
         counts = {f"hard_{name}": int(self.hard(name, split.labels).sum()) for name, split in splits.items()}
-        return {**counts, **{name: float(self.tensors[name]) for name in ("odds", "evidence", "balance")}}
+        return ProxySummary.model_validate(
+            counts | {name: float(self.tensors[name]) for name in ("odds", "evidence", "balance")}
+        )
 
     def probabilities(self, factory: MethodFactory, split: Split) -> Tensor:
         """The mean over the folds' networks, for images that none of them saw."""

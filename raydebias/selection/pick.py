@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Final, Literal
+from typing import Final
 
 from raydebias.maths.shortcut import shortcut_evidence
+from raydebias.store.manifest import (
+    ProxySummary,
+    Shortcut,
+)
 
-Shortcut = Literal["found", "none", "cannot tell"]
 FOUND: Final = "found"
 NONE: Final = "none"
 CANNOT_TELL: Final = "cannot tell"
@@ -15,27 +18,27 @@ CLEAR_EVIDENCE = 0.5
 FEWEST_HARD_IMAGES = 20
 
 
-def shortcut_state(summary: dict[str, Any]) -> Shortcut:
+def shortcut_state(summary: ProxySummary) -> Shortcut:
     """From a proxy's summary. A GCE proxy's odds decide, whether or not `proxy.guard` heeded them."""
-    if "shortcut" in summary:
-        return summary["shortcut"]
-    evidence = shortcut_evidence(summary["odds"])
-    if summary["hard_train"] < FEWEST_HARD_IMAGES or 0 < evidence < CLEAR_EVIDENCE:
+    if summary.shortcut:
+        return summary.shortcut
+    evidence = shortcut_evidence(summary.odds or 0)
+    if summary.hard_train < FEWEST_HARD_IMAGES or 0 < evidence < CLEAR_EVIDENCE:
         return CANNOT_TELL
     return FOUND if evidence else NONE
 
 
-def pick(scores: Sequence[float], methods: Sequence[str], objective: str, summary: dict[str, Any]) -> int:
+def pick(scores: Sequence[float], methods: Sequence[str], objective: str, summary: ProxySummary) -> int:
     """The study to recommend, from each one's validation score and method.
 
     The best of many trials is partly luck. So out of fold a plainer model stands unless it is beaten by a standard
     error: ERM where there is nothing to debias against, and then the heads, which search nothing and include ERM's.
     """
     ranked = sorted(range(len(scores)), key=lambda at: (-scores[at], methods[at] != "erm"))
-    debiasing = objective != "blind" or summary["evidence"]
-    if "proxies" not in summary:
+    debiasing = objective != "blind" or summary.evidence
+    if not summary.proxies:
         return ranked[0] if debiasing else next((at for at in ranked if methods[at] == "erm"), ranked[0])
-    images = summary["hard_train"] + summary["hard_val"] if debiasing and objective != "accuracy" else summary["images"]
+    images = summary.hard_train + summary.hard_val if debiasing and objective != "accuracy" else summary.images
     smoothed = (scores[ranked[0]] * images + 1) / (images + 2)
     close = [
         at for at in ranked if scores[ranked[0]] - scores[at] <= math.sqrt(smoothed * (1 - smoothed) / (images + 2))

@@ -19,6 +19,9 @@ from raydebias.selection.objectives import worst_side_accuracy
 from raydebias.selection.suspects import LabelJudge
 from raydebias.store import layout
 from raydebias.store.folder import Folder
+from raydebias.store.manifest import (
+    ProxySummary,
+)
 from raydebias.training.factory import MethodFactory
 from raydebias.training.heads import out_of_fold, outside_folds, train_bank
 
@@ -112,12 +115,12 @@ class RidgeProxies:
         view = _view(dataset, split, self.about["proxies"][self.about["best"]]["view"])
         return linear.apply(view, self.coefficients.cpu())
 
-    def summary(self, dataset: Dataset) -> dict[str, Any]:
+    def summary(self, dataset: Dataset) -> ProxySummary:
         labels = torch.cat([*map(dataset.labels, POOLED)]).to(self.folds.device)
         hard = (self.for_methods(labels) != labels).split([dataset.info["sizes"][split] for split in POOLED])
         counts = {f"hard_{split}": int(mask.sum()) for split, mask in zip(POOLED, hard, strict=True)}
         more = {"images": len(labels), "suspects": int(self.suspects.sum()), "odds": None, "balance": 0.5}
-        return counts | more | self.about
+        return ProxySummary(**counts | more | self.about)
 
 
 def pooled_units(dataset: Dataset) -> np.ndarray:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from raydebias.maths.linear import judging_weights
 from raydebias.selection.objectives import side_weights
-from raydebias.selection.pick import CANNOT_TELL, FOUND, NONE, Shortcut
+from raydebias.selection.pick import CANNOT_TELL, FOUND, NONE
+from raydebias.store.manifest import Shortcut
 from raydebias.training.heads import Bank
 
 # The share of a proxy's errors on which some head must prefer the label. Difficult images give a half.

@@ -8,7 +8,8 @@ import torch
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError
 from raydebias.models.saved import load_model
-from raydebias.report.comparison import compared, read_tested
+from raydebias.report.comparison import compared
+from raydebias.report.gain import read_tested
 from raydebias.report.render import thumbnail
 from raydebias.report.scorecard import worst_mistakes
 from raydebias.report.summary import Summary

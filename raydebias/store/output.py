@@ -1,44 +1,19 @@
 """Reads an output folder, finished or not."""
 
-import json
 import os
 from typing import Any
 
 from raydebias.errors import InputError
 from raydebias.store import layout, tables
 from raydebias.store.folder import Folder
+from raydebias.store.manifest import Manifest, read_manifest
 from raydebias.store.tables import Row
 
 
-def read_record(out: Folder) -> dict[str, Any] | None:
-    """study.json, or None where no search has started."""
-    if (data := out.read(layout.STUDY)) is None:
-        return None
-    try:
-        record = json.loads(data)
-    except ValueError as error:
-        raise InputError(f"{out}/{layout.STUDY} is damaged: {error}. {remedy(out)}") from None
-    layout.check_format(record, layout.STUDY_FORMAT, f"The study in {out}")
-    if missing := {"command", "studies", "datasets", "space", "defaults"} - record.keys():
-        raise InputError(f"{out}/{layout.STUDY} is damaged: it lacks {', '.join(sorted(missing))}. {remedy(out)}")
-    _migrate(record)
-    return record
-
-
-def remedy(out: Folder) -> str:
-    if out.exists(layout.STUDY_BACKUP):
-        return f"Copy {layout.STUDY_BACKUP} to {layout.STUDY}, and the search goes on."
-    return f"Restore it from a backup, or use another --out. The models under {layout.MODELS}/ still work."
-
-
-def _migrate(record: dict[str, Any]) -> None:
-    if record["format"] == 1:
-        # What format 1 always did is now a setting, whose default differs.
-        for section, key, value in (("data", "split_rule", "stratified"), ("proxy", "kind", "gce")):
-            record["defaults"][f"{section}.{key}"] = value
-            for settings in (record["space"], *(entry["settings"] for entry in record["studies"].values())):
-                settings[section][key] = value
-        record |= {"format": 2, "spreads_bias": False, "objective": record["space"]["search"]["objective"]}
+def existing_manifest(out: Folder) -> Manifest:
+    if (manifest := read_manifest(out)) is None:
+        raise InputError(f"{out} holds no search: it has no {layout.STUDY}.")
+    return manifest
 
 
 class Output:
@@ -54,10 +29,7 @@ class Output:
     @property
     def study(self) -> dict[str, Any]:
         """study.json: the resolved space, the data's fingerprint, versions, and each study's winner."""
-        record = read_record(self._folder)
-        if record is None:
-            raise InputError(f"{self.path} holds no search: it has no {layout.STUDY}.")
-        return record
+        return existing_manifest(self._folder).as_dict()
 
     @property
     def trials(self) -> list[Row]:

@@ -12,8 +12,6 @@ import pyarrow.parquet as pq
 
 Row = dict[str, Any]
 
-# The state of a row in trials.parquet that is one of many models in a trial.
-CANDIDATE = "candidate"
 TEST_SCORES = (
     "test_accuracy",
     "test_conflicting_accuracy",

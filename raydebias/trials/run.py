@@ -67,7 +67,7 @@ def _fit_proxy(job: Job, dataset: Dataset, dist: DistContext) -> None:
         proxy.save(job.proxy_folder)
         precision = with_precision(spec.train, dist.device).precision
         hardware = {"device": describe_device(dist.device), "precision": precision}
-        job.proxy_folder.write_json(layout.PROXY_SUMMARY, proxy.summary(dataset) | hardware)
+        job.proxy_folder.write_json(layout.PROXY_SUMMARY, proxy.summary(dataset).as_dict() | hardware)
 
 
 @dataclasses.dataclass(frozen=True)

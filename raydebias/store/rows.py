@@ -1,0 +1,43 @@
+"""The rows of trials.parquet and results.csv. Matrix keys and searched parameters are their further columns."""
+
+from typing import Any, Literal
+
+from raydebias.store.manifest import Stored
+
+
+class StudyRow(Stored):
+    label: str
+    method: str
+    objective: float | None = None
+    error: str | None = None
+
+    def column(self, name: str) -> Any:
+        return getattr(self, name) if name in type(self).model_fields else (self.model_extra or {}).get(name)
+
+
+class TrialRow(StudyRow):
+    number: int
+    state: Literal["running", "complete", "pruned", "failed", "candidate"]  # The last is one of a trial's many models.
+    seconds: float | None = None
+
+
+class ResultRow(StudyRow):
+    """A final run. Accuracies are fractions, and None where they are undefined."""
+
+    seed: int
+    trial: int | None = None
+    model: str | None  # Its folder, from the output folder.
+    predicted_classes: int | None = None
+    test_accuracy: float | None = None
+    test_worst_group_accuracy: float | None = None
+    test_group_mean_accuracy: float | None = None
+    test_weighted_accuracy: float | None = None
+    test_conflicting_accuracy: float | None = None
+    test_aligned_accuracy: float | None = None
+    test_hard_accuracy: float | None = None
+    test_easy_accuracy: float | None = None
+    test_conflicting_images: int | None = None
+    test_aligned_images: int | None = None
+    test_hard_images: int | None = None
+    test_easy_images: int | None = None
+    test_groups: list[list[int]] | None = None  # Class, bias value, images, correct.
