@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run setup lint test test-quick test-cluster
+.PHONY: run setup lint test test-quick test-cluster test-gpu
 
 run: .venv/.run
 	$(BIN)/raydebias tune --space search_spaces/meta_mixup.yaml
@@ -16,13 +16,16 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: setup
-	$(BIN)/pytest -m "not cluster"
+	$(BIN)/pytest -m "not cluster and not gpu"
 
 test-quick: setup
-	$(BIN)/pytest -m "not slow and not cluster"
+	$(BIN)/pytest -m "not slow and not cluster and not gpu"
 
 test-cluster: setup
 	$(BIN)/pytest -m cluster
+
+test-gpu: setup
+	$(BIN)/pytest -m gpu
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -27,10 +27,11 @@ from raydebias.config.sections import DataSpec, ProxySpec, Resources
 from raydebias.data import sources
 from raydebias.data.batches import as_float
 from raydebias.data.dataset import Dataset
-from raydebias.launch.connection import connect
+from raydebias.launch.cluster import Cluster
 from raydebias.maths.shortcut import balance_for, balanced_accuracy
 from raydebias.maths.weighting import log_class_given
-from raydebias.selection.gce import GceProxy
+from raydebias.parallel import DistContext
+from raydebias.selection.proxies import load_proxy
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 
@@ -120,7 +121,7 @@ class AtTheGoal(tune.Stopper):
 
 
 def stock(dataset: Dataset, trials: int, folder: Path) -> float:
-    proxy = GceProxy.load(Folder.at(next((folder / "out" / layout.PROXIES).iterdir())), ProxySpec())
+    proxy = load_proxy(Folder.at(next((folder / "out" / layout.PROXIES).iterdir())), ProxySpec(), DistContext())
     for name, split in (("train", dataset.train), ("val", dataset.val)):
         usual.write_images(split, folder / name, (10 * proxy.predictions(name) + split.labels).tolist())
     usual.write_images(dataset.unseal_test(), folder / "test")
@@ -136,7 +137,8 @@ def stock(dataset: Dataset, trials: int, folder: Path) -> float:
     ray.cloudpickle.register_pickle_by_value(usual)
     start = time.time()
     subprocess.run([sys.executable, "-c", "import optuna, ray.tune, torchvision"], check=True)  # Imports count too.
-    with connect("local", Resources()):
+    with Cluster("local", Resources()) as cluster:
+        cluster.connect()
         results = tune.Tuner(
             tune.with_parameters(stock_trial, folder=folder, prior=prior),
             param_space=ranges,

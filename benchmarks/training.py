@@ -22,7 +22,7 @@ from raydebias.methods.context import DTYPES
 from raydebias.methods.registry import find_method
 from raydebias.parallel import DistContext
 from raydebias.selection.gce import GceProxy
-from raydebias.selection.validation import Holdout
+from raydebias.selection.validation import Validation
 from raydebias.store.folder import Folder
 from raydebias.training import checkpoint
 from raydebias.training.factory import MethodFactory
@@ -75,7 +75,9 @@ def main(root: str, folder: Path) -> None:
         for method in map(find_method, ("erm", "meta_mixup", "selecmix"))
     )
 
-    holdout = Holdout(factory, proxy)
+    holdout = Validation(
+        MethodFactory(dataset, ModelSpec(), DistContext(), pooled=True), proxy, ProxySpec(scored_on="val")
+    )
 
     def whole_epoch() -> None:
         train_epoch(erm, 0, 0)

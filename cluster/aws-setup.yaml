@@ -1,5 +1,5 @@
 AWSTemplateFormatVersion: "2010-09-09"
-Description: The bucket, roles and firewall that cluster/aws.yaml uses
+Description: The bucket, network, firewall and roles that cluster/aws.yaml uses
 
 Parameters:
   Bucket: {Type: String, Description: The name of a new bucket for results}
@@ -12,11 +12,59 @@ Resources:
     UpdateReplacePolicy: Retain
     Properties:
       BucketName: {Ref: Bucket}
+      LifecycleConfiguration:  # A spot node that goes in mid-upload leaves parts, which are billed and not listed.
+        Rules: [{Status: Enabled, AbortIncompleteMultipartUpload: {DaysAfterInitiation: 1}}]
+
+  Network:
+    Type: AWS::EC2::VPC
+    Properties: {CidrBlock: 10.0.0.0/16, EnableDnsHostnames: true}
+  Gateway:
+    Type: AWS::EC2::InternetGateway
+  Attachment:
+    Type: AWS::EC2::VPCGatewayAttachment
+    Properties: {VpcId: {Ref: Network}, InternetGatewayId: {Ref: Gateway}}
+  Routes:
+    Type: AWS::EC2::RouteTable
+    Properties: {VpcId: {Ref: Network}}
+  Outbound:
+    Type: AWS::EC2::Route
+    DependsOn: Attachment
+    Properties: {RouteTableId: {Ref: Routes}, DestinationCidrBlock: 0.0.0.0/0, GatewayId: {Ref: Gateway}}
+  SubnetA:
+    Type: AWS::EC2::Subnet
+    Properties:
+      VpcId: {Ref: Network}
+      CidrBlock: 10.0.0.0/20
+      AvailabilityZone: {"Fn::Select": [0, {"Fn::GetAZs": ""}]}
+      MapPublicIpOnLaunch: true
+  SubnetARoutes:
+    Type: AWS::EC2::SubnetRouteTableAssociation
+    Properties: {SubnetId: {Ref: SubnetA}, RouteTableId: {Ref: Routes}}
+  SubnetB:
+    Type: AWS::EC2::Subnet
+    Properties:
+      VpcId: {Ref: Network}
+      CidrBlock: 10.0.16.0/20
+      AvailabilityZone: {"Fn::Select": [1, {"Fn::GetAZs": ""}]}
+      MapPublicIpOnLaunch: true
+  SubnetBRoutes:
+    Type: AWS::EC2::SubnetRouteTableAssociation
+    Properties: {SubnetId: {Ref: SubnetB}, RouteTableId: {Ref: Routes}}
+  SubnetC:
+    Type: AWS::EC2::Subnet
+    Properties:
+      VpcId: {Ref: Network}
+      CidrBlock: 10.0.32.0/20
+      AvailabilityZone: {"Fn::Select": [2, {"Fn::GetAZs": ""}]}
+      MapPublicIpOnLaunch: true
+  SubnetCRoutes:
+    Type: AWS::EC2::SubnetRouteTableAssociation
+    Properties: {SubnetId: {Ref: SubnetC}, RouteTableId: {Ref: Routes}}
 
   Firewall:
     Type: AWS::EC2::SecurityGroup
     Properties:
-      GroupName: raydebias
+      VpcId: {Ref: Network}
       GroupDescription: SSH from the user, and all traffic between nodes
       SecurityGroupIngress:
         - {IpProtocol: tcp, FromPort: 22, ToPort: 22, CidrIp: {Ref: SshFrom}}
@@ -97,3 +145,9 @@ Resources:
   HeadProfile:
     Type: AWS::IAM::InstanceProfile
     Properties: {InstanceProfileName: raydebias-head, Roles: [{Ref: HeadRole}]}
+
+Outputs:  # For the top of cluster/aws.yaml.
+  SecurityGroup:
+    Value: {"Fn::GetAtt": [Firewall, GroupId]}
+  Subnets:
+    Value: {"Fn::Join": [", ", [{Ref: SubnetA}, {Ref: SubnetB}, {Ref: SubnetC}]]}

@@ -7,24 +7,15 @@ initialization_commands:
 max_workers: 6  # With each node type's own cap, this bounds the bill.
 provider:
   region: us-west-2
-  availability_zone: us-west-2a,us-west-2b,us-west-2c
-  # ---- The rest works as it is ----
   type: aws
   cache_stopped_nodes: false  # Terminate. A stopped node's disk is still billed.
-  security_group: {GroupName: raydebias}  # From aws-setup.yaml. Ray's own would open SSH to everyone.
-
-cluster_name: raydebias
-auth_mode: token
-auth: {ssh_user: ubuntu}
-idle_timeout_minutes: 5
-upscaling_speed: 10.0
-
-head_node_type: head
 available_node_types:
   head:
-    max_workers: 0
-    resources: {CPU: 4}
     node_config:
+      # The stack's outputs. Given no ids, Ray may pick another network and open SSH to everyone there.
+      SecurityGroupIds: &firewall [YOUR-SECURITY-GROUP]
+      SubnetIds: &subnets [YOUR-SUBNETS]
+      # ---- The rest works as it is ----
       InstanceType: m7i.xlarge
       # The newest Deep Learning Base image, with NVIDIA's driver, in whichever region this is.
       ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
@@ -32,12 +23,16 @@ available_node_types:
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 150, VolumeType: gp3, Encrypted: true, DeleteOnTermination: true}
+    max_workers: 0
+    resources: {CPU: 4}
   one_gpu:
     min_workers: 0
     max_workers: 4
     resources: {CPU: 4, GPU: 1}
     node_config:
       InstanceType: g6.xlarge
+      SecurityGroupIds: *firewall
+      SubnetIds: *subnets
       ImageId: *image
       IamInstanceProfile: {Name: raydebias-worker}
       InstanceMarketOptions: {MarketType: spot}
@@ -48,10 +43,19 @@ available_node_types:
     resources: {CPU: 48, GPU: 4}
     node_config:
       InstanceType: g6.12xlarge
+      SecurityGroupIds: *firewall
+      SubnetIds: *subnets
       ImageId: *image
       IamInstanceProfile: {Name: raydebias-worker}
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: *disk
+head_node_type: head
+
+cluster_name: raydebias
+auth_mode: token
+auth: {ssh_user: ubuntu}
+idle_timeout_minutes: 5
+upscaling_speed: 10.0
 
 file_mounts:
   ~/raydebias/raydebias: ./raydebias
@@ -61,7 +65,8 @@ file_mounts:
 rsync_exclude: ["**/__pycache__"]
 
 setup_commands:
-  - sudo apt-get -o DPkg::Lock::Timeout=600 update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv
+  # A first boot runs apt too, and the timeout does not cover the lock that `update` takes.
+  - for try in $(seq 60); do sudo apt-get update && break; sleep 10; done; sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv
   # The fixed torch keeps a worker that joins next month equal to the head.
   - python3 -m venv ~/venv && ~/venv/bin/pip install 'ray[default]==2.61.0' torch==2.14.1 -e "$HOME/raydebias[aws]"
   - grep -q raydebias-out ~/.bashrc || echo 'source ~/venv/bin/activate; source ~/.raydebias-out' >> ~/.bashrc

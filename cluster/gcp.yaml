@@ -66,7 +66,8 @@ file_mounts:
 rsync_exclude: ["**/__pycache__"]
 
 setup_commands:
-  - sudo apt-get -o DPkg::Lock::Timeout=600 update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv
+  # A first boot runs apt too, and the timeout does not cover the lock that `update` takes.
+  - for try in $(seq 60); do sudo apt-get update && break; sleep 10; done; sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv
   # The fixed torch keeps a worker that joins next month equal to the head.
   - python3 -m venv ~/venv && ~/venv/bin/pip install 'ray[default]==2.61.0' torch==2.14.1 -e "$HOME/raydebias[gcp]"
   - grep -q raydebias-out ~/.bashrc || echo 'source ~/venv/bin/activate; source ~/.raydebias-out' >> ~/.bashrc

@@ -5,9 +5,12 @@ metadata:
   name: raydebias
 spec:
   headGroupSpec:
+    # ---- Edit these ----
+    labels:  # What a search may ask the autoscaler for: each worker group's maxReplicas, CPUs and GPUs.
+      raydebias/one-gpu: 4x3cpu-1gpu
+      raydebias/four-gpus: 2x44cpu-4gpu
     template:
       spec:
-        # ---- Edit these ----
         serviceAccountName: &account raydebias  # It must exist, and be able to read and write the bucket.
         nodeSelector: {karpenter.sh/capacity-type: on-demand}  # Your cluster's label for nodes that stay.
         containers:

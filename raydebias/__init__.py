@@ -34,7 +34,7 @@ _HOMES = {
     "Output": "store.output",
     "Method": "methods.base",
     "Update": "methods.base",
-    "Settings": "spec.sections",
+    "Settings": "config.sections",
 }
 
 

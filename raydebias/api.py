@@ -23,8 +23,9 @@ from raydebias.config.document import Document, Overrides, find_space, shipped_s
 from raydebias.config.plan import Plan
 from raydebias.config.planner import make_plan, resolve_data
 from raydebias.config.ranges import searched_keys
-from raydebias.config.sections import ADDED_FIELDS, Settings
+from raydebias.config.sections import ADDED_KEYS, SECTIONS
 from raydebias.errors import InputError, RunError
+from raydebias.launch.addresses import job_address
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.store.layout import STUDY, slug
@@ -106,12 +107,6 @@ def _resumed(document: Document, plan: Plan, folder: Folder, command: str) -> Pl
     return plan
 
 
-def job_address(address: str | None) -> str | None:
-    check_type("address", address, str | None, "text")
-    address = address or os.environ.get("RAY_ADDRESS", "")
-    return address if address.startswith(("http://", "https://")) else None
-
-
 def _as_texts(overrides: Overrides | None) -> list[str]:
     found = as_overrides(overrides)
     return [f"{key}={json.dumps(value)}" for key, value in found.items()] if isinstance(found, dict) else found
@@ -157,6 +152,7 @@ def tune(
     """
     seconds = as_seconds(time_limit)
     deadline = time.monotonic() + seconds - min(CLOSING_SHARE * seconds, CLOSING_SECONDS)
+    check_type("address", address, str | None, "text")
     if (jobs := job_address(address)) and not dry_run:
         options = {"out": as_path("out", out), "data": data, "trials": trials}
         return _submit(jobs, space, options | {"time-limit": time_limit and f"{seconds:f}s"}, overrides)
@@ -205,21 +201,23 @@ def train(
     study = plan.studies[0]
     if len(plan.studies) > 1 or study.cell or searched_keys(study.tree):
         raise InputError("`train` runs one method with fixed values. Use `tune` for ranges, a matrix or more methods.")
-    sections = (_as_first_released(section) for section in (study.data, study.model, study.proxy))
-    settings = digest(*sections, study.tree, plan.search, *filter(None, [code_digest(study.method)]))[:6]
+    given = {name: getattr(study, name).model_dump() for name in ("data", "model", "proxy")}
+    *sections, train = (_as_first_released(*section) for section in (*given.items(), ("train", study.tree["train"])))
+    tree = study.tree | {"train": train}
+    settings = digest(*sections, tree, plan.search, *filter(None, [code_digest(study.method)]))[:6]
     with _storage_errors():
         folder = _out(out, f"train-{slug(study.label)}-{plan.data_name}{_corrected(plan)}-{settings}")
         execute(_resumed(document, plan, folder, "train"), folder, "train", None)
     return Output(str(folder))
 
 
-def _as_first_released(section: Settings) -> dict[str, Any]:
+def _as_first_released(name: str, section: dict[str, Any]) -> dict[str, Any]:
     """Without later fields at their defaults, so that a run's folder keeps its name from release to release."""
-    changed = section.model_dump(exclude_defaults=True)
-    return section.model_dump(exclude=ADDED_FIELDS - changed.keys())
+    usual = SECTIONS[name]().model_dump()
+    return {key: value for key, value in section.items() if f"{name}.{key}" not in ADDED_KEYS or value != usual[key]}
 
 
-def run_audit(data: Any, overrides: Overrides | None, out: PathLike | None) -> tuple["Audit", Folder]:
+def run_audit(data: Any, overrides: Overrides | None, out: PathLike | None, device: str) -> tuple["Audit", Folder]:
     from raydebias.auditing.audit import audit
 
     # The data and model of the search that follows, which then finds its features cached.
@@ -229,12 +227,14 @@ def run_audit(data: Any, overrides: Overrides | None, out: PathLike | None) -> t
     plan = _plan(document)
     folder = _out(out, f"audit-{plan.data_name}")
     with _storage_errors():
-        return audit(plan, folder, texts), folder
+        return audit(plan, folder, texts, device), folder
 
 
-def audit(data: Any, *, overrides: Overrides | None = None, out: PathLike | None = None) -> dict[str, Any]:
+def audit(
+    data: Any, *, overrides: Overrides | None = None, out: PathLike | None = None, device: str = "auto"
+) -> dict[str, Any]:
     """Look for shortcuts and wrong labels, write the page and its lists, and return what audit.json holds."""
-    return run_audit(data, overrides, out)[0].summary
+    return run_audit(data, overrides, out, device)[0].summary
 
 
 def _model(model: Any) -> "SavedModel":
@@ -245,7 +245,7 @@ def _model(model: Any) -> "SavedModel":
 
 
 def evaluate(
-    model: Any, data: Any, *, overrides: Overrides | None = None, out: PathLike | None = None
+    model: Any, data: Any, *, overrides: Overrides | None = None, out: PathLike | None = None, device: str = "auto"
 ) -> dict[str, Any]:
     """Score a model on the data's test split, or on all of it where it has none. Returns what evaluation.json holds."""
     from raydebias.serving.evaluate import evaluate
@@ -255,11 +255,11 @@ def evaluate(
     spec = resolve_data(document)
     name = Path(spec.source).stem
     with _storage_errors():
-        return evaluate(loaded, spec, name, _out(out, f"evaluate-{name}-{digest(loaded.location)[:6]}"))
+        return evaluate(loaded, spec, name, _out(out, f"evaluate-{name}-{digest(loaded.location)[:6]}"), device)
 
 
 def predictions(
-    model: Any, images: Any, overrides: Overrides | None, heat_maps: PathLike | None
+    model: Any, images: Any, overrides: Overrides | None, heat_maps: PathLike | None, device: str
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """The rows, and the images that cannot be read."""
     from raydebias.data.memory import list_unlabelled
@@ -273,12 +273,17 @@ def predictions(
     else:
         listing = list_unlabelled(images)
     unreadable: list[str] = []
-    rows = predict(loaded, listing, unreadable, Path(folder).expanduser() if folder else None)
+    rows = predict(loaded, listing, unreadable, device, Path(folder).expanduser() if folder else None)
     return [row for _, row in rows], unreadable
 
 
 def predict(
-    model: Any, images: Any, *, overrides: Overrides | None = None, heat_maps: PathLike | None = None
+    model: Any,
+    images: Any,
+    *,
+    overrides: Overrides | None = None,
+    heat_maps: PathLike | None = None,
+    device: str = "auto",
 ) -> list[dict[str, Any]]:
     """Each image's `path`, `prediction` and `confidence`. With a folder as `heat_maps`, each gets a picture there.
 
@@ -286,6 +291,6 @@ def predict(
     """
     from raydebias.data.listing import refuse
 
-    rows, unreadable = predictions(model, images, overrides, heat_maps)
+    rows, unreadable = predictions(model, images, overrides, heat_maps, device)
     refuse("These images cannot be read:", unreadable)
     return rows

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """Valid input could not be carried through. The command line exits with status 1."""
 
 
+class LeaseLostError(RunError):
+    """Another search has taken over a bucket's folder."""
+
+
 def suggest(name: object, valid: Iterable[str]) -> str:
     """A sentence that points from a wrong name to the nearest valid one, or lists them all."""
     names = list(valid)

@@ -52,14 +52,21 @@ class DistContext:
     def leads(self) -> bool:
         return self.rank == 0
 
+    def _share(self, rows: int) -> tuple[int, int]:
+        return rows * self.rank // self.size, rows * (self.rank + 1) // self.size
+
+    def own_rows(self, rows: int) -> slice | list[int]:
+        """Those that `map_rows` reads. BatchNorm needs two, and a rank with none must still join the backward pass."""
+        start, stop = self._share(rows)
+        return slice(start, stop) if stop - start > 1 or self.size == 1 else [start % rows, (start + 1) % rows]
+
     def map_rows(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         """`function(inputs)`, with each rank computing its own rows."""
         if self.size == 1:
             return function(inputs)
         rows = len(inputs)
-        start, stop = (rows * rank // self.size for rank in (self.rank, self.rank + 1))
-        # BatchNorm needs two rows, and a rank with none must still join the backward pass.
-        own = function(inputs[start:stop] if stop - start > 1 else inputs.roll(-start, 0)[:2])[: stop - start]
+        start, stop = self._share(rows)
+        own = function(inputs[self.own_rows(rows)])[: stop - start]
         return _Sum.apply(nn.functional.pad(own, (0, 0, start, rows - stop)))
 
     def average(self, tensors: Iterable[Tensor]) -> None:

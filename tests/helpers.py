@@ -19,8 +19,10 @@ from raydebias import Output, api
 from raydebias.cli.main import main
 from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
 from raydebias.data import sources
+from raydebias.launch.cluster import Cluster
 from raydebias.methods.registry import find_method
 from raydebias.parallel import DistContext
+from raydebias.pool import Pool
 from raydebias.report.summary import Summary
 from raydebias.report.verdict import verdicts
 from raydebias.search import driver
@@ -50,14 +52,17 @@ def space_file(folder, **sections):
 @contextlib.contextmanager
 def without_ray(reports_of=lambda job: run_job(job, DistContext())):
     """Searches run their jobs in this process, one after another."""
-    runner = contextlib.nullcontext(lambda coordinator: driver.drain(coordinator, reports_of))
-    with mock.patch.object(driver, "_runner", lambda *_: runner):
+    runner = functools.partial(driver.drain, reports_of=reports_of)
+    with (
+        mock.patch.object(driver, "_runner", lambda *_: runner),
+        mock.patch.multiple(Cluster, start=lambda _: None, map=Pool.map),
+    ):
         yield
 
 
-def search(folder, reports_of=None, **sections):
+def search(folder, reports_of=None, out=None, **sections):
     Path(folder).mkdir(exist_ok=True)
-    plan, out = api.plan_search(space_file(folder, **sections), Path(folder) / "out", None, None, None)
+    plan, out = api.plan_search(space_file(folder, **sections), out or Path(folder) / "out", None, None, None)
     with without_ray(*filter(None, [reports_of])):
         driver.execute(plan, out, "tune", None)
     return Output(str(out))

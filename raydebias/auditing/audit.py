@@ -1,5 +1,6 @@
 """Runs an audit and writes its page and lists."""
 
+import contextlib
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +17,17 @@ from raydebias.data import sources
 from raydebias.data.dataset import SPLITS, Dataset
 from raydebias.data.picture_store import content_key
 from raydebias.errors import RunError
-from raydebias.models.choice import chosen_model, describe_model
+from raydebias.launch.addresses import job_address
+from raydebias.launch.cluster import Cluster
+from raydebias.models.choice import describe_model, fitted_model
 from raydebias.parallel import DistContext
+from raydebias.pool import Pool
 from raydebias.progress import log
 from raydebias.report.findings import STATEMENTS, describe_spread, explain
 from raydebias.report.render import render
 from raydebias.report.summary import FEW_HARD_IMAGES
 from raydebias.selection.pick import FEWEST_HARD_IMAGES, FOUND, shortcut_state
+from raydebias.selection.proxies import chosen_proxy
 from raydebias.store import layout, tables
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import (
@@ -30,9 +35,9 @@ from raydebias.store.manifest import (
     Shortcut,
 )
 from raydebias.training.features import encoded, remembered_backbone
-from raydebias.training.hardware import device_for, with_precision
+from raydebias.training.hardware import choose_device
 from raydebias.trials.known_bias import known_values, with_spread_bias
-from raydebias.trials.preparation import data_warnings, describe_data, describe_values
+from raydebias.trials.preparation import data_warnings, describe_data, describe_values, recipe
 
 MOST_TO_MARK = 1000
 SENTENCES, ECHO = 4, 2 / 3
@@ -52,18 +57,25 @@ class Audit:
     summary: dict[str, Any]  # audit.json
 
 
-def audit(plan: Plan, out: Folder, settings: list[str]) -> Audit:
+def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
     """`settings` are the `--set` values that the next command must repeat."""
-    study, device = plan.studies[0], device_for(plan.resources.gpus != 0)
+    study, train = plan.studies[0], TrainSpec(**plan.studies[0].tree["train"])
     out.check_writable()
-    dataset = inputs = sources.prepare(study.data)
-    model = chosen_model(study.model, dataset.image_size)
-    precision = with_precision(TrainSpec(**study.tree["train"]), device).precision
-    log.info("Looking for a shortcut with %s.", describe_model(model))
-    if model.frozen:
-        inputs = encoded(dataset, remembered_backbone(dataset, model), precision, device)
+    chosen = choose_device(plan.resources.device if device == "auto" else device)
+    resources = plan.resources.model_copy(update={"gpus": 0} if device == "cpu" else {})
+    # A card that was named is this machine's. Otherwise a running cluster's GPUs may encode.
+    with contextlib.ExitStack() as stack:
+        address = "local" if job_address(None) else None
+        pool = Pool(device) if device.startswith("cuda") else stack.enter_context(Cluster(address, resources))
+        spec, crop = recipe(study)
+        dataset = inputs = sources.prepare(spec, pool, crop)
+        model = fitted_model(study.model, dataset.image_size)
+        proxy = chosen_proxy(study.proxy, model)
+        log.info("Looking for a shortcut with %s.", describe_model(model))
+        if model.frozen or proxy.kind == "ridge":
+            inputs = encoded(dataset, remembered_backbone(dataset, model), train.precision, pool)
     try:
-        slices = find_slices(inputs, model, study.proxy, precision, DistContext(device))
+        slices = find_slices(inputs, model, proxy, train, DistContext(chosen))
     except RunError as error:
         raise RunError(str(error).replace("train.lr", "proxy.lr")) from error
     cues, rows, judged = find_cues(dataset, slices.folds.numpy()), Rows(dataset), len(slices.folds)

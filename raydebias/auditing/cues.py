@@ -11,12 +11,11 @@ import torch
 from sklearn.tree import DecisionTreeClassifier
 
 from raydebias.auditing.measures import measures
-from raydebias.data.dataset import Dataset
+from raydebias.data.dataset import POOLED, POOLED_SPLITS, Dataset
 from raydebias.data.decoding import fact_store
 from raydebias.data.listing import clean
 from raydebias.data.readers.split_names import split_in
 from raydebias.maths import linear
-from raydebias.selection.ridge import POOLED
 
 # A cue is named where it goes this far from chance to 1: over all classes, or in telling one class from the rest.
 ALL_CLASSES, ONE_CLASS = 1 / 3, 0.6
@@ -41,7 +40,7 @@ class Cue:
 
 def find_cues(dataset: Dataset, folds: np.ndarray) -> list[Cue]:
     """On the training and validation images, the strongest first."""
-    labels = torch.cat([*map(dataset.labels, POOLED)]).numpy()
+    labels = dataset.labels(POOLED).numpy()
     rows = np.sort(np.random.default_rng(0).permutation(len(labels))[:MOST_IMAGES])
     if len(common := rows[np.bincount(labels)[labels[rows]] >= FEWEST_IN_CLASS]) and len(set(labels[common])) > 1:
         rows = common
@@ -53,17 +52,17 @@ def find_cues(dataset: Dataset, folds: np.ndarray) -> list[Cue]:
 
 def _columns(dataset: Dataset) -> Iterator[tuple[str, np.ndarray]]:
     """Each cue's values: numbers as (image, dimension), or one text for each image."""
-    yield from measures(dataset, POOLED).items()
+    yield from measures(dataset, POOLED_SPLITS).items()
     if not (found := dataset.findings):
         return
-    facts = fact_store(dataset.image_size).get([key for split in POOLED for key in dataset.keys(split)])
+    facts = fact_store(dataset.framing).get(dataset.keys(POOLED))
     width, height = (np.log(facts[side].astype(float)) for side in ("width", "height"))
     yield "size and shape", np.stack([width + height, width - height], axis=1)
     yield "file format", facts["format"]
     yield "camera tag", facts["camera"]
     # A folder that is named after a class or a split is how the labels were given.
     layout = {name.casefold() for name in (*dataset.classes, "..")}
-    paths = [PurePosixPath(name).parts[:-1] for split in POOLED for name in found["names"][split]]
+    paths = [PurePosixPath(name).parts[:-1] for split in POOLED_SPLITS for name in found["names"][split]]
     shared = sum(1 for _ in itertools.takewhile(lambda level: len(set(level)) == 1, zip(*paths, strict=False)))
     folders = (
         [part for part in parts[shared:] if clean(part).casefold() not in layout and not split_in(part)]
@@ -71,7 +70,7 @@ def _columns(dataset: Dataset) -> Iterator[tuple[str, np.ndarray]]:
     )
     yield "sub-folder", np.array(["/".join(parts) for parts in folders])
     for column, name in enumerate(found["extra_columns"]):
-        texts = np.array([cells[column][:200] for split in POOLED for cells in found["extra"][split]])
+        texts = np.array([cells[column][:200] for split in POOLED_SPLITS for cells in found["extra"][split]])
         yield f"the column '{name}'", _ranked(texts)
 
 

@@ -21,8 +21,7 @@ class Rows:
         self.dataset = dataset
         self.places = [(split, row) for split in SPLITS for row in range(dataset.info["sizes"][split])]
         self.labels = torch.cat([*map(dataset.labels, SPLITS)])
-        sides = ((dataset.bias(split), dataset.info["sizes"][split]) for split in SPLITS)
-        self.bias = torch.cat([torch.full((size,), -1) if bias is None else bias for bias, size in sides])
+        self.bias = torch.cat([*map(dataset.bias_or_unknown, SPLITS)])
 
     def describe(self, number: int) -> dict[str, str]:
         (split, row), dataset = self.places[number], self.dataset
@@ -75,13 +74,8 @@ def gallery(rows: Rows, slices: Slices, to_mark: list[int]) -> dict[str, Any]:
 def _images(rows: Rows, numbers: list[int]) -> dict[int, dict[str, str]]:
     found, side, values = {}, 224 if len(numbers) <= BUDGET else 112, [*rows.dataset.info["bias_values"], ""]
     for split in SPLITS:
-        if chosen := [number for number in numbers if rows.places[number][0] == split]:
-            read = rows.dataset.pixel_reader(split)
-            for start in range(0, len(chosen), 100):
-                part = chosen[start : start + 100]
-                for number, pixels in zip(part, read([rows.places[number][1] for number in part]), strict=True):
-                    found[number] = rows.describe(number) | {
-                        "bias": values[rows.bias[number]],
-                        "src": thumbnail(pixels, side),
-                    }
+        chosen = {rows.places[number][1]: number for number in numbers if rows.places[number][0] == split}
+        images = (image for chunk in rows.dataset.chunks(split, [*chosen]) for image in chunk.pixels())
+        for number, pixels in zip(chosen.values(), images, strict=True):
+            found[number] = rows.describe(number) | {"bias": values[rows.bias[number]], "src": thumbnail(pixels, side)}
     return found

@@ -23,24 +23,20 @@ WIDTHS = {
 }
 # From RGB to brightness, red against green, and yellow against blue.
 OPPONENTS = torch.tensor([[0.299, 0.587, 0.114], [1, -1, 0], [0.5, 0.5, -1]])
-SHARD_VALUES = 2**23
 # Raise this whenever a picture would give other numbers.
 VERSION = 1
 
 
 def measures(dataset: Dataset, splits: tuple[str, ...]) -> dict[str, np.ndarray]:
-    store, parts = PictureStore("measures", dataset.image_size, WIDTHS, VERSION), []
+    store, parts = PictureStore("measures", *dataset.framing.key, WIDTHS, VERSION), []
     for split in splits:
         keys = dataset.keys(split)
         new = [row for row, key in enumerate(keys) if key not in store]
-        step, meter = max(SHARD_VALUES // dataset.image_size**2 // 3, 1), Meter("Measuring images", len(new), 1)
-        read = dataset.pixel_reader(split)
-        for rows in (new[start : start + step] for start in range(0, len(new), step)):
-            store.add(
-                [keys[row] for row in rows],
-                torch.cat([_measure(part / 255) for part in torch.from_numpy(read(rows)).split(8)]).numpy(),
-            )
-            meter.add(len(rows))
+        meter = Meter("Measuring images", len(new), 1)
+        for chunk in dataset.chunks(split, new):
+            parts_of_chunk = torch.from_numpy(chunk.pixels()).split(8)
+            store.add(chunk.keys, torch.cat([_measure(part / 255) for part in parts_of_chunk]).numpy())
+            meter.add(len(chunk.keys))
         parts.append(store.get(keys))
     return dict(zip(WIDTHS, np.split(np.concatenate(parts), np.cumsum([*WIDTHS.values()])[:-1], axis=1), strict=True))
 

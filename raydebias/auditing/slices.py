@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raydebias.config.sections import ModelSpec, ProxySpec
-from raydebias.data.dataset import SPLITS, Dataset
+from raydebias.config.sections import ModelSpec, ProxySpec, TrainSpec
+from raydebias.data.dataset import POOLED, POOLED_SPLITS, SPLITS, Dataset
 from raydebias.parallel import DistContext
 from raydebias.selection.folds import assign_folds
 from raydebias.selection.gce import GceProxy
 from raydebias.selection.gce_screening import screen
-from raydebias.selection.ridge import LAST_VIEW, POOLED, RidgeProxies, pooled_units
+from raydebias.selection.proxies import on_features, sized
+from raydebias.selection.ridge import LAST_VIEW, RidgeProxies
 from raydebias.selection.suspects import LabelJudge
-from raydebias.selection.validation import uses_ridge
 from raydebias.store.manifest import (
     ProxySummary,
 )
@@ -39,10 +39,10 @@ class Slices:
     second_opinions: Tensor  # For each row, the class to consider if its label is wrong.
 
 
-def find_slices(dataset: Dataset, model: ModelSpec, spec: ProxySpec, precision: str, dist: DistContext) -> Slices:
-    if uses_ridge(spec, model):
-        return _by_ridge(MethodFactory(dataset, model, dist, pooled=True), spec)
-    return _by_gce(MethodFactory(dataset, model, dist), spec, precision)
+def find_slices(dataset: Dataset, model: ModelSpec, spec: ProxySpec, train: TrainSpec, dist: DistContext) -> Slices:
+    if spec.kind == "ridge":
+        return _by_ridge(on_features(dataset, model, dist), spec)
+    return _by_gce(MethodFactory(dataset, model, dist), sized(spec, model, dataset, train.batch_size), train.precision)
 
 
 def _by_ridge(factory: MethodFactory, spec: ProxySpec) -> Slices:
@@ -75,15 +75,15 @@ def _describe(proxy: dict[str, Any], views: list[str]) -> str:
 def _by_gce(factory: MethodFactory, spec: ProxySpec, precision: str) -> Slices:
     dataset, test = factory.dataset, factory.load(factory.dataset.unseal_test())
     proxy = GceProxy.fit(factory, spec.model_copy(update={"screen_labels": False}), precision)
-    train, val = map(proxy.predictions, POOLED)
+    train, val = map(proxy.predictions, POOLED_SPLITS)
     guesses = [train, val, proxy.probabilities(factory, test).argmax(dim=1)]
-    screened = screen(factory, spec, precision, train, (factory.val, val), (test, guesses[2]))
+    screened = screen(factory, spec, precision, train, (factory.load(dataset.val), val), (test, guesses[2]))
     doubted = (torch.cat(guesses) != torch.cat(screened)) & ~torch.cat([*map(dataset.checked, SPLITS)])
-    labels, predictions = torch.cat([*map(dataset.labels, POOLED)]), torch.cat([train, val])
-    margins = (2 * torch.cat([*map(proxy.confidence, POOLED)]) - 1).clamp(min=0) * torch.where(
+    labels, predictions = dataset.labels(POOLED), torch.cat([train, val])
+    margins = (2 * torch.cat([*map(proxy.confidence, POOLED_SPLITS)]) - 1).clamp(min=0) * torch.where(
         predictions == labels, 1, -1
     )
-    folds = assign_folds(labels, pooled_units(dataset), spec.cv_folds, spec.seed)
+    folds = assign_folds(labels, dataset.units(POOLED), spec.cv_folds, spec.seed)
     names = ["A quickly trained network"]
     return Slices(proxy.summary(dataset), folds, names, predictions[None], margins[None], doubted, torch.cat(guesses))
 

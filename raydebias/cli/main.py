@@ -12,6 +12,9 @@ import click
 from raydebias.errors import InputError, RunError
 
 data_option = click.option("--data", metavar="SOURCE", help="A benchmark's name, or the path of your own data.")
+device_option = click.option(
+    "--device", default="auto", metavar="auto|cpu|cuda|cuda:N", help="auto is a GPU that works, or else the CPU."
+)
 set_option = click.option(
     "--set",
     "overrides",
@@ -116,6 +119,7 @@ def report(out: str) -> None:
 @click.option("--data", required=True, metavar="SOURCE", help="The path of your own data, or a benchmark's name.")
 @set_option
 @click.option("--out", metavar="DIR", help="Default: audit-<data> under $RAYDEBIAS_OUT, or under runs.")
+@device_option
 def audit(**options: Any) -> None:
     """Before a search: name the shortcut, find wrong labels, and get a page on which to correct them."""
     from raydebias import api
@@ -129,6 +133,7 @@ def audit(**options: Any) -> None:
 @click.option("--data", required=True, metavar="SOURCE", help="The path of labelled images, or a benchmark's name.")
 @set_option
 @click.option("--out", metavar="DIR", help="Default: a folder named after the data, under runs.")
+@device_option
 def evaluate(**options: Any) -> None:
     """Score a model by class and group: on the data's test split, or on all of it where it has no splits."""
     from raydebias import api
@@ -143,6 +148,7 @@ def evaluate(**options: Any) -> None:
 @set_option
 @click.option("--heat-maps", metavar="DIR", help="Also write a picture of where the model looks in each image.")
 @click.option("--out", metavar="FILE.csv", help="Default: standard output.")
+@device_option
 def predict(out: str | None, **options: Any) -> None:
     """Write each image's path, prediction and confidence. Unreadable images are named after the rest is written."""
     from raydebias import api

@@ -7,17 +7,13 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 Objective = Literal["blind", "worst_group", "group_mean", "accuracy"]
 GROUP_OBJECTIVES = ("worst_group", "group_mean")
-# Fields of data, model and proxy that the first release lacked.
-ADDED_FIELDS = {
-    "skip_unlabelled",
-    "layout",
-    "corrections",
-    "planted_ratio",
-    "max_image_size",
-    "split_rule",
-    "input_size",
-    "kind",
-    "cv_folds",
+# Keys that the first release lacked.
+ADDED_KEYS = {
+    *(f"data.{key}" for key in ("skip_unlabelled", "layout", "corrections", "planted_ratio", "max_image_size")),
+    *("data.split_rule", "data.resize", "model.input_size"),
+    *(f"proxy.{key}" for key in ("kind", "cv_folds", "scored_on", "batch_size")),
+    *(f"train.{key}" for key in ("warmup", "clip", "accumulate", "average", "decay_norms", "resized_crop", "jitter")),
+    *(f"train.{key}" for key in ("backbone_lr_scale", "trained_blocks", "head_start")),
 }
 Seed = Annotated[int, Field(ge=0, le=2**31)]
 
@@ -64,6 +60,7 @@ class DataSpec(Settings):
     )
     image_size: int | None = Field(None, ge=8, le=1024, description="Side of own images; by default theirs")
     max_image_size: int = Field(224, ge=8, le=1024, description="The most that the default side can be")
+    resize: Literal["squash", "crop"] = Field("squash", description="crop is the backbone's own resize and centre crop")
     split_rule: Literal["hash", "stratified"] = Field(
         "hash", description="By each picture alone, or an exact share of each class"
     )
@@ -108,11 +105,38 @@ class TrainSpec(Settings):
     precision: Literal["auto", "bf16", "fp32", "fp64"] = Field("auto", description="auto is bf16 where fast")
     flip: bool = Field(False, description="Mirror half the images left to right")
     crop: int = Field(0, ge=0, le=512, description="Shift images by up to this many pixels")
+    resized_crop: float = Field(1.0, ge=0.01, le=1, description="Crop at random to at least this share of the area")
+    jitter: float = Field(0.0, ge=0, le=1, description="Vary brightness, contrast and saturation by this, and the hue")
+    warmup: float = Field(0.0, ge=0, le=1, description="Share of the steps over which the learning rate rises")
+    clip: float | None = Field(None, gt=0, description="The largest norm of a step's gradient")
+    accumulate: int = Field(1, ge=1, le=10_000, description="Batches whose gradients make one step")
+    average: float = Field(0.0, ge=0, le=1, description="The model is the mean of the weights in this last share")
+    decay_norms: bool = Field(True, description="Whether weight decay reaches norms, biases and tokens")
+    backbone_lr_scale: float = Field(1.0, gt=0, description="The backbone's learning rate, as a share of lr")
+    trained_blocks: int | None = Field(None, ge=0, description="Train only a pretrained backbone's last blocks")
+    head_start: Literal["random", "plain", "best"] = Field(
+        "random", description="Start from the best head on frozen features, or the best that is not debiased"
+    )
+
+    @property
+    def augments(self) -> bool:
+        return bool(self.flip or self.crop or self.resized_crop < 1 or self.jitter)
+
+    @property
+    def fine_tunes(self) -> bool:
+        """Whether it needs a pretrained backbone that trains."""
+        return self.trained_blocks is not None or self.head_start != "random"
 
 
 class ProxySpec(Settings):
-    kind: Literal["auto", "gce", "ridge"] = Field("auto", description="auto is ridge on frozen features, else gce")
-    cv_folds: int = Field(5, ge=2, le=20, description="With ridge, the folds in which every trial is scored")
+    kind: Literal["auto", "gce", "ridge"] = Field(
+        "auto", description="auto is ridge for a pretrained backbone, else gce"
+    )
+    scored_on: Literal["auto", "val", "one_fold", "all_folds"] = Field(
+        "auto", description="The images that score a run; auto is all_folds on a frozen backbone with ridge, else val"
+    )
+    cv_folds: int = Field(5, ge=2, le=20, description="Into which the training and validation images are cut")
+    batch_size: int | None = Field(None, ge=2, le=1_000_000, description="By default it suits the data and the network")
     epochs: int = Field(3, ge=1, le=10_000, description="Passes of each fold's network")
     lr: float = Field(1e-3, gt=0, description="Learning rate")
     q: float = Field(0.7, ge=0, le=1, description="How strongly GCE favours easy images")
@@ -145,6 +169,12 @@ class Resources(Settings):
     gpus: Literal["auto"] | Annotated[float, Field(ge=0), AfterValidator(_check_gpus)] = Field(
         "auto", description="For each worker; a fraction shares a card"
     )
+    wait_minutes: float = Field(20.0, gt=0, description="Give up once a cluster has had no node for a trial this long")
+
+    @property
+    def device(self) -> str:
+        """As `--device` takes it."""
+        return "auto" if self.gpus == "auto" else "cuda" if self.gpus else "cpu"
 
 
 SECTIONS: dict[str, type[Settings]] = {

@@ -6,11 +6,12 @@ import numpy as np
 
 from raydebias.config.sections import DataSpec
 from raydebias.data.corruptions import SETS, corrupt
-from raydebias.data.dataset import SPLITS, DatasetWriter
+from raydebias.data.dataset import SPLITS
 from raydebias.data.download import download
 from raydebias.data.pictures import decode_into
 from raydebias.data.readers.parquet import list_parquet
 from raydebias.data.sampling import generated_bias, limited_rows, noisy_labels, split_rng
+from raydebias.data.writer import DatasetWriter
 from raydebias.errors import InputError
 from raydebias.progress import Progress, advance
 

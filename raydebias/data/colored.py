@@ -7,9 +7,10 @@ import torch
 from torch.nn import functional as F
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import SPLITS, DatasetWriter
+from raydebias.data.dataset import SPLITS
 from raydebias.data.download import download
 from raydebias.data.sampling import generated_bias, limited_rows, noisy_labels, split_rng
+from raydebias.data.writer import DatasetWriter
 from raydebias.errors import InputError
 
 # The benchmark's colours (Nam et al., 2020), for classes 0 to 9.

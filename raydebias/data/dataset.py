@@ -1,16 +1,15 @@
 """A prepared dataset: a table of rows, and inputs that every process on a machine maps and none copies.
 
-A generated benchmark's folder holds its pixels. A user's data holds keys into the picture store instead.
+A generated benchmark's folder holds its pixels. A user's data holds each picture's key and place in its listing.
 """
 
-import hashlib
+import itertools
 import json
 import os
 import shutil
-import tempfile
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,12 +18,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raydebias.data.picture_store import content_key, pixel_store
+from raydebias.data.chunks import Chunk, cut, rows_in_a_chunk
+from raydebias.data.decoding import fact_store, pixel_store, store_pixels
+from raydebias.data.picture_store import content_key
+from raydebias.data.pictures import Framing, Picture
+from raydebias.pool import Pool
 from raydebias.store import cache
 
 INFO = "dataset.json"
 FINDINGS = "findings.json"
 SPLITS = ("train", "val", "test")
+# As a split's name: the training rows followed by the validation rows.
+POOLED = "pooled"
+POOLED_SPLITS = ("train", "val")
 
 
 @dataclass(frozen=True)
@@ -32,9 +38,29 @@ class Split:
     inputs: Tensor  # uint8 images (N, 3, H, W), or a frozen backbone's features (N, D)
     labels: Tensor
     bias: Tensor | None  # -1 where a row's value is unknown
+    positions: Tensor | None = None  # Its rows in `inputs`, where it has only some of them.
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def where(self, mask: Tensor) -> "Split":
+        """Some of the rows. Their inputs are not copied."""
+        rows = mask.nonzero().squeeze(1)
+        bias = None if self.bias is None or (self.bias[rows] < 0).all() else self.bias[rows]
+        return replace(self, labels=self.labels[rows], bias=bias, positions=self.locate(rows))
+
+    def locate(self, rows: Tensor) -> Tensor:
+        """Some rows' positions in `inputs`."""
+        rows = rows.to(self.inputs.device)
+        return rows if self.positions is None else self.positions[rows]
+
+    def take(self, rows: Tensor) -> Tensor:
+        return self.inputs[self.locate(rows)]
+
+    def chunks(self, size: int) -> Iterator[Tensor]:
+        if self.positions is None:
+            return iter(self.inputs.split(size))
+        return (self.inputs.index_select(0, part) for part in self.positions.split(size))
 
 
 def map_array(path: Path) -> Tensor:
@@ -46,6 +72,7 @@ def map_array(path: Path) -> Tensor:
 @dataclass(frozen=True)
 class Dataset:
     folder: Path
+    pictures: Callable[[], Iterator[Picture]] | None = field(default=None, compare=False)  # The listing's.
 
     @cached_property
     def info(self) -> dict[str, Any]:
@@ -63,6 +90,11 @@ class Dataset:
     def image_size(self) -> int:
         return self.info["shape"][-1]
 
+    @property
+    def framing(self) -> Framing:
+        crop = self.info.get("crop")
+        return Framing(self.image_size, crop and tuple(crop))
+
     @cached_property
     def findings(self) -> dict[str, Any]:
         """File names, duplicates and unreadable files. A generated benchmark has none."""
@@ -70,48 +102,96 @@ class Dataset:
         return json.loads(path.read_bytes()) if path.exists() else {}
 
     def has_bias(self, split: str) -> bool:
-        return self._path(split, "bias").exists()
+        return any(self._path(part, "bias").exists() for part in _parts(split))
 
     def inputs(self, split: str) -> Tensor:
-        return map_array(self._inputs(split))
+        if split in POOLED_SPLITS and not self._path(split, "inputs").exists():
+            train, val = self.inputs(POOLED).tensor_split([self.info["sizes"]["train"]])
+            return train if split == "train" else val
+        return map_array(self.gather(split))
 
     def labels(self, split: str) -> Tensor:
-        return torch.from_numpy(np.load(self._path(split, "labels")))
+        return torch.from_numpy(self._column(split, "labels"))
 
     def bias(self, split: str) -> Tensor | None:
-        return torch.from_numpy(np.load(self._path(split, "bias"))) if self.has_bias(split) else None
+        return self.bias_or_unknown(split) if self.has_bias(split) else None
+
+    def bias_or_unknown(self, split: str) -> Tensor:
+        return torch.from_numpy(self._column(split, "bias", lambda part, size: np.full(size, -1)))
 
     def checked(self, split: str) -> Tensor:
         """Which labels a person has looked at."""
-        path = self._path(split, "checked")
-        return torch.from_numpy(np.load(path) if path.exists() else np.zeros(self.info["sizes"][split], bool))
+        return torch.from_numpy(self._column(split, "checked", lambda part, size: np.zeros(size, bool)))
 
     def units(self, split: str) -> np.ndarray:
         """A number for each row. Copies of a picture, and images with one id, share theirs in all splits."""
-        if (path := self._path(split, "units")).exists():
-            return np.load(path)
-        return np.arange(self.info["sizes"][split]) * len(SPLITS) + SPLITS.index(split)
+        return self._column(split, "units", lambda part, size: np.arange(size) * len(SPLITS) + SPLITS.index(part))
 
     def keys(self, split: str) -> list[bytes]:
         """What names each row's picture in a store."""
-        if (path := self._path(split, "keys")).exists():
-            return np.load(path).tolist()
-        return [content_key(image) for image in np.load(self._path(split, "inputs"), mmap_mode="r")]
-
-    def pixel_reader(self, split: str) -> Callable[[list[int]], np.ndarray]:
-        """Reads some rows' pixels without gathering the whole split."""
-        if not self._path(split, "keys").exists():
-            return np.load(self._path(split, "inputs"), mmap_mode="r").__getitem__
-        store, keys = pixel_store(self.image_size), self.keys(split)
-        return lambda rows: store.get([keys[row] for row in rows])
+        return self._column(split, "keys", lambda part, size: [*map(content_key, self.inputs(part).numpy())]).tolist()
 
     def views(self, split: str) -> Tensor:
-        """Beside a frozen backbone's features: what its earlier layers saw, in columns of `info["views"]`."""
+        """Of the pooled or test rows: what a frozen backbone's earlier layers saw, in columns of `info["views"]`."""
         return map_array(self._path(split, "views"))
+
+    def chunks(
+        self, split: str, rows: Sequence[int], size: int | None = None, pool: Pool | None = None
+    ) -> Iterator[Chunk]:
+        """Some rising rows' pictures: as pixels where those are kept, and else from the user's files."""
+        if not rows:
+            return
+        framing, size = self.framing, size or rows_in_a_chunk(self.image_size)
+        parts = [rows[start : start + size] for start in range(0, len(rows), size)]
+        if not self.findings:
+            for pixels in (self.inputs(split)[part].numpy() for part in parts):
+                yield Chunk([*map(content_key, pixels)], pixels, framing)
+            return
+        keys, store = self._column(split, "keys"), pixel_store(framing)
+        if all(key in store for key in keys[rows].tolist()):
+            yield from (Chunk(listed, store.get(listed), framing) for listed in (keys[part].tolist() for part in parts))
+            return
+        if self.pictures is None:
+            raise FileNotFoundError(f"Part of the cache is gone: {store.folder}")
+        positions, facts, waiting = self._column(split, "positions")[rows], fact_store(framing), iter(rows)
+        pictures = itertools.compress(self.pictures(), np.bincount(positions).tolist())
+        for part in cut(pictures, size, bool(pool and not pool.one_machine)):
+            listed = keys[list(itertools.islice(waiting, len(part)))].tolist()
+            yield Chunk(listed, part, framing, facts.get(listed)["pixels"].tolist())
+
+    def pixels(self, split: str, rows: Sequence[int]) -> dict[int, np.ndarray]:
+        """A few rows' pixels, by row."""
+        rising = sorted({*map(int, rows)})
+        return dict(
+            zip(rising, (image for chunk in self.chunks(split, rising) for image in chunk.pixels()), strict=True)
+        )
+
+    def gather(self, split: str, pool: Pool | None = None) -> Path:
+        """One file of the pooled or test inputs. A user's pixels get it only for a network that trains on them."""
+        if (path := self._path(split, "inputs")).exists():
+            return path
+        rows = content_key(b"".join(self.keys(split))).decode() if self._path("test", "keys").exists() else None
+        key = cache.digest(rows or self.fingerprint, *self.framing.key)
+        path = cache.cache_root() / "pixels" / key / "pixels.npy"
+        if path.parent.is_dir() and not _maps(path):
+            shutil.rmtree(path.parent, ignore_errors=True)
+        cache.entry("pixels", key, lambda folder: self._gather(split, folder / path.name, pool or Pool()))
+        return path
+
+    def _gather(self, split: str, path: Path, pool: Pool) -> None:
+        pixels = allocate(path, (len(self.labels(split)), *self.info["shape"]), np.uint8)
+        if not self.findings:
+            np.concatenate([self.inputs(part).numpy() for part in _parts(split)], out=pixels)
+            return
+        store = pixel_store(self.framing)
+        new = {part: [row for row, key in enumerate(self.keys(part)) if key not in store] for part in _parts(split)}
+        chunks = (chunk for part, rows in new.items() for chunk in self.chunks(part, rows, pool=pool))
+        store_pixels(chunks, sum(map(len, new.values())), store, pool)
+        store.get(self.keys(split), pixels)
 
     def files(self) -> dict[str, Path]:
         """All that another machine needs, by the name that it has there."""
-        inputs = {f"{split}-inputs.npy": self._inputs(split) for split in SPLITS}
+        inputs = {f"{split}-inputs.npy": self.gather(split) for split in (POOLED, "test") if self.findings}
         return {path.name: path for path in self.folder.iterdir()} | inputs
 
     def is_whole(self) -> bool:
@@ -119,9 +199,8 @@ class Dataset:
         if not all(map(_maps, [*self.folder.glob("*.npy"), *(self._path(split, "labels") for split in SPLITS)])):
             return False
         try:
-            store, _ = pixel_store(self.image_size), self.findings
-            stored = (split for split in SPLITS if not self._path(split, "inputs").exists())
-            return all(key in store for split in stored for key in self.keys(split))
+            facts = fact_store(self.framing)
+            return not self.findings or all(key in facts for split in SPLITS for key in self.keys(split))
         except (OSError, ValueError, EOFError):
             return False
 
@@ -132,6 +211,10 @@ class Dataset:
     @cached_property
     def val(self) -> Split:
         return self._open("val")
+
+    @cached_property
+    def pooled(self) -> Split:
+        return self._open(POOLED)
 
     def unseal_test(self) -> Split:
         """For final runs only. Nothing that steers a search may call this."""
@@ -148,16 +231,18 @@ class Dataset:
     def _path(self, split: str, part: str) -> Path:
         return self.folder / f"{split}-{part}.npy"
 
-    def _inputs(self, split: str) -> Path:
-        """A user's pixels are gathered only for a network that trains on them, and anew only for other pictures."""
-        if (path := self._path(split, "inputs")).exists():
-            return path
-        keys, size = self.keys(split), self.image_size
-        key = cache.digest(content_key(b"".join(keys)).decode(), size)
-        gathered = cache.cache_root() / "pixels" / key / "pixels.npy"
-        if gathered.parent.is_dir() and not _maps(gathered):
-            shutil.rmtree(gathered.parent, ignore_errors=True)
-        return cache.entry("pixels", key, lambda folder: _gather(keys, size, folder / "pixels.npy")) / "pixels.npy"
+    def _column(self, split: str, name: str, default: Callable[[str, int], Any] | None = None) -> np.ndarray:
+        paths = {part: self._path(part, name) for part in _parts(split)}
+        return np.concatenate(
+            [
+                default(part, self.info["sizes"][part]) if default and not path.exists() else np.load(path)
+                for part, path in paths.items()
+            ]
+        )
+
+
+def _parts(split: str) -> tuple[str, ...]:
+    return POOLED_SPLITS if split == POOLED else (split,)
 
 
 def _maps(path: Path) -> bool:
@@ -168,10 +253,6 @@ def _maps(path: Path) -> bool:
     return True
 
 
-def _gather(keys: list[bytes], size: int, path: Path) -> None:
-    pixel_store(size).get(keys, allocate(path, (len(keys), 3, size, size), np.uint8))
-
-
 def allocate(path: Path, shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:
     array = np.lib.format.open_memmap(path, "w+", dtype, shape)
     if hasattr(os, "posix_fallocate"):
@@ -179,69 +260,3 @@ def allocate(path: Path, shape: tuple[int, ...], dtype: type[np.generic]) -> np.
         with path.open("rb+") as file:
             os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
     return array
-
-
-@dataclass(frozen=True)
-class DatasetWriter:
-    folder: Path
-
-    def add_split(self, split: str, labels: np.ndarray, bias: np.ndarray | None, size: int) -> np.ndarray:
-        """Store a split's labels, and return the mapped array for its square images."""
-        self._add_labels(split, labels, bias)
-        return allocate(self.folder / f"{split}-inputs.npy", (len(labels), 3, size, size), np.uint8)
-
-    def add_rows(self, split: str, keys: np.ndarray, labels: np.ndarray, bias: np.ndarray, units: np.ndarray) -> None:
-        """Store a split whose pictures are in the picture store."""
-        self._add_labels(split, labels, bias)
-        np.save(self.folder / f"{split}-keys.npy", keys)
-        np.save(self.folder / f"{split}-units.npy", units.astype(np.int64))
-
-    def add_checked(self, split: str, checked: np.ndarray) -> None:
-        if checked.any():
-            np.save(self.folder / f"{split}-checked.npy", checked)
-
-    def _add_labels(self, split: str, labels: np.ndarray, bias: np.ndarray | None) -> None:
-        np.save(self.folder / f"{split}-labels.npy", labels.astype(np.int64))
-        if bias is not None and (bias >= 0).any():
-            np.save(self.folder / f"{split}-bias.npy", bias.astype(np.int64))
-
-    def add_findings(self, findings: dict[str, Any]) -> None:
-        (self.folder / FINDINGS).write_text(json.dumps(findings), encoding="utf-8")
-
-    def finish(
-        self,
-        classes: list[str],
-        bias_values: list[str],
-        usual_bias: list[int],
-        metrics: tuple[str, ...] = ("test_accuracy",),
-        size: int | None = None,
-        by_pixels: bool = False,
-    ) -> None:
-        """`size` is for stored pictures. `by_pixels` gives them the fingerprint that format 1 recorded."""
-        fingerprint = hashlib.sha256(json.dumps([classes, bias_values]).encode())
-        for path in sorted(self.folder.glob("*.npy")):
-            if by_pixels and path.stem.endswith("keys"):
-                assert size is not None
-                with tempfile.NamedTemporaryFile(dir=self.folder) as scratch:
-                    _gather(np.load(path).tolist(), size, Path(scratch.name))
-                    fingerprint.update(_file_digest(Path(scratch.name)))
-            elif not (by_pixels and path.stem.endswith("units")):
-                fingerprint.update(_file_digest(path))
-        if size and not by_pixels:
-            fingerprint.update(str(size).encode())
-        side = size or np.load(self.folder / "train-inputs.npy", mmap_mode="r").shape[-1]
-        info = {
-            "fingerprint": fingerprint.hexdigest()[:20],
-            "classes": classes,
-            "bias_values": bias_values,
-            "usual_bias": usual_bias,
-            "sizes": {split: len(np.load(self.folder / f"{split}-labels.npy", mmap_mode="r")) for split in SPLITS},
-            "shape": (3, side, side),
-            "metrics": metrics,
-        }
-        (self.folder / INFO).write_text(json.dumps(info), encoding="utf-8")
-
-
-def _file_digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()

@@ -2,18 +2,22 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from raydebias.data.chunks import Chunk, cut, rows_in_a_chunk
 from raydebias.data.listing import Listing
-from raydebias.data.picture_store import KEY_TYPE, PictureStore, content_key, pixel_store
-from raydebias.data.pictures import Picture, decode_into, file_stamp, read_header
+from raydebias.data.picture_store import KEY_TYPE, PictureStore, content_key
+from raydebias.data.pictures import Framing, file_stamp, read_header
+from raydebias.pool import Hardware, Pool
 from raydebias.progress import Meter
 
-SHARD_BYTES, SHARD_ROWS = 2**25, 1024
+# Pictures up to this side keep their pixels at once. Larger ones do only for a network that trains on them.
+THUMBNAIL_SIDE = 32
+SECONDS_FOR_A_PICTURE = 2e-3
 # The digest of a picture's pixels, which copies share; their highest value; and what its file's header says.
 FACTS = np.dtype(
     {
@@ -30,30 +34,57 @@ class Decoded:
     facts: PictureStore
 
 
-def fact_store(size: int) -> PictureStore:
-    return PictureStore("facts", size, FACTS.names)
+def fact_store(framing: Framing) -> PictureStore:
+    return PictureStore("facts", *framing.key, FACTS.names)
 
 
-def decode_new(listing: Listing, size: int) -> Decoded:
-    pixels, facts = pixel_store(size), fact_store(size)
-    keys = _keys(listing)
-    new = [key not in pixels or key not in facts for key in keys]
-    waiting: Iterator[tuple[int, Picture]] = itertools.compress(enumerate(listing.pictures()), new)
+def pixel_store(framing: Framing) -> PictureStore:
+    return PictureStore("pixels", *framing.key)
+
+
+def decode_new(listing: Listing, framing: Framing, pool: Pool) -> Decoded:
+    pixels, facts, keys = pixel_store(framing), fact_store(framing), _keys(listing)
+    new = [key not in facts for key in keys]
+
+    def chunks() -> Iterator[tuple[list[int], Chunk]]:
+        waiting, pictures = itertools.compress(itertools.count(), new), itertools.compress(listing.pictures(), new)
+        for part in cut(pictures, rows_in_a_chunk(framing.size), not pool.one_machine) if any(new) else ():
+            rows = list(itertools.islice(waiting, len(part)))
+            yield rows, Chunk([keys[row] for row in rows], part, framing)
+
     faults: dict[int, str] = {}
     meter = Meter("Reading images", sum(new))
-    while any(new) and (chunk := list(itertools.islice(waiting, min(SHARD_BYTES // (3 * size**2), SHARD_ROWS)))):
-        rows, pictures = zip(*chunk, strict=True)
-        decoded = np.empty((len(rows), 3, size, size), np.uint8)
-        failed = decode_into(decoded, pictures)
-        faults |= {rows[at]: fault for at, fault in failed.items()}
-        decoded = np.delete(decoded, list(failed), axis=0)
-        names = [keys[row] for row in rows if row not in faults]
-        pixels.add(names, decoded)
-        headers = (read_header(picture) for at, picture in enumerate(pictures) if at not in failed)
-        found = [(content_key(image), image.max(), *header) for image, header in zip(decoded, headers, strict=True)]
-        facts.add(names, np.array(found, FACTS))
-        meter.add(len(rows))
-    return Decoded(np.array(keys, KEY_TYPE), faults, facts)
+    for names, found, thumbnails, failed in pool.map(_inspect, chunks(), sum(new) * SECONDS_FOR_A_PICTURE):
+        faults |= failed
+        if thumbnails is not None:
+            pixels.add(names, thumbnails)
+        facts.add(names, found)
+        meter.add(len(names) + len(failed))
+    return Decoded(np.array(keys, KEY_TYPE), dict(sorted(faults.items())), facts)
+
+
+def _inspect(
+    numbered: tuple[list[int], Chunk], hardware: Hardware
+) -> tuple[list[bytes], np.ndarray, np.ndarray | None, dict[int, str]]:
+    """The readable pictures' keys, facts and thumbnails, and the faults of the other rows."""
+    rows, chunk = numbered
+    pixels, failed = chunk.decode(hardware.threads)
+    read = [at for at in range(len(rows)) if at not in failed]
+    found = [(content_key(pixels[at]), pixels[at].max(), *read_header(chunk.pictures[at])) for at in read]
+    thumbnails = pixels[read] if chunk.framing.size <= THUMBNAIL_SIDE else None
+    faults = {rows[at]: fault for at, fault in failed.items()}
+    return [chunk.keys[at] for at in read], np.array(found, FACTS), thumbnails, faults
+
+
+def store_pixels(chunks: Iterable[Chunk], count: int, store: PictureStore, pool: Pool) -> None:
+    meter = Meter("Reading images for training", count, quiet_seconds=1)
+    for keys, pixels in pool.map(_decode, chunks, count * SECONDS_FOR_A_PICTURE):
+        store.add(keys, pixels)
+        meter.add(len(keys))
+
+
+def _decode(chunk: Chunk, hardware: Hardware) -> tuple[list[bytes], np.ndarray]:
+    return chunk.keys, chunk.pixels(hardware.threads)
 
 
 def _keys(listing: Listing) -> list[bytes]:

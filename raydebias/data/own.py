@@ -9,28 +9,30 @@ from statistics import median
 import numpy as np
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import SPLITS, DatasetWriter
+from raydebias.data.dataset import SPLITS
 from raydebias.data.decoding import decode_new
 from raydebias.data.listing import Item, Listing, refuse
-from raydebias.data.pictures import open_picture
+from raydebias.data.pictures import Crop, Framing, open_picture
 from raydebias.data.planting import planted_rows, planted_values
 from raydebias.data.readers.labels import distinct_names, refuse_ids
 from raydebias.data.sampling import limited_rows, noisy_labels
 from raydebias.data.splitting import cut_splits, inseparable, unit_draws
+from raydebias.data.writer import DatasetWriter
 from raydebias.errors import InputError
+from raydebias.pool import Pool
 
 SIZE_SAMPLE = 200
 
 
-def build_own(listing: Listing, spec: DataSpec, writer: DatasetWriter) -> None:
+def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, writer: DatasetWriter) -> None:
     refuse_ids([item.label for item in listing.items], spec.source)
     classes = distinct_names((item.label for item in listing.items), "labels")
     if len(classes) < 2:
         lack = f"{spec.source} needs at least two classes, and has: {', '.join(classes) or 'none'}."
         raise InputError(" ".join([lack, *listing.notes]))
     distinct_names((item.bias for item in listing.items if item.bias), "bias values")  # Before the slow part.
-    size = spec.image_size or natural_size(listing, spec)
-    decoded = decode_new(listing, size)
+    framing = Framing(spec.image_size or natural_size(listing, spec), crop)
+    decoded = decode_new(listing, framing, pool)
     unreadable = [f"{listing.items[row].name}: {fault}" for row, fault in decoded.faults.items()]
     readable = np.delete(np.arange(len(listing.items)), list(decoded.faults))
     items, keys = [listing.items[row] for row in readable], decoded.keys[readable]
@@ -63,9 +65,8 @@ def build_own(listing: Listing, spec: DataSpec, writer: DatasetWriter) -> None:
     names, extras = {}, {}
     for split, rows in chosen.items():
         rows = rows[limited_rows(spec, split, len(rows))]
-        writer.add_rows(
-            split, keys[rows], noisy_labels(spec, split, labels[rows], len(classes)), bias[rows], units[rows]
-        )
+        columns = {"keys": keys[rows], "units": units[rows].astype(np.int64), "positions": readable[rows]}
+        writer.add_rows(split, noisy_labels(spec, split, labels[rows], len(classes)), bias[rows], **columns)
         writer.add_checked(split, np.array([items[row].checked for row in rows]))
         names[split] = [items[row].name for row in rows]
         extras[split] = [items[row].extra for row in rows] if listing.extra_columns else []
@@ -82,7 +83,8 @@ def build_own(listing: Listing, spec: DataSpec, writer: DatasetWriter) -> None:
         "corrections": listing.corrections,
     }
     writer.add_findings(findings)
-    writer.finish(classes, bias_values, usual, listing.metrics, size, by_pixels=spec.split_rule == "stratified")
+    by_pixels = listing.pictures if spec.split_rule == "stratified" else None
+    writer.finish(classes, bias_values, usual, listing.metrics, framing, by_pixels)
 
 
 def _plant(

@@ -68,7 +68,3 @@ class PictureStore:
 
     def _note(self, shard: str, keys: Sequence[bytes]) -> None:
         self._places |= {key: (shard, row) for row, key in enumerate(keys)}
-
-
-def pixel_store(size: int) -> PictureStore:
-    return PictureStore("pixels", size)

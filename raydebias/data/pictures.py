@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -13,6 +14,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from raydebias.store import layout
 
 Picture = Path | bytes | np.ndarray
+Crop = tuple[float, str]  # The share of the shorter side that is kept, and Pillow's filter by name.
 MAX_PIXELS = 150_000_000
 with contextlib.suppress(ImportError):
     from pillow_heif import register_heif_opener
@@ -28,6 +30,17 @@ SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if 
 }
 _CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
 _THREADS = min(os.cpu_count() or 1, 16)
+
+
+class Framing(NamedTuple):
+    """How a picture becomes a square: squashed whole, or cropped at its centre."""
+
+    size: int
+    crop: Crop | None = None
+
+    @property
+    def key(self) -> tuple[int | float | str, ...]:
+        return self.size, *(self.crop or ())
 
 
 def is_clutter(name: str) -> bool:
@@ -92,12 +105,15 @@ def read_header(picture: Picture) -> tuple[int, int, str, str]:
         return image.width, image.height, f"{image.format or 'array'} {image.mode}", camera.strip()
 
 
-def load_picture(picture: Picture, size: int) -> np.ndarray:
-    """uint8 pixels (3, size, size). The whole picture is kept, so other shapes are squashed."""
+def load_picture(picture: Picture, size: int, crop: Crop | None = None) -> np.ndarray:
+    """uint8 pixels (3, size, size). Without `crop` the whole picture is kept, so other shapes are squashed."""
+    share, resampling = crop or (1, "bilinear")
     with open_picture(picture) as image:
-        image.draft(None, (2 * size, 2 * size))  # A large JPEG then decodes at a fraction of its size.
+        image.draft(None, (round(2 * size / share),) * 2)  # A large JPEG then decodes at a fraction of its size.
         ImageOps.exif_transpose(image, in_place=True)
-        square = _as_rgb(image).resize((size, size), Image.Resampling.BILINEAR)
+        (width, height), side = image.size, min(image.size) * share
+        box = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2) if crop else None
+        square = _as_rgb(image).resize((size, size), Image.Resampling[resampling.upper()], box)
     return np.asarray(square).transpose(2, 0, 1)
 
 
@@ -112,14 +128,16 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def decode_into(pixels: np.ndarray, pictures: Sequence[Picture]) -> dict[int, str]:
+def decode_into(
+    pixels: np.ndarray, pictures: Sequence[Picture], crop: Crop | None = None, threads: int | None = None
+) -> dict[int, str]:
     """Fill `pixels` (N, 3, size, size) in parallel, and return the fault of each row that stays unfilled."""
     faults: dict[int, str] = {}
 
     def decode(part: list[tuple[int, Picture]]) -> None:
         for row, picture in part:
             try:
-                pixels[row] = load_picture(picture, pixels.shape[-1])
+                pixels[row] = load_picture(picture, pixels.shape[-1], crop)
             except UnidentifiedImageError:
                 heic = isinstance(picture, Path) and picture.suffix.lower() in HEIC and "HEIF" not in Image.OPEN
                 needed = "HEIC needs the heic extra: pip install 'raydebias[heic]'"
@@ -127,7 +145,7 @@ def decode_into(pixels: np.ndarray, pictures: Sequence[Picture]) -> dict[int, st
             except Exception as error:  # Decoders raise many kinds on damaged files.
                 faults[row] = getattr(error, "strerror", None) or str(error)
 
-    numbered = list(enumerate(pictures))
-    with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(decode, (numbered[start::_THREADS] for start in range(_THREADS))))
+    numbered, count = list(enumerate(pictures)), threads or _THREADS
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(decode, (numbered[start::count] for start in range(count))))
     return dict(sorted(faults.items()))

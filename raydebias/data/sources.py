@@ -8,52 +8,52 @@ from typing import Any
 
 from raydebias.config.document import GENERATED
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import Dataset, DatasetWriter
+from raydebias.data.dataset import Dataset
+from raydebias.data.pictures import Crop, file_stamp
+from raydebias.data.writer import DatasetWriter
 from raydebias.errors import InputError
+from raydebias.pool import Pool
 from raydebias.store import cache
 
 CACHE_KIND = "data"
 # Raise this whenever the same settings and files would give other arrays.
-RECIPE_VERSION = 3
+RECIPE_VERSION = 4
 
 
-def _recipe(spec: DataSpec) -> tuple[Callable[[DataSpec, DatasetWriter], None], Sequence[Path], Any]:
-    """How to build the dataset, and the files and other facts on which it depends.
+def prepare(spec: DataSpec, pool: Pool | None = None, crop: Crop | None = None) -> Dataset:
+    """`crop` is the backbone's, where `data.resize` asks for it. Imports are local, since workers prepare nothing."""
+    facts: Any = None
+    if spec.source in GENERATED:
+        (build, files), pictures = _generator(spec), None
+    else:
+        from raydebias.data.own import build_own
+        from raydebias.data.readers.choose import list_data
 
-    The imports are local because workers only open what the driver has built.
-    """
-    from raydebias.data import colored
-
-    if spec.source in GENERATED and spec.planted_ratio is not None:
-        raise InputError(f"data.planted_ratio is for real images. {spec.source} takes data.bias_ratio.")
-    if spec.source in GENERATED and spec.corrections:
-        raise InputError(f"data.corrections is for your own images, and {spec.source} is generated.")
-    if spec.source == "colored-digits":
-        return colored.build_digits, [], None
-    if spec.source == "colored-mnist":
-        return colored.build_mnist, colored.mnist_files(spec), None
-    if spec.source == "corrupted-cifar10":
-        from raydebias.data import cifar
-
-        return cifar.build_cifar, cifar.cifar_files(spec), None
-    from raydebias.data.own import build_own
-    from raydebias.data.readers.choose import list_data
-
-    listing = list_data(spec)
-    return (
-        functools.partial(build_own, listing),
-        listing.files,
-        (listing.items, listing.metrics, listing.extra_columns, listing.corrections, listing.notes),
-    )
-
-
-def prepare(spec: DataSpec) -> Dataset:
-    from raydebias.data.pictures import file_stamp
-
-    build, files, facts = _recipe(spec)
+        listing = list_data(spec)
+        build, files = functools.partial(build_own, listing, crop, pool or Pool()), listing.files
+        facts = (listing.items, listing.metrics, listing.extra_columns, listing.corrections, listing.notes, crop)
+        pictures = listing.pictures
     settings = spec.model_dump(exclude={"root", "skip_unreadable", "corrections"})
     key = cache.digest(RECIPE_VERSION, settings, facts, [file_stamp(path) for path in files])
-    return stored(key, lambda folder: build(spec, DatasetWriter(folder)))
+    return Dataset(stored(key, lambda folder: build(spec, DatasetWriter(folder))).folder, pictures)
+
+
+def _generator(spec: DataSpec) -> tuple[Callable[[DataSpec, DatasetWriter], None], Sequence[Path]]:
+    """How to build a benchmark, and the files on which it depends."""
+    from raydebias.data import colored
+
+    if spec.planted_ratio is not None:
+        raise InputError(f"data.planted_ratio is for real images. {spec.source} takes data.bias_ratio.")
+    if spec.corrections or spec.resize == "crop":
+        key = "corrections" if spec.corrections else "resize"
+        raise InputError(f"data.{key} is for your own images, and {spec.source} is generated.")
+    if spec.source == "colored-digits":
+        return colored.build_digits, []
+    if spec.source == "colored-mnist":
+        return colored.build_mnist, colored.mnist_files(spec)
+    from raydebias.data import cifar
+
+    return cifar.build_cifar, cifar.cifar_files(spec)
 
 
 def stored(key: str, build: Callable[[Path], None]) -> Dataset:

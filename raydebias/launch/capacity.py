@@ -1,10 +1,10 @@
 """How many trials a machine or a cluster can hold, now or after its autoscaler has grown it."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 from ruamel.yaml import YAML
 
 from raydebias.config.sections import Resources
@@ -12,6 +12,10 @@ from raydebias.errors import InputError
 
 # An autoscaler with no cap still gets a finite number of trials at a time.
 UNCAPPED_NODES = 64
+# `ray up` leaves the cluster file here, on the head.
+LAUNCHER_FILE = "~/ray_bootstrap_config.yaml"
+# Elsewhere a label on the head declares each kind of worker, as in `raydebias/one-gpu: 4x3cpu-1gpu`.
+LABEL_PREFIX = "raydebias/"
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class TrialResources:
     cpus: int
     gpus: float
     slots: int  # Trials that fit at once.
-    must_grow: bool = False  # Not even one fits until the autoscaler adds a node.
+    device: str  # As `--device` takes it.
 
     def __str__(self) -> str:
         each = f"{self.cpus} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
@@ -49,14 +53,22 @@ class Capacity:
     def one_machine(self) -> bool:
         return max(sum(nodes.count for nodes in group) for group in (self.live, self.scalable)) == 1
 
+    @property
+    def live_cpus(self) -> int:
+        return max(sum(int(nodes.cpus) * nodes.count for nodes in self.live), 1)
+
+    @property
+    def most_gpus(self) -> int:
+        return max(sum(int(nodes.gpus) * nodes.count for nodes in group) for group in (self.live, self.scalable))
+
     def per_trial(self, resources: Resources) -> TrialResources:
-        any_gpu = any(nodes.gpus and nodes.count for nodes in (*self.live, *self.scalable))
+        any_gpu = self.most_gpus > 0
         gpus = float(any_gpu) if resources.gpus == "auto" else resources.gpus
         now, grown = (
             sum(nodes.workers(resources.cpus, gpus) for nodes in group) for group in (self.live, self.scalable)
         )
         slots = max(now, grown) // resources.workers
-        granted = TrialResources(resources.workers, resources.cpus, gpus, slots, now < resources.workers)
+        granted = TrialResources(resources.workers, resources.cpus, gpus, slots, resources.device if gpus else "cpu")
         place = "this machine" if self.one_machine else "this cluster"
         if gpus and not any_gpu:
             raise InputError(f"resources.gpus is {gpus:g}, but {place} has no GPU and cannot add one. Use auto or 0.")
@@ -70,42 +82,55 @@ class Capacity:
         return granted
 
 
-def this_machine(cpus: int) -> Capacity:
+def cores() -> int:
+    """Those that a container's limit and this process's affinity leave."""
+    import joblib
+
+    return joblib.cpu_count()
+
+
+def this_machine(device: str, cpus: int | None = None) -> Capacity:
     import torch
 
-    return Capacity([Nodes(cpus, torch.cuda.device_count())], [])
+    from raydebias.training.hardware import choose_device
+
+    usable = choose_device(device).type == "cuda"
+    return Capacity([Nodes(cpus or cores(), torch.cuda.device_count() * usable)], [])
+
+
+def live_nodes() -> list[Nodes]:
+    import ray
+
+    return [_nodes(node["Resources"]) for node in ray.nodes() if node["Alive"]]
 
 
 def joined_cluster() -> Capacity:
+    """Neither autoscaler tells what it can add, so the cluster's own file must."""
     import ray
 
-    live = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    scalable = [Nodes(found.get("CPU", 0), found.get("GPU", 0), count) for found, count in _node_types()]
-    return Capacity([Nodes(found.get("CPU", 0), found.get("GPU", 0)) for found in live], scalable)
+    labels = {key: value for node in ray.nodes() if node["Alive"] for key, value in node["Labels"].items()}
+    here = ray.get_runtime_context().get_node_id()
+    head = next(_nodes(node["Resources"]) for node in ray.nodes() if node["NodeID"] == here)
+    workers = labelled_workers(labels) or launcher_workers(Path(LAUNCHER_FILE).expanduser())
+    return Capacity(live_nodes(), [head, *workers] if workers else [])
 
 
-def _node_types() -> list[tuple[dict[str, float], int]]:
-    import ray
-    from ray._private.state import state
+def labelled_workers(labels: dict[str, str]) -> list[Nodes]:
+    found = []
+    for key, value in labels.items():
+        if key.startswith(LABEL_PREFIX):
+            if not (parts := re.fullmatch(r"(\d+)x(\d+)cpu-(\d+)gpu", value)):
+                raise InputError(f"The head's label {key} is '{value}'. For four nodes it reads like 4x3cpu-1gpu.")
+            found.append(Nodes(int(parts[2]), int(parts[3]), int(parts[1])))
+    return found
 
-    if (config := state.get_cluster_config()) and config.node_group_configs:
-        return [
-            (dict(group.resources), group.max_count if group.max_count >= 0 else UNCAPPED_NODES)
-            for group in config.node_group_configs
-        ]
-    # The first autoscaler publishes nothing, but its process on the head names its file.
-    ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
-    for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or []
-        for word in words if ours in words else ():
-            if word.startswith("--autoscaling-config="):
-                cluster = YAML(typ="safe").load(Path(word.partition("=")[2]).expanduser())
-                cap = cluster.get("max_workers", UNCAPPED_NODES)
-                return [
-                    (
-                        kind.get("resources", {}),
-                        min(kind.get("max_workers", cap), cap) + (name == cluster["head_node_type"]),
-                    )
-                    for name, kind in cluster["available_node_types"].items()
-                ]
-    return []
+
+def launcher_workers(path: Path) -> list[Nodes]:
+    cluster = YAML(typ="safe").load(path) if path.exists() else {}
+    cap = cluster.get("max_workers", UNCAPPED_NODES)
+    kinds = cluster.get("available_node_types", {}).values()
+    return [_nodes(kind.get("resources", {}), min(kind.get("max_workers", cap), cap)) for kind in kinds]
+
+
+def _nodes(resources: dict[str, float], count: int = 1) -> Nodes:
+    return Nodes(resources.get("CPU", 0), resources.get("GPU", 0), count)

@@ -1,12 +1,14 @@
 """Runs a search as a Ray Job, which goes on when the submitting machine disconnects."""
 
+import asyncio
 import logging
 import re
 import shlex
 import shutil
 import tempfile
-import time
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
 from ray.exceptions import AuthenticationError
@@ -17,7 +19,6 @@ from raydebias.progress import log
 from raydebias.store import layout
 from raydebias.store.cache import digest
 
-POLL_SECONDS = 2.0
 # Ray's own lines in a job's log, such as those about its runtime environment.
 _RAY_LINE = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+\s|Running entrypoint for job")
 
@@ -44,7 +45,7 @@ def submit(address: str, space: Path, code: Sequence[str], options: Sequence[str
         "Following job %s. It goes on without this machine; to end it: ray job stop --address %s %s", job, address, job
     )
     try:
-        return _follow(client, job)
+        return _outcome(client, job, _follow(client, job))
     except OSError:
         raise RunError(f"Lost {address}. Job {job} goes on, and the same command follows it again.") from None
 
@@ -63,18 +64,32 @@ def _start(client: JobSubmissionClient, space: Path, code: Sequence[str], option
 
 
 def _follow(client: JobSubmissionClient, job: str) -> str:
-    shown = 0
-    while True:
-        info = client.get_job_info(job)
-        text = client.get_job_logs(job)
-        text, failed, error = text.partition("\nError: ")
-        lines = [line for line in (text + "\n" * bool(failed)).split("\n")[:-1] if not _RAY_LINE.match(line)]
-        for line in lines[shown:]:
-            log.info("%s", line)
-        shown = len(lines)
-        if info.status == JobStatus.SUCCEEDED:
-            return re.findall(rf"^Results: (.*)/{layout.RESULTS}$", text, re.MULTILINE)[-1]
-        if info.status.is_terminal():
-            message = error.strip() or f"Job {job} {info.status.lower()}. The same command resumes it."
-            raise (InputError if info.driver_exit_code == 2 else RunError)(message)
-        time.sleep(POLL_SECONDS)
+    """Show the job's log up to its error, if it has one, and return all of it."""
+    log_text: Future[str] = Future()
+
+    async def tail() -> None:
+        text, shown = "", 0
+        try:
+            async for more in client.tail_job_logs(job):
+                text += more
+                lines = text.partition("\nError: ")[0].split("\n")[: None if "\nError: " in text else -1]
+                for line in (line for line in lines[shown:] if not _RAY_LINE.match(line)):
+                    log.info("%s", line)
+                shown = len(lines)
+            log_text.set_result(text)
+        except Exception as error:
+            log_text.set_exception(ConnectionError(error))
+
+    # In a thread, since a notebook's own already has an event loop. Ctrl-C need not wait for it.
+    threading.Thread(target=asyncio.run, args=(tail(),), daemon=True).start()
+    return log_text.result()
+
+
+def _outcome(client: JobSubmissionClient, job: str, text: str) -> str:
+    info, (text, _, error) = client.get_job_info(job), text.partition("\nError: ")
+    if info.status == JobStatus.SUCCEEDED:
+        return re.findall(rf"^Results: (.*)/{layout.RESULTS}$", text, re.MULTILINE)[-1]
+    if not info.status.is_terminal():
+        raise ConnectionError
+    message = error.strip() or f"Job {job} {info.status.lower()}. The same command resumes it."
+    raise (InputError if info.driver_exit_code == 2 else RunError)(message)

@@ -8,20 +8,24 @@ import ctypes
 import json
 import os
 import shutil
-import site
 import socket
+import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 
+from raydebias.errors import RunError
+from raydebias.launch.ray_privates import no_metadata_requests
+from raydebias.store.cache import cache_root
+
 PR_SET_CHILD_SUBREAPER = 36
-OBJECT_STORE_BYTES = 200 * 2**20  # Data is shared by mapped files, so only messages pass through it.
+OBJECT_STORE_BYTES = 100 * 2**20  # For each core. Data sets are mapped files, so only chunks pass through it.
 LOOPBACK_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -36,27 +40,37 @@ def free_port() -> int:
         return server.getsockname()[1]
 
 
+def short_temporary_folder() -> str:
+    """Ray's sockets lie up to 80 characters below it, and macOS allows 103 in all. Its TMPDIR alone has 49."""
+    choices = (os.environ.get("RAY_TMPDIR"), tempfile.gettempdir())
+    return next((folder for folder in choices if folder and len(os.fsencode(folder)) <= 23), "/tmp")
+
+
 @contextlib.contextmanager
-def _quiet_dashboard(scratch: Path, wanted: bool) -> Iterator[None]:
-    """The dashboard process asks cloud metadata addresses where it is, unless its home has a cluster file.
+def started(cpus: int, dashboard: bool) -> Iterator[Callable[[], str]]:
+    """Starts that process, and yields what waits for its Ray's address."""
+    scratch = tempfile.mkdtemp(prefix="rd", dir=short_temporary_folder())
+    command = [sys.executable, "-m", __name__, scratch, str(cpus), "dashboard" * dashboard]
+    environment = os.environ | LOOPBACK_ENVIRONMENT | {"RAYDEBIAS_CACHE": str(cache_root())}
+    environment |= {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}  # Tune starts its own.
+    environment.pop("RAY_ADDRESS", None)
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    # In its own session, so that Ctrl-C reaches this process alone. Leaving closes its input and waits.
+    with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as process:
+        assert process.stdin
 
-    The patch fails loudly if a later Ray drops this private function.
-    """
-    from ray._private import services
+        def address() -> str:
+            assert process.stdout
+            reply = json.loads(process.stdout.readline() or '{"error": "its process ended"}')
+            if "error" in reply:
+                raise RunError(f"The local Ray did not start: {reply['error']}")
+            return reply["address"]
 
-    start = services.start_api_server
-
-    def start_with_stub(*arguments: Any, **options: Any) -> Any:
-        if not wanted:
-            return None, None
-        (home := scratch / "home").mkdir()
-        (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n", encoding="utf-8")
-        (home / ".ray").symlink_to(Path.home() / ".ray")
-        with mock.patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
-            return start(*arguments, **options)
-
-    with mock.patch.object(services, "start_api_server", start_with_stub):
-        yield
+        try:
+            yield address
+        finally:
+            process.stdin.close()
+            process.wait()
 
 
 def _end_with_parent(scratch: Path) -> None:
@@ -83,11 +97,11 @@ def main(scratch: Path, cpus: int, dashboard: bool) -> None:
         os.environ["RAY_API_SERVER_ADDRESS"] = f"http://127.0.0.1:{port}"
         import ray
 
-        with _quiet_dashboard(scratch, dashboard):
+        with no_metadata_requests(scratch, dashboard):
             context: Any = ray.init(
                 "local",
                 num_cpus=cpus,
-                object_store_memory=OBJECT_STORE_BYTES,
+                object_store_memory=OBJECT_STORE_BYTES * min(cpus, 16),
                 include_dashboard=dashboard,
                 dashboard_port=port,
                 log_to_driver=False,

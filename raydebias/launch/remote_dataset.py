@@ -12,7 +12,7 @@ from raydebias.data import sources
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError
 from raydebias.store import cache, layout
-from raydebias.trials.job import Job
+from raydebias.store.folder import Folder
 
 CHUNK_BYTES = 32 * 2**20
 _SHARED_FOLDER_NEEDED = (
@@ -45,15 +45,15 @@ class RemoteDataset:
         files = {name: (str(path), path.stat().st_size) for name, path in dataset.files().items()}
         return cls(ray.get_runtime_context().get_node_id(), files)
 
-    def deliver(self, job: Job) -> None:
-        if not job.out.exists(layout.STUDY):  # A node that the autoscaler added could not be asked earlier.
-            raise InputError(_SHARED_FOLDER_NEEDED.format(job.out))
-        folder = sources.cached(job.dataset).folder
-        copies = ((folder / name, size) for name, (path, size) in self.files.items() if Path(path) != folder / name)
+    def deliver(self, name: str, out: Folder) -> None:
+        if not out.exists(layout.STUDY):  # A node that the autoscaler added could not be asked earlier.
+            raise InputError(_SHARED_FOLDER_NEEDED.format(out))
+        folder = sources.cached(name).folder
+        copies = ((folder / file, size) for file, (path, size) in self.files.items() if Path(path) != folder / file)
         if any(copy.exists() and copy.stat().st_size != size for copy, size in copies):
             shutil.rmtree(folder, ignore_errors=True)
         try:
-            cache.entry(sources.CACHE_KIND, job.dataset, self._fetch)
+            cache.entry(sources.CACHE_KIND, name, self._fetch)
         except RayTaskError as error:
             gone = getattr(error.cause, "filename", None) or error.cause
             raise OSError(f"The cache was deleted during the search: {gone} is gone.") from None

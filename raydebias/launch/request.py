@@ -1,6 +1,6 @@
 """Runs a job in a process that Ray started."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,7 @@ from raydebias.errors import InputError
 from raydebias.launch.capacity import TrialResources
 from raydebias.launch.remote_dataset import RemoteDataset
 from raydebias.parallel import DistContext
+from raydebias.training.hardware import choose_device
 from raydebias.trials.failure import failure
 from raydebias.trials.job import Job, Report
 from raydebias.trials.run import run_job
@@ -17,14 +18,16 @@ from raydebias.trials.run import run_job
 @dataclass(frozen=True)
 class JobRequest:
     job: Job
-    dataset: RemoteDataset
+    datasets: dict[str, RemoteDataset]  # By their names in the cache.
     resources: TrialResources
 
 
-def run_request(request: JobRequest, dist: DistContext) -> Generator[Report, None, None]:
+def run_request(request: JobRequest, context: Callable[[torch.device], DistContext]) -> Generator[Report, None, None]:
     torch.set_num_threads(request.resources.cpus)
     try:
-        request.dataset.deliver(request.job)
+        dist = context(choose_device(request.resources.device))
+        for name, dataset in request.datasets.items():
+            dataset.deliver(name, request.job.out)
     except (InputError, OSError) as error:
         yield failure(error)
     else:

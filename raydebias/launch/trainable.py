@@ -7,7 +7,6 @@ from ray import tune
 
 from raydebias.launch.request import JobRequest, run_request
 from raydebias.parallel import DistContext
-from raydebias.training.hardware import device_for
 from raydebias.trials.job import Report
 
 
@@ -31,7 +30,7 @@ class JobRunner(tune.Trainable):
 
     def _begin(self, request: JobRequest) -> Generator[Report, None, None]:
         if request.resources.workers == 1:
-            return run_request(request, DistContext(device_for(request.resources.gpus)))
+            return run_request(request, DistContext)
         from raydebias.launch.worker_group import WorkerGroup  # Ray Train takes seconds to import.
 
         self.worker_group = self.worker_group or WorkerGroup(request.resources)

@@ -6,10 +6,11 @@ import os
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 from unittest import mock
 
+import ray
 from ray import tune
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler
@@ -65,7 +66,7 @@ class _Searcher(_Adapter, Searcher):
     def __init__(self, coordinator: JobSource, lost: list[JobRequest], resources: TrialResources) -> None:
         super().__init__(coordinator, lost)
         self.resources = resources
-        self.datasets = {dataset.folder.name: RemoteDataset.of(dataset) for dataset in coordinator.datasets.values()}
+        self.datasets = {name: RemoteDataset.of(dataset) for name, dataset in coordinator.datasets.items()}
 
     def suggest(self, trial_id: str) -> Any:
         if self.coordinator.finished:
@@ -74,7 +75,13 @@ class _Searcher(_Adapter, Searcher):
         if self.lost:
             return {"request": self.lost.pop()}
         job = self.coordinator.next_job()
-        return job and {"request": JobRequest(job, self.datasets[job.dataset], self.resources)}
+        if job is None:
+            return None
+        return {
+            "request": JobRequest(
+                job, {name: self.datasets[name] for name in (job.dataset, job.features)}, self.resources
+            )
+        }
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """The scheduler has told the coordinator already."""
@@ -102,6 +109,17 @@ class _Scheduler(_Adapter, FIFOScheduler):
         return next((trial for trial in reversed(recent) if trial.status == Trial.PENDING), None)
 
 
+class _EachStep(tune.Callback):
+    def __init__(self, call: Callable[[], None]) -> None:
+        self.call = call
+
+    def on_step_end(self, *arguments: Any, **info: Any) -> None:
+        self.call()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
 @contextlib.contextmanager
 def _quietly(slots: int) -> Iterator[None]:
     logger = logging.getLogger("ray.tune")
@@ -116,15 +134,16 @@ def _quietly(slots: int) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def run_jobs(coordinator: JobSource, resources: TrialResources) -> None:
-    bundle = {"CPU": resources.cpus, "GPU": resources.gpus}
+def run_jobs(coordinator: JobSource, resources: TrialResources, while_waiting: Callable[[], None]) -> None:
+    group = tune.PlacementGroupFactory([{"CPU": resources.cpus, "GPU": resources.gpus}])
     if resources.workers > 1:
-        # The actor only drives Ray Train. Holding CPUs would leave none for its workers.
-        bundle = {"node:__internal_head__": 0.0001}
+        # The actor only drives Ray Train. Holding CPUs would leave none for its workers, and a spot node may go.
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        group = tune.PlacementGroupFactory([{"memory": 1}], bundle_label_selector=[here])
     lost: list[JobRequest] = []
     with tempfile.TemporaryDirectory() as scratch, _quietly(coordinator.slots):
         tuner = tune.Tuner(
-            tune.with_resources(JobRunner, tune.PlacementGroupFactory([bundle])),
+            tune.with_resources(JobRunner, group),
             tune_config=tune.TuneConfig(
                 search_alg=_Searcher(coordinator, lost, resources),
                 scheduler=_Scheduler(coordinator, lost),
@@ -136,6 +155,7 @@ def run_jobs(coordinator: JobSource, resources: TrialResources) -> None:
                 name="raydebias",
                 storage_path=scratch,
                 verbose=0,
+                callbacks=[_EachStep(while_waiting)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         )

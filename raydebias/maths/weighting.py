@@ -21,10 +21,14 @@ def log_class_given(predictions: Tensor, labels: Tensor, classes: int, smoothing
     return (counts / counts.sum(dim=1, keepdim=True)).log()
 
 
-def relative_difficulty(losses: Tensor, labels: Tensor, rows: Tensor, classes: int) -> Tensor:
-    """b / (b + d) at `rows`, where `losses` holds b and d for all images, each scaled by its class's maximum."""
-    largest = losses.new_full((2, classes), 1e-12).scatter_reduce_(1, labels.expand(2, -1), losses, "amax")
-    biased, debiased = losses[:, rows] / largest[:, labels[rows]]
+def class_maxima(losses: Tensor, labels: Tensor, before: Tensor) -> Tensor:
+    """For each row of `losses` and each class, the largest of them and of `before`."""
+    return before.scatter_reduce(1, labels.expand(len(losses), -1), losses, "amax")
+
+
+def relative_difficulty(losses: Tensor, labels: Tensor, largest: Tensor) -> Tensor:
+    """b / (b + d), where `losses` holds b and d, each scaled by its class's `largest`."""
+    biased, debiased = losses / largest.clamp(min=1e-12)[:, labels]
     return biased / (biased + debiased + 1e-8)
 
 

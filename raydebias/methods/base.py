@@ -32,6 +32,9 @@ class Method(nn.Module):
     train_defaults: ClassVar[dict[str, Any]] = {}  # Where they differ from the `train` section's own.
     finished = False  # A first stage sets this to end its training after the current pass.
     needs_pixels: ClassVar[bool] = False  # True rules out `model.frozen`.
+    finds_conflicts: ClassVar[bool] = False  # By itself, so that `proxy.screen_labels` must hide wrong labels from it.
+    # No row of inputs meets another before the encoder, so each worker loads only its own. It is not inherited.
+    row_wise: ClassVar[bool] = False
 
     def __init__(self, config: Any, run: TrainContext) -> None:
         super().__init__()
@@ -49,7 +52,7 @@ class Method(nn.Module):
 
     def batches(self) -> Iterator[Batch]:
         """One pass of `run.steps_per_pass` batches."""
-        return map(self.run.batch, self.run.shuffled())
+        return self.run.batches(self.run.shuffled())
 
     def updates(self, batch: Batch) -> Iterator[Update]:
         """One step. Each update is applied before the next is asked for."""

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from raydebias.config.sections import ModelSpec, Settings, TrainSpec
-from raydebias.data.batches import Batch, BiasBatch, as_float, augment
+from raydebias.data.augmentation import Rows, augment
+from raydebias.data.batches import Batch, BiasBatch, as_float
 from raydebias.data.dataset import Split
+from raydebias.data.loading import Loader, one_ahead
 from raydebias.errors import RunError
-from raydebias.methods.optimizer import Optimizer
+from raydebias.methods.optimizer import Optimizer, Rates
 from raydebias.models.backbones import make_encoder, trains_channels_last
 from raydebias.models.classifier import Classifier, two_layer_head
+from raydebias.models.fine_tuning import freeze_early_blocks, hold_batch_norm, undecayed
 from raydebias.parallel import DistContext
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
@@ -41,6 +44,12 @@ class TrainContext:
     optimizers: list[Optimizer] = field(default_factory=list)
     logged: dict[str, list[Tensor]] = field(default_factory=dict)
     shown: Tensor | None = None
+    row_wise: bool = False  # The method's own flag.
+    average: Tensors = field(default_factory=dict)  # Of the classifier's weights, for `train.average`.
+    backbone_parameters: set[Tensor] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.loader = Loader(self.split, self.dist.device)
 
     @property
     def size(self) -> int:
@@ -67,9 +76,13 @@ class TrainContext:
         return math.ceil(self.train.min_steps / self.steps_per_pass)
 
     @property
+    def steps(self) -> int:
+        return self.steps_per_pass * self.passes * self.train.epochs
+
+    @property
     def progress(self) -> float:
         """The share of all steps that are done."""
-        return min(self.step / (self.steps_per_pass * self.passes * self.train.epochs), 1)
+        return min(self.step / self.steps, 1)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -94,12 +107,27 @@ class TrainContext:
         rows = self.rng.choice(self.size, self.size, p=chances / chances.sum())
         return iter(self.tensor(rows).tensor_split(self.steps_per_pass))
 
+    def prefetch(self, rows: Tensor) -> Tensor:
+        """Start loading what `inputs` will be asked for, and return the rows."""
+        self.loader.prefetch(rows, self._own(len(rows)))
+        return rows
+
     def inputs(self, rows: Tensor) -> Tensor:
-        stored = self.split.inputs
-        inputs = stored.index_select(0, rows.to(stored.device)).to(self.dist.device, non_blocking=True)
-        if self.train.flip or self.train.crop:
-            inputs = augment(inputs, self.train.flip, self.train.crop, self.rng)
-        return self._as_input(inputs)
+        """Augmented. Under a row-wise method, the rows of other workers are left black."""
+        own = self._own(len(rows))
+        inputs = self.loader.load(rows, own)
+        if self.train.augments:
+            inputs = augment(inputs, self.train, self.rng, len(rows), own)
+        inputs = self._as_input(inputs)
+        if own == slice(None):
+            return inputs
+        whole = inputs.new_zeros(len(rows), *inputs.shape[1:])
+        whole[own] = inputs
+        return whole
+
+    def batches(self, steps: Iterable[Tensor]) -> Iterator[Batch]:
+        """A batch for each step's rows. The next one loads while this one trains."""
+        return map(self.batch, one_ahead(map(self.prefetch, steps)))
 
     def batch(self, rows: Tensor) -> Batch:
         if self.split.bias is None:
@@ -115,13 +143,22 @@ class TrainContext:
         shape = self.split.inputs.shape[1:]
         if self.model.frozen:
             return nn.Identity(), shape[0]
-        pretrained = self.model.pretrained and backbone in (None, self.model.backbone)
-        return make_encoder(backbone or self.model.backbone, shape, pretrained, self.model.input_size)
+        usual = backbone in (None, self.model.backbone)
+        pretrained = bool(self.model.pretrained) and usual
+        encoder, features = make_encoder(backbone or self.model.backbone, shape, pretrained, self.model.input_size)
+        if pretrained and self.train.trained_blocks is not None:
+            freeze_early_blocks(encoder, self.train.trained_blocks)
+        if usual:
+            self.backbone_parameters.update(encoder.parameters())
+        return encoder, features
 
     def wrap(self, encoder: nn.Module, features: int, outputs: int | None = None) -> Classifier:
         """Any encoder under a new head, run at this run's precision and across its workers."""
         head = two_layer_head(features, self.model.head_width, outputs or self.classes)
         encoder = self.dist.synchronise_batch_norm(encoder)
+        if self.train.fine_tunes and not self.backbone_parameters.isdisjoint(encoder.parameters()):
+            # A head that was fitted on frozen features is right only under their statistics.
+            hold_batch_norm(encoder, everywhere=self.train.head_start != "random")
         if trains_channels_last(encoder):
             encoder.to(memory_format=torch.channels_last)
         return self.place(Classifier(encoder, features, head, self._execute))
@@ -131,16 +168,23 @@ class TrainContext:
 
     def optimizer(self, *modules: nn.Module, lr: float | None = None, kind: str | None = None) -> Optimizer:
         """An optimiser as the `train` section describes it. The loop schedules and checkpoints it."""
-        train, parameters = self.train, nn.ModuleList(modules).parameters()
-        self.optimizers.append(Optimizer(parameters, kind or train.optimizer, lr or train.lr, train.weight_decay))
+        train, network = self.train, nn.ModuleList(modules)
+        spared = set() if train.decay_norms else undecayed(network)
+
+        def rates(parameter: Tensor) -> Rates:
+            scale = train.backbone_lr_scale if parameter in self.backbone_parameters else 1
+            return scale * (lr or train.lr), 0 if parameter in spared else train.weight_decay
+
+        self.optimizers.append(Optimizer(network.parameters(), kind or train.optimizer, rates))
         return self.optimizers[-1]
 
     @torch.no_grad()
-    def predict(self, network: nn.Module, inputs: Tensor | None = None) -> Tensor:
+    def predict(self, network: nn.Module, inputs: Tensor | Split | None = None) -> Tensor:
         """A network's outputs in evaluation mode for stored inputs: by default the whole training set."""
-        inputs = self.split.inputs if inputs is None else inputs
-        rows = max(EVALUATION_VALUES // inputs[0].numel(), self.train.batch_size)
-        chunks: Iterable[Tensor] = inputs.split(rows * (1 if self.dist.device.type == "cpu" else 4))
+        values = EVALUATION_VALUES * (1 if self.dist.device.type == "cpu" else 4)
+        rows = max(values // self.split.inputs[0].numel(), self.train.batch_size)
+        inputs = self.split if inputs is None else inputs
+        chunks = inputs.split(rows) if isinstance(inputs, Tensor) else inputs.chunks(rows)
         training = network.training
         network.eval()
         outputs = torch.cat([network(self._as_input(chunk.to(self.dist.device))) for chunk in chunks])
@@ -158,7 +202,12 @@ class TrainContext:
     def show(self, first: Tensor, second: Tensor, mixed: Tensor) -> None:
         """Offer pairs and their mixtures to TensorBoard, which gets the first of each epoch."""
         if self.shown is None and mixed.ndim == 4:
-            self.shown = torch.stack([first[:16], second[:16], mixed[:16]]).detach()
+            count = min(16, max(len(mixed) // self.dist.size, 1))
+            self.shown = torch.stack([first[:count], second[:count], mixed[:count]]).detach()
+
+    def _own(self, count: int) -> Rows:
+        shared = self.row_wise and self.dist.size > 1 and not self.model.frozen
+        return self.dist.own_rows(count) if shared else slice(None)
 
     def _as_input(self, stored: Tensor) -> Tensor:
         return as_float(stored, self.dtype if self.model.frozen else DTYPES[self.train.precision])

@@ -15,6 +15,9 @@ class CvarDro(Method):
     class Config(Settings):
         alpha: float = Field(0.1, gt=0, le=1, description="α, the share of the batch that counts")
 
+    finds_conflicts = True
+    row_wise = True
+
     def updates(self, batch: Batch) -> Iterator[Update]:
         losses = F.cross_entropy(self.model(batch.inputs), batch.labels, reduction="none")
         yield Update(mean_of_worst(losses, self.config.alpha), self.optimizer)

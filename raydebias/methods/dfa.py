@@ -24,7 +24,9 @@ class Dfa(Method):
         swap_after: float = Field(0.2, ge=0, le=1, description="Share of training before swapping starts")
 
     train_defaults: ClassVar = {"lr": 1e-3}
+    finds_conflicts = True
     needs_pixels = True  # A frozen backbone leaves no encoders to tell the two kinds of feature apart.
+    row_wise = True
 
     def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)

@@ -16,6 +16,8 @@ class EnD(Method):
         alpha: float = Field(0.1, ge=0, description="α, the weight of similarity within a bias value")
         beta: float = Field(1.0, ge=0, description="β, the weight of distance within a class, across bias values")
 
+    row_wise = True
+
     @classmethod
     def reads_bias(cls, config: Config) -> bool:
         return True

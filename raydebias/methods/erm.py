@@ -9,5 +9,7 @@ from raydebias.methods.base import Method, Update
 class Erm(Method):
     """Plain cross-entropy: the baseline."""
 
+    row_wise = True
+
     def updates(self, batch: Batch) -> Iterator[Update]:
         yield Update(F.cross_entropy(self.model(batch.inputs), batch.labels), self.optimizer)

@@ -21,6 +21,7 @@ class GroupDro(Method):
 
     train_defaults: ClassVar = {"epochs": 2, "lr": 1e-3, "weight_decay": 1.0}
     log_weights: Tensor
+    row_wise = True
 
     def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
@@ -33,7 +34,7 @@ class GroupDro(Method):
         return True
 
     def batches(self) -> Iterator[Batch]:
-        return map(self.run.batch, self.run.weighted(1 / self.sizes[self.groups]))
+        return self.run.batches(self.run.weighted(1 / self.sizes[self.groups]))
 
     def updates(self, batch: Batch) -> Iterator[Update]:
         losses = F.cross_entropy(self.model(batch.inputs), batch.labels, reduction="none")

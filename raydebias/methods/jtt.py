@@ -21,6 +21,8 @@ class Jtt(Erm):
         upweight: float = Field(100.0, ge=1, description="λ, how many times as often an error is drawn")
 
     train_defaults: ClassVar = {"epochs": 4, "lr": 1e-3, "weight_decay": 1.0}
+    finds_conflicts = True
+    row_wise = True
 
     def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
@@ -28,7 +30,7 @@ class Jtt(Erm):
         self.errors = logits.argmax(dim=1) != run.labels
 
     def batches(self) -> Iterator[Batch]:
-        return map(self.run.batch, self.run.weighted(1 + (self.config.upweight - 1) * self.errors))
+        return self.run.batches(self.run.weighted(1 + (self.config.upweight - 1) * self.errors))
 
     def diagnostics(self) -> dict[str, Any]:
         return {"unbiased": self.errors}

@@ -16,6 +16,8 @@ class Lff(Method):
 
     Config: ClassVar[type[DifficultyConfig]] = DifficultyConfig
     train_defaults: ClassVar = {"lr": 1e-3}
+    finds_conflicts = True
+    row_wise = True
 
     def __init__(self, config: DifficultyConfig, run: TrainContext) -> None:
         super().__init__(config, run)

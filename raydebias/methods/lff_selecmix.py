@@ -19,6 +19,8 @@ class LffSelecMix(Lff):
     class Config(SelectiveMixingConfig, DifficultyConfig):
         mixed_weight: float = Field(0.1, ge=0, description="Weight of the mixed loss")
 
+    row_wise = True
+
     def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
         self.mixer = SelectiveMixer(config, run)

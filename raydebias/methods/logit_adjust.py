@@ -24,6 +24,7 @@ class LogitAdjust(Method):
         hard_share: float = Field(0.0, ge=0, lt=1, description="Least share of a batch that the proxy gets wrong")
 
     train_defaults: ClassVar = {"epochs": 15, "weight_decay": 0.3}
+    row_wise = True
 
     def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
@@ -35,7 +36,7 @@ class LogitAdjust(Method):
     def batches(self) -> Iterator[Batch]:
         if self.boost == 1:
             return super().batches()
-        return map(self.run.batch, self.run.weighted(torch.where(self.hard, self.boost, 1.0)))
+        return self.run.batches(self.run.weighted(torch.where(self.hard, self.boost, 1.0)))
 
     def updates(self, batch: Batch) -> Iterator[Update]:
         logits = self.model(batch.inputs) + self.offsets[self.run.proxy_predictions[batch.rows]]

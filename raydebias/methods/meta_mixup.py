@@ -1,5 +1,5 @@
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from pydantic import Field
@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
+from raydebias.data.loading import one_ahead
 from raydebias.errors import RunError
 from raydebias.maths.bilevel import after_inner_step
 from raydebias.maths.losses import mixed_cross_entropy
@@ -34,6 +35,13 @@ class ContradictingPairs(Settings):
     epochs: int = Field(1, ge=1, le=10_000, description="Of the auxiliary model")
 
 
+class Pairs(NamedTuple):
+    first: Tensor
+    second: Tensor | None  # None leaves the first images unmixed.
+    labelled: Tensor  # The rows whose labels stand for the first images.
+    weight: Tensor  # λ, of the first images.
+
+
 class MetaMixup(Method):
     """Weights the unbiased images up, and meta-learns on mixtures (Ragonesi, Morerio and Murino, 2023).
 
@@ -53,6 +61,7 @@ class MetaMixup(Method):
         mixed_loss_reaches: Literal["backbone", "head"] = Field("backbone", description="The paper's is head")
 
     train_defaults: ClassVar = {"epochs": 2, "lr": 1e-3, "weight_decay": 1.0}
+    row_wise = True
 
     def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
@@ -70,8 +79,9 @@ class MetaMixup(Method):
 
     def batches(self) -> Iterator[Batch]:
         """A batch from B followed by one from U."""
-        for _ in range(self.run.steps_per_pass):
-            yield self.run.batch(torch.cat([self._draw(self.biased), self._draw(self.unbiased)]))
+        for rows, pairs in one_ahead(self._draw_step() for _ in range(self.run.steps_per_pass)):
+            self.pairs = pairs
+            yield self.run.batch(rows)
 
     def updates(self, batch: Batch) -> Iterator[Update]:
         config, head = self.config, self.model.head
@@ -100,26 +110,31 @@ class MetaMixup(Method):
         on_biased, on_unbiased = losses.view(2, -1).mean(dim=1)
         return torch.lerp(on_biased, on_unbiased, self.config.gamma)
 
-    def _mixed(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Fresh mixtures (equation 4): inputs, both labels, and the weight of the first."""
+    def _draw_step(self) -> tuple[Tensor, Pairs | None]:
+        rows = self.run.prefetch(torch.cat([self._draw(self.biased), self._draw(self.unbiased)]))
+        return rows, self._draw_pairs() if self.config.zeta else None
+
+    def _draw_pairs(self) -> Pairs:
         run, config = self.run, self.config
         if config.mixed_sets == "unmixed":
-            rows = self._draw(torch.arange(run.size, device=run.dist.device))
-            return (
-                run.inputs(rows),
-                run.labels[rows],
-                run.labels[rows],
-                torch.ones_like(rows, dtype=run.dtype),
-            )
-        first = self._draw(self.unbiased if config.mixed_sets == "unbiased" else self.biased)
+            rows = run.prefetch(run.tensor(run.rng.integers(run.size, size=min(run.train.batch_size, run.size))))
+            return Pairs(rows, None, rows, torch.ones_like(rows, dtype=run.dtype))
+        first = labelled = self._draw(self.unbiased if config.mixed_sets == "unbiased" else self.biased)
         second = self._draw(self.biased if config.mixed_sets == "biased" else self.unbiased)
-        labelled = first
         if isinstance(config.pairs, ContradictingPairs):
             sides = (self.embeddings[first], run.labels[first], self.embeddings[second], run.labels[second])
             index, found = contradicting_partners(*sides, run.classes, positive=run.rng.random() < 0.5)
             second = labelled = torch.where(found, second[index], second)
-        mix_weight = run.tensor(config.mixing.draw(run.rng, len(first)))
+        weight = run.tensor(config.mixing.draw(run.rng, len(first)))
+        return Pairs(run.prefetch(first), run.prefetch(second), labelled, weight)
+
+    def _mixed(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Fresh mixtures (equation 4): inputs, both labels, and the weight of the first."""
+        assert self.pairs is not None
+        run, (first, second, labelled, weight) = self.run, self.pairs
+        if second is None:
+            return run.inputs(first), run.labels[first], run.labels[first], weight
         images, partners = run.inputs(first), run.inputs(second)
-        mixed = mix(images, partners, mix_weight)
+        mixed = mix(images, partners, weight)
         run.show(images, partners, mixed)
-        return mixed, run.labels[labelled], run.labels[second], mix_weight
+        return mixed, run.labels[labelled], run.labels[second], weight

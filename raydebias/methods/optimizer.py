@@ -1,22 +1,29 @@
-"""AdamW and SGD as one call of torch's fused kernel.
+"""AdamW and SGD, through torch.optim's fused functions.
 
-torch.optim's wrappers take a tenth of a small network's step, and seconds to import in each worker.
+Its classes would import torch's compiler, which takes seconds in each worker.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
+
+Rates = tuple[float, float]  # The peak learning rate, and the weight decay.
 
 
 class Optimizer:
     """Opaque to methods: they name it in an Update, and the loop steps it."""
 
-    def __init__(self, parameters: Iterable[Tensor], kind: str, lr: float, weight_decay: float) -> None:
+    def __init__(self, parameters: Iterable[Tensor], kind: str, rates: Callable[[Tensor], Rates]) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.kind = kind
-        self.lr = lr
-        self.weight_decay = weight_decay
+        self.groups: dict[Rates, list[int]] = {}
+        for slot, parameter in enumerate(self.parameters):
+            self.groups.setdefault(rates(parameter), []).append(slot)
+        self.batches = 0  # Whose gradients have added up since the last step.
         # The kernels need state that is laid out like its parameter, so a checkpoint is copied into these.
         names = ["momentum_buffer"] if kind == "sgd" else ["exp_avg", "exp_avg_sq"]
         self.state = {name: [torch.zeros_like(parameter) for parameter in self.parameters] for name in names}
@@ -33,17 +40,14 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, factor: float) -> None:
-        """One step at `factor` times the peak learning rate. A parameter with no gradient is left alone."""
-        gradients = {slot: p.grad for slot, p in enumerate(self.parameters) if p.grad is not None}
-        if not gradients:
-            return
-        parameters, *state = ([each[slot] for slot in gradients] for each in (self.parameters, *self.state.values()))
-        shared = {"lr": self.lr * factor, "weight_decay": self.weight_decay, "maximize": False}
-        if self.kind == "sgd":
-            sgd = {"momentum": 0.9, "dampening": 0, "nesterov": False, "is_first_step": False}
-            torch.ops.aten._fused_sgd_(parameters, [*gradients.values()], *state, **shared, **sgd)
-            return
-        means, squares, steps = state
-        torch._foreach_add_(steps, 1)
-        adam = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-        torch.ops.aten._fused_adamw_(parameters, [*gradients.values()], means, squares, [], steps, **shared, **adam)
+        """One step at `factor` times the peak learning rates. A parameter with no gradient is left alone."""
+        self.batches = 0
+        for (lr, decay), slots in self.groups.items():
+            found = {slot: gradient for slot in slots if (gradient := self.parameters[slot].grad) is not None}
+            parameters, *state = ([each[slot] for slot in found] for each in (self.parameters, *self.state.values()))
+            shared: dict[str, Any] = {"lr": lr * factor, "weight_decay": decay, "maximize": False, "fused": True}
+            if self.kind == "sgd":
+                sgd(parameters, [*found.values()], [*state[0]], momentum=0.9, dampening=0, nesterov=False, **shared)
+            else:
+                shared |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+                adamw(parameters, [*found.values()], state[0], state[1], [], state[2], **shared)

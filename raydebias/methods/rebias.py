@@ -25,6 +25,7 @@ class ReBias(Method):
         sigma: float = Field(0.3, gt=0, description="σ, the radius of the RBF kernels")
 
     needs_pixels = True
+    row_wise = True
 
     def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)

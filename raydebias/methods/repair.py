@@ -21,6 +21,7 @@ class Repair(Erm):
         weight_lr: float = Field(0.1, gt=0, description="Learning rate of the weights and their linear classifier")
 
     train_defaults: ClassVar = {"epochs": 4, "lr": 1e-3, "weight_decay": 1.0}
+    row_wise = True
 
     def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
@@ -31,4 +32,4 @@ class Repair(Erm):
         return True
 
     def batches(self) -> Iterator[Batch]:
-        return map(self.run.batch, self.run.weighted(self.weights))
+        return self.run.batches(self.run.weighted(self.weights))

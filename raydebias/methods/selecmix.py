@@ -17,6 +17,8 @@ class SelecMix(Method):
 
     Config = SelectiveMixingConfig
     train_defaults: ClassVar = {"lr": 1e-3}
+    finds_conflicts = True
+    row_wise = True
 
     def __init__(self, config: SelectiveMixingConfig, run: TrainContext) -> None:
         super().__init__(config, run)

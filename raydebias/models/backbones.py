@@ -1,5 +1,6 @@
 """Encoders, which take float images in [0, 1] and give one feature vector each."""
 
+import functools
 import inspect
 import math
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raydebias.errors import RunError, suggest
+from raydebias.errors import InputError, RunError, suggest
 
 BUILT_IN = ("mlp", "convnet")
 MLP_WIDTH = 100
@@ -89,6 +90,28 @@ def trains_channels_last(encoder: nn.Module) -> bool:
     )
 
 
+@functools.cache
+def own_size_needed(name: str, side: int, pretrained: bool) -> int | None:
+    """A timm network's own side, if it cannot run at `side` or its weights do not fit there."""
+    import timm
+
+    config = timm.get_pretrained_cfg(name)
+    if not config or side == (own := config.input_size[-1]):
+        return None
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        try:
+            resized, _ = _timm_encoder(name, (3, side, side), False, None)
+            resized.eval()(torch.zeros(1, 3, side, side))
+        except Exception:  # Each architecture objects in its own way.
+            return own
+        if not (pretrained and config.fixed_input_size):
+            return None
+        usual = dict(_timm_encoder(name, (3, own, own), False, None)[0].named_parameters())
+    # timm resamples position embeddings as it loads, and no other weights.
+    changed = (key for key, value in resized.named_parameters() if key not in usual or value.shape != usual[key].shape)
+    return own if any("pos" not in key for key in changed) else None
+
+
 def _timm_encoder(name: str, shape: Sequence[int], pretrained: bool, side: int | None) -> tuple[nn.Module, int]:
     import timm
 
@@ -101,6 +124,11 @@ def _timm_encoder(name: str, shape: Sequence[int], pretrained: bool, side: int |
         if not pretrained:
             raise
         reason = inspect.cleandoc(str(error)).partition("\n")[0]
+        if "size mismatch" in str(error):
+            own = architecture and architecture.input_size[-1]
+            raise InputError(
+                f"The weights of {name} do not fit {size[0]}×{size[1]}. Set model.input_size={own}."
+            ) from error
         raise RunError(f"Cannot load the pretrained weights of {name} from Hugging Face: {reason}") from error
     config = network.pretrained_cfg
     features = getattr(network, "head_hidden_size", None) or network.num_features

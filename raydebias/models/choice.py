@@ -3,7 +3,8 @@
 import re
 
 from raydebias.config.sections import ModelSpec
-from raydebias.models.backbones import backbone_fault
+from raydebias.errors import InputError
+from raydebias.models.backbones import BUILT_IN, backbone_fault, own_size_needed
 
 AUTO = "auto"
 DEFAULT_BACKBONE = "vit_small_patch14_reg4_dinov2.lvd142m"
@@ -34,6 +35,25 @@ def chosen_model(model: ModelSpec, image_size: int, needs_pixels: bool = False) 
     return model.model_copy(
         update={"backbone": backbone, "pretrained": pretrained, "frozen": frozen, "input_size": input_size}
     )
+
+
+def fitted_model(model: ModelSpec, image_size: int, needs_pixels: bool = False) -> ModelSpec:
+    """As `chosen_model`, and at its own size where a timm network takes no other. That may mean building it."""
+    chosen = chosen_model(model, image_size, needs_pixels)
+    side = chosen.input_size or image_size
+    if chosen.backbone in (*BUILT_IN, DEFAULT_BACKBONE):
+        return chosen
+    if (own := own_size_needed(chosen.backbone, side, bool(chosen.pretrained))) and model.input_size:
+        raise InputError(f"model.input_size: {chosen.backbone} cannot take {side}×{side}. Its own size is {own}.")
+    return chosen.model_copy(update={"input_size": own}) if own else chosen
+
+
+def centre_crop(model: ModelSpec) -> tuple[float, str]:
+    """The share of the shorter side that the backbone's own preprocessing keeps, and its filter."""
+    import timm
+
+    config = timm.get_pretrained_cfg(DEFAULT_BACKBONE if model.backbone == AUTO else model.backbone)
+    return (min(config.crop_pct, 1.0), config.interpolation) if config else (1.0, "bilinear")
 
 
 def describe_model(model: ModelSpec) -> str:

@@ -28,6 +28,9 @@ class FrozenBackbone:
     shape: tuple[int, ...]
     input_size: int | None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "encoder"}  # Each node loads its own.
+
     @functools.cached_property
     def encoder(self) -> nn.Module:
         with torch.random.fork_rng(devices=[]):  # Loading must not move a run's random numbers.

@@ -53,7 +53,7 @@ def retrain_command(entry: Entry, summary: Summary) -> str:
     label = study.method.rpartition(":")[2]
     unset = DataSpec()
     values = {f"data.{key}": value for key, value in data.items() if key != "source" and value != getattr(unset, key)}
-    values |= {"model": study.model.model_dump(), "proxy": study.settings["proxy"]}
+    values |= {"model": study.model.model_dump(), "proxy": study.settings["proxy"] | {"kind": study.proxy_kind}}
     values |= {key if key == "train" else f"methods.{label}.{key}": v for key, v in study.winner.config.items()}
     values |= {"search.objective": summary.objective, "resources.cpus": space["resources"]["cpus"]}
     seed = entry.finals[0].seed if entry.finals else space["search"]["seed"]

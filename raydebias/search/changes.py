@@ -17,11 +17,10 @@ from raydebias.store.manifest import (
 def _rows(dataset: Dataset) -> dict[str, Any]:
     values = np.array([*dataset.info["bias_values"], ""])
     sizes = [dataset.info["sizes"][split] for split in SPLITS]
-    sides = zip(map(dataset.bias, SPLITS), sizes, strict=True)
     return {
         "keys": np.array([key for split in SPLITS for key in dataset.keys(split)]),
         "label": np.array(dataset.classes)[np.concatenate([*map(dataset.labels, SPLITS)])],
-        "bias value": values[np.concatenate([np.full(size, -1) if bias is None else bias for bias, size in sides])],
+        "bias value": values[np.concatenate([*map(dataset.bias_or_unknown, SPLITS)])],
         "split": np.repeat(SPLITS, sizes),
     }
 

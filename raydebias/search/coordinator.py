@@ -11,18 +11,19 @@ from optuna.trial import TrialState
 
 from raydebias.config.plan import Plan, StudySpec
 from raydebias.config.ranges import Tree, corners
-from raydebias.data.dataset import Dataset
 from raydebias.errors import RunError
 from raydebias.progress import Progress, log
 from raydebias.search.forecast import Forecast, training_progress
 from raydebias.search.journal import FileJournal
 from raydebias.search.results_writer import ResultsWriter
 from raydebias.search.study import KEPT_MODELS, STATES, Study, trial_rows
+from raydebias.selection.proxies import chosen_proxy
 from raydebias.store import layout
 from raydebias.store.manifest import (
     Winner,
 )
 from raydebias.trials.job import EpochResult, Job, JobResult, Report
+from raydebias.trials.preparation import Inputs
 
 
 @dataclass
@@ -41,12 +42,13 @@ class Coordinator:
     """Hands out proxies first, then trials, then final runs, so that the last fill the search's gaps."""
 
     def __init__(
-        self, plan: Plan, datasets: dict[str, Dataset], writer: ResultsWriter, deadline: float = math.inf
+        self, plan: Plan, inputs: dict[str, Inputs], writer: ResultsWriter, deadline: float = math.inf
     ) -> None:
         self.plan = plan
         self.deadline = deadline  # On the monotonic clock.
         self.out_of_time = False
-        self.datasets = datasets
+        self.inputs = inputs
+        self.datasets = {dataset.folder.name: dataset for pair in inputs.values() for dataset in pair}
         self.writer = writer
         self.entries = writer.manifest.studies
         self.slots = 1  # How many jobs may run at once.
@@ -85,9 +87,8 @@ class Coordinator:
         self._watch_clock()
         if self.out_of_time:
             return self._start_final() if time.monotonic() < self.deadline else None
-        for spec in self._proxies:
-            if (name := self.entries[spec.name].proxy) not in self.running:
-                return self._start("proxy", name, spec, next(corners(spec.tree)), self.plan.search.seed)
+        if proxy := self.next_proxy():
+            return proxy
         ready = [study for study in self.studies.values() if study.waiting and study.spec not in self._proxies]
         if ready:
             # Spreading the slots over studies lets each draw see all of its study's earlier results.
@@ -97,6 +98,12 @@ class Coordinator:
                 min(ready, key=lambda s: (hurried * (s.ended - _is_quick(s)), len(s.running), -s.waiting))
             )
         return self._start_final()
+
+    def next_proxy(self) -> Job | None:
+        for spec in self._proxies:
+            if (name := self.entries[spec.name].proxy) not in self.running:
+                return self._start("proxy", name, spec, next(corners(spec.tree)), self.plan.search.seed)
+        return None
 
     def _start_final(self) -> Job | None:
         for index, (spec, seed, run) in enumerate(self._finals):
@@ -203,8 +210,6 @@ class Coordinator:
     def _start_trial(self, study: Study) -> Job:
         trial, config = study.ask()
         self.journal.commit()
-        # A checkpoint must never exist for a trial that the bucket's journal would draw anew.
-        self.writer.locked.mirror(self.journal.path)
         name = study.spec.name
         self.writer.trial_rows[name, trial.number] = trial_rows(trial, self.entries[name])
         # Ties go to the lower number, which a trial that is still running may have.
@@ -222,10 +227,11 @@ class Coordinator:
         number: int | None = None,
         keep_above: float | None = None,
     ) -> Job:
-        model = self.entries[spec.name].model
-        run = replace(spec.run(config, self.writer.manifest.objective, seed), model=model)
-        dataset, proxy = self.datasets[spec.name].folder.name, self.entries[spec.name].proxy
-        job = Job(kind, name, run, dataset, proxy, self.writer.out, keep_above)
+        entry = self.entries[spec.name]
+        proxy = chosen_proxy(spec.proxy.model_copy(update={"kind": entry.proxy_kind}), entry.model)
+        run = replace(spec.run(config, self.writer.manifest.objective, seed), model=entry.model, proxy=proxy)
+        dataset, features = (each.folder.name for each in self.inputs[spec.name])
+        job = Job(kind, name, run, dataset, features, entry.proxy, self.writer.out, keep_above)
         self.running[name] = _Running(spec, number)
         if kind != "proxy":
             self.writer.begin(job, spec.name, number)
@@ -262,7 +268,6 @@ class Coordinator:
         before = {running.number, *(trial.number for trial in study.leaders)}
         trial = study.tell(running.number, state, running.last, error)
         self.journal.commit()
-        self.writer.locked.mirror(self.journal.path)
         self.writer.trial_rows[name, trial.number] = trial_rows(trial, self.entries[name])
         for number in before - {leader.number for leader in study.leaders}:
             (job.out / layout.KEPT_TRIALS / layout.trial_run(name, number)).clear()

@@ -1,6 +1,7 @@
 """Carries a plan out, from a locked output folder to its last table."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,6 +12,7 @@ from raydebias.config.plan import Plan
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError, RunError
 from raydebias.launch.capacity import TrialResources, this_machine
+from raydebias.launch.cluster import Cluster
 from raydebias.methods.registry import code_to_ship
 from raydebias.parallel import DistContext
 from raydebias.progress import log
@@ -26,7 +28,7 @@ from raydebias.store.manifest import (
     remedy,
 )
 from raydebias.store.rows import StudyRow
-from raydebias.training.hardware import device_for
+from raydebias.training.hardware import choose_device
 from raydebias.trials.job import Job, Report
 from raydebias.trials.preparation import model_inputs, prepare_data
 from raydebias.trials.run import run_job
@@ -38,27 +40,31 @@ def execute(
     plan: Plan, out: Folder, command: Command, address: str | None, deadline: float = math.inf
 ) -> dict[str, Dataset]:
     """Returns each study's data. `command` is tune or train. The latter is a study with no trials and one final run."""
-    with lock_output(out) as locked, contextlib.ExitStack() as stack:
-        stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+    plug_ins = sorted({code for study in plan.studies if (code := code_to_ship(study.method))})
+    in_process = command == "train" and plan.resources.workers == 1
+    with lock_output(out) as locked, Cluster("local" if in_process else address, plan.resources, plug_ins) as cluster:
+        cluster.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         manifest = resuming.current_manifest(out, plan)
         if manifest is None and (out.read(layout.JOURNAL) or out.exists(layout.RESULTS)):
             raise InputError(f"{out} holds results but no {layout.STUDY}. {remedy(out)}")
         resuming.check_settings(manifest, plan, command, out)
-        prepared = prepare_data(plan, resuming.models(manifest))
+        if manifest is None and not in_process:
+            cluster.start()
+        prepared = prepare_data(plan, resuming.choices(manifest), cluster)
         plan = prepared.plan
         resuming.check_data(manifest, plan, prepared.datasets, out)
-        datasets = model_inputs(prepared, out, not manifest or manifest.spreads_bias)
-        # A new folder gets its manifest only once the resources are known to suffice.
-        run = None if manifest else stack.enter_context(_runner(plan, locked, command, address))
-        writer = ResultsWriter(locked, resuming.updated(manifest, prepared, datasets, command))
+        inputs = model_inputs(prepared, locked.out, not manifest or manifest.spreads_bias, cluster)
+        runner = functools.partial(_runner, plan, locked, None if in_process else cluster)
+        run = None if manifest else runner()  # A new folder gets its manifest only once the resources suffice.
+        writer = ResultsWriter(locked, resuming.updated(manifest, prepared, inputs, command))
         for dataset in prepared.datasets.values():
-            keep_rows(out, dataset)
-        coordinator = Coordinator(plan, datasets, writer, deadline)
+            keep_rows(locked.out, dataset)
+        coordinator = Coordinator(plan, inputs, writer, deadline)
         try:
             if not coordinator.finished:
                 writer.publish(coordinator.progress())
-                (run or stack.enter_context(_runner(plan, locked, command, address)))(coordinator)
+                (run or runner())(coordinator)
         except BaseException:
             with contextlib.suppress(OSError, RunError):
                 writer.publish(coordinator.progress(), "stopped")
@@ -88,38 +94,41 @@ def drain(coordinator: Coordinator, reports_of: Callable[[Job], Iterator[Report]
                 break
 
 
-@contextlib.contextmanager
-def _runner(plan: Plan, locked: LockedOutput, command: str, address: str | None) -> Iterator[Runner]:
-    if command == "train" and plan.resources.workers == 1:
-        resources = this_machine(torch.get_num_threads()).per_trial(plan.resources)
-        yield lambda coordinator: _run_here(coordinator, resources)
-        return
-    from raydebias.launch.connection import connect
-    from raydebias.launch.remote_dataset import check_shared
-    from raydebias.launch.tuner import run_jobs
+def _runner(plan: Plan, locked: LockedOutput, cluster: Cluster | None) -> Runner:
+    """Refuses resources that can never be had. Without a cluster, jobs run in this process."""
+    if cluster is None:
+        alone = this_machine(plan.resources.device, torch.get_num_threads()).per_trial(plan.resources)
+        return lambda coordinator: drain(coordinator, functools.partial(_run_here, resources=alone))
+    resources, wanted = cluster.per_trial, plan.search.concurrency
+    if not cluster.one_machine and not locked.out.remote:
+        from raydebias.launch.remote_dataset import check_shared
 
-    plug_ins = sorted({code for study in plan.studies if (code := code_to_ship(study.method))})
-    wanted = plan.search.concurrency
-    at_once = sum(study.budget(plan.search) for study in plan.studies) if wanted == "auto" else wanted
-    with connect(address, plan.resources, plug_ins, at_once) as connection:
-        if not connection.one_machine and not locked.out.remote:
-            check_shared(locked.local / layout.LOCK)
-        resources = connection.granted
+        check_shared(locked.local / layout.LOCK)
 
-        def run(coordinator: Coordinator) -> None:
-            coordinator.slots = resources.slots if wanted == "auto" else min(wanted, resources.slots)
-            log.info("Running up to %d at a time, each on %s.", coordinator.slots, resources)
-            coordinator.writer.expects_gpu = bool(resources.gpus)
-            run_jobs(coordinator, resources)
+    def run(coordinator: Coordinator) -> None:
+        coordinator.slots = resources.slots if wanted == "auto" else min(wanted, resources.slots)
+        log.info("Running up to %d at a time, each on %s.", coordinator.slots, resources)
+        if not cluster.private and not cluster.capacity.scalable and not cluster.capacity.most_gpus:
+            log.info("This cluster has no GPU, and declares no workers that it can add: see docs/clusters.md.")
+        coordinator.writer.expects_gpu = bool(resources.gpus)
+        cluster.start()
+        # No trial can start before the first proxy, so this process trains it while Ray comes up.
+        if cluster.private and resources.workers == 1 and not resources.gpus and (job := coordinator.next_proxy()):
+            for report in _run_here(job, resources):
+                coordinator.report(job, report)
+        cluster.connect()
+        from raydebias.launch.tuner import run_jobs
 
-        yield run
+        run_jobs(coordinator, resources, cluster.node_wait())
+
+    return run
 
 
-def _run_here(coordinator: Coordinator, resources: TrialResources) -> None:
-    dist, threads = DistContext(device_for(resources.gpus)), torch.get_num_threads()
+def _run_here(job: Job, resources: TrialResources) -> Iterator[Report]:
+    dist, threads = DistContext(choose_device(resources.device)), torch.get_num_threads()
     torch.set_num_threads(resources.cpus)
     try:
         with torch.random.fork_rng(devices=[]):
-            drain(coordinator, lambda job: run_job(job, dist))
+            yield from run_job(job, dist)
     finally:
         torch.set_num_threads(threads)

@@ -18,10 +18,10 @@ from raydebias.data.readers.choose import list_data
 from raydebias.errors import InputError
 from raydebias.launch.capacity import this_machine
 from raydebias.models.backbones import make_encoder
-from raydebias.models.choice import chosen_model, describe_model
+from raydebias.models.choice import describe_model, fitted_model
 from raydebias.models.classifier import two_layer_head
-from raydebias.selection.validation import uses_ridge
-from raydebias.training.hardware import describe_device, device_for, with_precision
+from raydebias.selection.proxies import chosen_proxy
+from raydebias.training.hardware import choose_device, describe_device, with_precision
 from raydebias.trials.catalog import needs_pixels
 from raydebias.trials.known_bias import FEWEST_MARKS
 
@@ -49,7 +49,7 @@ class _Data:
 
 
 def preview(plan: Plan) -> Iterator[str]:
-    device = device_for(plan.resources.gpus != 0)
+    device = choose_device("auto" if plan.resources.gpus else "cpu")
     try:
         data = {spec: _look_at(spec) for spec in dict.fromkeys(study.data for study in plan.studies)}
     except InputError as error:
@@ -58,19 +58,19 @@ def preview(plan: Plan) -> Iterator[str]:
     models = {}
     for study in plan.studies:
         pixels = any(needs_pixels(other) for other in plan.studies if other.cell == study.cell)
-        models[study.name] = chosen_model(study.model, data[study.data].side, pixels)
+        models[study.name] = fitted_model(study.model, data[study.data].side, pixels)
     objective = plan.search.objective
     if objective == "auto":
         objective = "group_mean" if all(each.marked for each in data.values()) else "blind"
     lines = (
         f"Resolved: {describe_model(models[study.name])}; images at {data[study.data].side}×{data[study.data].side}; "
-        f"{'ridge' if uses_ridge(study.proxy, models[study.name]) else 'gce'} proxy; {objective} objective; "
+        f"{chosen_proxy(study.proxy, models[study.name]).kind} proxy; {objective} objective; "
         f"{_train(study, device).precision} on {describe_device(device)}."
         for study in plan.studies
     )
     yield from dict.fromkeys(lines)
     try:
-        slots = this_machine(torch.get_num_threads()).per_trial(plan.resources).slots
+        slots = this_machine(plan.resources.device).per_trial(plan.resources).slots
     except InputError as error:
         yield f"No estimate for this machine: {error}"
         return
@@ -78,13 +78,15 @@ def preview(plan: Plan) -> Iterator[str]:
     timer, encoding, banks, training = _Timer(device), {}, {}, 0.0
     for study in plan.studies:
         found, model, train = data[study.data], models[study.name], _train(study, device)
-        if model.frozen:
+        proxy, head = chosen_proxy(study.proxy, model), model.model_copy(update={"frozen": True})
+        if model.frozen or proxy.kind == "ridge":
             encoding[study.data.source, model] = (found.trained + found.others) * timer.encoding(
                 model, found.side, train
             )
-        if uses_ridge(study.proxy, model):
-            banks[str(study.cell)] = BANK_STEPS * found.trained * found.classes * timer.step(model, found.side, train)
-        runs = study.budget(plan.search) * (UNPRUNED if plan.search.grace < 1 else 1) + plan.search.final_seeds
+        if proxy.kind == "ridge":
+            banks[str(study.cell)] = BANK_STEPS * found.trained * found.classes * timer.step(head, found.side, train)
+        runs = study.budget(plan.search) * (UNPRUNED if plan.search.grace < 1 else 1)
+        runs += plan.search.final_seeds * (2 if proxy.scored_on == "one_fold" else 1)
         training += runs * _steps(study, found, model) * timer.step(model, found.side, train) / slots
     first = f", after {_spoken(sum(encoding.values()))} to encode any images that are not cached" if encoding else ""
     total = FIXED_SECONDS + sum(banks.values()) + training
@@ -118,7 +120,7 @@ def _steps(study: StudySpec, data: _Data, model: ModelSpec) -> float:
         return 0  # The proxy's job has trained the bank.
     trains = [TrainSpec(**corner) for corner in corners(study.tree["train"])]
     images = fmean(train.epochs * max(data.trained, train.min_steps * train.batch_size) for train in trains)
-    models = study.proxy.cv_folds + 1 if uses_ridge(study.proxy, model) else 1
+    models = study.proxy.cv_folds + 1 if chosen_proxy(study.proxy, model).scored_on == "all_folds" else 1
     return images / trains[0].batch_size * models * STEP_COSTS.get(study.method, OTHER_STEP_COST)
 
 

@@ -34,19 +34,28 @@ class ResultsWriter:
         self._studies: dict[str, Row] = {}  # The label and cell of each running job.
         self._changed_boards: set[BoardRun] = set()
         self._published = 0.0
+        self._journal_size = 0
         self.expects_gpu = False
         self.cause: BaseException | None = None  # Of this command's first failure.
         self._sound_proxies: set[str] = set()
         self.save_manifest()
 
+    def _mirror_journal(self) -> None:
+        """A bucket's journal may lag: a trial that it lacks is drawn and run again, and its files are swept."""
+        path = self.locked.local / layout.JOURNAL
+        if path.exists() and (size := path.stat().st_size) != self._journal_size:
+            self.locked.mirror(path)
+            self._journal_size = size
+
     def save_manifest(self) -> None:
+        self._mirror_journal()  # It must hold the trial that the manifest names as a winner.
         for name in (layout.STUDY, layout.STUDY_BACKUP):
-            self.locked.write_json(name, self.manifest.as_dict())
+            self.out.write_json(name, self.manifest.as_dict())
 
     def keep_log(self, job: Job, end: JobResult) -> None:
         self.cause = self.cause or (end.cause.error if end.cause else None)
         if end.log and not end.fatal:
-            self.locked.write(f"{layout.LOGS}/{job.name}.txt", end.log.encode(errors="replace"))
+            self.out.write(f"{layout.LOGS}/{job.name}.txt", end.log.encode(errors="replace"))
 
     def where_logged(self, run: str) -> str:
         name = f"{layout.LOGS}/{run}.txt"
@@ -170,16 +179,17 @@ class ResultsWriter:
     def publish(self, progress: Progress, state: str = "running") -> None:
         studies, keys = self.manifest.studies, list(self.manifest.space["matrix"])
         if self.manifest.command == "tune":
+            self._mirror_journal()
             order = {name: index for index, name in enumerate(studies)}
             trials = sorted(self.trial_rows, key=lambda key: (order[key[0]], key[1]))
             rows = [row.as_dict() for key in trials for row in self.trial_rows[key]]
             searched = [key for entry in studies.values() for key in entry.searched]
-            self.locked.write(layout.TRIALS, tables.encode_trials(rows, keys, searched))
-        self.locked.write(layout.RESULTS, tables.encode_results(map(ResultRow.as_dict, self.result_rows()), keys))
+            self.out.write(layout.TRIALS, tables.encode_trials(rows, keys, searched))
+        self.out.write(layout.RESULTS, tables.encode_results(map(ResultRow.as_dict, self.result_rows()), keys))
         while self._changed_boards:
             self.locked.mirror(self._changed_boards.pop().path)
         status = {"state": state, "updated": time.time()} | dataclasses.asdict(progress)
-        self.locked.write_json(layout.STATUS, status)
+        self.out.write_json(layout.STATUS, status)
         self._published = time.monotonic()
         advance(progress)
 

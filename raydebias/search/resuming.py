@@ -23,7 +23,7 @@ from raydebias.store.manifest import (
     read_manifest,
 )
 from raydebias.store.output import Output
-from raydebias.trials.preparation import Prepared
+from raydebias.trials.preparation import Inputs, Prepared
 
 PACKAGES = ("raydebias", "torch", "ray", "optuna", "timm", "numpy")
 # Files may move. The fingerprint says whether they are still the same data.
@@ -130,12 +130,13 @@ def check_data(manifest: Manifest | None, plan: Plan, datasets: dict[str, Datase
     _refuse(out, differences)
 
 
-def models(manifest: Manifest | None) -> dict[str, ModelSpec]:
-    """What `auto` stood for in each cell, by the cell's digest."""
-    return {digest(entry.cell): entry.model for entry in (manifest.studies.values() if manifest else ())}
+def choices(manifest: Manifest | None) -> dict[str, tuple[ModelSpec, str]]:
+    """What `auto` stood for in each cell, by the cell's digest: the model, and the kind of proxy."""
+    entries = manifest.studies.values() if manifest else ()
+    return {digest(entry.cell): (entry.model, entry.proxy_kind) for entry in entries}
 
 
-def updated(before: Manifest | None, prepared: Prepared, datasets: dict[str, Dataset], command: Command) -> Manifest:
+def updated(before: Manifest | None, prepared: Prepared, inputs: dict[str, Inputs], command: Command) -> Manifest:
     """The manifest with this plan's studies in it. Studies that the plan leaves out stay as they are."""
     plan = prepared.plan
     empty: Tree = {"command": command, "studies": {}, "datasets": {}, "precision": None, "hardware": None}
@@ -149,12 +150,13 @@ def updated(before: Manifest | None, prepared: Prepared, datasets: dict[str, Dat
     }
     manifest = Manifest(**(before.as_dict() if before else empty) | current)
     for study in plan.studies:
-        dataset, old = datasets[study.name], manifest.studies.get(study.name)
+        dataset, old = inputs[study.name].trained, manifest.studies.get(study.name)
         if not ((known := manifest.datasets.get(dataset.fingerprint)) and known.spread):
             manifest.datasets[dataset.fingerprint] = DatasetSummary(**dataset.info)
         same_cell = (other.proxy for other in manifest.studies.values() if other.cell == study.cell)
         current = {
             "proxy": next(same_cell, digest(dataset.fingerprint, study.model, study.proxy)),
+            "proxy_kind": prepared.proxies[study.name].kind,
             "label": study.label,
             "method": portable_name(study.method),
             "code": code_digest(study.method),

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from raydebias.config.sections import ProxySpec
-from raydebias.data.dataset import Dataset, Split
+from raydebias.data.dataset import POOLED, POOLED_SPLITS, Dataset, Split
 from raydebias.maths.shortcut import balance_for, balanced_accuracy, error_odds, shortcut_evidence
-from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
+from raydebias.models.weights import pack, under_prefix, with_prefix
+from raydebias.selection.folds import assign_folds
 from raydebias.selection.gce_folds import cross_fit, fold_learner
 from raydebias.selection.gce_screening import screen
 from raydebias.store import layout
@@ -43,27 +44,41 @@ class GceProxy:
             "balance": balance_for(len(factory.dataset.classes)),
         }
         tensors |= {name: torch.tensor(value, dtype=torch.float64) for name, value in found.items()}
-        proxy = cls(spec, precision, tensors)
-        for name, probabilities in (("train", held_out), ("val", proxy.probabilities(factory, factory.val))):
+        proxy, val = cls(spec, precision, tensors), factory.load(factory.dataset.val)
+        for name, probabilities in (("train", held_out), ("val", proxy.probabilities(factory, val))):
             confidence, predictions = probabilities.max(dim=1)
             tensors |= with_prefix(name, {"predictions": predictions, "confidence": confidence})
         if spec.screen_labels:
-            screened = screen(
-                factory, spec, precision, proxy.predictions("train"), (factory.val, proxy.predictions("val"))
-            )
+            labels = factory.dataset.labels(POOLED)
+            before = proxy.for_methods(labels)
+            screened = screen(factory, spec, precision, proxy.predictions("train"), (val, proxy.predictions("val")))
             tensors["train.predictions"], tensors["val.predictions"] = screened
+            tensors["suspects"] = proxy.for_methods(labels) != before
+        if spec.scored_on in ("one_fold", "all_folds"):  # Each fold gets its share of each class's hard images.
+            labels, units = factory.dataset.labels(POOLED), factory.dataset.units(POOLED)
+            strata = 2 * labels + (proxy.for_methods(labels) != labels)
+            tensors["folds"] = assign_folds(strata, units, spec.cv_folds, spec.seed)
         return proxy
-
-    @classmethod
-    def load(cls, folder: Folder, spec: ProxySpec) -> "GceProxy":
-        data = folder.read(layout.PROXY)
-        if data is None:
-            raise FileNotFoundError(f"{folder}/{layout.PROXY} is missing")
-        tensors, record = unpack(data)
-        return cls(spec, record["precision"], tensors)
 
     def save(self, folder: Folder) -> None:
         folder.write(layout.PROXY, pack(self.tensors, {"precision": self.precision}))
+
+    @property
+    def folds(self) -> Tensor:
+        return self.tensors["folds"]
+
+    @property
+    def suspects(self) -> Tensor:
+        rows = sum(len(self.predictions(split)) for split in POOLED_SPLITS)
+        return self.tensors.get("suspects", torch.zeros(rows, dtype=torch.bool))
+
+    @property
+    def evidence(self) -> float:
+        return float(self.tensors["evidence"])
+
+    def for_methods(self, labels: Tensor) -> Tensor:
+        """The predictions for the pooled images, beside their `labels`."""
+        return torch.cat([*map(self.predictions, POOLED_SPLITS)]).to(labels.device)
 
     def predictions(self, split: str) -> Tensor:
         return self.tensors[f"{split}.predictions"].cpu()
@@ -71,9 +86,9 @@ class GceProxy:
     def confidence(self, split: str) -> Tensor:
         return self.tensors[f"{split}.confidence"].cpu()
 
-    def blind_score(self, correct: Tensor, labels: Tensor, hard: Tensor, classes: int) -> float:
+    def blind_score(self, correct: Tensor, labels: Tensor, hard: Tensor, classes: int, rows: object = None) -> float:
         """From plain accuracy, with no sign of a shortcut, to balanced accuracy with a clear one."""
-        evidence, balance = float(self.tensors["evidence"]), float(self.tensors["balance"])
+        evidence, balance = self.evidence, float(self.tensors["balance"])
         balanced = balanced_accuracy(correct, labels, hard, balance, classes)
         return evidence * balanced + (1 - evidence) * int(correct.sum()) / len(correct)
 
@@ -81,12 +96,8 @@ class GceProxy:
         """Which training or validation images contradict the shortcut, as far as the proxy can tell."""
         return self.predictions(split) != labels
 
-    def hard_among(self, factory: MethodFactory, split: Split) -> Tensor:
-        return self.probabilities(factory, split).argmax(dim=1) != split.labels.cpu()
-
     def summary(self, dataset: Dataset) -> ProxySummary:
-        splits = {"train": dataset.train, "val": dataset.val}
-        counts = {f"hard_{name}": int(self.hard(name, split.labels).sum()) for name, split in splits.items()}
+        counts = {f"hard_{split}": int(self.hard(split, dataset.labels(split)).sum()) for split in POOLED_SPLITS}
         return ProxySummary.model_validate(
             counts | {name: float(self.tensors[name]) for name in ("odds", "evidence", "balance")}
         )
@@ -94,8 +105,8 @@ class GceProxy:
     def probabilities(self, factory: MethodFactory, split: Split) -> Tensor:
         """The mean over the folds' networks, for images that none of them saw."""
         total = []
-        for fold in range(self.spec.folds):
+        for fold in sorted({int(name.split(".")[1]) for name in self.tensors if name.startswith("fold.")}):
             learner = fold_learner(factory, self.spec, self.precision, fold, torch.arange(len(factory.train)))
             learner.model.load_state_dict(under_prefix(f"fold.{fold}", self.tensors))
-            total.append(learner.logits(split.inputs).softmax(dim=1))
+            total.append(learner.logits(split).softmax(dim=1))
         return torch.stack(total).mean(dim=0)

@@ -23,6 +23,6 @@ def screen(
     bound = mislabelled_below(found[hard], margins(logits, wrong, train)[~hard])
     screened = [train.where(found >= bound, labels)]
     for split, guesses in others:
-        logits = torch.stack([judge.logits(split.inputs) for judge in judges]).mean(dim=0)
+        logits = torch.stack([judge.logits(split) for judge in judges]).mean(dim=0)
         screened.append(guesses.where(margins(logits, split.labels.cpu(), guesses) >= bound, split.labels.cpu()))
     return screened

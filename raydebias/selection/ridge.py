@@ -4,15 +4,14 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from raydebias.config.sections import ProxySpec
-from raydebias.data.dataset import Dataset
+from raydebias.data.dataset import POOLED, POOLED_SPLITS, Dataset
 from raydebias.maths import linear
 from raydebias.methods.heads import Heads
-from raydebias.models.weights import pack, unpack
+from raydebias.models.weights import pack
 from raydebias.selection import trust
 from raydebias.selection.folds import assign_folds
 from raydebias.selection.objectives import worst_side_accuracy
@@ -27,7 +26,6 @@ from raydebias.training.heads import out_of_fold, outside_folds, train_bank
 
 # In units of the mean variance. The heavy one leaves only a view's strongest directions.
 PENALTIES = {"light": 1.0, "heavy": 1000.0}
-POOLED = ("train", "val")
 LAST_VIEW = "features"
 
 
@@ -46,14 +44,14 @@ class RidgeProxies:
     @classmethod
     def fit(cls, factory: MethodFactory, spec: ProxySpec) -> "RidgeProxies":
         dataset, labels, classes = factory.dataset, factory.train.labels, len(factory.dataset.classes)
-        folds = assign_folds(labels, pooled_units(dataset), spec.cv_folds, spec.seed)
+        folds = assign_folds(labels, dataset.units(POOLED), spec.cv_folds, spec.seed)
         judge = LabelJudge.fit(factory.train.inputs.to(labels.device), labels, folds, classes)
-        checked = torch.cat([*map(dataset.checked, POOLED)]).to(labels.device)
+        checked = dataset.checked(POOLED).to(labels.device)
         kept = ~judge.suspects | checked
         weights = linear.judging_weights(labels, outside_folds(folds) & kept[:, None], classes)
         names, predictions, margins, refits = [], [], [], []
         for name in (*dataset.info["views"], LAST_VIEW):
-            view = pooled_view(dataset, name).to(labels.device)
+            view = view_of(dataset, POOLED, name).to(labels.device)
             fitted = [linear.ridge(view, labels, column, classes, [*PENALTIES.values()]) for column in weights.T]
             for penalty, coefficients in zip(PENALTIES, torch.stack(fitted, dim=1), strict=True):
                 scores = out_of_fold(view, coefficients, folds)
@@ -81,14 +79,6 @@ class RidgeProxies:
         }
         return cls(folds, ~kept, guesses, torch.stack(margins), refits[best], judge.held_out.argmax(dim=1), about)
 
-    @classmethod
-    def load(cls, folder: Folder, device: torch.device) -> "RidgeProxies":
-        data = folder.read(layout.PROXY)
-        if data is None:
-            raise FileNotFoundError(f"{folder}/{layout.PROXY} is missing")
-        tensors, about = unpack(data)
-        return cls(**{name: tensor.to(device) for name, tensor in tensors.items()}, about=about)
-
     def save(self, folder: Folder) -> None:
         tensors = {name: value for name, value in vars(self).items() if name != "about"}
         folder.write(layout.PROXY, pack(tensors, self.about))
@@ -105,33 +95,31 @@ class RidgeProxies:
         """The best proxy's predictions. It agrees with every suspect label, so that none is weighted up."""
         return labels.where(self.suspects, self.predictions[self.about["best"]])
 
-    def blind_score(self, correct: Tensor, labels: Tensor, hard: Tensor, classes: int) -> float:
-        if not self.about["evidence"]:
-            return float(linear.judging_weights(labels, ~self.suspects, classes).double() @ correct.double())
-        errors = self.predictions[self.trusted or [self.about["best"]]] != labels
-        return worst_side_accuracy(correct, errors, labels, ~self.suspects, classes)
+    @property
+    def evidence(self) -> float:
+        return self.about["evidence"]
+
+    def blind_score(self, correct: Tensor, labels: Tensor, hard: Tensor, classes: int, rows: Tensor) -> float:
+        """`rows` says which images the other arguments are of."""
+        kept = ~self.suspects[rows]
+        errors = self.predictions[self.trusted or [self.about["best"]]][:, rows] != labels
+        if not self.evidence or not (errors & kept).any():
+            return float(linear.judging_weights(labels, kept, classes).double() @ correct.double())
+        return worst_side_accuracy(correct, errors, labels, kept, classes)
 
     def best_scores(self, dataset: Dataset, split: str) -> Tensor:
-        view = _view(dataset, split, self.about["proxies"][self.about["best"]]["view"])
+        view = view_of(dataset, split, self.about["proxies"][self.about["best"]]["view"])
         return linear.apply(view, self.coefficients.cpu())
 
     def summary(self, dataset: Dataset) -> ProxySummary:
-        labels = torch.cat([*map(dataset.labels, POOLED)]).to(self.folds.device)
-        hard = (self.for_methods(labels) != labels).split([dataset.info["sizes"][split] for split in POOLED])
-        counts = {f"hard_{split}": int(mask.sum()) for split, mask in zip(POOLED, hard, strict=True)}
+        labels = dataset.labels(POOLED).to(self.folds.device)
+        hard = (self.for_methods(labels) != labels).tensor_split([dataset.info["sizes"]["train"]])
+        counts = {f"hard_{split}": int(mask.sum()) for split, mask in zip(POOLED_SPLITS, hard, strict=True)}
         more = {"images": len(labels), "suspects": int(self.suspects.sum()), "odds": None, "balance": 0.5}
         return ProxySummary(**counts | more | self.about)
 
 
-def pooled_units(dataset: Dataset) -> np.ndarray:
-    return np.concatenate([*map(dataset.units, POOLED)])
-
-
-def pooled_view(dataset: Dataset, name: str) -> Tensor:
-    return torch.cat([_view(dataset, split, name) for split in POOLED])
-
-
-def _view(dataset: Dataset, split: str, name: str) -> Tensor:
+def view_of(dataset: Dataset, split: str, name: str) -> Tensor:
     if name == LAST_VIEW:
         return dataset.inputs(split)
     widths = dataset.info["views"]

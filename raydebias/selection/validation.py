@@ -1,130 +1,78 @@
-"""How a trial is scored: on the validation split, or out of fold on all training and validation images."""
+"""Which images a run trains on, and which ones score it."""
 
+import functools
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from raydebias.config.sections import ModelSpec, Objective, ProxySpec
-from raydebias.data.dataset import Dataset, Split
+from raydebias.config.sections import Objective, ProxySpec
 from raydebias.errors import RunError
 from raydebias.maths import calibration
 from raydebias.maths.linear import class_weights
 from raydebias.methods.base import Method
-from raydebias.parallel import DistContext
 from raydebias.selection.gce import GceProxy
 from raydebias.selection.objectives import validate
 from raydebias.selection.ridge import RidgeProxies
-from raydebias.store.folder import Folder
 from raydebias.training.factory import MethodFactory
 
 Scores = tuple[float, dict[str, float]]
 
 
-class Validation(Protocol):
-    factory: MethodFactory
+class Validation:
+    """A model trains without each `held` fold of the pooled images, and then perhaps one on them all."""
 
-    def training_sets(self) -> list[tuple[MethodFactory, Tensor]]:
+    def __init__(
+        self,
+        factory: MethodFactory,
+        proxy: GceProxy | RidgeProxies,
+        spec: ProxySpec,
+        kind: Literal["trial", "final"] = "trial",
+        seed: int = 0,
+    ) -> None:
+        self.factory, self.proxy, self.spec = factory, proxy, spec
+        labels = factory.train.labels
+        if spec.scored_on == "val":
+            self.folds = (torch.arange(len(labels)) < factory.dataset.info["sizes"]["train"]).long().to(labels.device)
+            self.held, self.refits = [0], False
+        else:
+            self.folds = proxy.folds.to(labels.device)
+            count = int(self.folds.max()) + 1
+            # With one fold, each final run is scored on other images than those that picked its trial.
+            self.held = [*range(count)] if spec.scored_on == "all_folds" else [seed % count]
+            self.refits = spec.scored_on == "all_folds" or kind == "final"
+        self.rows = torch.isin(self.folds, self.folds.new_tensor(self.held))
+        self.scored = factory.train.where(self.rows)
+        self.guesses = proxy.for_methods(labels)
+        self.suspects = proxy.suspects.to(labels.device)
+        self.hard = (self.guesses != labels)[self.rows]
+
+    def training_sets(self, method: type[Method]) -> list[tuple[MethodFactory, Tensor]]:
         """What to train a model on, each with the proxy's predictions. The last model is the one that ships."""
+        kept = ~(self.suspects & (self.spec.screen_labels and method.finds_conflicts))
+        sets = [kept & (self.folds != fold) for fold in self.held] + [kept] * self.refits
+        return [(self.factory.subset(rows), self.guesses[rows]) for rows in sets]
 
     def held_out(self, methods: Sequence[Method]) -> Tensor:
-        """Logits for images that their model did not train on."""
+        """Logits for the scored images, each from the model that did not train on it."""
+        folds = self.folds[self.rows]
+        logits = torch.empty(len(folds), len(self.factory.dataset.classes), device=folds.device)
+        for fold, method in zip(self.held, methods, strict=False):
+            logits[folds == fold] = method.run.predict(method.model, self.scored.where(folds == fold)).float()
+        if not logits.isfinite().all():
+            raise RunError("The model's outputs became nan. Try a lower train.lr.")
+        return logits
 
-    def score(self, logits: Tensor, objective: Objective) -> Scores: ...
+    def score(self, logits: Tensor, objective: Objective) -> Scores:
+        return validate(
+            logits, self.scored, self.hard, objective, functools.partial(self.proxy.blind_score, rows=self.rows)
+        )
 
     def temperature(self, logits: Tensor) -> float:
         """Where there is a shortcut, the images that contradict it count as much as the rest."""
-
-    def hard_in_test(self, test: Split) -> Tensor: ...
-
-
-class Holdout:
-    def __init__(self, factory: MethodFactory, proxy: GceProxy) -> None:
-        self.factory = factory
-        self.proxy = proxy
-
-    def training_sets(self) -> list[tuple[MethodFactory, Tensor]]:
-        return [(self.factory, self.proxy.predictions("train").to(self.factory.dist.device))]
-
-    def held_out(self, methods: Sequence[Method]) -> Tensor:
-        return _finite(methods[0].run.predict(methods[0].model, self.factory.val.inputs))
-
-    def score(self, logits: Tensor, objective: Objective) -> Scores:
-        return validate(logits, self.factory.val, self._hard(), objective, self.proxy.blind_score)
-
-    def temperature(self, logits: Tensor) -> float:
-        hard = self._hard()
-        weights = _sides_alike(hard, torch.ones_like(hard), float(self.proxy.tensors["evidence"]))
-        return calibration.temperature(logits, self.factory.val.labels, weights)
-
-    def _hard(self) -> Tensor:
-        labels = self.factory.val.labels
-        return self.proxy.hard("val", labels.cpu()).to(labels.device)
-
-    def hard_in_test(self, test: Split) -> Tensor:
-        return self.proxy.hard_among(self.factory, test)
-
-
-class CrossValidation:
-    def __init__(self, factory: MethodFactory, proxies: RidgeProxies) -> None:
-        self.factory = factory
-        self.proxies = proxies
-
-    def training_sets(self) -> list[tuple[MethodFactory, Tensor]]:
-        train, folds = self.factory.train, self.proxies.folds
-        guesses = self.proxies.for_methods(train.labels)
-        sets = [folds != fold for fold in range(int(folds.max()) + 2)]
-        return [(self.factory.subset(rows), guesses[rows]) for rows in sets]
-
-    def held_out(self, methods: Sequence[Method]) -> Tensor:
-        inputs, folds = self.factory.train.inputs, self.proxies.folds
-        logits = torch.empty(len(folds), len(self.factory.dataset.classes), device=folds.device)
-        for fold, method in enumerate(methods[:-1]):
-            logits[folds == fold] = method.run.predict(method.model, inputs[(folds == fold).to(inputs.device)]).float()
-        return _finite(logits)
-
-    def score(self, logits: Tensor, objective: Objective) -> Scores:
-        return validate(logits, self.factory.train, self._hard(), objective, self.proxies.blind_score)
-
-    def temperature(self, logits: Tensor) -> float:
-        weights = _sides_alike(self._hard(), ~self.proxies.suspects, self.proxies.about["evidence"])
-        return calibration.temperature(logits, self.factory.train.labels, weights)
-
-    def _hard(self) -> Tensor:
-        labels = self.factory.train.labels
-        return self.proxies.for_methods(labels) != labels
-
-    def hard_in_test(self, test: Split) -> Tensor:
-        return self.proxies.best_scores(self.factory.dataset, "test").argmax(dim=1) != test.labels.cpu()
-
-
-def uses_ridge(proxy: ProxySpec, model: ModelSpec) -> bool:
-    return proxy.kind == "ridge" or (proxy.kind == "auto" and model.frozen is True)
-
-
-def fit_proxy(
-    dataset: Dataset, model: ModelSpec, spec: ProxySpec, precision: str, dist: DistContext
-) -> GceProxy | RidgeProxies:
-    if uses_ridge(spec, model):
-        return RidgeProxies.fit(MethodFactory(dataset, model, dist, pooled=True), spec)
-    return GceProxy.fit(MethodFactory(dataset, model, dist), spec, precision)
-
-
-def open_validation(
-    dataset: Dataset, model: ModelSpec, spec: ProxySpec, folder: Folder, dist: DistContext
-) -> Validation:
-    """`folder` holds the fitted proxy."""
-    if uses_ridge(spec, model):
-        return CrossValidation(MethodFactory(dataset, model, dist, pooled=True), RidgeProxies.load(folder, dist.device))
-    return Holdout(MethodFactory(dataset, model, dist), GceProxy.load(folder, spec))
-
-
-def _sides_alike(hard: Tensor, kept: Tensor, evidence: float) -> Tensor:
-    return torch.lerp(kept / kept.sum(), class_weights(hard.long(), kept, 2), evidence)
-
-
-def _finite(logits: Tensor) -> Tensor:
-    if not logits.isfinite().all():
-        raise RunError("The model's outputs became nan. Try a lower train.lr.")
-    return logits
+        kept = ~self.suspects[self.rows]
+        weights = torch.lerp(
+            kept / kept.sum().clamp(min=1), class_weights(self.hard.long(), kept, 2), self.proxy.evidence
+        )
+        return calibration.temperature(logits, self.scored.labels, weights)

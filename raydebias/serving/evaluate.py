@@ -23,7 +23,7 @@ from raydebias.store.folder import Folder
 MISTAKES = 40
 
 
-def evaluate(model: SavedModel, spec: DataSpec, name: str, out: Folder) -> dict[str, Any]:
+def evaluate(model: SavedModel, spec: DataSpec, name: str, out: Folder, device: str) -> dict[str, Any]:
     """Write evaluation.json and its page, and return the first."""
     out.check_writable()
     listing, scored = _to_score(spec)
@@ -34,7 +34,7 @@ def evaluate(model: SavedModel, spec: DataSpec, name: str, out: Folder) -> dict[
         )
     values = distinct_names((item.bias for item in listing.items if item.bias), "bias values")
     unreadable: list[str] = []
-    found = dict(predict(model, listing, unreadable))
+    found = dict(predict(model, listing, unreadable, device))
     if not spec.skip_unreadable or not found:
         refuse("These images cannot be read:", unreadable, "Mend them, or add --set data.skip_unreadable=true")
     rows, items = list(found), [listing.items[row] for row in found]
@@ -48,7 +48,9 @@ def evaluate(model: SavedModel, spec: DataSpec, name: str, out: Folder) -> dict[
     card |= {"model": model.location, "scored": scored, "mistakes": list(mistakes.values())}
     card["page"] = f"{out}/{layout.EVALUATION_PAGE}"
     pictures = {
-        row: thumbnail(load_picture(each, 168)) for row, each in enumerate(listing.pictures()) if row in mistakes
+        row: thumbnail(load_picture(each, 168, model.crop))
+        for row, each in enumerate(listing.pictures())
+        if row in mistakes
     }
     shown = [each | {"src": pictures[row], "caption": caption(**each)} for row, each in mistakes.items()]
     out.write(layout.EVALUATION_PAGE, render("evaluation.html", name=name, card=card, mistakes=shown))

@@ -32,11 +32,14 @@ def write_examples(summary: Summary, datasets: dict[str, Dataset]) -> None:
 
 
 def _examples(out: Folder, models: dict[str, str], dataset: Dataset) -> dict[str, Any]:
-    tested, read, classes = (
-        {label: read_tested(out, model) for label, model in models.items()},
-        dataset.pixel_reader("test"),
-        dataset.classes,
-    )
+    tested, classes = {label: read_tested(out, model) for label, model in models.items()}, dataset.classes
+    worst = {
+        label: worst_mistakes(run["labels"], run["predictions"], run["confidence"], MISTAKES)
+        for label, run in tested.items()
+    }
+    first, *others = tested.values()
+    rows = _conflicts(first, others[0]) if others else []
+    images = dataset.pixels("test", [*rows, *(row for listed in worst.values() for row in listed)])
 
     def shown(row: int, pixels: np.ndarray, text: str) -> dict[str, str]:
         path = dataset.findings["names"]["test"][row] if dataset.findings else f"test image {row}"
@@ -46,17 +49,16 @@ def _examples(out: Folder, models: dict[str, str], dataset: Dataset) -> dict[str
         label: [
             shown(
                 row,
-                read([row])[0],
+                images[row],
                 caption(classes[run["labels"][row]], classes[run["predictions"][row]], run["confidence"][row]),
             )
-            for row in worst_mistakes(run["labels"], run["predictions"], run["confidence"], MISTAKES)
+            for row in worst[label]
         ]
         for label, run in tested.items()
     }
-    first, *others = tested.values()
-    if not others or not (rows := _conflicts(first, others[0])):
+    if not rows:
         return {"mistakes": mistakes, "conflicts": []}
-    pixels = torch.from_numpy(read(rows))
+    pixels = torch.from_numpy(np.stack([images[row] for row in rows]))
     columns = [
         [shown(row, image.numpy(), classes[first["labels"][row]]) for row, image in zip(rows, pixels, strict=True)]
     ]

@@ -1,5 +1,6 @@
 """A saved model's predictions for images."""
 
+import copy
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ from raydebias.models.saved import SavedModel
 from raydebias.progress import Meter
 from raydebias.serving.explain import heat_maps, overlaid
 from raydebias.store.tables import Row
+from raydebias.training.hardware import choose_device
 
 COLUMNS = ("path", "prediction", "confidence")
 BATCH_VALUES = 2**21
@@ -48,18 +50,19 @@ def _listed(path: Path, spec: DataSpec) -> Listing:
 
 @torch.no_grad()
 def predict(
-    model: SavedModel, images: Listing, unreadable: list[str], heat_folder: Path | None = None
+    model: SavedModel, images: Listing, unreadable: list[str], wanted: str, heat_folder: Path | None = None
 ) -> Iterator[tuple[int, Row]]:
     """The position and row of each image that can be read. The others are added to `unreadable`, with their faults."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model.to(device)
+    device = choose_device(wanted)
+    if next(model.parameters()).device != device:
+        model = copy.deepcopy(model).to(device)  # The caller's stays where it is.
     step, meter = max(BATCH_VALUES // int(np.prod(model.input_shape)), 1), Meter("Predicting", len(images.items))
     step = min(step, 8) if heat_folder else step
     pictures = images.pictures()
     for start in range(0, len(images.items), step):
         batch = list(itertools.islice(pictures, step))
         pixels = torch.zeros(len(batch), *model.input_shape, dtype=torch.uint8)
-        faults = decode_into(pixels.numpy(), batch)
+        faults = decode_into(pixels.numpy(), batch, model.crop)
         inputs = as_float(pixels.to(device), torch.float32)
         confidences, labels = (values.tolist() for values in model(inputs).softmax(dim=1).max(dim=1))
         heated = overlaid(pixels, heat_maps(model, inputs)) if heat_folder else pixels

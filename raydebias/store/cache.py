@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from raydebias.store.folder import PARTIAL
+PARTIAL = ".partial"
 
 
 def cache_root() -> Path:

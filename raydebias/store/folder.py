@@ -3,19 +3,29 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import shutil
 import tempfile
+import time
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pyarrow import fs
 
-from raydebias.errors import InputError
+from raydebias.errors import InputError, LeaseLostError
+from raydebias.store import layout
+from raydebias.store.cache import PARTIAL
 
-PARTIAL = ".partial"
+# Google's buckets refuse more than one write a second to an object.
+WRITE_SECONDS = {"gs": 1.0}
+# How long one look at a lease allows writing.
+LEASE_CHECK_SECONDS = 1.0
+READ_ATTEMPTS = 10
+_written: dict[str, float] = {}
+_lease_seen: dict[str, float] = {}
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -42,6 +52,8 @@ def _bucket(scheme: str, name: str) -> fs.FileSystem:
 @dataclass(frozen=True)
 class Folder:
     location: str  # An absolute path, or an s3:// or gs:// address.
+    # The folder that holds a lease, and the token without which no process may change anything in it.
+    lease: tuple[str, str] | None = field(default=None, compare=False)
 
     @classmethod
     def at(cls, location: str | os.PathLike[str]) -> "Folder":
@@ -56,11 +68,23 @@ class Folder:
         return self.location
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(f"{self.location}/{name}")
+        return replace(self, location=f"{self.location}/{name}")
 
     @property
     def remote(self) -> bool:
         return "://" in self.location
+
+    @property
+    def write_interval(self) -> float:
+        """The seconds that `write` leaves between two writes of one file."""
+        return WRITE_SECONDS.get(self.location.partition("://")[0], 0)
+
+    def check_lease(self) -> None:
+        if self.lease and time.time() > _lease_seen.get(self.lease[1], 0) + LEASE_CHECK_SECONDS:
+            (root, token), now = self.lease, time.time()
+            if (Folder(root).read_json(layout.LEASE) or {}).get("token") != token:
+                raise LeaseLostError(f"Another search took over {root}, so this one has stopped.")
+            _lease_seen[token] = now
 
     def _resolve(self, name: str = "") -> tuple[fs.FileSystem, str]:
         scheme, _, path = f"{self.location}/{name}".rstrip("/").rpartition("://")
@@ -72,10 +96,15 @@ class Folder:
         try:
             if not self.remote:
                 return Path(path).read_bytes()
-            with system.open_input_file(path) as file:
-                return file.read()
+            for _ in range(READ_ATTEMPTS):
+                with system.open_input_file(path) as file:
+                    data = file.read()
+                # Arrow asks for the size and then for that many bytes, which cuts an object that grew between.
+                if system.get_file_info(path).size == len(data):
+                    return data
         except (FileNotFoundError, NotADirectoryError):
             return None
+        raise OSError(f"{self}/{name} changed each time that it was read")
 
     def read_json(self, name: str) -> Any:
         data = self.read(name)
@@ -90,8 +119,11 @@ class Folder:
         system, path = self._resolve(name)
         if not self.remote:
             return write_whole(Path(path), data)
+        time.sleep(max(_written.get(path, -math.inf) + self.write_interval - time.monotonic(), 0))
+        self.check_lease()
         with system.open_output_stream(path, compression=None) as file:  # An object appears when it closes.
             file.write(data)
+        _written[path] = time.monotonic()
 
     def check_writable(self) -> None:
         """So that a command fails before its work, not after."""
@@ -119,6 +151,7 @@ class Folder:
 
     def remove(self, name: str) -> None:
         system, path = self._resolve(name)
+        self.check_lease()
         with contextlib.suppress(FileNotFoundError):
             system.delete_file(path)
 

@@ -6,8 +6,8 @@ from typing import Any
 from raydebias.errors import InputError
 from raydebias.store.cache import digest
 
-STUDY_FORMAT = 2
-MODEL_FORMAT = 2
+STUDY_FORMAT = 3
+MODEL_FORMAT = 3
 
 STUDY = "study.json"
 STUDY_BACKUP = "study.backup.json"

@@ -6,7 +6,7 @@ import threading
 import time
 import uuid
 
-from raydebias.errors import InputError, RunError
+from raydebias.errors import InputError
 from raydebias.progress import log
 from raydebias.store import layout
 from raydebias.store.folder import Folder
@@ -24,7 +24,8 @@ class Lease:
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._renew, daemon=True)
 
-    def __enter__(self) -> "Lease":
+    def __enter__(self) -> Folder:
+        """The folder, such that every write to it, in any process, checks the lease first."""
         if seen := self.out.read_json(layout.LEASE):
             log.info("Checking whether the search that last wrote to %s is still alive.", self.out)
             deadline = time.monotonic() + EXPIRY_SECONDS
@@ -37,7 +38,7 @@ class Lease:
         if (holder := self.out.read_json(layout.LEASE) or {}).get("token") != self.token:
             raise self._taken(holder)
         self._thread.start()
-        return self
+        return Folder(self.out.location, (self.out.location, self.token))
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
@@ -45,20 +46,13 @@ class Lease:
         if self._held():
             self.out.remove(layout.LEASE)
 
-    def check(self) -> None:
-        """Call before each write. After a long silence another search may have taken over."""
-        if self.lost or (time.time() - self._renewed > EXPIRY_SECONDS - RENEW_SECONDS and not self._held()):
-            raise RunError(f"Another search took over {self.out}, so this one has stopped.")
-
     def _held(self) -> bool:
         self.lost = self.lost or (self.out.read_json(layout.LEASE) or {}).get("token") != self.token
         return not self.lost
 
     def _write(self) -> None:
-        now = time.time()
-        holder = {"token": self.token, "host": socket.gethostname(), "pid": os.getpid(), "renewed": now}
+        holder = {"token": self.token, "host": socket.gethostname(), "pid": os.getpid(), "renewed": time.time()}
         self.out.write_json(layout.LEASE, holder)
-        self._renewed = now
 
     def _renew(self) -> None:
         while not self._stop.wait(RENEW_SECONDS):

@@ -7,13 +7,12 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from raydebias.errors import InputError
 from raydebias.store import cache, layout
-from raydebias.store.folder import PARTIAL, Folder, write_whole
+from raydebias.store.folder import Folder, write_whole
 from raydebias.store.lease import Lease
 
 
@@ -33,24 +32,11 @@ def appendable_folder(out: Folder) -> Path:
 class LockedOutput:
     out: Folder
     local: Path
-    lease: Lease | None
-
-    def write(self, name: str, data: bytes) -> None:
-        self.check()
-        self.out.write(name, data)
-
-    def write_json(self, name: str, value: Any) -> None:
-        self.check()
-        self.out.write_json(name, value)
 
     def mirror(self, path: Path) -> None:
         """Bring the bucket's copy of a local file up to date."""
         if self.out.remote:
-            self.write(path.relative_to(self.local).as_posix(), path.read_bytes())
-
-    def check(self) -> None:
-        if self.lease:
-            self.lease.check()
+            self.out.write(path.relative_to(self.local).as_posix(), path.read_bytes())
 
 
 @contextlib.contextmanager
@@ -61,7 +47,7 @@ def lock_output(out: Folder) -> Iterator[LockedOutput]:
             local.mkdir(parents=True, exist_ok=True)
             # The system drops this lock when its holder dies.
             held.enter_context(FileLock(local / layout.LOCK, timeout=0))
-            lease = held.enter_context(Lease(out)) if out.remote else None
+            out = held.enter_context(Lease(out)) if out.remote else out
         except Timeout:
             raise InputError(f"Another search is running in {out}. Wait for it, or use another --out.") from None
         except OSError as error:
@@ -70,9 +56,9 @@ def lock_output(out: Folder) -> Iterator[LockedOutput]:
             raise InputError(f"Cannot write to {out}: {error.strerror or error}.") from None
         if out.remote:
             _fetch_appendable(out, local)
-        for partial in local.rglob(f".{'?' * 32}{PARTIAL}"):
+        for partial in local.rglob(f".{'?' * 32}{cache.PARTIAL}"):
             partial.unlink(missing_ok=True)
-        yield LockedOutput(out, local, lease)
+        yield LockedOutput(out, local)
 
 
 def _fetch_appendable(out: Folder, local: Path) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from raydebias.config.ranges import Tree
-from raydebias.config.sections import ModelSpec, Objective
+from raydebias.config.sections import ModelSpec, Objective, TrainSpec
 from raydebias.errors import InputError
 from raydebias.store import layout
 from raydebias.store.folder import Folder
@@ -75,6 +75,7 @@ class StudyEntry(Stored):
     final_seeds: int
     fingerprint: str
     proxy: str
+    proxy_kind: Literal["gce", "ridge"]  # What `auto` stood for.
     proxy_summary: ProxySummary | None = None
     winner: Winner | None
 
@@ -128,4 +129,14 @@ def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
             for settings in (stored["space"], *(entry["settings"] for entry in stored["studies"].values())):
                 settings[section][key] = value
         stored |= {"format": 2, "spreads_bias": False, "objective": stored["space"]["search"]["objective"]}
+    if stored["format"] == 2:
+        for entry in stored["studies"].values():
+            settings, kind = entry["settings"], entry["settings"]["proxy"]["kind"]
+            entry["proxy_kind"] = kind if kind != "auto" else "ridge" if entry["model"]["frozen"] else "gce"
+            # Without the later keys, a change to one of them would not be seen as a change.
+            settings["data"].setdefault("resize", "squash")
+            settings["proxy"] |= {"scored_on": "auto", "batch_size": None}
+            for method in settings["methods"].values():
+                method["train"] = TrainSpec().model_dump() | method["train"]
+        stored["format"] = 3
     return stored

@@ -19,6 +19,7 @@ def save(methods: Sequence[Method], history: list[dict[str, Any]], folder: Folde
     tensors: dict[str, Tensor] = {}
     for place, method in _places(methods):
         tensors |= with_prefix(f"{place}method", method.state_dict())
+        tensors |= with_prefix(f"{place}average", method.run.average)
         for index, optimizer in enumerate(method.run.optimizers):
             tensors |= with_prefix(f"{place}optimizer.{index}", optimizer.tensors())
     folder.write(layout.CHECKPOINT, pack(tensors, {"format": layout.STUDY_FORMAT, "history": history}))
@@ -34,6 +35,8 @@ def restore(methods: Sequence[Method], folder: Folder) -> list[dict[str, Any]]:
     layout.check_format(record, layout.STUDY_FORMAT, f"{folder}/{layout.CHECKPOINT}")
     for place, method in _places(methods):
         method.load_state_dict(under_prefix(f"{place}method", tensors))
+        average = under_prefix(f"{place}average", tensors)
+        method.run.average = {name: tensor.to(dist.device) for name, tensor in average.items()}
         for index, optimizer in enumerate(method.run.optimizers):
             for key, tensor in optimizer.tensors().items():
                 tensor.copy_(tensors[f"{place}optimizer.{index}.{key}"])

@@ -29,8 +29,7 @@ def diagnose(method: Method, train: Split, dataset: Dataset) -> dict[str, float]
     if "embed" in offered:
         # Conflicting images are rare, so take as many of them as of the others.
         rows = torch.cat([_spread(mask, SIMILARITY_IMAGES // 2) for mask in (conflicting, ~conflicting)])
-        stored = method.run.split.inputs
-        vectors = F.normalize(method.run.predict(offered["embed"], stored[rows.to(stored.device)]), dim=1).cpu()
+        vectors = F.normalize(method.run.predict(offered["embed"], method.run.split.take(rows)), dim=1).cpu()
         similarity = vectors @ vectors.T
         same_class, same_bias = (values[rows][:, None] == values[rows] for values in (truth.labels, truth.bias))
         # Undo that oversampling, so that each curve is a mean over the training set's own pairs.

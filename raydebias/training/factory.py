@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from raydebias.config.sections import ModelSpec, Settings, TrainSpec
-from raydebias.data.batches import resident
 from raydebias.data.dataset import Dataset, Split
+from raydebias.data.loading import resident
 from raydebias.data.picture_store import content_key
 from raydebias.methods.base import Method, Stage
 from raydebias.methods.context import Tensors, TrainContext
@@ -24,7 +24,7 @@ from raydebias.training.hardware import describe_device, with_precision
 from raydebias.training.loop import reseed, train_epoch
 
 # Raise this whenever the loop would train a first stage differently.
-STAGE_VERSION = 1
+STAGE_VERSION = 2
 
 
 class MethodFactory:
@@ -34,8 +34,7 @@ class MethodFactory:
         self.dataset = dataset
         self.model = model
         self.dist = dist
-        self.train = self.load(_joined(dataset.train, dataset.val) if pooled else dataset.train)
-        self.val = self.load(dataset.val)
+        self.train = self.load(dataset.pooled if pooled else dataset.train)
         self.stage_curves: list[dict[str, float]] = []  # For each epoch of the first stages.
         self._rows = torch.arange(len(self.train))
 
@@ -46,9 +45,8 @@ class MethodFactory:
 
     def subset(self, mask: Tensor) -> "MethodFactory":
         """A factory whose methods train on some of this one's rows."""
-        part, train = copy.copy(self), self.train
-        bias = None if train.bias is None else train.bias[mask]
-        part.train = Split(train.inputs[mask.to(train.inputs.device)], train.labels[mask], bias)
+        part = copy.copy(self)
+        part.train = self.train.where(mask)
         part.stage_curves, part._rows = [], self._rows[mask.cpu()]
         return part
 
@@ -74,15 +72,22 @@ class MethodFactory:
             split = dataclasses.replace(split, bias=None)
 
         def first_stage(stage: type, stage_config: Settings, changes: dict[str, Any]) -> Tensors:
-            inherited = {"batch_size": train.batch_size, "min_steps": train.min_steps, "precision": train.precision}
-            plain = {"lr": 1e-3, "weight_decay": 0, "schedule": "constant"}
-            settings = TrainSpec(**plain | inherited | changes)
+            settings = _stage_settings(train, self.model, changes)
             # Whether the stage is cached must not move the method's own random numbers.
             with torch.random.fork_rng(devices=[]):
                 return self._first_stage(stage, stage_config, settings, seed, proxy_predictions)
 
         classes = len(self.dataset.classes)
-        run = TrainContext(split, classes, self.model, train, self.dist, first_stage, proxy_predictions)
+        run = TrainContext(
+            split,
+            classes,
+            self.model,
+            train,
+            self.dist,
+            first_stage,
+            proxy_predictions,
+            row_wise=vars(method).get("row_wise", False),
+        )
         if split.bias is not None:
             run.conflicting = self.dataset.conflicting(split.labels, split.bias)
         reseed(run, seed, "build")
@@ -109,8 +114,13 @@ class MethodFactory:
         return {name: tensor.to(self.dist.device) for name, tensor in outputs.items()}
 
 
-def _joined(first: Split, second: Split) -> Split:
-    parts = (first, second)
-    bias = torch.cat([torch.full_like(part.labels, -1) if part.bias is None else part.bias for part in parts])
-    inputs, labels = torch.cat([part.inputs for part in parts]), torch.cat([part.labels for part in parts])
-    return Split(inputs, labels, bias if (bias >= 0).any() else None)
+def _stage_settings(train: TrainSpec, model: ModelSpec, changes: dict[str, Any]) -> TrainSpec:
+    """A first stage takes from its run only what it must, so that trials share it."""
+    settings = {"lr": 1e-3, "weight_decay": 0, "schedule": "constant"}
+    settings |= train.model_dump(include={"batch_size", "min_steps", "precision", "accumulate"}) | changes
+    if model.pretrained and not model.frozen:  # No faster than in the run, or the stage wipes out the weights.
+        scale = min(train.lr * train.backbone_lr_scale / TrainSpec(**settings).lr, 1)
+        settings = (
+            train.model_dump(include={"warmup", "clip", "trained_blocks"}) | {"backbone_lr_scale": scale} | settings
+        )
+    return TrainSpec(**settings)

@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import json
+import math
 import shutil
-from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,18 +15,20 @@ import torch
 from raydebias.config.sections import ModelSpec
 from raydebias.data import sources
 from raydebias.data.batches import as_float
-from raydebias.data.dataset import INFO, SPLITS, Dataset, allocate
+from raydebias.data.chunks import Chunk, rows_in_a_chunk
+from raydebias.data.dataset import INFO, POOLED, SPLITS, Dataset, allocate
 from raydebias.data.picture_store import PictureStore
 from raydebias.data.pictures import file_stamp
 from raydebias.errors import RunError
-from raydebias.models.frozen import DEPTHS, FrozenBackbone
+from raydebias.models.frozen import DEPTHS, FrozenBackbone, magnitude
+from raydebias.pool import Hardware, Pool
 from raydebias.progress import Meter
 from raydebias.store import cache
+from raydebias.training.hardware import choose_device, precision_on
 
 # Input values in one batch: on a CPU, few enough that a layer's activations stay in its cache.
 BATCH_VALUES = {"cpu": 2**20, "cuda": 2**24}
-# Encoded pictures are stored this many at a time, and an interruption loses no more.
-SHARD_ROWS = 512
+SECONDS_FOR_A_PIXEL = 1e-6  # Of a small backbone on one core.
 
 
 def remembered_backbone(dataset: Dataset, model: ModelSpec) -> FrozenBackbone:
@@ -41,51 +44,72 @@ def remembered_backbone(dataset: Dataset, model: ModelSpec) -> FrozenBackbone:
     return backbone
 
 
-def encoded(dataset: Dataset, backbone: FrozenBackbone, precision: str, device: torch.device) -> Dataset:
-    """The dataset with features as its inputs. `precision` is not auto."""
-    facts, side = backbone.facts, backbone.input_size or dataset.image_size
-    about = (facts["weights"]["digest"], (3, side, side), dataset.image_size, DEPTHS, precision, device.type)
+def encoded(dataset: Dataset, backbone: FrozenBackbone, precision: str, pool: Pool) -> Dataset:
+    """The dataset with features as its inputs."""
+    facts, side, framing = backbone.facts, backbone.input_size or dataset.image_size, dataset.framing
+    # What `auto` stands for on a GPU is known only where the GPU is.
+    kind = "cpu" if pool.device == "cpu" else "cuda"
+    precision = precision_on(precision, torch.device(kind)) if kind == "cpu" else precision
+    about = (facts["weights"]["digest"], (3, side, side), *framing.key, DEPTHS, precision, kind)
 
     def build(folder: Path) -> None:
         stores = {"inputs": PictureStore("features", about), "views": PictureStore("views", about)}
         keys = {split: dataset.keys(split) for split in SPLITS}
-        _encode_new(dataset, keys, lambda: _Encoder(backbone, precision, device), *stores.values())
+        _encode_new(dataset, keys, _Encoder(backbone, precision), pool, *stores.values())
         for path in dataset.folder.iterdir():
             if not path.name.endswith("-inputs.npy"):
                 shutil.copyfile(path, folder / path.name)
-        for split in SPLITS:
+        for split, listed in ((POOLED, keys["train"] + keys["val"]), ("test", keys["test"])):
             for part, width in (("inputs", facts["features"]), ("views", sum(facts["views"].values()))):
-                array = allocate(folder / f"{split}-{part}.npy", (len(keys[split]), width), np.float32)
-                stores[part].get(keys[split], array)
+                stores[part].get(listed, allocate(folder / f"{split}-{part}.npy", (len(listed), width), np.float32))
         info = dataset.info | {"backbone": facts["weights"], "features": cache.digest(about), "views": facts["views"]}
         (folder / INFO).write_text(json.dumps(info), encoding="utf-8")
 
     return sources.stored(cache.digest(dataset.folder.name, about), build)
 
 
+@dataclass
 class _Encoder:
-    def __init__(self, backbone: FrozenBackbone, precision: str, device: torch.device) -> None:
-        self.dtype = torch.float64 if precision == "fp64" else torch.float32
-        self.bf16 = precision == "bf16"
-        self.device = device
-        self.backbone = copy.copy(backbone)
-        self.backbone.encoder = copy.deepcopy(backbone.encoder)
-        self.backbone.encoder.to(device, self.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.batch_size = max(BATCH_VALUES[device.type] // 3 // (backbone.input_size or backbone.shape[-1]) ** 2, 2)
+    """Decodes and encodes chunks. Each process that it is sent to loads the backbone once."""
 
-    def encode(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Features, and the views side by side."""
-        with torch.autocast(self.device.type, torch.bfloat16, self.bf16):
-            features, views = self.backbone.encode(as_float(torch.from_numpy(pixels).to(self.device), self.dtype))
-        if not features.isfinite().all():
+    backbone: FrozenBackbone
+    precision: str
+    device: torch.device | None = None
+
+    def __call__(self, chunk: Chunk, hardware: Hardware) -> tuple[list[bytes], np.ndarray, np.ndarray]:
+        """The keys, their features, and their views side by side."""
+        device = self.device or self._load(hardware)
+        side = self.backbone.input_size or chunk.framing.size
+        dtype, parts = torch.float64 if self.precision == "fp64" else torch.float32, []
+        pixels = torch.from_numpy(np.require(chunk.pixels(hardware.threads), requirements="W"))
+        for batch in pixels.to(device).split(max(BATCH_VALUES[device.type] // 3 // side**2, 2)):
+            with torch.autocast(device.type, torch.bfloat16, self.precision == "bf16"):
+                features, views = self.backbone.encode(as_float(batch, dtype))
+            parts.append((features, torch.cat([features[:, :0], *views.values()], dim=1)))
+        all_features, all_views = (torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True))
+        if not np.isfinite(all_features).all():
             raise RunError("The backbone's features are not finite. Try --set train.precision=fp32.")
-        return features.cpu().numpy(), torch.cat([features[:, :0], *views.values()], dim=1).cpu().numpy()
+        return chunk.keys, all_features, all_views
+
+    def _load(self, hardware: Hardware) -> torch.device:
+        if hardware.threads:
+            torch.set_num_threads(hardware.threads)
+        self.device, given = choose_device(hardware.device), self.backbone
+        if not math.isclose(magnitude(given.encoder), given.facts["weights"]["magnitude"], rel_tol=1e-6):
+            raise RunError(f"A node has other weights for {given.name}. Clear Hugging Face's cache on all nodes.")
+        self.precision = precision_on(self.precision, self.device)
+        self.backbone = FrozenBackbone(given.name, given.shape, given.input_size)
+        self.backbone.encoder = copy.deepcopy(given.encoder)
+        dtype = torch.float64 if self.precision == "fp64" else torch.float32
+        self.backbone.encoder.to(self.device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return self.device
 
 
 def _encode_new(
     dataset: Dataset,
     keys: dict[str, list[bytes]],
-    load: Callable[[], _Encoder],
+    encoder: _Encoder,
+    pool: Pool,
     features: PictureStore,
     views: PictureStore,
 ) -> None:
@@ -94,17 +118,16 @@ def _encode_new(
         for row, key in enumerate(listed):
             if key not in features or key not in views:
                 new.setdefault(key, (split, row))
-    if not new:
-        return
-    encoder = load()
-    meter = Meter("Encoding images", len(new))
+    side = encoder.backbone.input_size or dataset.image_size
+    size = rows_in_a_chunk(max(side, dataset.image_size) if pool.device == "cpu" else dataset.image_size)
     # A split at a time, so that no test image shares a batch with a training image.
-    for split, listed in keys.items():
-        read, rows = dataset.pixel_reader(split), [row for place, row in new.values() if place == split]
-        for start in range(0, len(rows), SHARD_ROWS):
-            shard, parts = rows[start : start + SHARD_ROWS], []
-            for first in range(0, len(shard), encoder.batch_size):
-                parts.append(encoder.encode(read(batch := shard[first : first + encoder.batch_size])))
-                meter.add(len(batch))
-            for store, arrays in zip((features, views), zip(*parts, strict=True), strict=True):
-                store.add([listed[row] for row in shard], np.concatenate(arrays))
+    chunks = (
+        chunk
+        for split in SPLITS
+        for chunk in dataset.chunks(split, [row for place, row in new.values() if place == split], size, pool)
+    )
+    meter = Meter("Encoding images", len(new))
+    for done, *arrays in pool.map(encoder, chunks, len(new) * side**2 * SECONDS_FOR_A_PIXEL, network=True):
+        for store, array in zip((features, views), arrays, strict=True):
+            store.add(done, array)
+        meter.add(len(done))

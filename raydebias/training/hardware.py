@@ -1,25 +1,69 @@
 """The device and the precision that suit this machine."""
 
+import functools
+import re
+import warnings
+
 import torch
 
 from raydebias.config.sections import TrainSpec
+from raydebias.errors import InputError
+from raydebias.progress import log
+
+# By the major version of CUDA that torch was built with.
+REQUIREMENTS = {"13": "NVIDIA's driver 580 or later, and a card of compute capability 7.5 or more (a T4, not a V100)"}
 
 
-def device_for(gpus: float) -> torch.device:
-    usable = gpus and torch.cuda.is_available()
-    return torch.device("cuda", torch.cuda.current_device()) if usable else torch.device("cpu")
+def choose_device(wanted: str) -> torch.device:
+    """`auto` is a GPU that works, or else the CPU. `cuda` and `cuda:N` are refused where they do not."""
+    if not isinstance(wanted, str) or not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", wanted):
+        raise InputError(f"The device is auto, cpu, cuda or cuda:N, not '{wanted}'.")
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.device_count()):
+        return torch.device("cpu")
+    device = torch.device("cuda" if wanted == "auto" else wanted)
+    if not (fault := _fault(device)):
+        return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+    if wanted != "auto":
+        raise InputError(f"A GPU was asked for, and {fault}")
+    _warn_once(f"Using the CPU, since {fault}")
+    return torch.device("cpu")
 
 
-def has_fast_bf16(device: torch.device) -> bool:
+def _fault(device: torch.device) -> str | None:
+    """torch counts cards that it has no driver or no kernels for, so only running one tells."""
+    if (device.index or 0) >= (cards := torch.cuda.device_count()):
+        built = "" if torch.version.cuda else " This torch was built without CUDA."
+        return f"this machine has {f'only cuda:0 to cuda:{cards - 1}' if cards else 'no GPU'}.{built}"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.ones(1, device=device).add(1).item()
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        if "out of memory" in cause:
+            return "the GPU's memory is full. nvidia-smi shows what holds it."
+        needs = REQUIREMENTS.get(str(torch.version.cuda).partition(".")[0], f"a driver for CUDA {torch.version.cuda}")
+        return (
+            f"torch {torch.__version__} cannot use this machine's GPU: {cause}. It needs {needs}. "
+            "Update the driver, or install the build of torch for an older CUDA."
+        )
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def precision_on(precision: str, device: torch.device) -> str:
+    if precision != "auto":
+        return precision
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
+    return "bf16" if any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_tile"))) else "fp32"
 
 
 def with_precision(train: TrainSpec, device: torch.device) -> TrainSpec:
-    if train.precision != "auto":
-        return train
-    return train.model_copy(update={"precision": "bf16" if has_fast_bf16(device) else "fp32"})
+    return train.model_copy(update={"precision": precision_on(train.precision, device)})
 
 
 def describe_device(device: torch.device) -> str:

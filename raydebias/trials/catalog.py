@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from raydebias.config.document import BENCHMARKS, missing_source
 from raydebias.config.plan import StudySpec
 from raydebias.config.ranges import Tree, corners
-from raydebias.config.sections import Settings
+from raydebias.config.sections import Settings, TrainSpec
 from raydebias.methods.heads import Heads
 from raydebias.methods.registry import find_method
 from raydebias.models.backbones import BUILT_IN, backbone_fault
@@ -37,21 +37,28 @@ class MethodCatalog:
             yield "model.backbone", fault
         if model.input_size and model.backbone in BUILT_IN:
             yield "model.input_size", f"{model.backbone} takes images as they are; set data.image_size."
+        if study.proxy.kind == "ridge" and not model.pretrained:
+            yield "proxy.kind", "ridge proxies need a pretrained backbone's features; set model.pretrained."
+        if any(train.fine_tunes for train in _trains(study)) and (model.frozen or not model.pretrained):
+            yield "model", "train.trained_blocks and train.head_start need a pretrained backbone that is not frozen."
+        if study.proxy.kind == "gce" and any(train.head_start != "random" for train in _trains(study)):
+            yield "proxy.kind", "train.head_start takes its heads from ridge proxies."
         if not model.frozen:
-            if study.proxy.kind == "ridge":
-                yield "proxy.kind", "ridge proxies need a frozen backbone's features; set model.frozen."
             return
         if not model.pretrained:
             yield "model.frozen", "only a pretrained backbone can be frozen; set model.pretrained."
-        if _augments(study):
-            yield "model.frozen", "features are computed once, so train.flip and train.crop cannot apply."
+        if any(train.augments for train in _trains(study)):
+            yield (
+                "model.frozen",
+                "features are computed once, so train.flip, crop, resized_crop and jitter cannot apply.",
+            )
         if find_method(study.method).needs_pixels:
             yield "model.frozen", f"{study.method} works on pixels, not on a frozen backbone's features."
 
 
 def needs_pixels(study: StudySpec) -> bool:
-    return _augments(study) or find_method(study.method).needs_pixels
+    return find_method(study.method).needs_pixels or any(train.augments or train.fine_tunes for train in _trains(study))
 
 
-def _augments(study: StudySpec) -> bool:
-    return any(train["flip"] or train["crop"] for train in corners(study.tree["train"]))
+def _trains(study: StudySpec) -> list[TrainSpec]:
+    return [TrainSpec(**corner) for corner in corners(study.tree["train"])]

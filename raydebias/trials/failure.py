@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import torch
 
-from raydebias.errors import InputError, RunError
+from raydebias.errors import InputError, LeaseLostError, RunError
 from raydebias.trials.job import Cause, JobResult
 
 KEPT_CHARACTERS = 2**16
@@ -50,13 +50,15 @@ def failure(error: Exception, printed: str = "") -> JobResult:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<frozen"))]
     message = str(error) if known else f"{type(error).__name__}: {error}"
+    if isinstance(error, torch.OutOfMemoryError):
+        message = "The GPU ran out of memory. Lower train.batch_size, and raise train.accumulate to keep a step's size."
     message += "".join(f"\n  {f.filename}:{f.lineno}, in {f.name}: {f.line or ''}".rstrip(": ") for f in own[-5:])
     trace = "".join(traceback.format_exception(error))
     place = next(reversed(own or frames), None)
     # A file that a plug-in cannot find is its own fault, and a full disk the machine's.
     of_machine = isinstance(error, OSError) and (not own or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO))
     # After an accelerator's error, every later job in this process would fail too.
-    fatal = of_machine or isinstance(error, InputError | torch.AcceleratorError)
+    fatal = of_machine or isinstance(error, InputError | LeaseLostError | torch.AcceleratorError)
     crash = (
         None if isinstance(error, RunError) or not place else f"{type(error).__name__} {place.filename}:{place.lineno}"
     )

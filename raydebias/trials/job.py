@@ -15,6 +15,7 @@ class Job:
     name: str  # Its folder under checkpoints/, tensorboard/ and the models' folders.
     spec: RunSpec
     dataset: str  # The prepared data's name in each machine's cache.
+    features: str  # The same for its frozen features, or again the data where nothing reads any.
     proxy: str
     out: Folder
     keep_above: float | None = None  # A trial saves its model only if it scores above this.

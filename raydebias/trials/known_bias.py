@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from raydebias.data import sources
-from raydebias.data.dataset import INFO, Dataset
+from raydebias.data.dataset import INFO, POOLED, POOLED_SPLITS, Dataset
 from raydebias.data.own import usual_bias
-from raydebias.selection.ridge import LAST_VIEW, POOLED, pooled_view
+from raydebias.selection.ridge import LAST_VIEW, view_of
 from raydebias.selection.spreading import spread
 from raydebias.store.cache import digest
 
@@ -20,39 +20,33 @@ SURE = 0.9
 THUMBNAIL = 8
 
 
-def pooled_bias(dataset: Dataset) -> Tensor:
-    """Of the training and then the validation images. -1 is unknown."""
-    sides = ((dataset.bias(split), dataset.info["sizes"][split]) for split in POOLED)
-    return torch.cat([torch.full((size,), -1) if bias is None else bias for bias, size in sides])
-
-
 def known_values(dataset: Dataset) -> int:
-    bias = pooled_bias(dataset)
+    bias = dataset.bias_or_unknown(POOLED)
     return len(bias[bias >= 0].unique())
 
 
 def is_marked(dataset: Dataset) -> bool:
     """Whether someone gave enough bias values to be used: marks, or a column that is filled in part."""
-    found, bias = dataset.findings, pooled_bias(dataset)
-    names = (name for split in POOLED for name in found["names"][split]) if found else ()
+    found, bias = dataset.findings, dataset.bias_or_unknown(POOLED)
+    names = (name for split in POOLED_SPLITS for name in found["names"][split]) if found else ()
     marked = any("bias" in found["corrections"].get(name, {}) for name in names)
     return (marked or bool((bias < 0).any())) and int((bias[bias >= 0].bincount() >= FEWEST_MARKS).sum()) > 1
 
 
 def with_spread_bias(dataset: Dataset) -> Dataset:
     """The test split's values neither teach nor change."""
-    bias = pooled_bias(dataset)
+    bias = dataset.bias_or_unknown(POOLED)
     if (known := bias >= 0).all():
         return dataset
 
     def build(folder: Path) -> None:
-        labels, classes = torch.cat([*map(dataset.labels, POOLED)]), len(dataset.classes)
+        labels, classes = dataset.labels(POOLED), len(dataset.classes)
         values, numbers = bias[known].unique(return_inverse=True)
         chances = spread(_views(dataset), labels, bias.masked_scatter(known, numbers), classes, len(values))
         sureness, guesses = chances.max(dim=1)
         filled = bias.where(known, values[guesses])
         shutil.copytree(dataset.folder, folder, dirs_exist_ok=True)
-        for split, part in zip(POOLED, filled.split([dataset.info["sizes"][split] for split in POOLED]), strict=True):
+        for split, part in zip(POOLED_SPLITS, filled.tensor_split([dataset.info["sizes"]["train"]]), strict=True):
             np.save(folder / f"{split}-bias.npy", part.numpy())
         about = {
             "known": int(known.sum()),
@@ -63,13 +57,13 @@ def with_spread_bias(dataset: Dataset) -> Dataset:
         info = dataset.info | {"usual_bias": usual_bias(labels.numpy(), filled.numpy(), classes), "spread": about}
         (folder / INFO).write_text(json.dumps(info), encoding="utf-8")
 
-    return sources.stored(digest(dataset.folder.name, "spread"), build)
+    return Dataset(sources.stored(digest(dataset.folder.name, "spread"), build).folder, dataset.pictures)
 
 
 def _views(dataset: Dataset) -> list[Tensor]:
     """Without a frozen backbone, a thumbnail and each channel's quantiles show colour and brightness."""
     if "views" in dataset.info:
-        return [pooled_view(dataset, name) for name in (*dataset.info["views"], LAST_VIEW)]
-    chunks = (chunk for split in POOLED for chunk in dataset.inputs(split).split(64))
+        return [view_of(dataset, POOLED, name) for name in (*dataset.info["views"], LAST_VIEW)]
+    chunks = dataset.inputs(POOLED).split(64)
     small = torch.cat([torch.nn.functional.adaptive_avg_pool2d(chunk.float(), THUMBNAIL) for chunk in chunks])
     return [small.flatten(1), small.flatten(2).sort(dim=2).values.flatten(1)]

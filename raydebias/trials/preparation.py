@@ -2,30 +2,32 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import torch
 
 from raydebias.config.plan import Plan, StudySpec
 from raydebias.config.ranges import corners
-from raydebias.config.sections import GROUP_OBJECTIVES, ModelSpec, Objective, TrainSpec
+from raydebias.config.sections import GROUP_OBJECTIVES, DataSpec, ModelSpec, Objective, ProxySpec
 from raydebias.data import sources
-from raydebias.data.dataset import SPLITS, Dataset
+from raydebias.data.dataset import POOLED, SPLITS, Dataset
 from raydebias.data.listing import refuse
+from raydebias.data.pictures import Crop
 from raydebias.data.readers.choose import takes_bias_ratio
 from raydebias.errors import InputError
 from raydebias.methods.heads import Heads
 from raydebias.methods.registry import find_method
-from raydebias.models.choice import chosen_model, describe_model
+from raydebias.models.choice import centre_crop, describe_model, fitted_model
 from raydebias.models.frozen import FrozenBackbone
 from raydebias.models.saved import save_backbone
+from raydebias.pool import Pool
 from raydebias.progress import log
-from raydebias.selection.validation import uses_ridge
+from raydebias.selection.proxies import chosen_proxy
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.training.features import encoded
-from raydebias.training.hardware import device_for, with_precision
 from raydebias.trials.catalog import MethodCatalog, needs_pixels
-from raydebias.trials.known_bias import FEWEST_MARKS, is_marked, known_values, pooled_bias, with_spread_bias
+from raydebias.trials.known_bias import FEWEST_MARKS, is_marked, known_values, with_spread_bias
 
 DARKEST = 32
 SHOWN_VALUES = 30
@@ -33,37 +35,54 @@ SHOWN_VALUES = 30
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
-    """The studies that can run, and by each one's name its data and its model, with no `auto` left."""
+    """The studies that can run, and by each one's name its data, model and proxy, with no `auto` left."""
 
     plan: Plan
     datasets: dict[str, Dataset]
     models: dict[str, ModelSpec]
+    proxies: dict[str, ProxySpec]
     objective: Objective
 
 
-def prepare_data(plan: Plan, recorded: dict[str, ModelSpec]) -> Prepared:
-    """`recorded` has the models of a resumed search by their cells' digests, which outlive this release's `auto`."""
+class Inputs(NamedTuple):
+    trained: Dataset  # What the part of the model that trains takes: pixels, or a frozen backbone's features.
+    features: Dataset  # What ridge proxies read. Without them, the same again.
+
+
+def recipe(study: StudySpec) -> tuple[DataSpec, Crop | None]:
+    """All that a study's prepared data depends on."""
+    return study.data, centre_crop(study.model) if study.data.resize == "crop" else None
+
+
+def prepare_data(plan: Plan, recorded: dict[str, tuple[ModelSpec, str]], pool: Pool) -> Prepared:
+    """`recorded` has what `auto` stood for in each cell of a resumed search, which outlives this release's `auto`."""
     if len({study.data.bias_ratio for study in plan.studies}) > 1:
         for data in {study.data.source: study.data for study in plan.studies}.values():
             if not takes_bias_ratio(data):
-                sources.prepare(data)  # A wrong path is the likelier fault.
+                sources.prepare(data, pool)  # A wrong path is the likelier fault.
                 raise InputError(
                     f"{data.source} has the bias that it has, so a matrix cannot vary it. Add --set 'matrix={{}}'."
                 )
-    prepared = {spec: sources.prepare(spec) for spec in dict.fromkeys(study.data for study in plan.studies)}
+    prepared = {
+        (spec, crop): sources.prepare(spec, pool, crop) for spec, crop in dict.fromkeys(map(recipe, plan.studies))
+    }
     objective = plan.search.objective
     if objective == "auto":
         objective = "group_mean" if all(map(is_marked, prepared.values())) else "blind"
     on_pixels = {digest(study.cell) for study in plan.studies if needs_pixels(study)}
-    notes, models = [], {}
+    notes, models, proxies = [], {}, {}
     for study in plan.studies:
-        dataset, cell = prepared[study.data], digest(study.cell)
+        dataset, cell = prepared[recipe(study)], digest(study.cell)
         if not study.data.skip_unreadable:
             advice = "Mend them, or leave them out with --set data.skip_unreadable=true"
             refuse("These images cannot be read:", dataset.findings.get("unreadable", ()), advice)
         _check_bias_labels(study, dataset, objective)
-        model = recorded.get(cell) or chosen_model(study.model, dataset.image_size, cell in on_pixels)
-        for key, reason in MethodCatalog().conflicts(dataclasses.replace(study, model=model)):
+        model, kind = recorded.get(cell) or (
+            fitted_model(study.model, dataset.image_size, cell in on_pixels),
+            study.proxy.kind,
+        )
+        proxy = chosen_proxy(study.proxy.model_copy(update={"kind": kind}), model)
+        for key, reason in MethodCatalog().conflicts(dataclasses.replace(study, model=model, proxy=proxy)):
             advice = "To train it all: --set 'model={backbone: resnet18.a1_in1k, pretrained: true}'"
             raise InputError(f"{key}: for these images `auto` is {describe_model(model)}, and {reason} {advice}")
         notes += [
@@ -71,13 +90,13 @@ def prepare_data(plan: Plan, recorded: dict[str, ModelSpec]) -> Prepared:
             *describe_values(dataset),
             *data_warnings(dataset),
         ]
-        if _is_heads(study) and not uses_ridge(study.proxy, model):
-            reason = "it needs a frozen backbone and ridge proxies"
+        if _is_heads(study) and not (model.frozen and proxy.kind == "ridge" and proxy.scored_on == "all_folds"):
+            reason = "it needs a frozen backbone and ridge proxies, scored on all folds"
             if len({other.label for other in plan.studies}) == 1:
                 raise InputError(f"{study.label} cannot run: {reason}. Try --set model.backbone=auto.")
             notes.append(f"{study.label} is left out: {reason}.")
         else:
-            models[study.name] = model
+            models[study.name], proxies[study.name] = model, proxy
     if plan.search.objective == "auto":
         notes += [_describe_objective(objective, dataset) for dataset in prepared.values() if known_values(dataset)]
     for note in dict.fromkeys(notes):
@@ -87,8 +106,8 @@ def prepare_data(plan: Plan, recorded: dict[str, ModelSpec]) -> Prepared:
         for study in plan.studies
         if study.name in models
     ]
-    datasets = {study.name: prepared[study.data] for study in studies}
-    return Prepared(dataclasses.replace(plan, studies=studies), datasets, models, objective)
+    datasets = {study.name: prepared[recipe(study)] for study in studies}
+    return Prepared(dataclasses.replace(plan, studies=studies), datasets, models, proxies, objective)
 
 
 def _is_heads(study: StudySpec) -> bool:
@@ -98,24 +117,28 @@ def _is_heads(study: StudySpec) -> bool:
 def _describe_objective(objective: Objective, dataset: Dataset) -> str:
     if objective != "blind":
         return "Your bias values steer the search. To select without them: --set search.objective=blind"
-    if (pooled_bias(dataset) < 0).any():
+    if (dataset.bias_or_unknown(POOLED) < 0).any():
         return f"Too few bias values are known to be used: mark at least {FEWEST_MARKS} images of each of two values."
     return "The bias column only scores the test images. To select by it: --set search.objective=group_mean"
 
 
-def model_inputs(prepared: Prepared, out: Folder, spreads: bool) -> dict[str, Dataset]:
-    """Each study's data as the trained part of its model takes it. A frozen backbone is stored in `out`."""
-    device = device_for(prepared.plan.resources.gpus != 0)
-    inputs, load = dict(prepared.datasets), functools.lru_cache(1)(FrozenBackbone)
+def model_inputs(prepared: Prepared, out: Folder, spreads: bool, pool: Pool) -> dict[str, Inputs]:
+    """Each study's data as its jobs take it. A frozen backbone is stored in `out`."""
+    inputs, load = {}, functools.lru_cache(1)(FrozenBackbone)
     for study in prepared.plan.studies:
-        dataset, model = inputs[study.name], prepared.models[study.name]
-        if model.frozen:
+        dataset = features = prepared.datasets[study.name]
+        model, proxy = prepared.models[study.name], prepared.proxies[study.name]
+        for split in () if model.frozen else (POOLED, "test"):
+            dataset.gather(split, pool)
+        if model.frozen or proxy.kind == "ridge":
             backbone = load(model.backbone, tuple(dataset.info["shape"]), model.input_size)
-            precision = with_precision(TrainSpec(**next(corners(study.tree["train"]))), device).precision
-            inputs[study.name] = encoded(dataset, backbone, precision, device)
+            features = encoded(dataset, backbone, next(corners(study.tree["train"]))["precision"], pool)
+        if model.frozen:
+            dataset = features
             save_backbone(out, backbone)
-        if spreads and _reads_bias(study, dataset, model, prepared.objective):
-            inputs[study.name] = with_spread_bias(inputs[study.name])
+        if spreads and _reads_bias(study, dataset, proxy, prepared.objective):
+            dataset = with_spread_bias(dataset)
+        inputs[study.name] = Inputs(dataset, dataset if model.frozen or proxy.kind != "ridge" else features)
     torch.cuda.empty_cache()  # The trials need the card next.
     return inputs
 
@@ -165,11 +188,11 @@ def data_warnings(dataset: Dataset) -> list[str]:
     return warnings
 
 
-def _reads_bias(study: StudySpec, dataset: Dataset, model: ModelSpec, objective: Objective) -> bool:
+def _reads_bias(study: StudySpec, dataset: Dataset, proxy: ProxySpec, objective: Objective) -> bool:
     """Whether unknown bias values must be filled in. Without folds, a split that is read and complete is enough."""
     read = {"train"} if study.reads_bias else set()
     read |= {"val"} if objective in GROUP_OBJECTIVES else set()
-    if read and uses_ridge(study.proxy, model):
+    if read and proxy.scored_on != "val":
         return True
     return any((bias := dataset.bias(split)) is None or bool((bias < 0).any()) for split in read)
 
@@ -177,7 +200,7 @@ def _reads_bias(study: StudySpec, dataset: Dataset, model: ModelSpec, objective:
 def _check_bias_labels(study: StudySpec, dataset: Dataset, objective: Objective) -> None:
     if not study.reads_bias and objective not in GROUP_OBJECTIVES:
         return
-    if known_values(dataset) > (pooled_bias(dataset) < 0).any():  # Spreading needs two values.
+    if known_values(dataset) > (dataset.bias_or_unknown(POOLED) < 0).any():  # Spreading needs two values.
         return
     lack = f"{study.data.source} has {'only one value' if known_values(dataset) else 'none'} in training and validation"
     if study.reads_bias:

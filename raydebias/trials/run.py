@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -13,16 +14,19 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from raydebias.config.plan import portable_name
-from raydebias.config.sections import Settings
+from raydebias.config.sections import ProxySpec, Settings
 from raydebias.data import sources
 from raydebias.data.dataset import Dataset
 from raydebias.methods.base import Method
 from raydebias.methods.heads import Heads
 from raydebias.methods.registry import find_method
 from raydebias.models.classifier import Classifier
+from raydebias.models.fine_tuning import start_as_linear
 from raydebias.models.saved import save_model
 from raydebias.parallel import DistContext, PeerLostError
-from raydebias.selection.validation import CrossValidation, Validation, fit_proxy, open_validation
+from raydebias.selection.proxies import fit_proxy, load_proxy, on_features, sized
+from raydebias.selection.ridge import RidgeProxies
+from raydebias.selection.validation import Validation
 from raydebias.store import layout
 from raydebias.training import checkpoint
 from raydebias.training.diagnostics import diagnose
@@ -30,7 +34,7 @@ from raydebias.training.factory import MethodFactory
 from raydebias.training.hardware import describe_device, with_precision
 from raydebias.training.loop import train_epoch
 from raydebias.trials.failure import Printed, failure
-from raydebias.trials.heads import pick_heads
+from raydebias.trials.heads import pick_heads, starting_heads
 from raydebias.trials.job import EpochResult, Job, JobResult, Report
 from raydebias.trials.scores import per_image, test_scores
 
@@ -52,17 +56,23 @@ def run_job(job: Job, dist: DistContext) -> Generator[Report, None, None]:
 
 
 def _reports(job: Job, dist: DistContext) -> Iterator[Report]:
-    dataset = sources.cached(job.dataset)
+    dataset, spec = sources.cached(job.dataset), job.spec
+    proxy, model = sized(spec.proxy, spec.model, dataset, spec.train.batch_size), spec.model
     if job.kind == "proxy":
-        _fit_proxy(job, dataset, dist)
+        _fit_proxy(job, dataset, proxy, dist)
     else:
-        yield from _train(job, open_validation(dataset, job.spec.model, job.spec.proxy, job.proxy_folder, dist))
+        if spec.train.head_start != "random":  # A linear head takes two hidden units for each class.
+            model = model.model_copy(update={"head_width": max(model.head_width, 2 * len(dataset.classes))})
+        factory = MethodFactory(dataset, model, dist, pooled=True)
+        yield from _train(
+            job, Validation(factory, load_proxy(job.proxy_folder, proxy, dist), proxy, job.kind, spec.seed)
+        )
     yield JobResult()
 
 
-def _fit_proxy(job: Job, dataset: Dataset, dist: DistContext) -> None:
+def _fit_proxy(job: Job, dataset: Dataset, settings: ProxySpec, dist: DistContext) -> None:
     spec = job.spec
-    proxy = fit_proxy(dataset, spec.model, spec.proxy, spec.train.precision, dist)
+    proxy = fit_proxy(dataset, sources.cached(job.features), spec.model, settings, spec.train.precision, dist)
     if dist.leads:
         proxy.save(job.proxy_folder)
         precision = with_precision(spec.train, dist.device).precision
@@ -95,7 +105,6 @@ def _train(job: Job, validation: Validation) -> Iterator[EpochResult]:
 
 
 def _train_heads(job: Job, validation: Validation, config: Any) -> Generator[EpochResult, None, _Trained]:
-    assert isinstance(validation, CrossValidation)
     started, device = time.perf_counter(), validation.factory.dist.device
     head, logits, candidates = pick_heads(validation, config, job.spec.objective)
     objective, scores = validation.score(logits, job.spec.objective)
@@ -109,15 +118,22 @@ def _train_epochs(
 ) -> Generator[EpochResult, None, _Trained]:
     """The models of all folds advance together, so that each epoch has a score and one checkpoint."""
     spec, started = job.spec, time.perf_counter()
-    sets = validation.training_sets()
+    sets = validation.training_sets(method_class)
     methods = [factory.build(method_class, config, spec.train, spec.seed, guesses) for factory, guesses in sets]
     factory, method = sets[-1][0], methods[-1]
+    if spec.train.head_start != "random":
+        features = on_features(sources.cached(job.features), spec.model, factory.dist)
+        for each, head in zip(
+            methods, starting_heads(features, validation, spec.train.head_start == "plain"), strict=True
+        ):
+            start_as_linear(each.model.head, head)
     try:
         history, note = checkpoint.restore(methods, job.checkpoint_folder), ""
     except SafetensorError:
         history, note = [], f"The checkpoint of {job.name} is damaged, so that run starts again."
     yield from (EpochResult(**report) for report in history)
     started -= history[-1]["seconds"] if history else 0
+    saved = -math.inf
     for index in range(len(history), spec.train.epochs):
         logged = [train_epoch(each, index, spec.seed) for each in methods][-1]
         objective, scores = validation.score(validation.held_out(methods), spec.objective)
@@ -127,8 +143,9 @@ def _train_epochs(
             index + 1, objective, time.perf_counter() - started, metrics, factory.stage_curves * (not index)
         )
         history.append(dataclasses.asdict(epoch))
-        if factory.dist.leads:
+        if factory.dist.leads and time.monotonic() >= saved + job.out.write_interval:
             checkpoint.save(methods, history, job.checkpoint_folder)
+            saved = time.monotonic()
         yield epoch if index else dataclasses.replace(epoch, picture=_picture(method.run.shown), note=note)
     # The last epoch gives both the score and the weights: picking the best epoch would fit the noise.
     predict = functools.partial(method.run.predict, method.model)
@@ -137,13 +154,15 @@ def _train_epochs(
 
 def _save(job: Job, factory: MethodFactory, trained: _Trained, temperature: float) -> None:
     spec, info = job.spec, factory.dataset.info
+    crop = factory.dataset.framing.crop
+    resize = {"resize": f"crop, {crop[1]}", "crop": crop} if crop else {"resize": "squash, bilinear"}
     card = {
         "classes": info["classes"],
         "backbone": spec.model.backbone,
         "input_size": spec.model.input_size,
         "frozen": info.get("backbone"),
-        "head_width": None if issubclass(find_method(spec.method), Heads) else spec.model.head_width,
-        "preprocessing": {"colour": "RGB", "shape": info["shape"], "resize": "squash, bilinear", "scale": [0, 1]},
+        "head_width": None if issubclass(find_method(spec.method), Heads) else factory.model.head_width,
+        "preprocessing": {"colour": "RGB", "shape": info["shape"], **resize, "scale": [0, 1]},
         "temperature": temperature,
         "method": portable_name(spec.method),
         "params": spec.params,
@@ -160,7 +179,11 @@ def _test(job: Job, validation: Validation, trained: _Trained, temperature: floa
     test = factory.load(factory.dataset.unseal_test())
     logits = trained.predict(test.inputs)
     predictions, confidence = logits.argmax(dim=1), (logits.float() / temperature).softmax(dim=1).amax(dim=1)
-    hard = validation.hard_in_test(test).to(predictions.device)
+    if isinstance(proxy := validation.proxy, RidgeProxies):
+        guesses = proxy.best_scores(sources.cached(job.features), "test")
+    else:
+        guesses = proxy.probabilities(factory, test)
+    hard = guesses.argmax(dim=1).to(predictions.device) != test.labels
     if factory.dist.leads:
         job.model_folder.write(layout.TESTED, per_image(predictions, confidence, test, hard, factory.dataset))
         scores = test_scores(predictions, test, hard, factory.dataset)

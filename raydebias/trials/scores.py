@@ -13,7 +13,7 @@ from raydebias.maths.metrics import group_counts, share
 
 def per_image(predictions: Tensor, confidence: Tensor, test: Split, hard: Tensor, dataset: Dataset) -> bytes:
     """What a paired comparison of two models needs, as an .npz file."""
-    bias = test.labels * 0 - 1 if test.bias is None else test.bias
+    bias = dataset.bias_or_unknown("test")
     columns = {"predictions": predictions, "confidence": confidence, "labels": test.labels, "bias": bias, "hard": hard}
     arrays: dict[str, Any] = {name: column.cpu().numpy() for name, column in columns.items()}
     np.savez_compressed(data := io.BytesIO(), units=dataset.units("test"), **arrays)
@@ -33,7 +33,7 @@ def test_scores(predictions: Tensor, test: Split, hard: Tensor, dataset: Dataset
         "test_accuracy": share(correct),
         "test_worst_group_accuracy": min((right / size for _, _, size, right in groups), default=None),
         "test_group_mean_accuracy": fmean(right / size for _, _, size, right in groups) if groups else None,
-        "test_weighted_accuracy": _weighted_as_in_training(groups, dataset.train),
+        "test_weighted_accuracy": _weighted_as_in_training(groups, dataset),
         **{f"test_{name}_accuracy": share(correct[mask]) for name, mask in subsets.items()},
         **{f"test_{name}_images": int(mask.sum()) for name, mask in subsets.items()},
         "predicted_classes": len(predictions.unique()),
@@ -41,9 +41,10 @@ def test_scores(predictions: Tensor, test: Split, hard: Tensor, dataset: Dataset
     }
 
 
-def _weighted_as_in_training(groups: list[tuple[int, int, int, int]], train: Split) -> float | None:
+def _weighted_as_in_training(groups: list[tuple[int, int, int, int]], dataset: Dataset) -> float | None:
     """What Waterbirds' papers call the average."""
-    counted = [] if train.bias is None else group_counts(train.labels >= 0, train.labels, train.bias)
+    labels, values = dataset.labels("train"), dataset.bias("train")
+    counted = [] if values is None else group_counts(labels >= 0, labels, values)
     sizes = {(label, bias): size for label, bias, size, _ in counted}
     weights = [sizes.get((label, bias), 0) for label, bias, _, _ in groups]
     return fmean([right / size for _, _, size, right in groups], weights) if any(weights) else None

@@ -6,7 +6,6 @@ import torch
 
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
-from raydebias.data.batches import augment
 from raydebias.data.colored import COLOURS
 from raydebias.data.corruptions import SETS, corrupt
 from raydebias.data.sources import prepare
@@ -49,16 +48,6 @@ def test_the_twenty_corruptions_differ_and_repeat():
     corruptions = [corruption for group in SETS.values() for corruption in group.values()]
     first, again = ([corrupt(images, c, np.random.default_rng(0)).tobytes() for c in corruptions] for _ in range(2))
     assert first == again and len(set(first)) == 20 and first[-1] == images.tobytes()
-
-
-def test_augmentation_only_mirrors_and_shifts():
-    images = torch.arange(25).view(1, 1, 5, 5).expand(200, 3, 5, 5)
-    rng = np.random.default_rng(0)
-    assert {tuple(image[0, 0].tolist()) for image in augment(images, True, 0, rng)} == {
-        (0, 1, 2, 3, 4),
-        (4, 3, 2, 1, 0),
-    }
-    assert set(augment(images, False, 1, rng)[:, 0, 2, 2].tolist()) == {6, 7, 8, 11, 12, 13, 16, 17, 18}
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import torch
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
 from raydebias.data.sources import prepare
-from raydebias.trials.known_bias import is_marked, pooled_bias, with_spread_bias
+from raydebias.trials.known_bias import is_marked, with_spread_bias
 from tests.helpers import class_folders, search, shapes, write_rows
 
 CLEAN = "path,label,bias,exclude\ncat/0.png,dog,,\ncat/1.png,,dark,\ncat/2.png,,,yes\ncat/3.png,cat,,\n"
@@ -74,7 +74,9 @@ def test_known_values_are_spread(partly_filled):
     full, part = (prepare(DataSpec(source=str(path))) for path in partly_filled)
     filled = with_spread_bias(part)
     assert (is_marked(full), is_marked(part)) == (False, True) and filled.info["spread"]["known"] == 86
-    assert torch.equal(pooled_bias(filled), pooled_bias(full)) and filled.info["usual_bias"] == full.info["usual_bias"]
+    assert (
+        torch.equal(filled.bias("pooled"), full.bias("pooled")) and filled.info["usual_bias"] == full.info["usual_bias"]
+    )
     assert np.array_equal(filled.bias("test"), part.bias("test"))
 
 

@@ -11,7 +11,8 @@ from raydebias import InputError
 from raydebias.config.sections import DataSpec
 from raydebias.data import pictures
 from raydebias.data.dataset import map_array
-from raydebias.data.picture_store import pixel_store
+from raydebias.data.decoding import fact_store
+from raydebias.data.pictures import Framing
 from raydebias.data.planting import planted_values
 from raydebias.data.sources import prepare
 from tests.helpers import class_folders, save_noise, shapes, write_rows
@@ -72,11 +73,11 @@ def test_an_edited_file_is_read_again(tmp_path):
 
 def test_a_truncated_store_is_rebuilt(tmp_path):
     class_folders(images := tmp_path / "images")
-    before = load(images)[0].pixel_reader("train")([0])
-    for path in pixel_store(8).folder.glob("*.values.npy"):
+    before = load(images)[0].pixels("train", [0])[0]
+    for path in fact_store(Framing(8)).folder.parent.glob("[pf]*/*.values.npy"):
         path.write_bytes(path.read_bytes()[:200])
     dataset, _, decoded = load(images)
-    assert decoded == 20 and np.array_equal(dataset.train.inputs[:1], before)
+    assert decoded == 20 and np.array_equal(dataset.train.inputs[0], before)
 
 
 def test_an_array_larger_than_memory_opens(tmp_path):

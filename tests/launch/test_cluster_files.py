@@ -1,5 +1,7 @@
 """What Ray's schema does not check."""
 
+import os
+import subprocess
 import tomllib
 
 import pytest
@@ -7,7 +9,7 @@ from ruamel.yaml import YAML
 
 from raydebias import InputError
 from raydebias.config.sections import Resources
-from raydebias.launch.capacity import Capacity, Nodes
+from raydebias.launch.capacity import Capacity, Nodes, labelled_workers, launcher_workers
 from tests.helpers import ROOT
 
 (PIN,) = (
@@ -38,6 +40,7 @@ def test_a_launcher_file_is_valid_and_bounded(name, monkeypatch):
     assert "spot" not in str(config["available_node_types"]["head"]).lower()
     assert config["provider"]["cache_stopped_nodes"] is False and config["auth_mode"] == "token"
     assert f"=={PIN}'" in " ".join(config["setup_commands"]) and "0.0.0.0" not in str(config)
+    assert Capacity([], launcher_workers(ROOT / "cluster" / name)).per_trial(Resources()).slots == 12
     assert all((ROOT / source).exists() for source in config["file_mounts"].values())
 
 
@@ -50,6 +53,7 @@ def test_aws_node_configs_are_what_ec2_takes():
     profiles = {item["Properties"].get("InstanceProfileName") for item in read("aws-setup.yaml")["Resources"].values()}
     for kind in read("aws.yaml")["available_node_types"].values():
         node = kind["node_config"]
+        assert node["SecurityGroupIds"] and node.pop("SubnetIds")  # Ray tries the subnets in turn.
         validate_parameters(node | {"MinCount": 1, "MaxCount": 1}, shape)
         facts = INSTANCE_TYPES[node["InstanceType"]]
         gpus = sum(card["Count"] for card in facts.get("GpuInfo", {}).get("Gpus", []))
@@ -69,7 +73,9 @@ def test_rays_autoscaler_understands_the_kuberay_file():
 
     cluster = read("kuberay.yaml")
     cluster["metadata"]["namespace"] = "default"
-    kinds = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()
+    head, *workers = kinds = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()
+    caps = [Nodes(kind["resources"]["CPU"], kind["resources"]["GPU"], kind["max_workers"]) for kind in workers]
+    assert labelled_workers(head["labels"]) == caps
     assert [(kind["resources"].get("GPU", 0), kind["min_workers"]) for kind in kinds] == [(0, 0), (1, 0), (4, 0)]
     assert cluster["spec"]["rayVersion"] == PIN and f"ray:{PIN}-" in (ROOT / "cluster/Dockerfile").read_text()
 
@@ -77,7 +83,32 @@ def test_rays_autoscaler_understands_the_kuberay_file():
 def test_capacity_counts_what_the_autoscaler_can_add():
     cluster = Capacity([Nodes(4, 0)], [Nodes(4, 0), Nodes(4, 1, 4), Nodes(48, 4, 2)])
     resources = cluster.per_trial(Resources())
-    assert (resources.gpus, resources.slots, resources.must_grow) == (1, 12, True)
+    assert (resources.gpus, resources.slots, resources.device) == (1, 12, "auto")
     assert [cluster.per_trial(Resources(**keys)).slots for keys in ({"gpus": 0.25}, {"workers": 4})] == [48, 3]
     with pytest.raises(InputError, match="never hold more than 12"):
         cluster.per_trial(Resources(workers=13))
+
+
+def test_a_label_that_cannot_be_read_is_named():
+    with pytest.raises(InputError, match="raydebias/big is '4 GPUs'"):
+        labelled_workers({"raydebias/big": "4 GPUs", "zone": "a"})
+
+
+@pytest.mark.parametrize("name", ["aws.yaml", "gcp.yaml"])
+def test_set_up_outlasts_the_first_boots_apt(name, tmp_path):
+    locked = f'echo "$@" >> {tmp_path}/calls; [ $(wc -l < {tmp_path}/calls) -gt 3 ]'
+    for program, text in {"sudo": 'exec "$@"', "sleep": "", "apt-get": locked}.items():
+        (tmp_path / program).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / program).chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    subprocess.run(["bash", "-c", read(name)["setup_commands"][0]], env=environment, check=True)
+    assert [call.split()[-1] for call in (tmp_path / "calls").read_text().splitlines()] == [
+        *["update"] * 4,
+        "python3-venv",
+    ]
+
+
+def test_the_bucket_aborts_incomplete_uploads():
+    """moto drops a stack's lifecycle rules, so this checks the template alone."""
+    (rule,) = read("aws-setup.yaml")["Resources"]["Results"]["Properties"]["LifecycleConfiguration"]["Rules"]
+    assert rule == {"Status": "Enabled", "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 1}}

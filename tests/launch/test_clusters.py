@@ -2,17 +2,20 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
 from ruamel.yaml import YAML
 
 from raydebias import Output
 from raydebias.launch.local_cluster import free_port
 from tests.cli.test_commands import documented_plug_in
-from tests.helpers import COMMAND, ROOT, outcomes, run, search, space_file, started, wait_for
+from tests.helpers import COMMAND, ROOT, outcomes, run, search, shapes, space_file, started, wait_for, write_rows
 from tests.launch.clusters import (
     BIN,
     aws_client,
@@ -104,15 +107,44 @@ def test_a_search_spans_two_nodes_and_survives_losing_one(tmp_path):
     assert len(trials := Output(out).trials) == 8 and {row["state"] for row in trials} <= {"complete", "pruned"}
 
 
-def test_the_autoscaler_grows_from_zero_for_a_command_and_for_a_job(tmp_path):
-    shipped, port, dashboard = YAML(typ="safe").load(ROOT / "cluster/aws.yaml"), free_port(), free_port()
+def test_two_nodes_share_the_encoding_and_the_second_fetches_no_pixels(tmp_path, pretrained):
+    data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=250))
+    model, port = {"backbone": pretrained, "pretrained": True, "frozen": True, "input_size": 192}, free_port()
+    sections = {"data": {"source": str(data), "max_images": None, "image_size": 64}, "model": model}
+    space = space_file(tmp_path, **sections, search={"trials": 6, "concurrency": "auto"})
+    words = ["tune", "--space", space, "--out", tmp_path / "out", "--address", f"127.0.0.1:{port}"]
+    with (
+        quiet_environment(RAYDEBIAS_CACHE=str(tmp_path / "first"), HF_HUB_CACHE=HF_HUB_CACHE) as environment,
+        ray_node(environment, *head_options(port, free_port()), "--num-cpus=1") as head,
+        second_node(environment | {"RAYDEBIAS_CACHE": str(tmp_path / "second")}, f"127.0.0.1:{port}") as second,
+        started([*COMMAND, *words], env=environment) as process,
+    ):
+        wait_for(lambda: all(titled(node.pid, "ray::_Worker.run") for node in (head, second)) or process.poll())
+        assert process.wait() == 0, process.stdout.read()
+    assert not [*tmp_path.glob("*/pictures/pixels-*"), *tmp_path.glob("*/pixels")]
+    assert [np.load(path).ndim for path in tmp_path.glob("second/data/*/*-inputs.npy")] == [2, 2]
+
+
+FAKE_PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+NO_QUOTA = f"""
+from {FAKE_PROVIDER.replace(".Fake", " import Fake")}
+
+class Provider(FakeMultiNodeProvider):
+    def create_node_with_resources_and_labels(self, *arguments, **options):
+        raise RuntimeError("MaxSpotInstanceCountExceeded")
+"""
+
+
+def autoscaling_head(tmp_path, dashboard, module=FAKE_PROVIDER):
+    """The variables and options of a head that scales as cluster/aws.yaml does."""
+    shipped, port = YAML(typ="safe").load(ROOT / "cluster/aws.yaml"), free_port()
     types = {
         "ray.head.default" if name == shipped["head_node_type"] else name: kind | {"node_config": {}}
         for name, kind in shipped["available_node_types"].items()
     }
     provider = {
         "type": "external",
-        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+        "module": module,
         "gcs_address": f"127.0.0.1:{port}",
         "use_node_id_as_ip": True,
         "disable_node_updaters": True,
@@ -128,13 +160,31 @@ def test_the_autoscaler_grows_from_zero_for_a_command_and_for_a_job(tmp_path):
     head_id = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"
     fake = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "RAY_CLOUD_INSTANCE_ID": head_id}
     fake |= {"RAY_OVERRIDE_NODE_ID_FOR_TESTING": head_id, "RAY_NODE_TYPE_NAME": "ray.head.default"}
-    options = [*head_options(port, dashboard), "--num-cpus=4", f"--autoscaling-config={tmp_path}/fake.yaml"]
+    return fake, [*head_options(port, dashboard), "--num-cpus=4", f"--autoscaling-config={tmp_path}/fake.yaml"]
+
+
+def test_a_node_that_cannot_launch_ends_the_wait_with_the_autoscalers_reason(tmp_path):
+    """As on KubeRay, only the head's labels say what can be added."""
+    (tmp_path / "no_quota.py").write_text(NO_QUOTA)
+    fake, options = autoscaling_head(tmp_path, free_port(), "no_quota.Provider")
+    with (
+        quiet_environment(PYTHONPATH=str(tmp_path)) as environment,
+        ray_node(environment | fake, *options, "--labels=raydebias/one-gpu=4x4cpu-1gpu"),
+    ):
+        words = ["tune", "--space", space_file(tmp_path, resources={"wait_minutes": 0.3}), "--out", tmp_path / "out"]
+        printed = run(*words, status=1, env=environment).stderr
+    assert "1 CPU and 1 GPU" in printed and "MaxSpotInstanceCountExceeded" in printed.partition("Error: No node")[2]
+
+
+def test_the_autoscaler_grows_from_zero_for_a_command_and_for_a_job(tmp_path):
+    fake, options = autoscaling_head(tmp_path, dashboard := free_port())
     small = ["--trials", 2, "--set", "data.max_images=300", "--set", "matrix={}", "--set", "search.concurrency=2"]
     with quiet_environment(RAYDEBIAS_OUT=str(tmp_path / "runs")) as environment, ray_node(environment | fake, *options):
 
         def gpus():
             return sum(node.get("GPU", 0) for node in ask_ray(environment, LIVE_NODES))
 
+        shutil.copy(ROOT / "cluster/aws.yaml", f"{environment['HOME']}/ray_bootstrap_config.yaml")
         assert gpus() == 0
         done = run("tune", "--space", "search_spaces/meta_mixup.yaml", *small, cwd=ROOT, env=environment)
         assert "Waiting for the autoscaler" in done.stderr and "1 GPU" in done.stderr
@@ -192,10 +242,19 @@ def test_ray_up_and_down(tmp_path):
             Capabilities=["CAPABILITY_NAMED_IAM"],
         )
         ec2 = aws_client("ec2", aws)
+        other = ec2.create_vpc(CidrBlock="10.9.0.0/16")["Vpc"]["VpcId"]
+        public = ec2.create_subnet(VpcId=other, CidrBlock="10.9.0.0/24", AvailabilityZone="us-west-2d")["Subnet"]
+        ec2.modify_subnet_attribute(SubnetId=public["SubnetId"], MapPublicIpOnLaunch={"Value": True})
+        (stack,) = aws_client("cloudformation", aws).describe_stacks()["Stacks"]
+        ids = {output["OutputKey"]: output["OutputValue"] for output in stack["Outputs"]}
+        for subnet in ids["Subnets"].split(", "):  # moto leaves this property out.
+            ec2.modify_subnet_attribute(SubnetId=subnet, MapPublicIpOnLaunch={"Value": True})
+        text = (ROOT / "cluster/aws.yaml").read_text().replace("YOUR-SECURITY-GROUP", ids["SecurityGroup"])
+        (tmp_path / "aws.yaml").write_text(text.replace("YOUR-SUBNETS", ids["Subnets"]))
 
         def ray(command):
             done = subprocess.run(
-                [BIN / "ray", command, "-y", "cluster/aws.yaml"],
+                [BIN / "ray", command, "-y", tmp_path / "aws.yaml"],
                 cwd=ROOT,
                 env=environment,
                 capture_output=True,
@@ -210,6 +269,8 @@ def test_ray_up_and_down(tmp_path):
         assert [place["CidrIp"] for rule in firewall["IpPermissions"] for place in rule["IpRanges"]] == [
             values["SshFrom"]
         ]
+        assert head["SubnetId"] in ids["Subnets"] and firewall["GroupId"] == ids["SecurityGroup"]
+        assert not [group for group in ec2.describe_security_groups()["SecurityGroups"] if "ray-" in group["GroupName"]]
         sent = (tmp_path / "sent").read_text()
         assert all(part in sent for part in ("RAYDEBIAS_OUT=s3://", "RAY_AUTH_MODE", "--dashboard-host=127.0.0.1"))
         assert [node["State"]["Name"] for node in ray("down")] == ["terminated"]

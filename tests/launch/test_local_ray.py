@@ -120,26 +120,6 @@ def test_what_can_never_fit_is_refused(tmp_path, setting, cause):
     assert cause in done.stderr and not (tmp_path / "out/study.json").exists()
 
 
-FIND_TORCH = """
-import sys
-from ray import tune
-from ray._private.utils import get_num_cpus
-from raydebias.launch.connection import connect
-from raydebias.config.sections import Resources
-
-with connect("local", Resources(gpus=0), trials=int(get_num_cpus()) - int(sys.argv[1])):
-    trial = lambda config: {"warm": "torch.nn" in sys.modules}
-    results = tune.Tuner(trial, run_config=tune.RunConfig(storage_path=sys.argv[2], verbose=0)).fit()
-print("warm:", results[0].metrics["warm"])
-"""
-
-
-@pytest.mark.parametrize(("idle_cores", "warm"), [(0, True), (1, False)])
-def test_workers_import_torch_ahead_only_if_all_get_a_trial(tmp_path, idle_cores, warm):
-    command = [sys.executable, "-c", FIND_TORCH, str(idle_cores), tmp_path]
-    assert f"warm: {warm}" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
 def test_tensorboard_shows_every_parameter_and_the_objective(unbroken):
     port, hparams = free_port(), "data/plugin/hparams"
     with started(

@@ -82,7 +82,8 @@ def test_the_prior_is_counted_for_each_prediction():
 
 
 def test_relative_difficulty_scales_by_each_classs_maximum():
-    weights = weighting.relative_difficulty(t([1, 4, 9], [2, 1, 5]), n(0, 0, 1), n(0, 1, 2), classes=2)
+    losses, labels = t([1, 4, 9], [2, 1, 5]), n(0, 0, 1)
+    weights = weighting.relative_difficulty(losses, labels, weighting.class_maxima(losses, labels, t([0, 0], [0, 0])))
     assert weights.tolist() == approx([0.25 / 1.25, 1 / 1.5, 0.5])
 
 

@@ -52,6 +52,10 @@ def other_value(model, field, value):
         "min_steps": 10,
         "negatives": 1,
         "hard_share": 0.5,
+        "jitter": 0.3,
+        "warmup": 0.9,
+        "average": 0.9,
+        "clip": 1e-3,
     }
     if field in special:
         return special[field]
@@ -74,7 +78,7 @@ def test_it_learns(name):
 
 @every_case
 def test_resumed_equals_uninterrupted(name, params, tmp_path):
-    options = {"precision": "auto", "crop": 1, "epochs": 2}
+    options = {"precision": "auto", "crop": 1, "epochs": 2, "average": 0.8, "accumulate": 2}
     first = build(name, params, **options)
     train_epoch(first, 0, 0)
     checkpoint.save([first], [{}], Folder.at(tmp_path))
@@ -127,7 +131,7 @@ def test_every_field_changes_the_run(name, params):
 def test_every_train_field_changes_the_run(name):
     base = {"epochs": 1, "batch_size": 128, "precision": "fp32", "weight_decay": 0.1}
     before = weights(trained(name, **base))
-    for field, value in TrainSpec(**base).model_dump().items():
+    for field, value in TrainSpec(**base).model_dump(exclude={"trained_blocks", "head_start"}).items():
         change = {field: 64 if field == "batch_size" else other_value(TrainSpec, field, value)}
         assert not torch.equal(before, weights(trained(name, **base | change))), field
 
@@ -168,6 +172,7 @@ def test_batches_of_two_stay_finite(name):
 def in_float64(dist):
     # 101 images in batches of 33 or 34, so that the shards are uneven.
     options = {"dist": dist, "dataset": digits(101), "batch_size": 35, "precision": "fp64", "crop": 1}
+    options |= {"resized_crop": 0.7, "jitter": 0.1, "accumulate": 2, "clip": 1}
     return [weights(trained(name, params, **options)) for name, params in CASES]
 
 

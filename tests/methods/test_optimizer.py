@@ -12,7 +12,7 @@ def test_it_steps_as_torchs_own_does(kind, dtype):
     torch.manual_seed(0)
     ours = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Flatten(), torch.nn.Linear(72, 5))
     theirs = copy.deepcopy(ours.to(dtype, memory_format=torch.channels_last))
-    optimizer = Optimizer(ours.parameters(), kind, lr=0.02, weight_decay=0.3)
+    optimizer = Optimizer(ours.parameters(), kind, lambda _: (0.02, 0.3))
     options = {"lr": 0.01, "weight_decay": 0.3} | ({"momentum": 0.9} if kind == "sgd" else {})
     reference = (torch.optim.SGD if kind == "sgd" else torch.optim.AdamW)(theirs.parameters(), **options)
     for step in range(6):
@@ -28,7 +28,7 @@ def test_it_steps_as_torchs_own_does(kind, dtype):
 @pytest.mark.parametrize("kind", ["adamw", "sgd"])
 def test_a_dead_units_momentum_ends_at_zero(kind):
     weights = torch.ones(2, requires_grad=True)
-    optimizer = Optimizer([weights], kind, lr=1e-3, weight_decay=0)
+    optimizer = Optimizer([weights], kind, lambda _: (1e-3, 0))
     for step in range(1200):
         weights.grad = torch.tensor([step == 0, 1e-20])
         optimizer.step(1)

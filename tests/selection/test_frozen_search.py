@@ -17,12 +17,12 @@ from raydebias.data.sources import prepare
 from raydebias.models.choice import DEFAULT_BACKBONE, chosen_model
 from raydebias.models.frozen import FrozenBackbone
 from raydebias.parallel import DistContext
+from raydebias.pool import Pool
 from raydebias.training import features
 from raydebias.trials.run import run_job
 from tests.helpers import class_folders, cli, outcomes, picks, save_noise, search, shapes, write_rows
 
 pytestmark = pytest.mark.slow
-CPU = torch.device("cpu")
 
 
 def tune(data, out, *settings):
@@ -144,7 +144,7 @@ def test_only_new_pictures_are_encoded_unless_weights_or_precision_change(tmp_pa
     def count(precision="fp32"):
         assert backbone.facts
         with mock.patch.object(FrozenBackbone, "encode", autospec=True, side_effect=FrozenBackbone.encode) as encode:
-            dataset = features.encoded(prepare(DataSpec(source=str(tmp_path))), backbone, precision, CPU)
+            dataset = features.encoded(prepare(DataSpec(source=str(tmp_path))), backbone, precision, Pool())
         return sum(len(call.args[1]) for call in encode.call_args_list), dataset.train.inputs
 
     class_folders(tmp_path, first_seed=5000)

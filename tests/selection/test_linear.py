@@ -11,6 +11,7 @@ from raydebias.selection.objectives import worst_side_accuracy
 from raydebias.selection.pick import pick, shortcut_state
 from raydebias.selection.suspects import LabelJudge
 from raydebias.selection.trust import Assessment, judge
+from raydebias.store.manifest import ProxySummary
 
 
 def blobs(count=400, apart=1.0):
@@ -103,7 +104,7 @@ def test_when_a_shortcut_counts_as_found(shallow, z, images, expected):
     ("odds", "hard", "state"), [(20, 99, "found"), (4, 99, "cannot tell"), (2, 99, "none"), (2, 3, "cannot tell")]
 )
 def test_a_gce_proxys_state(odds, hard, state):
-    assert shortcut_state({"odds": odds, "hard_train": hard, "evidence": 1}) == state
+    assert shortcut_state(ProxySummary.model_construct(odds=odds, hard_train=hard)) == state
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ def test_a_gce_proxys_state(odds, hard, state):
 )
 def test_the_pick(scores, evidence, ridge, expected):
     summary = {"evidence": evidence, "hard_train": 40, "hard_val": 10, "images": 1000} | (
-        {"proxies": []} if ridge else {}
+        {"proxies": ["one"]} if ridge else {}
     )
     methods = ("erm", "heads", "other")
-    assert methods[pick(scores, methods, "blind", summary)] == expected
+    assert methods[pick(scores, methods, "blind", ProxySummary.model_construct(**summary))] == expected

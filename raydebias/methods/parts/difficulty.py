@@ -7,8 +7,11 @@ from torch.nn import functional as F
 
 from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
-from raydebias.maths.weighting import relative_difficulty
+from raydebias.maths.weighting import class_maxima, relative_difficulty
 from raydebias.methods.context import TrainContext
+
+# Between two scans of all rows lie so many steps that a scan costs each of them this many batches.
+SCANNED_BATCHES = 16
 
 
 class DifficultyConfig(Settings):
@@ -24,10 +27,16 @@ class Difficulty(nn.Module):
         self.momentum = momentum
         self.run = run
         self.register_buffer("averages", run.place(torch.zeros(2, run.size)))
+        self.largest = run.place(torch.zeros(2, run.classes))
 
     @torch.no_grad()
     def weights(self, batch: Batch, biased_logits: Tensor, logits: Tensor) -> Tensor:
         losses = torch.stack([F.cross_entropy(x, batch.labels, reduction="none") for x in (biased_logits, logits)])
         before = self.averages[:, batch.rows]
-        self.averages[:, batch.rows] = torch.where(before > 0, torch.lerp(losses, before, self.momentum), losses)
-        return relative_difficulty(self.averages, self.run.labels, batch.rows, self.run.classes)
+        self.averages[:, batch.rows] = now = torch.where(before > 0, torch.lerp(losses, before, self.momentum), losses)
+        run = self.run
+        if run.step % run.steps_per_pass % -(-run.steps_per_pass // SCANNED_BATCHES) == 0:
+            self.largest = class_maxima(self.averages, run.labels, torch.zeros_like(self.largest))
+        else:
+            self.largest = class_maxima(now, batch.labels, self.largest)
+        return relative_difficulty(now, batch.labels, self.largest)

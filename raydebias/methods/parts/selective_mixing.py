@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
+from raydebias.data.loading import one_ahead
 from raydebias.maths.losses import generalized_contrastive
 from raydebias.maths.pairing import contradicting_partners, mix, pool_for
 from raydebias.methods.base import Update
@@ -95,7 +96,7 @@ class SelectiveMixer(nn.Module):
         steps = list(run.shuffled())
         pools = iter(torch.cat(steps).tensor_split(max(1, round(run.size / self.pool))))
         paired = 0
-        for rows in steps:
+        for rows in one_ahead(map(run.prefetch, steps)):
             while paired < len(rows):
                 pool = next(pools)
                 self._pair(pool)
@@ -124,8 +125,7 @@ class SelectiveMixer(nn.Module):
     def _pair(self, pool: Tensor) -> None:
         run, labels = self.run, self.run.labels[pool]
         if isinstance(self.config.auxiliary, Joint):
-            stored = run.split.inputs
-            embeddings = F.normalize(run.predict(self.encoder, stored[pool.to(stored.device)]), dim=1)
+            embeddings = F.normalize(run.predict(self.encoder, run.split.take(pool)), dim=1)
         else:
             embeddings = self.embeddings[pool]
         positive = run.rng.random() >= self.config.negatives

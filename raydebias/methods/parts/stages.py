@@ -25,6 +25,8 @@ class ShortcutLearner(Stage):
         stop_at: float | None = Field(None, description="Stop at this training accuracy")
         check_every: int | None = Field(None, description="Steps between checks, besides each epoch's end")
 
+    row_wise = True
+
     def batches(self) -> Iterator[Batch]:
         run, every = self.run, self.config.check_every
         for count, batch in enumerate(super().batches(), 1):
@@ -54,6 +56,8 @@ class ContrastiveEncoder(Stage):
         temperature: float
         q: float
         backbone: str | None = None
+
+    row_wise = True
 
     def make_model(self) -> Classifier:
         return self.run.classifier(EMBEDDING_SIZE, self.config.backbone)

@@ -1,0 +1,111 @@
+"""Images a second on one GPU, beside a plain PyTorch loop. Nothing is downloaded.
+
+Run it alone: python benchmarks/gpu.py
+Both train a ResNet-18 in bf16 with AdamW, in batches of 256, with random resized crops and flips.
+"""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision.transforms import v2
+
+from raydebias.config.sections import ModelSpec, TrainSpec
+from raydebias.data.dataset import SPLITS, Dataset
+from raydebias.data.writer import DatasetWriter
+from raydebias.methods.registry import find_method
+from raydebias.models.backbones import make_encoder
+from raydebias.models.classifier import two_layer_head
+from raydebias.parallel import DistContext
+from raydebias.training.factory import MethodFactory
+from raydebias.training.hardware import choose_device, describe_device
+from raydebias.training.loop import train_epoch
+
+BATCH, IMAGES, ROUNDS = 256, 40 * 256, 3
+Work = Callable[[], object]
+
+
+def noise(folder: Path, side: int) -> Dataset:
+    writer, rng = DatasetWriter(folder), np.random.default_rng(0)
+    for split, count in zip(SPLITS, (IMAGES, 10, 10), strict=True):
+        pixels = writer.add_split(split, np.arange(count) % 10, None, side)
+        pixels[:] = rng.integers(0, 256, pixels.shape, np.uint8)
+    writer.finish(list("0123456789"), [], [-1] * 10)
+    return Dataset(folder)
+
+
+def ours(dataset: Dataset, name: str, device: torch.device) -> Work:
+    factory, method = MethodFactory(dataset, ModelSpec(backbone="resnet18"), DistContext(device)), find_method(name)
+    train, labels = TrainSpec(batch_size=BATCH, lr=1e-3, flip=True, resized_crop=0.5), factory.train.labels
+    built = factory.build(method, method.Config(), train, 0, labels.clamp(min=1))
+    return lambda: train_epoch(built, 0, 0)
+
+
+class Augmented(TensorDataset):
+    def __getitem__(self, row: int) -> tuple[torch.Tensor, torch.Tensor]:
+        image, label = super().__getitem__(row)
+        return v2.Compose([v2.RandomResizedCrop(image.shape[1:], (0.5, 1)), v2.RandomHorizontalFlip()])(image), label
+
+
+def plain(dataset: Dataset, device: torch.device, loader: bool) -> Work:
+    """With a DataLoader on eight cores over decoded images, or with one batch that stays on the GPU."""
+    encoder, features = make_encoder("resnet18", dataset.info["shape"])
+    network = nn.Sequential(encoder, two_layer_head(features, 100, 10)).to(device, memory_format=torch.channels_last)
+    optimizer, train = torch.optim.AdamW(network.parameters(), 1e-3, fused=True), dataset.train
+    options = {"num_workers": min(os.cpu_count(), 8), "pin_memory": True, "persistent_workers": True}
+    batches = (
+        DataLoader(Augmented(train.inputs, train.labels), BATCH, shuffle=True, **options)
+        if loader
+        else [(train.inputs[:BATCH].to(device), train.labels[:BATCH].to(device))] * (IMAGES // BATCH)
+    )
+
+    def epoch() -> None:
+        for images, labels in batches:
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16):
+                logits = network(images.to(device, non_blocking=True) / 255)
+                loss = nn.functional.cross_entropy(logits, labels.to(device, non_blocking=True))
+            loss.backward()
+            optimizer.step()
+
+    return epoch
+
+
+def rate(epoch: Work) -> float:
+    times = []
+    for _ in range(1 + ROUNDS):  # The first loads the kernels.
+        start = time.perf_counter()
+        epoch()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return IMAGES / median(times[1:])
+
+
+def main() -> None:
+    device = choose_device("cuda")
+    print("device,side,measure,images_a_second")
+    for side in (32, 224):
+        with tempfile.TemporaryDirectory() as scratch:
+            dataset = noise(Path(scratch), side)
+            work = {
+                "plain loop with a DataLoader": plain(dataset, device, loader=True),
+                "plain loop with no loading": plain(dataset, device, loader=False),
+                "erm": ours(dataset, "erm", device),
+                "meta_mixup": ours(dataset, "meta_mixup", device),
+            }
+            with mock.patch.object(torch.cuda, "mem_get_info", return_value=(0, 0)):
+                work["erm on data too large for the card"] = ours(dataset, "erm", device)
+            for name, epoch in work.items():
+                print(f"{describe_device(device)},{side},{name},{rate(epoch):.0f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

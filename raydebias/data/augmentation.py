@@ -1,0 +1,78 @@
+"""Random changes to a whole batch on its device. Each image has its own draw."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
+from torch.nn import functional as F
+
+from raydebias.config.sections import TrainSpec
+from raydebias.data.batches import as_float
+
+WIDEST_CROP = 4 / 3
+# From RGB to brightness and two axes of colour, about which the hue turns.
+YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+HUE_TURNS = 0.25  # For each unit of jitter, as in SimCLR.
+Rows = slice | list[int]
+
+
+def augment(images: Tensor, train: TrainSpec, rng: np.random.Generator, count: int, own: Rows) -> Tensor:
+    """`images` are the `own` rows of a batch of `count`. Draws are for all of it, so that workers agree on them."""
+    if train.flip or train.crop:
+        shifts = rng.integers(-train.crop, train.crop + 1, (2, count))
+        flips = rng.random(count) < 0.5 if train.flip else np.zeros(count, bool)
+        images = shift(images, shifts[:, own], flips[own])
+    if train.resized_crop < 1:
+        images = resized_crop(as_float(images, torch.float32), train.resized_crop, rng.random((4, count))[:, own])
+    if train.jitter:
+        images = jitter(as_float(images, torch.float32), train.jitter * rng.uniform(-1, 1, (4, count))[:, own])
+    return images
+
+
+def shift(images: Tensor, shifts: np.ndarray, flips: np.ndarray) -> Tensor:
+    """Move each image up and left by its two `shifts`, repeating the border, and mirror those with `flips`."""
+    count, channels, height, width = images.shape
+    if images.is_cpu:  # NumPy copies a window a line at a time, and torch a value at a time.
+        most = int(np.abs(shifts).max())
+        padded = np.pad(images.numpy(), ((0, 0), (0, 0), (most, most), (most, most)), "edge")
+        windows = sliding_window_view(padded, (height, width), (2, 3))
+        moved = windows[np.arange(count), :, shifts[0] + most, shifts[1] + most]
+        moved[flips] = moved[flips, ..., ::-1]
+        return torch.from_numpy(moved)
+    rows = (np.arange(height) + shifts[0, :, None]).clip(0, height - 1)
+    columns = (np.arange(width) + shifts[1, :, None]).clip(0, width - 1)
+    columns = np.where(flips[:, None], columns[:, ::-1], columns)
+    down, across = (torch.from_numpy(index).to(images.device, non_blocking=True) for index in (rows * width, columns))
+    pixels = (down[:, :, None] + across[:, None, :]).view(count, 1, -1).expand(-1, channels, -1)
+    return images.flatten(2).gather(2, pixels).view(images.shape)
+
+
+def resized_crop(images: Tensor, least: float, draws: np.ndarray) -> Tensor:
+    """Enlarge a box of at least `least` of the area. Four `draws` from 0 to 1 give its area, shape and place."""
+    area = least + (1 - least) * draws[0]
+    aspect = np.minimum(WIDEST_CROP, 1 / area) ** (2 * draws[1] - 1)
+    sides = np.sqrt([area * aspect, area / aspect])
+    affine = np.zeros((len(images), 2, 3))
+    affine[:, 0, 0], affine[:, 1, 1] = sides
+    affine[:, :, 2] = ((1 - sides) * (2 * draws[2:] - 1)).T
+    grid = F.affine_grid(_like(affine, images), list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def jitter(images: Tensor, changes: np.ndarray) -> Tensor:
+    """Change each image's brightness, contrast, saturation and hue: together, one affine map of its colours."""
+    (brightness, contrast, saturation), angle = 1 + changes[:3], 2 * math.pi * HUE_TURNS * changes[3]
+    turn = np.zeros((len(images), 3, 3))
+    turn[:, 0, 0] = 1
+    turn[:, 1, 1] = turn[:, 2, 2] = saturation * np.cos(angle)
+    turn[:, 2, 1] = saturation * np.sin(angle)
+    turn[:, 1, 2] = -turn[:, 2, 1]
+    colours = _like((brightness * contrast)[:, None, None] * np.linalg.inv(YIQ) @ turn @ YIQ, images)
+    grey = (images.mean(dim=(2, 3)) * _like(np.outer(brightness * (1 - contrast), YIQ[0]), images)).sum(dim=1)
+    return torch.baddbmm(grey[:, None, None], colours, images.flatten(2)).clamp_(0, 1).view(images.shape)
+
+
+def _like(values: np.ndarray, images: Tensor) -> Tensor:
+    return torch.from_numpy(values).to(images.dtype).to(images.device, non_blocking=True)

@@ -1,0 +1,73 @@
+"""Works through chunks on Ray actors: one for each core, or two for each GPU.
+
+ray.util.ActorPool would give a chunk to an actor whose node the autoscaler may never bring, and loses it with its node.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
+from raydebias.errors import RunError
+from raydebias.pool import Chunk, Hardware, Result
+
+# One decodes while the other encodes.
+ACTORS_ON_A_GPU = 2
+RESTARTS = 5
+MOST_WAITING = 32  # Chunks that the driver holds for actors that have yet to start.
+
+
+@ray.remote
+class _Worker:
+    def __init__(self, work: Callable[[Any, Hardware], Any], hardware: Hardware) -> None:
+        self.work, self.hardware = work, hardware
+
+    def run(self, chunk: Any) -> Any:
+        return None if chunk is None else self.work(chunk, self.hardware)
+
+
+def map_on_actors(
+    work: Callable[[Chunk, Hardware], Result],
+    chunks: Iterable[Chunk],
+    hardware: Hardware,
+    workers: int,
+    while_waiting: Callable[[], None],
+) -> Iterator[Result]:
+    """`workers` is the number of cores or GPUs. No actor is asked for before there is a chunk for it."""
+    share = 0 if hardware.device == "cpu" else 1 / ACTORS_ON_A_GPU
+    worker = _Worker.options(num_cpus=1, num_gpus=share)  # type: ignore[attr-defined]
+    chunks, most, deaths = iter(chunks), workers * (ACTORS_ON_A_GPU if share else 1), 0
+    waiting: list[Chunk] = []
+    calls: dict[Any, tuple[Any, Chunk | None]] = {}  # A call without a chunk tells when its actor is up.
+    try:
+        while True:
+            starting = sum(chunk is None for _, chunk in calls.values())
+            free = most - len(calls) + starting
+            waiting += itertools.islice(chunks, max(min(free, MOST_WAITING) + 1 - len(waiting), 0))
+            while len(calls) < most and starting < len(waiting):
+                actor, starting = worker.remote(work, hardware), starting + 1
+                calls[actor.run.remote(None)] = actor, None
+            if not waiting and starting == len(calls):
+                return
+            if not (done := ray.wait(list(calls), timeout=1)[0]):
+                while_waiting()
+                continue
+            actor, chunk = calls.pop(done[0])
+            try:
+                result = ray.get(done[0])
+            except RayActorError as error:
+                if (deaths := deaths + 1) > RESTARTS * most:
+                    raise RunError(f"The processes that read the images keep dying: {error}") from error
+                waiting += [] if chunk is None else [chunk]
+                continue
+            except RayTaskError as error:
+                raise error.cause from None
+            if waiting:
+                calls[actor.run.remote(waiting[0])] = actor, waiting.pop(0)
+            if chunk is not None:
+                yield result
+    finally:
+        for actor, _ in calls.values():
+            ray.kill(actor)

@@ -1,0 +1,123 @@
+"""Where a command's work runs: a running Ray cluster where there is one, and otherwise a private one on loopback.
+
+Ray is imported and started only once it is needed.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from unittest import mock
+
+from raydebias.config.sections import Resources
+from raydebias.errors import RunError
+from raydebias.launch import capacity, local_cluster
+from raydebias.launch.addresses import cluster_address
+from raydebias.launch.autoscaler import NodeWait
+from raydebias.launch.capacity import Capacity, TrialResources
+from raydebias.launch.ray_privates import reread_variables
+from raydebias.pool import Chunk, Hardware, Pool, Result
+from raydebias.progress import log
+
+# Shorter work is done before Ray's workers would have started.
+WORTH_RAY_SECONDS = 20
+
+
+class Cluster(Pool, contextlib.ExitStack):
+    """`modules` are files or packages that every worker must be able to import."""
+
+    def __init__(self, address: str | None, resources: Resources, modules: Sequence[str] = ()) -> None:
+        contextlib.ExitStack.__init__(self)
+        self._address, self._resources, self._modules = address, resources, modules
+        self._connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()  # The caller's own stays.
+        self._callers = self._connected
+        self._starting: Callable[[], str] | None = None
+
+    @functools.cached_property
+    def _joined(self) -> str | None:
+        return None if self._callers else cluster_address(self._address)
+
+    @property
+    def private(self) -> bool:
+        return not self._callers and not self._joined
+
+    @functools.cached_property
+    def capacity(self) -> Capacity:
+        if self.private:
+            return capacity.this_machine(self._resources.device)
+        self.connect()
+        return capacity.joined_cluster()
+
+    @functools.cached_property
+    def per_trial(self) -> TrialResources:
+        return self.capacity.per_trial(self._resources)
+
+    @property
+    def device(self) -> str:
+        return self.per_trial.device
+
+    @property
+    def one_machine(self) -> bool:  # type: ignore[override]
+        return self.private or self.capacity.one_machine
+
+    def start(self) -> None:
+        """Have a private Ray come up meanwhile."""
+        if self.private and not self._starting:
+            # Ray Train frees a dead trial's placement group through the dashboard.
+            self._starting = self.enter_context(local_cluster.started(capacity.cores(), self._resources.workers > 1))
+
+    def connect(self) -> None:
+        if not self._connected:
+            self.start()
+            if self._joined:
+                log.info("Joining the Ray cluster at %s.", self._joined)
+            self.enter_context(_driver(self._starting or (lambda: str(self._joined)), self._joined, self._modules))
+            self._connected = True
+
+    def node_wait(self) -> Callable[[], None]:
+        """To be called again and again while work is waiting. It raises once no node has come for too long."""
+        return (lambda: None) if self.private else NodeWait(self.per_trial, self._resources.wait_minutes).check
+
+    def map(
+        self, work: Callable[[Chunk, Hardware], Result], chunks: Iterable[Chunk], seconds: float, network: bool = False
+    ) -> Iterator[Result]:
+        if not seconds or (seconds < WORTH_RAY_SECONDS and not network):
+            return super().map(work, chunks, seconds, False)
+        on_gpus = network and self.device != "cpu"
+        workers = self.capacity.most_gpus if on_gpus else self.capacity.live_cpus
+        # A GPU may be on another node, and then it alone decides the features' last bits.
+        if (self.private or not on_gpus) and (seconds < WORTH_RAY_SECONDS or (workers == 1 and self.private)):
+            return super().map(work, chunks, seconds, network)
+        self.connect()
+        from raydebias.launch.actor_pool import map_on_actors
+
+        if not on_gpus:
+            return map_on_actors(work, chunks, Hardware(1), workers, lambda: None)
+        return map_on_actors(work, chunks, Hardware(None, self.device), workers, self.node_wait())
+
+
+@contextlib.contextmanager
+def _driver(address: Callable[[], str], joined: str | None, modules: Sequence[str]) -> Iterator[None]:
+    loopback = not joined or joined.startswith(("127.", "localhost:"))
+    variables = {
+        # Despite its name, 0 keeps Ray on loopback. Otherwise it finds its address by the route to a public DNS server.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if loopback else "1",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the working folder, photos and all.
+    }
+    handler = signal.getsignal(signal.SIGTERM)
+    with mock.patch.dict(os.environ, variables), reread_variables(variables), contextlib.ExitStack() as stack:
+        import ray
+
+        stack.callback(ray.shutdown)
+        where, runtime = address(), {"py_modules": list(modules)} if modules else None
+        try:
+            ray.init(where, log_to_driver=False, logging_level=logging.CRITICAL, runtime_env=runtime)
+        except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
+            raise RunError(f"Cannot join Ray at {where}: {error}") from error
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray replaces it.
+        yield

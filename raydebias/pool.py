@@ -1,0 +1,35 @@
+"""How the chunks of a data set are worked through. launch/actor_pool.py spreads them over cores and nodes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+Chunk = TypeVar("Chunk")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the process that works on a chunk may use."""
+
+    threads: int | None = None  # None is all of this machine's.
+    device: str = "cpu"  # As `--device` takes it.
+
+
+class Pool:
+    """One chunk after another, in this process."""
+
+    one_machine = True  # Whether a path means the same file to every worker.
+
+    def __init__(self, device: str = "cpu") -> None:
+        self._device = device
+
+    @property
+    def device(self) -> str:
+        return self._device
+
+    def map(
+        self, work: Callable[[Chunk, Hardware], Result], chunks: Iterable[Chunk], seconds: float, network: bool = False
+    ) -> Iterator[Result]:
+        """The results in any order. `seconds` is roughly what one core would take, and a `network` can use a GPU."""
+        return (work(chunk, Hardware(device=self.device if network else "cpu")) for chunk in chunks)
