@@ -14,10 +14,12 @@ import raydebias
 from raydebias.api import plan_search
 from raydebias.data import sources
 from raydebias.data.batches import as_float
-from raydebias.selection.gce import GceProxy
-from raydebias.selection.objectives import validate
+from raydebias.parallel import DistContext
+from raydebias.selection.proxies import chosen_proxy, load_proxy
+from raydebias.selection.validation import Validation
 from raydebias.store import layout
 from raydebias.store.tables import Row, encode_csv
+from raydebias.training.factory import MethodFactory
 
 OBJECTIVES = ("blind", "accuracy", "group_mean")
 
@@ -28,10 +30,13 @@ def scored_trials(space: str, out: str, overrides: list[str]) -> list[Row]:
     output, rows = raydebias.Output(out), []
     for study in plan.studies:
         dataset = sources.prepare(study.data)
-        proxy = GceProxy.load(folder / layout.PROXIES / output.study["studies"][study.name]["proxy"], study.proxy)
-        hard = proxy.hard("val", dataset.val.labels)
-        test = dataset.unseal_test()
-        val_images, test_images = (as_float(split.inputs, torch.float32) for split in (dataset.val, test))
+        spec, dist = chosen_proxy(study.proxy, study.model), DistContext()
+        proxy = load_proxy(folder / layout.PROXIES / output.study["studies"][study.name]["proxy"], spec, dist)
+        validation = Validation(
+            MethodFactory(dataset, study.model, dist, pooled=True), proxy, spec, seed=plan.search.seed
+        )
+        test, scored = dataset.unseal_test(), validation.scored.take(torch.arange(len(validation.scored)))
+        val_images, test_images = (as_float(images, torch.float32) for images in (scored, test.inputs))
         for trial in output.trials:
             if trial["state"] == "complete" and trial.items() >= ({"label": study.label} | study.cell).items():
                 model = raydebias.load_model(
@@ -39,9 +44,7 @@ def scored_trials(space: str, out: str, overrides: list[str]) -> list[Row]:
                 )
                 logits = model(val_images)
                 row = {"cell": " ".join(map(str, study.cell.values())), "label": study.label, "number": trial["number"]}
-                scores = {
-                    name: validate(logits, dataset.val, hard, name, proxy.blind_score)[0] for name in OBJECTIVES[1:]
-                }
+                scores = {name: validation.score(logits, name)[0] for name in OBJECTIVES[1:]}
                 scores["blind"] = trial["objective"]
                 scores["test_accuracy"] = (model(test_images).argmax(dim=1) == test.labels).double().mean().item()
                 rows.append(row | {name: round(score, 5) for name, score in scores.items()})

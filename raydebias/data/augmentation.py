@@ -36,7 +36,7 @@ def shift(images: Tensor, shifts: np.ndarray, flips: np.ndarray) -> Tensor:
     count, channels, height, width = images.shape
     if images.is_cpu:  # NumPy copies a window a line at a time, and torch a value at a time.
         most = int(np.abs(shifts).max())
-        padded = np.pad(images.numpy(), ((0, 0), (0, 0), (most, most), (most, most)), "edge")
+        padded = F.pad(images, (most,) * 4, "replicate").numpy()
         windows = sliding_window_view(padded, (height, width), (2, 3))
         moved = windows[np.arange(count), :, shifts[0] + most, shifts[1] + most]
         moved[flips] = moved[flips, ..., ::-1]

@@ -10,11 +10,12 @@ DIFFICULT_ODDS, SHORTCUT_ODDS = 3.5, 8.0
 
 # Hard images are few, so their accuracy is noisy and may not count for more than this.
 MAX_BALANCE = 0.7
+MAX_BALANCE_IN_FOLDS = 0.9  # Folds hold several times as many as a validation split.
 
 
-def balance_for(classes: int) -> float:
+def balance_for(classes: int, in_folds: bool = False) -> float:
     """The weight of the hard images: their share if the shortcut told nothing about the class."""
-    return min(1 - 1 / classes, MAX_BALANCE)
+    return min(1 - 1 / classes, MAX_BALANCE_IN_FOLDS if in_folds else MAX_BALANCE)
 
 
 def balanced_accuracy(correct: Tensor, labels: Tensor, hard: Tensor, balance: float, classes: int) -> float:

@@ -30,7 +30,7 @@ class GceProxy:
 
     @classmethod
     def fit(cls, factory: MethodFactory, spec: ProxySpec, precision: str = "auto") -> "GceProxy":
-        train = factory.train
+        train, in_folds = factory.train, spec.scored_on in ("one_fold", "all_folds")
         networks, held_out = cross_fit(factory, spec, precision)
         held_out = held_out.softmax(dim=1)
         tensors: dict[str, Tensor] = {}
@@ -41,7 +41,7 @@ class GceProxy:
         found = {
             "odds": odds,
             "evidence": shortcut_evidence(odds) if spec.guard else 1,
-            "balance": balance_for(len(factory.dataset.classes)),
+            "balance": balance_for(len(factory.dataset.classes), in_folds),
         }
         tensors |= {name: torch.tensor(value, dtype=torch.float64) for name, value in found.items()}
         proxy, val = cls(spec, precision, tensors), factory.load(factory.dataset.val)
@@ -54,7 +54,7 @@ class GceProxy:
             screened = screen(factory, spec, precision, proxy.predictions("train"), (val, proxy.predictions("val")))
             tensors["train.predictions"], tensors["val.predictions"] = screened
             tensors["suspects"] = proxy.for_methods(labels) != before
-        if spec.scored_on in ("one_fold", "all_folds"):  # Each fold gets its share of each class's hard images.
+        if in_folds:  # Each fold gets its share of each class's hard images.
             labels, units = factory.dataset.labels(POOLED), factory.dataset.units(POOLED)
             strata = 2 * labels + (proxy.for_methods(labels) != labels)
             tensors["folds"] = assign_folds(strata, units, spec.cv_folds, spec.seed)

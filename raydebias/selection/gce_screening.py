@@ -10,17 +10,24 @@ from raydebias.maths.screening import margins, mislabelled_below
 from raydebias.selection.gce_folds import cross_fit
 from raydebias.training.factory import MethodFactory
 
+ROUNDS = 2
+MOSTLY_KEPT = 0.8  # Then another round would learn the same.
+
 
 def screen(
     factory: MethodFactory, spec: ProxySpec, precision: str, train: Tensor, *others: tuple[Split, Tensor]
 ) -> list[Tensor]:
     """The proxy's predictions for training and for other splits, changed to agree with each label that looks wrong."""
     labels, classes = factory.train.labels.cpu(), len(factory.dataset.classes)
-    hard = train != labels
-    judges, logits = cross_fit(factory, spec.model_copy(update={"q": 0}), precision, hard, "cosine")
+    hard = favoured = train != labels
     wrong = (labels + torch.from_numpy(np.random.default_rng(spec.seed).integers(1, classes, len(labels)))) % classes
-    found = margins(logits, labels, train)
-    bound = mislabelled_below(found[hard], margins(logits, wrong, train)[~hard])
+    # The first judges learn from more wrong labels than conflicts, so others follow that favour only what those kept.
+    for _ in range(ROUNDS):
+        judges, logits = cross_fit(factory, spec.model_copy(update={"q": 0}), precision, favoured, "cosine")
+        found = margins(logits, labels, train)
+        bound = mislabelled_below(found[hard], margins(logits, wrong, train)[~hard])
+        if (favoured := hard & (found >= bound)).sum() > MOSTLY_KEPT * hard.sum():
+            break
     screened = [train.where(found >= bound, labels)]
     for split, guesses in others:
         logits = torch.stack([judge.logits(split) for judge in judges]).mean(dim=0)

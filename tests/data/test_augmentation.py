@@ -35,7 +35,9 @@ def test_a_resized_crop_is_a_box_inside_the_picture_of_at_least_its_area():
     assert (centre - height / 2).min() > -1e-4 and (centre + height / 2).max() < 1 + 1e-4
 
 
-@pytest.mark.parametrize(("at", "reference"), enumerate([T.adjust_brightness, T.adjust_contrast, T.adjust_saturation]))
+@pytest.mark.parametrize(
+    ("at", "reference"), [*enumerate([T.adjust_brightness, T.adjust_contrast, T.adjust_saturation])]
+)
 def test_jitter_changes_what_torchvision_does(at, reference):
     changes = np.zeros((4, 6))
     changes[at] = 0.3

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 from raydebias.launch.addresses import address_file
 from raydebias.launch.ray_privates import no_metadata_requests, reread_variables
@@ -23,12 +24,9 @@ def test_the_dashboard_still_starts_there_and_heeds_a_cluster_file(tmp_path):
     from ray._private import node, services
 
     assert "services.start_api_server(" in inspect.getsource(node.Node.start_api_server)
-    before, fallback, _ = inspect.getsource(usage_lib.get_cluster_config_to_report).partition(
-        "except FileNotFoundError"
-    )
-    assert (
-        fallback and "metadata" not in before and "ray_bootstrap_config.yaml" in before + inspect.getsource(usage_lib)
-    )
+    (stub := tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    with mock.patch.object(usage_lib, "get_cloud_from_metadata_requests") as ask:
+        assert usage_lib.get_cluster_config_to_report(str(stub)).cloud_provider == "local" and not ask.called
     with no_metadata_requests(tmp_path, dashboard=False):
         assert services.start_api_server() == (None, None)
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from raydebias import InputError, train
 from raydebias.config.sections import Resources
 from raydebias.launch.capacity import this_machine
 from tests.helpers import ROOT, cli
@@ -16,6 +17,11 @@ def unusable_cards(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
 
 
+def test_a_search_that_asks_for_a_gpu_is_refused(unusable_cards):
+    with pytest.raises(InputError, match="A GPU was asked for, and torch"):
+        train("erm", overrides={"data.max_images": 50, "resources.gpus": 1})
+
+
 def test_auto_falls_back_to_all_cores_and_says_why(unusable_cards, caplog):
     resources = this_machine("auto", cpus=8).per_trial(Resources())
     assert (resources.slots, resources.gpus, resources.device) == (8, 0, "cpu")
@@ -25,7 +31,6 @@ def test_auto_falls_back_to_all_cores_and_says_why(unusable_cards, caplog):
 @pytest.mark.parametrize(
     "words",
     [
-        ["train", "--method", "erm", "--set", "data.max_images=50", "--set", "resources.gpus=1"],
         ["predict", MODEL, ROOT / "tests/stored/study-2/images", "--device", "cuda"],
         ["evaluate", MODEL, "--data", ROOT / "tests/stored/study-2/images", "--device", "cuda:1"],
         ["audit", "--data", ROOT / "tests/stored/study-2/images", "--device", "cuda"],
