@@ -16,10 +16,10 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: setup
-	$(BIN)/pytest -m "not cluster and not gpu"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not cluster and not gpu"
 
 test-quick: setup
-	$(BIN)/pytest -m "not slow and not cluster and not gpu"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not cluster and not gpu"
 
 test-cluster: setup
 	$(BIN)/pytest -m cluster

@@ -1,5 +1,5 @@
 # Waterbirds with a pretrained ResNet-50, sized for GPUs. Put the data in <data.root>/waterbirds.
-# On a CPU: --set model.frozen=true --set train.flip=false --set train.resized_crop=1 --set train.lr=1e-3 --set proxy.lr=1e-3
+# On a CPU: --set model.frozen=true --set train.flip=false --set train.lr=1e-3 --set proxy.lr=1e-3
 # Its papers select with the validation set's bias labels: --set search.objective=worst_group
 data:
   source: waterbirds
@@ -17,7 +17,6 @@ train:
   epochs: 10
   batch_size: 64
   flip: true
-  resized_crop: 0.7
   lr: {low: 1e-5, high: 1e-3, log: true}
   weight_decay: {low: 1e-2, high: 3, log: true}
 methods:

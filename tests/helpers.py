@@ -19,10 +19,8 @@ from raydebias import Output, api
 from raydebias.cli.main import main
 from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
 from raydebias.data import sources
-from raydebias.launch.cluster import Cluster
 from raydebias.methods.registry import find_method
 from raydebias.parallel import DistContext
-from raydebias.pool import Pool
 from raydebias.report.summary import Summary
 from raydebias.report.verdict import verdicts
 from raydebias.search import driver
@@ -49,22 +47,19 @@ def space_file(folder, **sections):
     return path
 
 
-@contextlib.contextmanager
-def without_ray(reports_of=lambda job: run_job(job, DistContext())):
+def in_process(job):
+    return run_job(job, DistContext())
+
+
+def without_ray():
     """Searches run their jobs in this process, one after another."""
-    runner = functools.partial(driver.drain, reports_of=reports_of)
-    with (
-        mock.patch.object(driver, "_runner", lambda *_: runner),
-        mock.patch.multiple(Cluster, start=lambda _: None, map=Pool.map),
-    ):
-        yield
+    return mock.patch.object(driver, "execute", functools.partial(driver.execute, reports_of=in_process))
 
 
 def search(folder, reports_of=None, out=None, **sections):
     Path(folder).mkdir(exist_ok=True)
     plan, out = api.plan_search(space_file(folder, **sections), out or Path(folder) / "out", None, None, None)
-    with without_ray(*filter(None, [reports_of])):
-        driver.execute(plan, out, "tune", None)
+    driver.execute(plan, out, "tune", None, reports_of=reports_of or in_process)
     return Output(str(out))
 
 

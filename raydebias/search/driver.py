@@ -34,14 +34,23 @@ from raydebias.trials.preparation import model_inputs, prepare_data
 from raydebias.trials.run import run_job
 
 Runner = Callable[[Coordinator], None]
+RunJob = Callable[[Job], Iterator[Report]]
 
 
 def execute(
-    plan: Plan, out: Folder, command: Command, address: str | None, deadline: float = math.inf
+    plan: Plan,
+    out: Folder,
+    command: Command,
+    address: str | None,
+    deadline: float = math.inf,
+    reports_of: RunJob | None = None,
 ) -> dict[str, Dataset]:
-    """Returns each study's data. `command` is tune or train. The latter is a study with no trials and one final run."""
+    """Returns each study's data. `train` is a study with no trials and one final run.
+
+    With `reports_of`, that runs each job in turn, in place of Ray.
+    """
     plug_ins = sorted({code for study in plan.studies if (code := code_to_ship(study.method))})
-    in_process = command == "train" and plan.resources.workers == 1
+    in_process = reports_of or (command == "train" and plan.resources.workers == 1)
     with lock_output(out) as locked, Cluster("local" if in_process else address, plan.resources, plug_ins) as cluster:
         cluster.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -55,7 +64,11 @@ def execute(
         plan = prepared.plan
         resuming.check_data(manifest, plan, prepared.datasets, out)
         inputs = model_inputs(prepared, locked.out, not manifest or manifest.spreads_bias, cluster)
-        runner = functools.partial(_runner, plan, locked, None if in_process else cluster)
+        runner = (
+            functools.partial(_in_turn, plan, reports_of)
+            if in_process
+            else functools.partial(_on_ray, plan, locked, cluster)
+        )
         run = None if manifest else runner()  # A new folder gets its manifest only once the resources suffice.
         writer = ResultsWriter(locked, resuming.updated(manifest, prepared, inputs, command))
         for dataset in prepared.datasets.values():
@@ -86,19 +99,22 @@ def _check_outcome(writer: ResultsWriter) -> None:
             raise RunError(f"{lead}: {rows[0].error}{logs}") from writer.cause
 
 
-def drain(coordinator: Coordinator, reports_of: Callable[[Job], Iterator[Report]]) -> None:
-    """Run the jobs one after another."""
-    while job := coordinator.next_job():
-        for report in reports_of(job):
-            if not coordinator.report(job, report):
-                break
-
-
-def _runner(plan: Plan, locked: LockedOutput, cluster: Cluster | None) -> Runner:
-    """Refuses resources that can never be had. Without a cluster, jobs run in this process."""
-    if cluster is None:
+def _in_turn(plan: Plan, reports_of: RunJob | None) -> Runner:
+    if reports_of is None:
         alone = this_machine(plan.resources.device, torch.get_num_threads()).per_trial(plan.resources)
-        return lambda coordinator: drain(coordinator, functools.partial(_run_here, resources=alone))
+        reports_of = functools.partial(_run_here, resources=alone)
+
+    def run(coordinator: Coordinator) -> None:
+        while job := coordinator.next_job():
+            for report in reports_of(job):
+                if not coordinator.report(job, report):
+                    break
+
+    return run
+
+
+def _on_ray(plan: Plan, locked: LockedOutput, cluster: Cluster) -> Runner:
+    """Refuses resources that can never be had."""
     resources, wanted = cluster.per_trial, plan.search.concurrency
     if not cluster.one_machine and not locked.out.remote:
         from raydebias.launch.remote_dataset import check_shared

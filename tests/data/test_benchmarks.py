@@ -1,13 +1,11 @@
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
 from raydebias.data.colored import COLOURS
-from raydebias.data.corruptions import SETS, corrupt
 from raydebias.data.sources import prepare
 from tests.helpers import digits
 
@@ -41,13 +39,6 @@ def test_a_failed_download_says_where_to_put_the_files(tmp_path, source, dataset
     offline = mock.patch(f"torchvision.datasets.{dataset}", side_effect=OSError)
     with offline, pytest.raises(InputError, match=str(tmp_path)):
         prepare(DataSpec(source=source, root=str(tmp_path)))
-
-
-def test_the_twenty_corruptions_differ_and_repeat():
-    images = digits().train.inputs[:4].numpy()
-    corruptions = [corruption for group in SETS.values() for corruption in group.values()]
-    first, again = ([corrupt(images, c, np.random.default_rng(0)).tobytes() for c in corruptions] for _ in range(2))
-    assert first == again and len(set(first)) == 20 and first[-1] == images.tobytes()
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import typing
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from raydebias import RunError, load_model
 from raydebias.config.ranges import flatten
@@ -17,6 +18,7 @@ from raydebias.store.folder import Folder
 from raydebias.training import checkpoint
 from raydebias.training.loop import train_epoch
 from tests.helpers import build, digits, trained
+from tests.methods.test_debiasing import EXCEPTIONS
 
 
 def variants(name):
@@ -35,6 +37,7 @@ CASES = [(name, params) for name in BUILT_IN for params in variants(name)]
 every_case = pytest.mark.parametrize(
     ("name", "params"), CASES, ids=[f"{n}{list(flatten(p).values())}" for n, p in CASES]
 )
+INDEXING = ("index_select", "__len__", "__get__")
 every_method = pytest.mark.parametrize("name", BUILT_IN)
 
 
@@ -66,14 +69,37 @@ def other_value(model, field, value):
     return value // 16 if field == "pool" else value + 1 if isinstance(value, int) else value / 8
 
 
-@every_method
-def test_it_learns(name):
+@pytest.mark.parametrize("name", ["erm", *EXCEPTIONS])
+def test_a_method_that_beats_no_strong_shortcut_still_learns_under_a_weak_one(name):
     dataset = digits(2000, 0.5)
     method = trained(name, dataset=dataset, epochs=5, lr=3e-3)
     predictions = method.run.predict(method.model, dataset.val.inputs).argmax(dim=1)
     conflicting = dataset.val.bias != dataset.val.labels
     # Colour alone scores 0 on these, and chance 0.1.
     assert (predictions == dataset.val.labels)[conflicting].float().mean() > 0.3
+
+
+@pytest.mark.parametrize(("name", "loaded"), [("erm", 30), ("mixup", 60)])
+def test_a_worker_loads_only_its_own_rows_unless_the_method_mixes_them(name, loaded):
+    batch = next(build(name, dist=DistContext(rank=1, size=2), crop=1).batches())
+    assert batch.inputs.flatten(1).any(dim=1).tolist() == [False] * (60 - loaded) + [True] * loaded
+
+
+@every_method
+def test_no_step_reads_every_row(name):
+    class Scans(TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            sizes = [size for each in arguments if isinstance(each, torch.Tensor) for size in each.shape]
+            self.count += 2000 in sizes and "item__" not in function.__name__ and function.__name__ not in INDEXING
+            return function(*arguments, **options or {})
+
+    method = build(name, dataset=digits(2000, 0.5), batch_size=8)
+    method.run.step, batch = 1, next(method.batches())
+    with Scans() as mode:
+        list(method.updates(batch))
+    assert mode.count == 0
 
 
 @every_case

@@ -15,8 +15,9 @@ from raydebias.parallel import DistContext
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import lock_output
+from raydebias.trials.failure import failure
 from raydebias.trials.run import run_job
-from tests.helpers import ROOT, class_folders, cli, outcomes, save_noise, search, space_file
+from tests.helpers import ROOT, class_folders, cli, in_process, outcomes, save_noise, search, space_file
 
 SPACE = {"methods": {"erm": {}, "meta_mixup": {}}, "search": {"trials": 5}}
 
@@ -136,8 +137,11 @@ def test_the_order_of_matrix_keys_does_not_matter(tmp_path):
 
 
 def test_a_final_run_that_ran_out_of_memory_is_tried_again(tmp_path):
-    with mock.patch("raydebias.trials.run._test", side_effect=torch.OutOfMemoryError), pytest.raises(RunError):
-        search(tmp_path)
+    def reports_of(job):
+        return iter([failure(torch.OutOfMemoryError())]) if job.kind == "final" else in_process(job)
+
+    with pytest.raises(RunError, match=r"Lower train\.batch_size"):
+        search(tmp_path, reports_of)
     assert search(tmp_path).results[0]["error"] is None
 
 

@@ -11,7 +11,7 @@ from raydebias.parallel import DistContext
 from raydebias.search import coordinator, driver
 from raydebias.trials.job import EpochResult
 from raydebias.trials.run import run_job
-from tests.helpers import cli, outcomes, search, shapes, space_file, without_ray, write_rows
+from tests.helpers import cli, outcomes, search, shapes, space_file, write_rows
 
 SECTIONS = {"methods": {"erm": {}, "logit_adjust": {}}, "search": {"trials": 4, "grace": 1}}
 
@@ -26,8 +26,7 @@ def limited(folder, monkeypatch, seconds):
             yield dataclasses.replace(report, seconds=report.number) if isinstance(report, EpochResult) else report
 
     plan, out = api.plan_search(space_file(folder, **SECTIONS), folder / "out", None, None, None)
-    with without_ray(ticking):
-        driver.execute(plan, out, "tune", None, seconds)
+    driver.execute(plan, out, "tune", None, seconds, ticking)
     assert cli("report", out).exit_code == 0
     return Output(str(out)), clock.now
 

@@ -5,10 +5,13 @@ import torch
 
 from raydebias.config.sections import ModelSpec, ProxySpec
 from raydebias.maths.screening import margins, mislabelled_below
+from raydebias.methods.erm import Erm
+from raydebias.methods.lff import Lff
 from raydebias.methods.optimizer import Optimizer
 from raydebias.parallel import DistContext
 from raydebias.selection.gce import GceProxy
 from raydebias.selection.gce_folds import fold_learner
+from raydebias.selection.validation import Validation
 from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch
 from tests.helpers import digits
@@ -41,3 +44,25 @@ def test_a_judges_schedule_spans_its_own_steps(images):
             train_epoch(learner, epoch, 0)
     factors = [call.args[0] for call in step.call_args_list]
     assert factors == sorted(set(factors), reverse=True) and 0 < factors[-1] < 1e-3
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("trial", [450]), ("final", [450, 600])])
+def test_one_fold_scores_a_run_and_a_final_run_refits_on_all(kind, sizes):
+    spec, dataset = ProxySpec(epochs=1, scored_on="one_fold", cv_folds=4), digits()
+    proxy = GceProxy.fit(MethodFactory(dataset, ModelSpec(), DistContext()), spec)
+    pooled = MethodFactory(dataset, ModelSpec(), DistContext(), pooled=True)
+    runs = [Validation(pooled, proxy, spec, kind, seed) for seed in range(4)]
+    assert torch.stack([run.rows for run in runs]).sum(dim=0).eq(1).all()
+    sets = [factory.train for factory, _ in runs[1].training_sets(Erm)]
+    assert [*map(len, sets)] == pytest.approx(sizes, abs=10) and not runs[1].rows[sets[0].positions].any()
+
+
+def test_suspects_are_hidden_from_a_method_that_finds_conflicts_itself():
+    spec, dataset = ProxySpec(scored_on="val", screen_labels=True), digits()
+    guesses = {f"{split}.predictions": dataset.labels(split) for split in ("train", "val")}
+    proxy = GceProxy(spec, "fp32", guesses | {"suspects": torch.arange(600) < 20})
+    run = Validation(MethodFactory(dataset, ModelSpec(), DistContext(), pooled=True), proxy, spec)
+    assert [run.training_sets(method)[0][0].train.positions.tolist() for method in (Erm, Lff)] == [
+        [*range(300)],
+        [*range(20, 300)],
+    ]

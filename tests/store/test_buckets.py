@@ -92,3 +92,12 @@ def test_a_search_that_lost_its_lease_changes_nothing_more_from_any_process(buck
     with pytest.raises(Exception, match="Another search took over") as caught:
         search(tmp_path, taken_over, out="s3://bucket/study")
     assert LeaseLostError in (type(caught.value), type(caught.value.__cause__)) and [contents()] == seen
+
+
+def test_curves_reach_the_bucket_before_their_run_counts_as_finished(bucket, tmp_path):
+    """A finished run is never repeated, so curves that reach the bucket later are lost to a kill."""
+    search(tmp_path, out="s3://bucket/curves", search={"trials": 2})
+    names = [name for name, _ in bucket.writes]
+    result = next(at for at, name in enumerate(names) if name.endswith(layout.RESULT))
+    assert len({name for name in names[:result] if "tfevents" in name}) == 3
+    assert not [name for name in names[result:] if "tfevents" in name and "seed" not in name]
