@@ -65,7 +65,8 @@ def map_on_actors(
             except RayTaskError as error:
                 raise error.cause from None
             if waiting:
-                calls[actor.run.remote(waiting[0])] = actor, waiting.pop(0)
+                following = waiting.pop(0)
+                calls[actor.run.remote(following)] = actor, following
             if chunk is not None:
                 yield result
     finally:
