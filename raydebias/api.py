@@ -30,9 +30,7 @@ from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.store.layout import STUDY, slug
 from raydebias.store.locked_output import default_out
-from raydebias.store.manifest import (
-    Manifest,
-)
+from raydebias.store.manifest import Manifest
 from raydebias.store.output import Output
 
 if TYPE_CHECKING:

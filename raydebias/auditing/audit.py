@@ -30,10 +30,7 @@ from raydebias.selection.pick import FEWEST_HARD_IMAGES, FOUND, shortcut_state
 from raydebias.selection.proxies import chosen_proxy
 from raydebias.store import layout, tables
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import (
-    ProxySummary,
-    Shortcut,
-)
+from raydebias.store.manifest import ProxySummary, Shortcut
 from raydebias.training.features import encoded, remembered_backbone
 from raydebias.training.hardware import choose_device
 from raydebias.trials.known_bias import known_values, with_spread_bias

@@ -17,9 +17,7 @@ from raydebias.selection.gce_screening import screen
 from raydebias.selection.proxies import on_features, sized
 from raydebias.selection.ridge import LAST_VIEW, RidgeProxies
 from raydebias.selection.suspects import LabelJudge
-from raydebias.store.manifest import (
-    ProxySummary,
-)
+from raydebias.store.manifest import ProxySummary
 from raydebias.training.factory import MethodFactory
 
 # Of every eight images to mark: conflicts teach most, typical ones name the usual value, and suspects get checked.

@@ -5,15 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from raydebias.config.ranges import Tree, describe, searched_keys
-from raydebias.config.sections import (
-    DataSpec,
-    ModelSpec,
-    Objective,
-    ProxySpec,
-    Resources,
-    SearchSpec,
-    TrainSpec,
-)
+from raydebias.config.sections import DataSpec, ModelSpec, Objective, ProxySpec, Resources, SearchSpec, TrainSpec
 
 
 def portable_name(method: str) -> str:

@@ -3,9 +3,7 @@
 from typing import Any
 
 from raydebias.selection.pick import CANNOT_TELL, FEWEST_HARD_IMAGES, FOUND, NONE, shortcut_state
-from raydebias.store.manifest import (
-    ProxySummary,
-)
+from raydebias.store.manifest import ProxySummary
 
 STATEMENTS = {
     FOUND: "A shortcut was found.",

@@ -12,9 +12,7 @@ from scipy.stats import bootstrap
 from raydebias.report.scorecard import Z_95
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import (
-    ProxySummary,
-)
+from raydebias.store.manifest import ProxySummary
 from raydebias.store.rows import ResultRow
 
 RESAMPLES = 2000

@@ -14,9 +14,7 @@ from raydebias.report.summary import Entry, Summary
 from raydebias.report.verdict import verdicts
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import (
-    DatasetSummary,
-)
+from raydebias.store.manifest import DatasetSummary
 from raydebias.store.output import Output
 
 

@@ -8,10 +8,7 @@ from typing import Any
 from raydebias.config.ranges import describe, flatten
 from raydebias.report.scorecard import thin_groups
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import (
-    DatasetSummary,
-    StudyEntry,
-)
+from raydebias.store.manifest import DatasetSummary, ProxySummary, StudyEntry
 from raydebias.store.output import Output, existing_manifest
 from raydebias.store.rows import ResultRow, StudyRow, TrialRow
 from raydebias.store.tables import Row
@@ -144,16 +141,24 @@ class Summary:
             return self.group_warnings(self.entries[0])
         if self.objective != "blind":
             return []
-        proxies = {entry.cell: entry.study.proxy_summary for entry in self.entries}
-        found = {f" at {cell}" if cell else "": proxy for cell, proxy in proxies.items() if proxy and not proxy.proxies}
-        few = [f"{p.hard_val}{at}" for at, p in found.items() if p.evidence and p.hard_val < FEW_HARD_IMAGES]
+        gce = [(entry, proxy) for entry in self.entries if (proxy := entry.study.proxy_summary) and not proxy.proxies]
+        found = {f" at {entry.cell}" if entry.cell else "": (proxy, _scored(entry, proxy)) for entry, proxy in gce}
+        few = [f"{count}{at}" for at, (proxy, count) in found.items() if proxy.evidence and count < FEW_HARD_IMAGES]
         noisy = f"Few validation images contradict the shortcut ({'; '.join(few)}), so the pick is noisy."
         return [noisy] * bool(few) + [
             f"The proxy shows {'a weak' if proxy.evidence else 'no'} sign of a shortcut{at}, "
             f"so {1 - proxy.evidence:.0%} of the blind objective is plain accuracy."
-            for at, proxy in found.items()
+            for at, (proxy, _) in found.items()
             if proxy.evidence < 1
         ]
+
+
+def _scored(entry: Entry, proxy: ProxySummary) -> int:
+    """About how many hard images score a trial."""
+    settings, pooled = entry.study.settings["proxy"], proxy.hard_train + proxy.hard_val
+    if settings["scored_on"] == "one_fold":
+        return pooled // settings["cv_folds"]
+    return pooled if settings["scored_on"] == "all_folds" else proxy.hard_val
 
 
 def _identity(label: str, values: Row, keys: list[str]) -> tuple[str, ...]:

@@ -7,10 +7,7 @@ from raydebias.report.gain import measure_gain
 from raydebias.report.summary import Entry, Summary
 from raydebias.selection.pick import pick, shortcut_state
 from raydebias.store import layout
-from raydebias.store.manifest import (
-    ProxySummary,
-    Shortcut,
-)
+from raydebias.store.manifest import ProxySummary, Shortcut
 from raydebias.store.rows import ResultRow
 
 

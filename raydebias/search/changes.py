@@ -9,9 +9,7 @@ import numpy as np
 from raydebias.data.dataset import SPLITS, Dataset
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import (
-    DatasetSummary,
-)
+from raydebias.store.manifest import DatasetSummary
 
 
 def _rows(dataset: Dataset) -> dict[str, Any]:

@@ -19,9 +19,7 @@ from raydebias.search.results_writer import ResultsWriter
 from raydebias.search.study import KEPT_MODELS, STATES, Study, trial_rows
 from raydebias.selection.proxies import chosen_proxy
 from raydebias.store import layout
-from raydebias.store.manifest import (
-    Winner,
-)
+from raydebias.store.manifest import Winner
 from raydebias.trials.job import EpochResult, Job, JobResult, Report
 from raydebias.trials.preparation import Inputs
 

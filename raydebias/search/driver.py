@@ -23,10 +23,7 @@ from raydebias.search.results_writer import ResultsWriter
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import LockedOutput, lock_output
-from raydebias.store.manifest import (
-    Command,
-    remedy,
-)
+from raydebias.store.manifest import Command, remedy
 from raydebias.store.rows import StudyRow
 from raydebias.training.hardware import choose_device
 from raydebias.trials.job import Job, Report

@@ -11,10 +11,7 @@ from raydebias.progress import Progress, advance, log
 from raydebias.store import layout, tables
 from raydebias.store.board import BoardRun
 from raydebias.store.locked_output import LockedOutput
-from raydebias.store.manifest import (
-    Manifest,
-    ProxySummary,
-)
+from raydebias.store.manifest import Manifest, ProxySummary
 from raydebias.store.rows import ResultRow, TrialRow
 from raydebias.store.tables import Row
 from raydebias.trials.job import EpochResult, Job, JobResult

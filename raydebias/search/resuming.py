@@ -15,13 +15,7 @@ from raydebias.search.changes import describe_change
 from raydebias.store import layout
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import (
-    Command,
-    DatasetSummary,
-    Manifest,
-    StudyEntry,
-    read_manifest,
-)
+from raydebias.store.manifest import Command, DatasetSummary, Manifest, StudyEntry, read_manifest
 from raydebias.store.output import Output
 from raydebias.trials.preparation import Inputs, Prepared
 

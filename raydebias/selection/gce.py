@@ -14,9 +14,7 @@ from raydebias.selection.gce_folds import cross_fit, fold_learner
 from raydebias.selection.gce_screening import screen
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import (
-    ProxySummary,
-)
+from raydebias.store.manifest import ProxySummary
 from raydebias.training.factory import MethodFactory
 
 

@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from raydebias.maths.shortcut import shortcut_evidence
-from raydebias.store.manifest import (
-    ProxySummary,
-    Shortcut,
-)
+from raydebias.store.manifest import ProxySummary, Shortcut
 
 FOUND: Final = "found"
 NONE: Final = "none"

@@ -18,9 +18,7 @@ from raydebias.selection.objectives import worst_side_accuracy
 from raydebias.selection.suspects import LabelJudge
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import (
-    ProxySummary,
-)
+from raydebias.store.manifest import ProxySummary
 from raydebias.training.factory import MethodFactory
 from raydebias.training.heads import out_of_fold, outside_folds, train_bank
 
