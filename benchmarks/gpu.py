@@ -1,7 +1,7 @@
 """Images a second on one GPU, beside a plain PyTorch loop. Nothing is downloaded.
 
 Run it alone: python benchmarks/gpu.py
-Both train a ResNet-18 in bf16 with AdamW, in batches of 256, with random resized crops and flips.
+Both train a ResNet-18 with AdamW, in bf16 where the card has it, in batches of 256, with random resized crops and flips.
 """
 
 import os
@@ -26,7 +26,7 @@ from raydebias.models.backbones import make_encoder
 from raydebias.models.classifier import two_layer_head
 from raydebias.parallel import DistContext
 from raydebias.training.factory import MethodFactory
-from raydebias.training.hardware import choose_device, describe_device
+from raydebias.training.hardware import choose_device, describe_device, precision_on
 from raydebias.training.loop import train_epoch
 
 BATCH, IMAGES, ROUNDS = 256, 40 * 256, 3
@@ -70,7 +70,7 @@ def plain(dataset: Dataset, device: torch.device, loader: bool) -> Work:
     def epoch() -> None:
         for images, labels in batches:
             optimizer.zero_grad()
-            with torch.autocast("cuda", torch.bfloat16):
+            with torch.autocast("cuda", torch.bfloat16, precision_on("auto", device) == "bf16"):
                 logits = network(images.to(device, non_blocking=True) / 255)
                 loss = nn.functional.cross_entropy(logits, labels.to(device, non_blocking=True))
             loss.backward()
@@ -99,7 +99,7 @@ def main() -> None:
                 "plain loop with a DataLoader": plain(dataset, device, loader=True),
                 "plain loop with no loading": plain(dataset, device, loader=False),
                 "erm": ours(dataset, "erm", device),
-                "meta_mixup": ours(dataset, "meta_mixup", device),
+                "meta_mixup (three batches a step)": ours(dataset, "meta_mixup", device),
             }
             with mock.patch.object(torch.cuda, "mem_get_info", return_value=(0, 0)):
                 work["erm on data too large for the card"] = ours(dataset, "erm", device)

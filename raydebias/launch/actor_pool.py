@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from raydebias.errors import RunError
 from raydebias.pool import Chunk, Hardware, Result
@@ -57,13 +57,14 @@ def map_on_actors(
             actor, chunk = calls.pop(done[0])
             try:
                 result = ray.get(done[0])
-            except RayActorError as error:
-                if (deaths := deaths + 1) > RESTARTS * most:
-                    raise RunError(f"The processes that read the images keep dying: {error}") from error
-                waiting += [] if chunk is None else [chunk]
-                continue
             except RayTaskError as error:
                 raise error.cause from None
+            except RayError as error:  # Its process or its node is gone.
+                if (deaths := deaths + 1) > RESTARTS * most:
+                    raise RunError(f"The processes that read the images keep dying: {error}") from error
+                most = max(most - isinstance(error, OutOfMemoryError), 1)
+                waiting += [] if chunk is None else [chunk]
+                continue
             if waiting:
                 following = waiting.pop(0)
                 calls[actor.run.remote(following)] = actor, following

@@ -50,7 +50,7 @@ class Validation:
 
     def training_sets(self, method: type[Method]) -> list[tuple[MethodFactory, Tensor]]:
         """What to train a model on, each with the proxy's predictions. The last model is the one that ships."""
-        kept = ~(self.suspects & (self.spec.screen_labels and method.finds_conflicts))
+        kept = ~(self.suspects & (isinstance(self.proxy, GceProxy) and method.finds_conflicts))
         sets = [kept & (self.folds != fold) for fold in self.held] + [kept] * self.refits
         return [(self.factory.subset(rows), self.guesses[rows]) for rows in sets]
 

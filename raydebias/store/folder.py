@@ -93,17 +93,18 @@ class Folder:
     def read(self, name: str) -> bytes | None:
         """A file's contents, or None where there is no such file."""
         system, path = self._resolve(name)
-        try:
-            if not self.remote:
+        if not self.remote:
+            try:
                 return Path(path).read_bytes()
-            for _ in range(READ_ATTEMPTS):
-                with system.open_input_file(path) as file:
-                    data = file.read()
-                # Arrow asks for the size and then for that many bytes, which cuts an object that grew between.
-                if system.get_file_info(path).size == len(data):
-                    return data
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+        # Arrow asks about an object and then for it. Rewritten between the two, it is cut in S3 and missing in GCS.
+        for _ in range(READ_ATTEMPTS):
+            data = None
+            with contextlib.suppress(FileNotFoundError), system.open_input_file(path) as file:
+                data = file.read()
+            if system.get_file_info(path).size == (None if data is None else len(data)):
+                return data
         raise OSError(f"{self}/{name} changed each time that it was read")
 
     def read_json(self, name: str) -> Any:

@@ -35,10 +35,12 @@ def train_epoch(method: Method, epoch: int, seed: Any) -> dict[str, float]:
         factor = rate_factor(run)
         for update in method.updates(batch):
             _apply(update, run, factor)
+        if run.step + 1 == run.steps:
+            _flush(run, factor)
         _add_to_average(method)
         run.step += 1
     run.loader.pending.clear()
-    _step([optimizer for optimizer in run.optimizers if optimizer.batches], run, factor)  # No checkpoint has gradients.
+    _flush(run, factor)
     if run.average and epoch + 1 == run.train.epochs:
         method.model.load_state_dict(run.average, strict=False)
     run.dist.average_batch_norm(method)
@@ -66,6 +68,11 @@ def _apply(update: Update, run: TrainContext, factor: float) -> None:
     update.loss.backward(inputs=[parameter for optimizer in update.optimizers for parameter in optimizer.parameters])
     _step([optimizer for optimizer in update.optimizers if optimizer.batches == run.train.accumulate], run, factor)
     run.log(update.name, update.loss)
+
+
+def _flush(run: TrainContext, factor: float) -> None:
+    """Step on what has accumulated, which neither a checkpoint nor the average would hold."""
+    _step([optimizer for optimizer in run.optimizers if optimizer.batches], run, factor)
 
 
 def _step(optimizers: Sequence[Optimizer], run: TrainContext, factor: float) -> None:

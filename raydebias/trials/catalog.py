@@ -52,12 +52,15 @@ class MethodCatalog:
                 "model.frozen",
                 "features are computed once, so train.flip, crop, resized_crop and jitter cannot apply.",
             )
+        if any(train.backbone_lr_scale != 1 for train in _trains(study)):
+            yield "model.frozen", "a frozen backbone does not train, so train.backbone_lr_scale cannot apply."
         if find_method(study.method).needs_pixels:
             yield "model.frozen", f"{study.method} works on pixels, not on a frozen backbone's features."
 
 
 def needs_pixels(study: StudySpec) -> bool:
-    return find_method(study.method).needs_pixels or any(train.augments or train.fine_tunes for train in _trains(study))
+    trains = (train.augments or train.fine_tunes or train.backbone_lr_scale != 1 for train in _trains(study))
+    return find_method(study.method).needs_pixels or any(trains)
 
 
 def _trains(study: StudySpec) -> list[TrainSpec]:

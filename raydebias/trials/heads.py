@@ -29,7 +29,10 @@ def _scored_bank(
 
 
 def starting_heads(features: MethodFactory, run: Validation, plain: bool) -> list[Tensor]:
-    """For each of a run's models, a linear head that has seen none of the images that score it. It reads no bias."""
+    """For each of a run's models, a linear head that did not train on the images that score it. It reads no bias.
+
+    Those images do take part in choosing among the heads, as they do for the `heads` method.
+    """
     assert isinstance(run.proxy, RidgeProxies)
     config, spec = Heads.Config(), run.spec.model_copy(update={"scored_on": "all_folds"})
     bank, values, _ = _scored_bank(Validation(features, run.proxy, spec), config, "blind")

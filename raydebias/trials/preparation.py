@@ -77,10 +77,12 @@ def prepare_data(plan: Plan, recorded: dict[str, tuple[ModelSpec, str]], pool: P
             advice = "Mend them, or leave them out with --set data.skip_unreadable=true"
             refuse("These images cannot be read:", dataset.findings.get("unreadable", ()), advice)
         _check_bias_labels(study, dataset, objective)
-        model, kind = recorded.get(cell) or (
-            fitted_model(study.model, dataset.image_size, cell in on_pixels),
-            study.proxy.kind,
+        model = (
+            recorded[cell][0] if cell in recorded else fitted_model(study.model, dataset.image_size, cell in on_pixels)
         )
+        # A new cell takes the kind of the old ones, or one table would mix two.
+        kinds = (kind for other, kind in (recorded.get(cell, (None, "")), *recorded.values()) if other == model)
+        kind = next(kinds, "auto") if study.proxy.kind == "auto" else study.proxy.kind
         proxy = chosen_proxy(study.proxy.model_copy(update={"kind": kind}), model)
         for key, reason in MethodCatalog().conflicts(dataclasses.replace(study, model=model, proxy=proxy)):
             advice = "To train it all: --set 'model={backbone: resnet18.a1_in1k, pretrained: true}'"
@@ -92,8 +94,9 @@ def prepare_data(plan: Plan, recorded: dict[str, tuple[ModelSpec, str]], pool: P
         ]
         if _is_heads(study) and not (model.frozen and proxy.kind == "ridge" and proxy.scored_on == "all_folds"):
             reason = "it needs a frozen backbone and ridge proxies, scored on all folds"
+            key = "model.backbone" if not model.frozen else "proxy.kind" if proxy.kind == "gce" else "proxy.scored_on"
             if len({other.label for other in plan.studies}) == 1:
-                raise InputError(f"{study.label} cannot run: {reason}. Try --set model.backbone=auto.")
+                raise InputError(f"{study.label} cannot run: {reason}. Try --set {key}=auto.")
             notes.append(f"{study.label} is left out: {reason}.")
         else:
             models[study.name], proxies[study.name] = model, proxy

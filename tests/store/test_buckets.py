@@ -101,3 +101,17 @@ def test_curves_reach_the_bucket_before_their_run_counts_as_finished(bucket, tmp
     result = next(at for at, name in enumerate(names) if name.endswith(layout.RESULT))
     assert len({name for name in names[:result] if "tfevents" in name}) == 3
     assert not [name for name in names[result:] if "tfevents" in name and "seed" not in name]
+
+
+def test_an_object_whose_generation_has_just_gone_is_read_again(tmp_path, monkeypatch):
+    faults = [FileNotFoundError()]
+
+    class Gcs(fs.SubTreeFileSystem):
+        def open_input_file(self, path):
+            if faults:
+                raise faults.pop()
+            return super().open_input_file(path)
+
+    (tmp_path / "lease").write_bytes(b"held")
+    monkeypatch.setattr(folder, "_bucket", lambda *_: Gcs(str(tmp_path.parent), fs.LocalFileSystem()))
+    assert [Folder.at(f"gs://{tmp_path.name}").read(name) for name in ("lease", "other")] == [b"held", None]
