@@ -1,7 +1,7 @@
 """Images a second on one GPU, beside a plain PyTorch loop. Nothing is downloaded.
 
 Run it alone: python benchmarks/gpu.py
-Both train a ResNet-18 with AdamW, in bf16 where the card has it, in batches of 256, with random resized crops and flips.
+Both train a ResNet-18 with AdamW, random resized crops and flips, in batches of 256, in bf16 where that is fast.
 """
 
 import os

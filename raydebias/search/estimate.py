@@ -17,10 +17,12 @@ from raydebias.data.own import natural_size
 from raydebias.data.readers.choose import list_data
 from raydebias.errors import InputError
 from raydebias.launch.capacity import this_machine
+from raydebias.methods.heads import Heads
 from raydebias.models.backbones import make_encoder
 from raydebias.models.choice import describe_model, fitted_model
 from raydebias.models.classifier import two_layer_head
 from raydebias.selection.proxies import chosen_proxy
+from raydebias.selection.ridge import bank_for
 from raydebias.training.hardware import choose_device, describe_device, with_precision
 from raydebias.trials.catalog import needs_pixels
 from raydebias.trials.known_bias import FEWEST_MARKS
@@ -31,9 +33,9 @@ GENERATED = {
     "colored-mnist": (55_000, 28, 15_000),
     "corrupted-cifar10": (45_000, 32, 15_000),
 }
-# A step, in ERM steps. The bank of heads takes this many for each image and class.
+# A step, in ERM steps. The bank of heads takes this many for each image, class, η and penalty.
 STEP_COSTS = {"erm": 1.0, "logit_adjust": 1.1, "meta_mixup": 3.5}
-OTHER_STEP_COST, BANK_STEPS = 2.0, 0.4
+OTHER_STEP_COST, BANK_STEPS = 2.0, 0.07
 # Imports, Ray's start and the report; and the share of its schedule that the average trial runs before ASHA stops it.
 FIXED_SECONDS, UNPRUNED = 35, 0.7
 TIMED_VALUES = 2**19
@@ -84,7 +86,9 @@ def preview(plan: Plan) -> Iterator[str]:
                 model, found.side, train
             )
         if proxy.kind == "ridge":
-            banks[str(study.cell)] = BANK_STEPS * found.trained * found.classes * timer.step(head, found.side, train)
+            bank = Heads.Config() if study.method == "heads" else bank_for(found.trained, found.classes)
+            steps = BANK_STEPS * len(bank.etas) * len(bank.penalties) * found.trained * found.classes
+            banks[str(study.cell), str(bank)] = steps * timer.step(head, found.side, train)
         runs = study.budget(plan.search) * (UNPRUNED if plan.search.grace < 1 else 1)
         runs += plan.search.final_seeds * (2 if proxy.scored_on == "one_fold" else 1)
         training += runs * _steps(study, found, model) * timer.step(model, found.side, train) / slots

@@ -24,6 +24,8 @@ from raydebias.training.heads import out_of_fold, outside_folds, train_bank
 
 # In units of the mean variance. The heavy one leaves only a view's strongest directions.
 PENALTIES = {"light": 1.0, "heavy": 1000.0}
+# Past this many images times classes, one head for each proxy judges it: the whole bank would take many minutes.
+WHOLE_BANK_UP_TO = 100_000
 LAST_VIEW = "features"
 
 
@@ -59,7 +61,9 @@ class RidgeProxies:
                 margins.append(scores.gather(1, labels[:, None]).squeeze(1) - others)
                 refits.append(coefficients[-1])
         guesses = torch.stack(predictions)
-        found = trust.assess(train_bank(factory, folds, kept, guesses, Heads.Config()), guesses, labels, kept, classes)
+        found = trust.assess(
+            train_bank(factory, folds, kept, guesses, bank_for(len(labels), classes)), guesses, labels, kept, classes
+        )
         # Where no head gains on any proxy's errors, the most accurate one shows users most.
         ranks = [(each.trusted, each.z, each.learnable if each.z > 0 else each.accuracy) for each in found]
         best = ranks.index(max(ranks))
@@ -115,6 +119,11 @@ class RidgeProxies:
         counts = {f"hard_{split}": int(mask.sum()) for split, mask in zip(POOLED_SPLITS, hard, strict=True)}
         more = {"images": len(labels), "suspects": int(self.suspects.sum()), "odds": None, "balance": 0.5}
         return ProxySummary(**counts | more | self.about)
+
+
+def bank_for(images: int, classes: int) -> Heads.Config:
+    whole = images * classes <= WHOLE_BANK_UP_TO
+    return Heads.Config() if whole else Heads.Config(etas=[1.0], penalties=[1e-4], averaged=3)
 
 
 def view_of(dataset: Dataset, split: str, name: str) -> Tensor:

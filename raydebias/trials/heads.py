@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from raydebias.config.sections import GROUP_OBJECTIVES, Objective
 from raydebias.methods.heads import Heads
-from raydebias.selection.ridge import RidgeProxies
+from raydebias.selection.ridge import RidgeProxies, bank_for
 from raydebias.selection.validation import Validation
 from raydebias.training.factory import MethodFactory
 from raydebias.training.heads import Bank, train_bank
@@ -34,7 +34,8 @@ def starting_heads(features: MethodFactory, run: Validation, plain: bool) -> lis
     Those images do take part in choosing among the heads, as they do for the `heads` method.
     """
     assert isinstance(run.proxy, RidgeProxies)
-    config, spec = Heads.Config(), run.spec.model_copy(update={"scored_on": "all_folds"})
+    config = bank_for(len(features.train), len(features.dataset.classes))
+    spec = run.spec.model_copy(update={"scored_on": "all_folds"})
     bank, values, _ = _scored_bank(Validation(features, run.proxy, spec), config, "blind")
     allowed = (head for head, candidate in enumerate(bank.candidates) if not plain or candidate.proxy is None)
     chosen = sorted(allowed, key=lambda head: -values[head])[: 1 if plain else config.averaged]
