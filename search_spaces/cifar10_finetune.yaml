@@ -11,24 +11,27 @@ proxy:
   scored_on: one_fold
   cv_folds: 4
 train:
-  epochs: 3
+  epochs: 2
+  head_start: best  # From a random head, the backbone learns the corruptions first.
   flip: true
   crop: 2
   warmup: 0.05
   decay_norms: false
   weight_decay: 0.05
-  lr: {low: 2e-4, high: 2e-3, log: true}
+  lr: {low: 8e-5, high: 4e-4, log: true}
 methods:
   erm:
+    train: {head_start: plain}
   meta_mixup: &meta_mixup
     train: {epochs: 1}
-    gamma: {low: 0.4, high: 0.9}
+    gamma: {low: 0.7, high: 0.95}
   zeta_0: {<<: *meta_mixup, method: meta_mixup, zeta: 0}
   selecmix:
     auxiliary: proxy
     pool: auto
   logit_adjust:
-    eta: {low: 1, high: 1.5}
+    eta: {low: 0.95, high: 1.15}
+    hard_share: {low: 0.1, high: 0.3}
 search:
   trials: 3
   final_seeds: 2

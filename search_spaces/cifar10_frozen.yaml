@@ -3,27 +3,28 @@ data:
   source: corrupted-cifar10
 model:
   backbone: auto
+  input_size: 224
 proxy:
   guard: false  # The shortcut is there by construction.
   scored_on: one_fold
   cv_folds: 3
 train:
   epochs: 4
-  lr: {low: 5e-4, high: 5e-3, log: true}
+  lr: {low: 8e-4, high: 4e-3, log: true}
   weight_decay: {low: 0.03, high: 3, log: true}
 methods:
   erm:
   meta_mixup:
     train: {epochs: 1}
-    gamma: {low: 0.4, high: 0.9}
+    gamma: {low: 0.7, high: 0.95}
     zeta: {low: 0.1, high: 3, log: true}
   selecmix:
     auxiliary: proxy
     pool: auto
-    negatives: {low: 0, high: 0.7}
+    negatives: {low: 0.3, high: 0.7}
   logit_adjust:
-    eta: {low: 0.8, high: 1.5}
+    eta: {low: 0.95, high: 1.2}
 matrix:
   data.bias_ratio: [0.95, 0.98, 0.99, 0.995]
 search:
-  trials: 6
+  trials: 4

@@ -32,11 +32,14 @@ methods:
     q: {low: 0.7, high: 1}
     pool: auto
   logit_adjust:
-    train: {epochs: 16}
+    train:
+      epochs: 16
+      crop: {low: 1, high: 2}
     eta: {low: 1, high: 1.3}
     hard_share: {low: 0.1, high: 0.3, log: true}
 matrix:
   data.bias_ratio: [0.95, 0.98, 0.99, 0.995]
 search:
-  trials: 5
+  trials: 4
+  final_seeds: 2
   grace: 1  # Only the last epoch has the averaged weights.

@@ -69,11 +69,15 @@ class RidgeProxies:
         best = ranks.index(max(ranks))
         shallow = len(found) > len(PENALTIES) and trust.tells_class(found[0].accuracy, labels, classes)
         shortcut, debias = trust.judge(shallow, found[best], len(labels))
+        if large := is_large(len(labels), classes):
+            best = trust.nearest_to_shortcut(found, best)
         about = {
             "shortcut": shortcut,
             "shallow": shallow,
             "evidence": float(found[best].errors > 0 and (debias or not spec.guard)),
             "best": best,
+            # Weak proxies' errors favour ERM. They steady the score of small data, and large data does without them.
+            "scored_by_best": large,
             "proxies": [
                 {"view": view, "penalty": penalty, "trusted": each.trusted} | dataclasses.asdict(each)
                 for (view, penalty), each in zip(names, found, strict=True)
@@ -104,7 +108,8 @@ class RidgeProxies:
     def blind_score(self, correct: Tensor, labels: Tensor, hard: Tensor, classes: int, rows: Tensor) -> float:
         """`rows` says which images the other arguments are of."""
         kept = ~self.suspects[rows]
-        errors = self.predictions[self.trusted or [self.about["best"]]][:, rows] != labels
+        scoring = [] if self.about.get("scored_by_best") else self.trusted
+        errors = self.predictions[scoring or [self.about["best"]]][:, rows] != labels
         if not self.evidence or not (errors & kept).any():
             return float(linear.judging_weights(labels, kept, classes).double() @ correct.double())
         return worst_side_accuracy(correct, errors, labels, kept, classes)
@@ -121,9 +126,12 @@ class RidgeProxies:
         return ProxySummary(**counts | more | self.about)
 
 
+def is_large(images: int, classes: int) -> bool:
+    return images * classes > WHOLE_BANK_UP_TO
+
+
 def bank_for(images: int, classes: int) -> Heads.Config:
-    whole = images * classes <= WHOLE_BANK_UP_TO
-    return Heads.Config() if whole else Heads.Config(etas=[1.0], penalties=[1e-4], averaged=3)
+    return Heads.Config(etas=[1.0], penalties=[1e-4], averaged=3) if is_large(images, classes) else Heads.Config()
 
 
 def view_of(dataset: Dataset, split: str, name: str) -> Tensor:

@@ -60,6 +60,12 @@ def assess(bank: Bank, guesses: Tensor, labels: Tensor, kept: Tensor, classes: i
     return found
 
 
+def nearest_to_shortcut(found: list[Assessment], otherwise: int) -> int:
+    """The most accurate proxy with a confirmed gain. On large data, z mostly measures how many errors a proxy makes."""
+    confirmed = (at for at, each in enumerate(found) if each.trusted and each.z >= CONFIRMING)
+    return max(confirmed, key=lambda at: found[at].accuracy, default=otherwise)
+
+
 def tells_class(accuracy: float, labels: Tensor, classes: int) -> bool:
     """Whether a class-balanced accuracy lies nearer to 1 than to chance."""
     chance = float(torch.bincount(labels, judging_weights(labels, labels >= 0, classes)).max())

@@ -41,6 +41,7 @@ class ProxySummary(Stored):
     odds: float | None  # Of a GCE proxy. The other fields are of ridge proxies.
     proxies: list[RidgeSummary] = []
     best: int = 0
+    scored_by_best: bool = False
     shortcut: Shortcut | None = None
     shallow: bool = False
     images: int = 0

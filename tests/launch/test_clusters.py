@@ -111,7 +111,7 @@ def test_two_nodes_share_the_encoding_and_the_second_fetches_no_pixels(tmp_path,
     data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=250))
     model, port = {"backbone": pretrained, "pretrained": True, "frozen": True, "input_size": 192}, free_port()
     sections = {"data": {"source": str(data), "max_images": None, "image_size": 64}, "model": model}
-    space = space_file(tmp_path, **sections, search={"trials": 6, "concurrency": "auto"})
+    space = space_file(tmp_path, **sections, train={"min_steps": 400}, search={"trials": 6, "concurrency": "auto"})
     words = ["tune", "--space", space, "--out", tmp_path / "out", "--address", f"127.0.0.1:{port}"]
     with (
         quiet_environment(RAYDEBIAS_CACHE=str(tmp_path / "first"), HF_HUB_CACHE=HF_HUB_CACHE) as environment,
