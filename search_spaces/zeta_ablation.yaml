@@ -11,6 +11,7 @@ train:
   lr: {low: 1e-3, high: 1.5e-2, log: true}
   weight_decay: {low: 1e-2, high: 10, log: true}
 methods:
+  erm: {}
   zeta_0: &meta_mixup {method: meta_mixup, zeta: 0, gamma: {low: 0.6, high: 0.95}}
   zeta_1: {<<: *meta_mixup, zeta: 1}
   zeta_10: {<<: *meta_mixup, zeta: 10}

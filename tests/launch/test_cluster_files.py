@@ -50,7 +50,8 @@ def test_aws_node_configs_are_what_ec2_takes():
     from moto.ec2.models.instance_types import INSTANCE_TYPES
 
     shape = botocore.session.get_session().get_service_model("ec2").operation_model("RunInstances").input_shape
-    profiles = {item["Properties"].get("InstanceProfileName") for item in read("aws-setup.yaml")["Resources"].values()}
+    resources = read("aws-setup.yaml")["Resources"].values()
+    profiles = {item.get("Properties", {}).get("InstanceProfileName") for item in resources}
     for kind in read("aws.yaml")["available_node_types"].values():
         node = kind["node_config"]
         assert node["SecurityGroupIds"] and node.pop("SubnetIds")  # Ray tries the subnets in turn.

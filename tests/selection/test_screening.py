@@ -39,10 +39,10 @@ def test_screening_keeps_conflicts_and_drops_wrong_labels():
 def test_a_judges_schedule_spans_its_own_steps(images):
     factory = MethodFactory(digits(images), ModelSpec(), DistContext())
     learner = fold_learner(factory, ProxySpec(epochs=2), "fp32", 0, torch.arange(images // 2), "cosine")
-    with mock.patch.object(Optimizer, "step") as step:
+    with mock.patch.object(Optimizer, "step", autospec=True, side_effect=Optimizer.step) as step:
         for epoch in range(2):
             train_epoch(learner, epoch, 0)
-    factors = [call.args[0] for call in step.call_args_list]
+    factors = [call.args[1] for call in step.call_args_list]
     assert factors == sorted(set(factors), reverse=True) and 0 < factors[-1] < 1e-3
 
 
