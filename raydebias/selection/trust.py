@@ -39,8 +39,7 @@ def assess(bank: Bank, guesses: Tensor, labels: Tensor, kept: Tensor, classes: i
     """`guesses` has a row for each proxy."""
     errors, weights = (guesses != labels) & kept, judging_weights(labels, kept, classes).double()
     preferred, right = [], []
-    for head in range(len(bank.candidates)):
-        logits = bank.held_out(head)
+    for logits in bank.each_held_out():
         preferred.append(((logits.gather(1, labels[:, None]) > logits.gather(1, guesses.T)).T & errors).sum(dim=1))
         right.append(logits.argmax(dim=1) == labels)
     correct = torch.stack(right).double()

@@ -119,7 +119,8 @@ def _encode_new(
             if key not in features or key not in views:
                 new.setdefault(key, (split, row))
     side = encoder.backbone.input_size or dataset.image_size
-    size = rows_in_a_chunk(max(side, dataset.image_size) if pool.device == "cpu" else dataset.image_size)
+    # On a CPU, a quarter of the usual rows: the other cores wait while the last chunk is encoded.
+    size = rows_in_a_chunk(2 * max(side, dataset.image_size) if pool.device == "cpu" else dataset.image_size)
     # A split at a time, so that no test image shares a batch with a training image.
     chunks = (
         chunk

@@ -1,6 +1,7 @@
 """Hundreds of linear heads as one computation: for each proxy, η and penalty, one for each fold and a refit."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,6 +30,12 @@ class Bank:
     def held_out(self, *chosen: int) -> Tensor:
         """Each image's logits under the mean of some heads, from the fold that did not train on it."""
         return out_of_fold(self.features, self.coefficients[list(chosen)].mean(dim=0), self.folds)
+
+    def each_held_out(self) -> Iterator[Tensor]:
+        """`held_out` of every head in turn. Many share one pass over the features, which costs more than they do."""
+        classes = self.coefficients.shape[-1]
+        for heads in self.coefficients.split(max(linear.LOGIT_VALUES // (len(self.features) * classes), 1)):
+            yield from out_of_fold(self.features, heads.movedim(0, 2).flatten(2), self.folds).split(classes, dim=1)
 
     def refit(self, *chosen: int) -> Tensor:
         return self.coefficients[list(chosen), -1].mean(dim=0)

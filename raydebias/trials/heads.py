@@ -25,7 +25,7 @@ def _scored_bank(
         # Numbered afresh, so that a value that only the test split has changes nothing.
         groups, names = torch.cat([groups, bias.unique(return_inverse=True)[1][None]]), [*names, "bias values"]
     bank = train_bank(validation.factory, proxies.folds, ~proxies.suspects, groups, config)
-    return bank, [validation.score(bank.held_out(head), objective)[0] for head in range(len(bank.candidates))], names
+    return bank, [validation.score(logits, objective)[0] for logits in bank.each_held_out()], names
 
 
 def starting_heads(features: MethodFactory, run: Validation, plain: bool) -> list[Tensor]:
