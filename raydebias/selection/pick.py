@@ -1,4 +1,7 @@
-"""Which study's model to recommend, and what to say of the shortcut. Only training and validation decide."""
+"""Which study's model to recommend, and what to say of the shortcut. Only training and validation decide.
+
+Within a study, the winner is the trial with the best score: the first of `Study.leaders` in search/study.py.
+"""
 
 import math
 from collections.abc import Sequence
