@@ -1,19 +1,22 @@
 # Meta-learning with mixup against a tuned ERM, at three strengths of the shortcut.
-# For real MNIST, add: --data colored-mnist
+# The ranges were set on data.seed 1. For real MNIST, add: --data colored-mnist
 data:
   source: colored-digits
 methods:
   erm:
     train:
       epochs: 10
-      lr: {low: 3e-4, high: 2e-2, log: true}
-      weight_decay: {low: 1e-3, high: 1, log: true}
+      lr: {low: 8e-3, high: 2e-2, log: true}
+      weight_decay: {low: 1e-2, high: 0.1, log: true}
   meta_mixup:
     train:
       epochs: 3
-      lr: {low: 5e-4, high: 5e-3, log: true}
-    gamma: {low: 0.6, high: 0.95}
-    zeta: {low: 0.1, high: 10, log: true}
+      schedule: constant
+      average: 0.5
+      lr: {low: 3e-3, high: 6e-3, log: true}
+      weight_decay: {low: 0.15, high: 0.6, log: true}
+    gamma: {low: 0.5, high: 0.8}
+    zeta: {low: 0.1, high: 1, log: true}
     mixing:
       choices:
         - {kind: uniform, upper: {low: 0.3, high: 1.0}}
@@ -25,6 +28,7 @@ methods:
 matrix:
   data.bias_ratio: [0.95, 0.98, 0.99]
 search:
-  trials: 12
+  trials: 4  # Enough for these narrow ranges on two cores. --trials adds more, also to a finished search.
   objective: blind
   final_seeds: 3
+  grace: 1  # Only the last epoch has the averaged weights.

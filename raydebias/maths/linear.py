@@ -1,6 +1,6 @@
 """Linear classifiers on fixed features, many in one computation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ STEPS = 40
 CURVATURE = 0.35
 # Heads are trained in as few groups as keep their logits under this many values.
 LOGIT_VALUES = 2**24
+# Features are worked on in blocks of this many rows, so that only one whole copy of them is ever made.
+BLOCK = 2**14
 
 
 def class_weights(labels: Tensor, used: Tensor, classes: int) -> Tensor:
@@ -31,11 +33,15 @@ def judging_weights(labels: Tensor, used: Tensor, classes: int) -> Tensor:
     return weights / weights.sum(dim=0).clamp(min=1e-12)
 
 
+def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(tensor.split(BLOCK) for tensor in tensors), strict=True)
+
+
 def ridge(features: Tensor, labels: Tensor, weights: Tensor, classes: int, penalties: Sequence[float]) -> Tensor:
     """Least-squares classifiers of standardised features, as (penalty, feature, class). The last feature is 1."""
     mean = weights @ features
     centred = features - mean
-    spread = (weights @ centred.square()).sqrt()
+    spread = torch.stack([share @ rows.square() for share, rows in _blocks(weights, centred)]).sum(dim=0).sqrt()
     scale = torch.where(spread > 1e-6 * spread.max(), 1 / spread, 0)
     weighted = centred.mul_(scale).mul_(weights.sqrt()[:, None])
     targets = F.one_hot(labels, classes).to(features.dtype)
@@ -61,12 +67,15 @@ def logistic_heads(
     features of unit mean norm. Each is trained once for each column of `weights`, which sums to 1.
     """
     mean = features.mean(dim=0)
-    scale = 1 / (features - mean).norm(dim=1).mean().clamp(min=1e-12)
-    inputs = (features - mean) * scale
+    inputs = F.pad(features, (0, 1), value=1)
+    centred = inputs[:, :-1].sub_(mean)
+    centred *= (scale := 1 / centred.norm(dim=1).mean().clamp(min=1e-12))
     # In the eigenbasis each direction can take its own step size, which makes a few dozen steps enough.
-    variances, basis = torch.linalg.eigh((inputs.T @ (inputs * weights.mean(dim=1, keepdim=True))).double())
+    grams = [rows.T @ (rows * share) for rows, share in _blocks(centred, weights.mean(dim=1, keepdim=True))]
+    variances, basis = torch.linalg.eigh(torch.stack(grams).sum(dim=0).double())
     basis = basis.to(inputs.dtype)
-    inputs = F.pad(inputs @ basis, (0, 1), value=1)
+    for rows in centred.split(BLOCK):
+        rows.copy_(rows @ basis)
     variances = F.pad(variances.clamp(min=0).to(inputs.dtype), (0, 1), value=1)
     at_once = max(LOGIT_VALUES // (weights.numel() * offsets.shape[-1]), 1)
     parts = zip(offsets.split(at_once), groups.split(at_once), penalties.split(at_once), strict=True)
