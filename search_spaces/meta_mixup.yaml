@@ -28,7 +28,7 @@ methods:
 matrix:
   data.bias_ratio: [0.95, 0.98, 0.99]
 search:
-  trials: 4  # Enough for these narrow ranges on two cores. --trials adds more, also to a finished search.
+  trials: 12
   objective: blind
   final_seeds: 3
   grace: 1  # Only the last epoch has the averaged weights.
