@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from raydebias.errors import RunError
 from raydebias.launch.capacity import TrialResources, live_nodes
@@ -13,7 +14,7 @@ CHECK_SECONDS = 30.0
 
 
 def launch_failures() -> str:
-    """Both of Ray's autoscalers give their reasons to `ray status`, and to no public function."""
+    """Both of Ray's autoscalers list their failures in `ray status`, and to no public function."""
     import ray
 
     address = ray.get_runtime_context().gcs_address
@@ -21,7 +22,20 @@ def launch_failures() -> str:
     printed = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False).stdout
     found = re.search(r"^Recent failures:\n((?: .*\n)+)", printed, re.MULTILINE)
     lines = re.sub(r" \(latest_attempt: .*?\)", "", found[1] if found else "").splitlines()
-    return " ".join(dict.fromkeys(line.strip() for line in lines if "(no failures)" not in line))
+    listed = " ".join(dict.fromkeys(line.strip() for line in lines if "(no failures)" not in line))
+    return f"{listed} {_logged_cause()}".strip() if listed else ""
+
+
+def _logged_cause() -> str:
+    """The second autoscaler leaves the cloud's own words out of `ray status`, and writes them to the head's log."""
+    import ray
+
+    here = ray.get_runtime_context().get_node_id()
+    socket = next(node["RayletSocketName"] for node in ray.nodes() if node["NodeID"] == here)
+    if not (path := Path(socket).parents[1] / "logs" / "monitor.log").exists():
+        return ""
+    causes = re.findall(r"Failed to launch \d+ nodes of type \S+: (.*)", path.read_text("utf-8", "replace"))
+    return causes[-1] if causes else ""
 
 
 class NodeWait:
