@@ -14,7 +14,7 @@ CHECK_SECONDS = 30.0
 
 
 def launch_failures() -> str:
-    """Both of Ray's autoscalers list their failures in `ray status`, and to no public function."""
+    """Both of Ray's autoscalers list their failures in `ray status`, and no public function does."""
     import ray
 
     address = ray.get_runtime_context().gcs_address
