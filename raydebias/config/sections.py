@@ -11,6 +11,7 @@ GROUP_OBJECTIVES = ("worst_group", "group_mean")
 ADDED_KEYS = {
     *(f"data.{key}" for key in ("skip_unlabelled", "layout", "corrections", "planted_ratio", "max_image_size")),
     *("data.split_rule", "data.resize", "model.input_size"),
+    *(f"data.{key}" for key in ("split_file", "copies", "page", "grey_levels")),
     *(f"proxy.{key}" for key in ("kind", "cv_folds", "scored_on", "batch_size")),
     *(f"train.{key}" for key in ("warmup", "clip", "accumulate", "average", "decay_norms", "resized_crop", "jitter")),
     *(f"train.{key}" for key in ("backbone_lr_scale", "trained_blocks", "head_start")),
@@ -75,9 +76,17 @@ class DataSpec(Settings):
     image_folder: str | None = Field(None, description="Where a label file's paths start; by default its folder")
     path_column: str | None = Field(None, description="In place of `path`")
     label_column: str | None = Field(None, description="In place of `label`")
-    split_column: str | None = Field(None, description="In place of `split`")
+    split_column: str | None = Field(None, description="In place of `split`; none passes over all such columns")
+    split_file: str | None = Field(None, description="A second table, which gives each image's split")
     bias_column: str | None = Field(None, description="In place of `bias`")
-    group_column: str | None = Field(None, description="Ids, such as patients, that must not straddle a split")
+    group_column: str | None = Field(
+        None, description="Ids, such as patients, that must not straddle a split; by default found by name, or none"
+    )
+    copies: Literal["near", "exact"] = Field("near", description="Which copies of a picture are kept in one split")
+    page: int | None = Field(None, ge=1, description="Which page to read of files that have several, from 1")
+    grey_levels: Literal["auto", "full"] = Field(
+        "auto", description="Read images of over 8 bits over the range that they use, or over their type's"
+    )
 
     @property
     def folder(self) -> Path:

@@ -27,7 +27,7 @@ class Chunk:
         if isinstance(self.pictures, np.ndarray):
             return self.pictures, {}
         pixels = np.zeros((len(self.keys), 3, self.framing.size, self.framing.size), np.uint8)
-        return pixels, decode_into(pixels, self.pictures, self.framing.crop, threads)
+        return pixels, decode_into(pixels, self.pictures, self.framing, threads)
 
     def pixels(self, threads: int | None = None) -> np.ndarray:
         """Of pictures that were read before. The cache must not hold a newer picture under an older one's key."""

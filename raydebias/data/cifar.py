@@ -8,7 +8,7 @@ from raydebias.config.sections import DataSpec
 from raydebias.data.corruptions import SETS, corrupt
 from raydebias.data.dataset import SPLITS
 from raydebias.data.download import download
-from raydebias.data.pictures import decode_into
+from raydebias.data.pictures import Framing, decode_into
 from raydebias.data.readers.parquet import list_parquet
 from raydebias.data.sampling import generated_bias, limited_rows, noisy_labels, split_rng
 from raydebias.data.writer import DatasetWriter
@@ -41,7 +41,7 @@ def _read(spec: DataSpec, split: str) -> tuple[np.ndarray, np.ndarray]:
     if not listing.items or {item.label for item in listing.items} - set(CLASSES):
         raise InputError(f"{spec.folder}/cifar10 needs {split}-*.parquet with CIFAR-10's images and class names.")
     images = np.empty((len(listing.items), 3, 32, 32), np.uint8)
-    if faults := decode_into(images, list(listing.pictures())):
+    if faults := decode_into(images, list(listing.pictures()), Framing(images.shape[-1])):
         raise InputError(f"{len(faults)} images under {spec.folder}/cifar10 are damaged.")
     return images, np.array([CLASSES.index(item.label) for item in listing.items])
 

@@ -92,8 +92,7 @@ class Dataset:
 
     @property
     def framing(self) -> Framing:
-        crop = self.info.get("crop")
-        return Framing(self.image_size, crop and tuple(crop))
+        return Framing.from_record(self.info)
 
     @cached_property
     def findings(self) -> dict[str, Any]:

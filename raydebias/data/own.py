@@ -1,18 +1,17 @@
 """Builds the row table of a user's data: each image's key, label, bias value, unit and split."""
 
-import contextlib
-import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from statistics import median
 
 import numpy as np
 
 from raydebias.config.sections import DataSpec
+from raydebias.data.copies import find_copies
 from raydebias.data.dataset import SPLITS
 from raydebias.data.decoding import decode_new
+from raydebias.data.framing import choose_framing
 from raydebias.data.listing import Item, Listing, refuse
-from raydebias.data.pictures import Crop, Framing, open_picture
+from raydebias.data.pictures import Crop
 from raydebias.data.planting import planted_rows, planted_values
 from raydebias.data.readers.labels import distinct_names, refuse_ids
 from raydebias.data.sampling import limited_rows, noisy_labels
@@ -20,8 +19,6 @@ from raydebias.data.splitting import cut_splits, inseparable, unit_draws
 from raydebias.data.writer import DatasetWriter
 from raydebias.errors import InputError
 from raydebias.pool import Pool
-
-SIZE_SAMPLE = 200
 
 
 def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, writer: DatasetWriter) -> None:
@@ -31,7 +28,7 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
         lack = f"{spec.source} needs at least two classes, and has: {', '.join(classes) or 'none'}."
         raise InputError(" ".join([lack, *listing.notes]))
     distinct_names((item.bias for item in listing.items if item.bias), "bias values")  # Before the slow part.
-    framing = Framing(spec.image_size or natural_size(listing, spec), crop)
+    framing = choose_framing(listing, spec, crop)
     decoded = decode_new(listing, framing, pool)
     unreadable = [f"{listing.items[row].name}: {fault}" for row, fault in decoded.faults.items()]
     readable = np.delete(np.arange(len(listing.items)), list(decoded.faults))
@@ -49,7 +46,8 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
         numbered([item.bias for item in items], bias_values),
     )
     facts = decoded.facts.get(keys.tolist())
-    pictures, groups = facts["pixels"].tolist(), [item.group for item in items]
+    pictures = find_copies(keys.tolist(), framing, spec)
+    groups = [item.group for item in items]
     units = inseparable(pictures, groups)
     try:
         given = np.array([item.split for item in items], "U5")
@@ -121,17 +119,6 @@ def _plant(
 def numbered(values: list[str], names: list[str]) -> np.ndarray:
     number = {name: index for index, name in enumerate(names)}
     return np.array([number.get(value, -1) for value in values])
-
-
-def natural_size(listing: Listing, spec: DataSpec) -> int:
-    """The typical side of a sample spread over the data. Enlarging would add nothing."""
-    sides = []
-    for picture in itertools.islice(listing.pictures(), 0, None, max(len(listing.items) // SIZE_SAMPLE, 1)):
-        with contextlib.suppress(Exception), open_picture(picture) as image:  # Decoding reports the faults.
-            sides.append((image.width * image.height) ** 0.5)
-    # Where sides vary, coarse steps keep a few new images from changing the size of all.
-    step = 8 if len(set(sides)) > 1 and spec.split_rule == "hash" else 1
-    return min(max(step * round(median(sides or [0]) / step), 8), spec.max_image_size)
 
 
 def _sharing(keys: Sequence[Hashable]) -> list[list[int]]:

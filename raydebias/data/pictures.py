@@ -3,10 +3,10 @@
 import contextlib
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -41,6 +41,16 @@ class Framing(NamedTuple):
     @property
     def key(self) -> tuple[int | float | str, ...]:
         return self.size, *(self.crop or ())
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What a dataset and a model store of it, beside their shape."""
+        return {"crop": self.crop} if self.crop else {}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Framing":
+        crop = record.get("crop")
+        return cls(record["shape"][-1], crop and tuple(crop))
 
 
 def is_clutter(name: str) -> bool:
@@ -105,8 +115,10 @@ def read_header(picture: Picture) -> tuple[int, int, str, str]:
         return image.width, image.height, f"{image.format or 'array'} {image.mode}", camera.strip()
 
 
-def load_picture(picture: Picture, size: int, crop: Crop | None = None) -> np.ndarray:
-    """uint8 pixels (3, size, size). Without `crop` the whole picture is kept, so other shapes are squashed."""
+def load_picture(picture: Picture, framing: Framing) -> np.ndarray:
+    """uint8 pixels (3, size, size). Without a crop the whole picture is kept, so other shapes are squashed."""
+    size = framing.size
+    crop = framing.crop
     share, resampling = crop or (1, "bilinear")
     with open_picture(picture) as image:
         image.draft(None, (round(2 * size / share),) * 2)  # A large JPEG then decodes at a fraction of its size.
@@ -129,7 +141,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def decode_into(
-    pixels: np.ndarray, pictures: Sequence[Picture], crop: Crop | None = None, threads: int | None = None
+    pixels: np.ndarray, pictures: Sequence[Picture], framing: Framing, threads: int | None = None
 ) -> dict[int, str]:
     """Fill `pixels` (N, 3, size, size) in parallel, and return the fault of each row that stays unfilled."""
     faults: dict[int, str] = {}
@@ -137,7 +149,7 @@ def decode_into(
     def decode(part: list[tuple[int, Picture]]) -> None:
         for row, picture in part:
             try:
-                pixels[row] = load_picture(picture, pixels.shape[-1], crop)
+                pixels[row] = load_picture(picture, framing)
             except UnidentifiedImageError:
                 heic = isinstance(picture, Path) and picture.suffix.lower() in HEIC and "HEIF" not in Image.OPEN
                 needed = "HEIC needs the heic extra: pip install 'raydebias[heic]'"

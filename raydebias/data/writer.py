@@ -59,7 +59,7 @@ class DatasetWriter:
             "sizes": {split: len(np.load(self.folder / f"{split}-labels.npy", mmap_mode="r")) for split in SPLITS},
             "shape": (3, side, side),
             "metrics": metrics,
-        } | ({"crop": framing.crop} if framing and framing.crop else {})
+        } | (framing.record if framing else {})
         (self.folder / INFO).write_text(json.dumps(info), encoding="utf-8")
         fingerprint = hashlib.sha256(json.dumps([classes, bias_values]).encode())
         for path in sorted(self.folder.glob("*.npy")):

@@ -32,7 +32,7 @@ class SavedModel(Classifier):
         super().__init__(encoder, features, head)
         self.classes: list[str] = card["classes"]
         self.input_shape = shape
-        self.crop = tuple(crop) if (crop := card["preprocessing"].get("crop")) else None
+        self.preprocessing: dict[str, Any] = card["preprocessing"]
         self.location = ""
         self.temperature: float = card.get("temperature", 1)
 

@@ -13,7 +13,7 @@ from torch import nn
 from raydebias.config.plan import Plan, StudySpec
 from raydebias.config.ranges import corners
 from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
-from raydebias.data.own import natural_size
+from raydebias.data.framing import natural_size
 from raydebias.data.readers.choose import list_data
 from raydebias.errors import InputError
 from raydebias.launch.capacity import this_machine

@@ -9,7 +9,7 @@ from raydebias.config.sections import DataSpec
 from raydebias.data import sources
 from raydebias.data.listing import Item, Listing, refuse
 from raydebias.data.own import numbered
-from raydebias.data.pictures import load_picture
+from raydebias.data.pictures import Framing, load_picture
 from raydebias.data.readers.choose import list_data
 from raydebias.data.readers.labels import distinct_names
 from raydebias.errors import InputError
@@ -47,10 +47,9 @@ def evaluate(model: SavedModel, spec: DataSpec, name: str, out: Folder, device: 
     mistakes: dict[int, dict[str, Any]] = {rows[at]: found[rows[at]] | {"label": items[at].label} for at in worst}
     card |= {"model": model.location, "scored": scored, "mistakes": list(mistakes.values())}
     card["page"] = f"{out}/{layout.EVALUATION_PAGE}"
+    framing = Framing.from_record(model.preprocessing)._replace(size=168)
     pictures = {
-        row: thumbnail(load_picture(each, 168, model.crop))
-        for row, each in enumerate(listing.pictures())
-        if row in mistakes
+        row: thumbnail(load_picture(each, framing)) for row, each in enumerate(listing.pictures()) if row in mistakes
     }
     shown = [each | {"src": pictures[row], "caption": caption(**each)} for row, each in mistakes.items()]
     out.write(layout.EVALUATION_PAGE, render("evaluation.html", name=name, card=card, mistakes=shown))

@@ -13,7 +13,7 @@ from PIL import Image
 from raydebias.config.sections import DataSpec
 from raydebias.data.batches import as_float
 from raydebias.data.listing import Item, Listing, refuse
-from raydebias.data.pictures import decode_into, image_files
+from raydebias.data.pictures import Framing, decode_into, image_files
 from raydebias.data.readers.choose import LABEL_FILES
 from raydebias.data.readers.label_file import list_label_file
 from raydebias.data.readers.parquet import list_parquet
@@ -62,7 +62,7 @@ def predict(
     for start in range(0, len(images.items), step):
         batch = list(itertools.islice(pictures, step))
         pixels = torch.zeros(len(batch), *model.input_shape, dtype=torch.uint8)
-        faults = decode_into(pixels.numpy(), batch, model.crop)
+        faults = decode_into(pixels.numpy(), batch, Framing.from_record(model.preprocessing))
         inputs = as_float(pixels.to(device), torch.float32)
         confidences, labels = (values.tolist() for values in model(inputs).softmax(dim=1).max(dim=1))
         heated = overlaid(pixels, heat_maps(model, inputs)) if heat_folder else pixels

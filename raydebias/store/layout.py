@@ -6,8 +6,8 @@ from typing import Any
 from raydebias.errors import InputError
 from raydebias.store.cache import digest
 
-STUDY_FORMAT = 3
-MODEL_FORMAT = 3
+STUDY_FORMAT = 4
+MODEL_FORMAT = 4
 
 STUDY = "study.json"
 STUDY_BACKUP = "study.backup.json"
@@ -24,6 +24,7 @@ HARD_IMAGES = "contradicting.csv"
 SUSPECTS = "suspect-labels.csv"
 TO_MARK = "to-mark.csv"
 CORRECTIONS = "corrections.csv"
+SPLITS = "splits.csv"
 EVALUATION = "evaluation.json"
 EVALUATION_PAGE = "evaluation.html"
 EXAMPLES = "examples.json"
@@ -45,6 +46,7 @@ PROXY_SUMMARY = "proxy.json"
 WEIGHTS = "model.safetensors"
 MODEL_CARD = "model.json"
 BACKBONE = "backbone.safetensors"
+TRAINED_ON = "trained-on.npz"
 RESULT = "result.json"
 TESTED = "tested.npz"
 

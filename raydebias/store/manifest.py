@@ -140,4 +140,11 @@ def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
             for method in settings["methods"].values():
                 method["train"] = TrainSpec().model_dump() | method["train"]
         stored["format"] = 3
+    if stored["format"] == 3:
+        # A study goes on reading and splitting its images as it began to.
+        for key, value in (("copies", "exact"), ("grey_levels", "full")):
+            stored["defaults"][f"data.{key}"] = value
+            for settings in (stored["space"], *(entry["settings"] for entry in stored["studies"].values())):
+                settings["data"][key] = value
+        stored["format"] = 4
     return stored

@@ -154,15 +154,16 @@ def _train_epochs(
 
 def _save(job: Job, factory: MethodFactory, trained: _Trained, temperature: float) -> None:
     spec, info = job.spec, factory.dataset.info
-    crop = factory.dataset.framing.crop
-    resize = {"resize": f"crop, {crop[1]}", "crop": crop} if crop else {"resize": "squash, bilinear"}
+    framing = factory.dataset.framing
+    resize = f"crop, {framing.crop[1]}" if framing.crop else "squash, bilinear"
+    preprocessing = {"colour": "RGB", "shape": info["shape"], "resize": resize, **framing.record, "scale": [0, 1]}
     card = {
         "classes": info["classes"],
         "backbone": spec.model.backbone,
         "input_size": spec.model.input_size,
         "frozen": info.get("backbone"),
         "head_width": None if issubclass(find_method(spec.method), Heads) else factory.model.head_width,
-        "preprocessing": {"colour": "RGB", "shape": info["shape"], **resize, "scale": [0, 1]},
+        "preprocessing": preprocessing,
         "temperature": temperature,
         "method": portable_name(spec.method),
         "params": spec.params,

@@ -8,7 +8,7 @@ from raydebias.config.sections import ModelSpec, TrainSpec
 from raydebias.data.augmentation import augment, jitter, resized_crop
 from raydebias.data.dataset import Split
 from raydebias.data.loading import Loader, one_ahead
-from raydebias.data.pictures import load_picture
+from raydebias.data.pictures import Framing, load_picture
 from raydebias.models.choice import centre_crop
 
 IMAGES = 0.3 + 0.3 * torch.rand(6, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -71,6 +71,6 @@ def test_a_centre_crop_is_the_backbones_own():
     config = timm.data.resolve_data_config(pretrained_cfg=timm.get_pretrained_cfg(name).to_dict())
     expected = timm.data.create_transform(**config, normalize=False)(photo).numpy().astype(int)
     cropped, squashed = (
-        load_picture(np.asarray(photo), 224, crop) for crop in (centre_crop(ModelSpec(backbone=name)), None)
+        load_picture(np.asarray(photo), Framing(224, crop)) for crop in (centre_crop(ModelSpec(backbone=name)), None)
     )
     assert np.abs(cropped - expected).mean() < 1.5 and np.abs(squashed - expected).mean() > 20

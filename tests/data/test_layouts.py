@@ -283,7 +283,7 @@ def test_a_long_list_of_faults_is_cut_with_the_rest_in_a_file(tmp_path):
 def test_other_formats_are_read(tmp_path, suffix):
     Image.new("RGB", (64, 64), (200, 40, 40)).save(tmp_path / f"a{suffix}")
     (path,) = pictures.image_files(tmp_path)
-    assert np.allclose(pictures.load_picture(path, 8)[:, 0, 0], (200, 40, 40), atol=4)
+    assert np.allclose(pictures.load_picture(path, pictures.Framing(8))[:, 0, 0], (200, 40, 40), atol=4)
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
@@ -291,7 +291,8 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     (tmp_path / "a.heic").write_bytes(photo.getvalue())
     monkeypatch.delitem(Image.OPEN, "HEIF")
     monkeypatch.setattr(Image, "ID", [name for name in Image.ID if name != "HEIF"])
-    assert "raydebias[heic]" in pictures.decode_into(np.empty((1, 3, 8, 8), np.uint8), [tmp_path / "a.heic"])[0]
+    faults = pictures.decode_into(np.empty((1, 3, 8, 8), np.uint8), [tmp_path / "a.heic"], pictures.Framing(8))
+    assert "raydebias[heic]" in faults[0]
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(InputError, match=r"raydebias\[xlsx\]"):
         listed(shutil.copy(tmp_path / "a.heic", tmp_path / "labels.xlsx"))

@@ -123,9 +123,9 @@ def test_large_pictures_keep_no_pixels_until_a_network_trains_on_them(tmp_path):
     class_folders(images := tmp_path / "images")
     dataset, splits, _ = load(images, image_size=64)
     name = dataset.findings["names"]["train"][1]
-    assert np.array_equal(dataset.pixels("train", [1])[1], pictures.load_picture(images / name, 64))
+    assert np.array_equal(dataset.pixels("train", [1])[1], pictures.load_picture(images / name, pictures.Framing(64)))
     assert not list(tmp_path.glob("cache/pictures/pixels-*"))
-    assert np.array_equal(dataset.train.inputs[1], pictures.load_picture(images / name, 64))
+    assert np.array_equal(dataset.train.inputs[1], pictures.load_picture(images / name, pictures.Framing(64)))
     save_noise(images / next(name for name in splits if splits[name] == "test"), 777)
     with pytest.raises(InputError, match="has changed or gone since it was read"):
         dataset.unseal_test()

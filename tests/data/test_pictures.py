@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from raydebias.data.pictures import decode_into, image_files, load_picture
+from raydebias.data.pictures import Framing, decode_into, image_files, load_picture
 from tests.helpers import save_noise
 
 ORANGE = Image.new("RGB", (20, 10), (200, 100, 50))
@@ -33,7 +33,7 @@ def encoded(image, kind, **options):
 )
 def test_every_mode_gives_the_right_colour(tmp_path, image, kind, colour):
     (path := tmp_path / "any.jpg").write_bytes(encoded(image, kind))
-    assert np.abs(load_picture(path, 8).astype(int) - np.reshape(colour, (3, 1, 1))).max() <= 2
+    assert np.abs(load_picture(path, Framing(8)).astype(int) - np.reshape(colour, (3, 1, 1))).max() <= 2
 
 
 def test_a_phone_photo_is_turned_upright():
@@ -41,7 +41,7 @@ def test_a_phone_photo_is_turned_upright():
     upright.paste("white", (0, 0, 64, 48))
     exif = Image.Exif()
     exif[0x0112] = 6
-    pixels = load_picture(encoded(upright.rotate(90, expand=True), "jpeg", exif=exif), 8)
+    pixels = load_picture(encoded(upright.rotate(90, expand=True), "jpeg", exif=exif), Framing(8))
     assert pixels[:, 0].min() > 240 and pixels[:, -1].max() < 15
 
 
@@ -51,7 +51,7 @@ def test_each_fault_is_named_and_a_huge_image_is_refused_from_its_header(tmp_pat
     header = b"IHDR" + struct.pack(">II", 60_000, 60_000) + small[24:29]
     huge = small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]
     pictures = [whole, whole[:-500], b"", tmp_path / "absent.png", huge]
-    faults = decode_into(np.zeros((5, 3, 8, 8), np.uint8), pictures)
+    faults = decode_into(np.zeros((5, 3, 8, 8), np.uint8), pictures, Framing(8))
     assert list(faults) == [1, 2, 3, 4]
     assert all(
         word in fault

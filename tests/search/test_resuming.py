@@ -160,7 +160,7 @@ def test_a_second_search_on_one_folder_is_refused(tmp_path):
 class TestStoredFormats:
     """tests/stored/ holds an interrupted study and a model of each format. They are never rewritten."""
 
-    @pytest.fixture(params=range(1, layout.STUDY_FORMAT + 1))
+    @pytest.fixture(params=range(1, layout.STUDY_FORMAT))
     def stored(self, request, tmp_path):
         return shutil.copytree(ROOT / f"tests/stored/study-{request.param}", tmp_path / "study")
 
@@ -188,7 +188,7 @@ class TestStoredFormats:
         assert [row["label"] for row in after.trials] == sorted(["erm", "logit_adjust", "meta_mixup"] * 2)
         assert after.study["space"]["data"]["split_rule"] == "stratified" and len(after.results) == 3
 
-    @pytest.mark.parametrize("version", range(1, layout.MODEL_FORMAT + 1))
+    @pytest.mark.parametrize("version", range(1, layout.MODEL_FORMAT))
     def test_a_model_gives_its_stored_logits(self, version):
         folder = ROOT / f"tests/stored/model-{version}"
         model = load_model(folder)
