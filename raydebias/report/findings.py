@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from raydebias.maths.shortcut import shortcut_evidence
 from raydebias.selection.pick import CANNOT_TELL, FEWEST_HARD_IMAGES, FOUND, NONE, shortcut_state
 from raydebias.store.manifest import ProxySummary
 
@@ -60,9 +61,8 @@ def _gce(summary: ProxySummary) -> list[str]:
     errors = f"The bias proxy gets {summary.hard_train:,} training and {summary.hard_val:,} validation images wrong."
     if summary.hard_train < FEWEST_HARD_IMAGES:
         return [errors, "Those are too few to judge."]
-    reasons = {
-        FOUND: "It is often sure of those errors, which is the sign of a shortcut or of wrong labels.",
-        CANNOT_TELL: "It is sure of only some of those errors.",
-        NONE: "It is unsure of those errors, as it would be of difficult images.",
-    }
-    return [errors, reasons[shortcut_state(summary)]]
+    if shortcut_state(summary) == FOUND:
+        return [errors, "It is often sure of those errors, which is the sign of a shortcut or of wrong labels."]
+    if shortcut_evidence(summary.odds or 0):
+        return [errors, "It is sure of only some of those errors."]
+    return [errors, "It is unsure of those errors, as it would be with a weak shortcut or with none."]

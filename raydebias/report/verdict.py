@@ -99,7 +99,7 @@ def _advise(chosen: Entry, entries: list[Entry], summary: Summary) -> tuple[str,
     if chosen is erm:
         reason = f"No method beats {erm.label} on validation."
         if _score(rival) > _score(erm):
-            reason = f"With nothing to debias against, the lead of {rival.label} on validation is taken for chance."
+            reason = f"With no sign of a shortcut, the lead of {rival.label} on validation is taken for chance."
         return "No gain: use ERM.", f"{reason} {measured}"
     if (leader := max(entries, key=_score)) is not chosen:
         measured = f"{leader.label} leads {chosen.label} on validation by less than a standard error. {measured}"

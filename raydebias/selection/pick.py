@@ -19,13 +19,16 @@ FEWEST_HARD_IMAGES = 20
 
 
 def shortcut_state(summary: ProxySummary) -> Shortcut:
-    """From a proxy's summary. A GCE proxy's odds decide, whether or not `proxy.guard` heeded them."""
+    """From a proxy's summary. A GCE proxy's odds decide, whether or not `proxy.guard` heeded them.
+
+    They never rule a shortcut out, since a weak one gives the same odds as none.
+    """
     if summary.shortcut:
         return summary.shortcut
     evidence = shortcut_evidence(summary.odds or 0)
-    if summary.hard_train < FEWEST_HARD_IMAGES or 0 < evidence < CLEAR_EVIDENCE:
+    if summary.hard_train < FEWEST_HARD_IMAGES or evidence < CLEAR_EVIDENCE:
         return CANNOT_TELL
-    return FOUND if evidence else NONE
+    return FOUND
 
 
 def pick(scores: Sequence[float], methods: Sequence[str], objective: str, summary: ProxySummary) -> int:

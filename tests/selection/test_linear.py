@@ -104,7 +104,8 @@ def test_when_a_shortcut_counts_as_found(shallow, z, images, expected):
 
 
 @pytest.mark.parametrize(
-    ("odds", "hard", "state"), [(20, 99, "found"), (4, 99, "cannot tell"), (2, 99, "none"), (2, 3, "cannot tell")]
+    ("odds", "hard", "state"),
+    [(20, 99, "found"), (4, 99, "cannot tell"), (2, 99, "cannot tell"), (20, 3, "cannot tell")],
 )
 def test_a_gce_proxys_state(odds, hard, state):
     assert shortcut_state(ProxySummary.model_construct(odds=odds, hard_train=hard)) == state
