@@ -125,7 +125,9 @@ def _findings(cues: list[Cue], proxy: ProxySummary) -> tuple[Shortcut, list[str]
 
 def _cautions(slices: Slices) -> list[str]:
     summary, doubted = slices.summary, int(slices.suspects.sum())
-    cautions = [f"Labels that look wrong: {doubted:,}. {layout.SUSPECTS} lists them."] * bool(doubted)
+    cautions = []
+    if doubted:
+        cautions.append(f"Labels that look wrong: {doubted:,}. {layout.SUSPECTS} lists them: change or confirm each.")
     cautions += [
         "Images that contradict a shortcut may be mislabelled too. Check them: debiasing gives them more weight."
     ]
@@ -174,7 +176,7 @@ def _write_lists(out: Folder, rows: Rows, slices: Slices) -> None:
     suspects = [rows.describe(row) | {"prediction": classes[slices.second_opinions[row]]} for row in doubted]
     lists: dict[str, tuple[list[Any], tuple[str, ...]]] = {
         layout.HARD_IMAGES: (conflicts, ("path", "split", "label", "prediction", "confidence")),
-        layout.SUSPECTS: (suspects, ("path", "split", "label", "prediction")),
+        layout.SUSPECTS: (suspects, ("path", "split", "label", "prediction", "confirm")),
     }
     for name, (lines, columns) in lists.items():
         out.write(name, tables.encode_csv(lines, columns).encode(errors="replace"))

@@ -1,8 +1,10 @@
-"""`data.corrections`: changes to labels and bias values, and images to leave out, applied to a listing."""
+"""`data.corrections`: changes to labels and bias values, confirmed labels, and images to leave out."""
 
 import dataclasses
+import difflib
 import itertools
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from pathlib import Path
@@ -12,45 +14,134 @@ from raydebias.data.readers.tables import read_rows
 from raydebias.errors import InputError, suggest
 from raydebias.store.tables import unguarded
 
-CHANGES = ("label", "bias", "exclude")
+Change = dict[str, str]  # The cells of a row that are filled, by column.
+
+MAX_ROWS = 500_000
+CHANGES = ("label", "bias", "exclude", "confirm")
+COLUMNS = ("path", *CHANGES)
+_YES_OR_NO = ("exclude", "confirm")
 _FLAGS = dict.fromkeys(("1", "true", "yes", "y", "x"), "yes") | dict.fromkeys(("0", "false", "no", "n"), "no")
+# The other columns of the lists that raydebias writes.
+_LISTED = ("split", "group", "prediction", "confidence", "heat_map")
+# A column with one of these words, or one spelt nearly so, was meant to change something.
+_LOOK_ALIKES = {
+    "label": ("label", "class", "category", "target", "corrected"),
+    "bias": ("bias", "shortcut"),
+    "exclude": (
+        "exclude",
+        "exclusion",
+        "drop",
+        "remove",
+        "delete",
+        "skip",
+        "ignore",
+        "omit",
+        "discard",
+        "keep",
+        "include",
+    ),
+    "confirm": ("confirm", "confirmation", "checked", "verified", "approved", "ok"),
+}
+# Unless it has one of these, as `old label` and `exclude_reason` do.
+_REMARKS = re.compile(r"old|orig(inal)?|prev(ious)?|predicted|(note|comment|reason|remark)s?|by|date")
 
 
 def corrected(listing: Listing, path: Path) -> Listing:
-    changes = read_corrections(listing, path)
+    header, rows = _read(path)
+    changes = _changes(listing, path, header, rows)
     kept = [changes.get(row, {}).get("exclude") != "yes" for row in range(len(listing.items))]
-    items = [_changed(item, changes.get(row, {})) for row, item in enumerate(listing.items)]
+    items = [_changed(item, changes[row]) if row in changes else item for row, item in enumerate(listing.items)]
     applied = {listing.items[row].name: change for row, change in changes.items()}
-    return dataclasses.replace(listing, items=items, corrections=applied).where(kept)
+    notes = (*listing.notes, _describe(listing.items, changes, header))
+    return dataclasses.replace(listing, items=items, corrections=applied, notes=notes).where(kept)
 
 
-def _changed(item: Item, change: dict[str, str]) -> Item:
-    # to-mark.csv repeats every label, so an unchanged one shows a person's look only beside a bias value.
-    checked = "bias" in change or change.get("label", item.label) != item.label
-    return item._replace(label=change.get("label", item.label), bias=change.get("bias", item.bias), checked=checked)
+def _changed(item: Item, change: Change) -> Item:
+    # The audit's lists repeat every label, and a bias value says nothing about one: neither confirms it.
+    label = change.get("label", item.label)
+    checked = label != item.label or change.get("confirm") == "yes"
+    return item._replace(label=label, bias=change.get("bias", item.bias), checked=checked)
 
 
-def read_corrections(listing: Listing, path: Path) -> dict[int, dict[str, str]]:
-    """The cells that are filled, for each row of the listing that has any."""
+def _describe(items: list[Item], changes: dict[int, Change], header: list[str]) -> str:
+    counts = dict.fromkeys(("labels changed", "labels confirmed", "bias values", "images excluded"), 0)
+    for row, change in changes.items():
+        if change.get("exclude") == "yes":
+            counts["images excluded"] += 1
+            continue
+        if change.get("label", items[row].label) != items[row].label:
+            counts["labels changed"] += 1
+        elif change.get("confirm") == "yes":
+            counts["labels confirmed"] += 1
+        if "bias" in change:
+            counts["bias values"] += 1
+    total = sum(counts.values())
+    kinds = ", ".join(f"{kind}: {count:,}" for kind, count in counts.items() if count)
+    note = f"Applied {total:,} {'correction' if total == 1 else 'corrections'} ({kinds or 'the file changes nothing'})."
+    unread = [name for name in header if name and name.casefold() not in (*COLUMNS, *_LISTED)]
+    if unread:
+        note += f" These columns of the corrections are not read: {', '.join(unread)[:200]}."
+    return note
+
+
+def _read(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The header, and the other rows with their lines."""
     try:
-        (_, header), *rows = read_rows(path)
+        lines = read_rows(path)
+        header = [clean(name) for name in next(lines)[1]]
+        _check_header(path, header)
+        rows = list(itertools.islice(lines, MAX_ROWS + 1))
     except OSError as error:
         raise InputError(f"Cannot read data.corrections, {path}: {error.strerror}.") from None
-    names = [clean(name).casefold() for name in header]
-    known = [name for name in names if name in ("path", *CHANGES)]
+    if len(rows) > MAX_ROWS:
+        raise InputError(
+            f"{path} has more than {MAX_ROWS:,} rows, which is the limit for corrections. "
+            "Keep the rows that change something, or make the changes in your label file."
+        )
+    return header, rows
+
+
+def _check_header(path: Path, header: list[str]) -> None:
+    known = [name.casefold() for name in header if name.casefold() in COLUMNS]
+    if "path" in known:
+        meant = {name: _meant_as(name) for name in header if name.casefold() not in (*COLUMNS, *_LISTED)}
+        refuse(
+            f"{path} has columns that look like corrections, but would not be applied:",
+            [f"'{name}': did you mean '{column}'?" for name, column in meant.items() if column],
+            "The columns are path, label, bias, exclude and confirm. Rename yours to one of them, or delete it.",
+        )
     if "path" not in known or len(known) < 2 or len(set(known)) < len(known):
         raise InputError(
-            f"{path} needs a header with path and any of label, bias and exclude, each once. "
+            f"{path} needs a header with path and any of label, bias, exclude and confirm, each once. "
             f"Its first row, where no title may stand, has: {', '.join(header)[:200]}"
         )
-    places, classes = _places(listing), {item.label for item in listing.items} - {""}
-    changes: dict[int, dict[str, str]] = defaultdict(dict)
+
+
+def _meant_as(name: str) -> str | None:
+    """The column for which an unknown one seems to stand."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:100])
+    words = re.findall(r"[^\W\d_]+", spaced.casefold())
+    if any(_REMARKS.fullmatch(word) or word in _LISTED for word in words):
+        return None
+    for column, alike in _LOOK_ALIKES.items():
+        for word in words:
+            if column in word or difflib.get_close_matches(word, alike, n=1, cutoff=0.75):
+                return column
+    return None
+
+
+def _changes(listing: Listing, path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> dict[int, Change]:
+    """For each row of the listing that has any."""
+    names = [name.casefold() for name in header]
+    places = _places(listing)
+    classes = {item.label for item in listing.items} - {""}
+    changes: dict[int, Change] = defaultdict(dict)
     faults = []
     for line, row in rows:
-        cells = {name: clean(unguarded(cell)) for name, cell in zip(names, row, strict=False) if name in known}
+        cells = {name: clean(unguarded(cell)) for name, cell in zip(names, row, strict=False) if name in COLUMNS}
         name = cells.pop("path", "")
         change = {
-            key: _FLAGS.get(cell.casefold(), cell) if key == "exclude" else cell for key, cell in cells.items() if cell
+            key: _FLAGS.get(cell.casefold(), cell) if key in _YES_OR_NO else cell for key, cell in cells.items() if cell
         }
         if any(row[len(header) :]):
             faults.append(f"line {line}: more cells than the header has; put quotes around a cell with a separator")
@@ -64,13 +155,14 @@ def read_corrections(listing: Listing, path: Path) -> dict[int, dict[str, str]]:
     return dict(changes)
 
 
-def _fault(name: str, change: dict[str, str], found: bool, classes: set[str]) -> str | None:
+def _fault(name: str, change: Change, found: bool, classes: set[str]) -> str | None:
     if not found:
         return f"the data has no image '{name}'; write paths as to-mark.csv does"
     if "label" in change and change["label"] not in classes:
         return f"'{change['label']}' is no class. {suggest(change['label'], sorted(classes))[:200]}"
-    if change.get("exclude", "no") not in ("yes", "no"):
-        return f"exclude is yes or no, not '{change['exclude']}'"
+    for column in _YES_OR_NO:
+        if change.get(column, "no") not in ("yes", "no"):
+            return f"{column} is yes or no, not '{change[column]}'"
     return None
 
 

@@ -87,7 +87,7 @@ def test_marks_by_mouse_and_keyboard_survive_a_reload_and_feed_the_next_command(
     download.value.save_as(tmp_path / download.value.suggested_filename)
     saved = [tuple(row.values()) for row in read(tmp_path / "corrections.csv")]
     label = other if other == "bar" else f"'{ODD}"
-    expected = [(label, "'=red", ""), ("", "blue", ""), ("", "blue", ""), ("", "", "yes")]
+    expected = [(label, "'=red", "", ""), ("", "blue", "", ""), ("", "blue", "", ""), ("", "", "yes", "")]
     assert saved == [(path, *cells) for path, cells in zip(paths, expected, strict=False)]
     monkeypatch.chdir(tmp_path)
     again = cli(*shlex.split(page.inner_text("#commands").splitlines()[0])[1:], "--out", "again")
@@ -96,6 +96,29 @@ def test_marks_by_mouse_and_keyboard_survive_a_reload_and_feed_the_next_command(
     page.evaluate("localStorage.clear()")
     page.goto((tmp_path / "again/audit.html").as_uri())
     assert "Marked: 4." in page.inner_text("#tally")  # So that the next file keeps these too.
+
+
+def test_a_suspect_label_stays_so_until_it_is_confirmed(audited, page, tmp_path, monkeypatch):
+    cards = page.locator("#suspects .card")
+    paths = [cards.nth(at).get_attribute("title") for at in range(4)]
+    cards.nth(0).click()
+    page.get_by_role("button", name="Confirm label").click()
+    assert page.get_attribute("#confirm", "aria-pressed") == "true"
+    page.keyboard.press("ArrowRight")
+    page.keyboard.type("c")
+    page.keyboard.press("ArrowRight")
+    page.keyboard.type("ccbred\nbblue\n")
+    page.keyboard.press("Escape")
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Save corrections").click()
+    download.value.save_as(tmp_path / "corrections.csv")
+    saved = [(row["path"], row["bias"], row["confirm"]) for row in read(tmp_path / "corrections.csv")]
+    assert saved == [(paths[0], "", "yes"), (paths[1], "", "yes"), (paths[2], "red", ""), (paths[3], "blue", "")]
+    monkeypatch.chdir(tmp_path)
+    again = cli(*shlex.split(page.inner_text("#commands").splitlines()[0])[1:], "--out", "again")
+    assert "Applied 4 corrections (labels confirmed: 2, bias values: 2)" in again.output
+    suspects = {row["path"] for row in read(tmp_path / "again/suspect-labels.csv")}
+    assert [path in suspects for path in paths] == [False, False, True, True]
 
 
 def test_a_filled_in_list_is_not_overwritten(tmp_path):

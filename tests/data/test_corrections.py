@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -6,6 +7,8 @@ import torch
 
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
+from raydebias.data import corrections
+from raydebias.data.readers.choose import list_data
 from raydebias.data.sources import prepare
 from raydebias.trials.known_bias import is_marked, with_spread_bias
 from tests.helpers import class_folders, search, shapes, write_rows
@@ -37,7 +40,7 @@ def test_corrections_change_what_they_name_and_nothing_else(tmp_path, change):
     class_folders(tmp_path, each=30)
     expected = table(tmp_path)
     expected["cat/0.png"] = (expected["cat/0.png"][0], "dog", "", True)
-    expected["cat/1.png"] = (expected["cat/1.png"][0], "cat", "dark", True)
+    expected["cat/1.png"] = (expected["cat/1.png"][0], "cat", "dark", False)
     del expected["cat/2.png"]
     (path := tmp_path / "my fixes.csv").write_text(change(CLEAN), encoding="utf-8")
     for name in ("corrections (1).csv", "to-mark.csv"):  # Neither is a label file.
@@ -53,7 +56,8 @@ def test_corrections_change_what_they_name_and_nothing_else(tmp_path, change):
         (CLEAN + "cat/0.png,cat\n", "an earlier line"),
         (CLEAN + "cat/5.png,,,maybe\n", "yes or no"),
         (CLEAN + "cat/5.png,,Dark,\n", "'Dark' and 'dark'"),
-        ("path,note\ncat/0.png,x\n", "any of label, bias and exclude"),
+        ("path,note\ncat/0.png,x\n", "any of label, bias, exclude and confirm"),
+        ("path,confirm\ncat/0.png,cat\n", "confirm is yes or no"),
     ],
 )
 def test_a_faulty_correction_names_its_cause(tmp_path, text, cause):
@@ -61,6 +65,47 @@ def test_a_faulty_correction_names_its_cause(tmp_path, text, cause):
     (tmp_path / "fixes.csv").write_text(text)
     with pytest.raises(InputError, match=cause):
         table(tmp_path / "images", tmp_path / "fixes.csv")
+
+
+def listed(folder, text):
+    class_folders(folder / "images")
+    (folder / "fixes.csv").write_text(text)
+    return list_data(DataSpec(source=str(folder / "images"), corrections=str(folder / "fixes.csv")))
+
+
+def test_only_a_changed_or_confirmed_label_is_checked_and_each_kind_is_counted(tmp_path):
+    rows = ["0.png,dog,,,", "1.png,cat,dark,,", "2.png,cat,,,Yes", "3.png,,dark,,no", "4.png,,,x,", "5.png,cat,,no,"]
+    listing = listed(tmp_path, "path,label,bias,exclude,confirm\n" + "".join(f"cat/{row}\n" for row in rows))
+    assert [item.name for item in listing.items if item.checked] == ["cat/0.png", "cat/2.png"]
+    counts = "labels changed: 1, labels confirmed: 1, bias values: 2, images excluded: 1"
+    assert f"Applied 5 corrections ({counts})." in listing.notes
+
+
+@pytest.mark.parametrize(
+    ("column", "meant"),
+    [
+        *((name, "exclude") for name in ("excluded", "exlude", "Exclude?", "drop", "to_remove", "keep")),
+        *((name, "label") for name in ("lable", "labels", "new_label", "newLabel", "class")),
+        *((name, "bias") for name in ("bais", "bias value")),
+        *((name, "confirm") for name in ("confirmed", "comfirm", "checked")),
+    ],
+)
+def test_a_misspelt_column_is_named(tmp_path, column, meant):
+    with pytest.raises(InputError, match=re.escape(f"'{column}': did you mean '{meant}'?")):
+        listed(tmp_path, f"path,label,{column}\ncat/0.png,,yes\n")
+
+
+def test_unrelated_columns_are_passed_over(tmp_path):
+    own = "notes, reviewer, date, old label, exclude_reason, id, width, source"
+    listing = listed(tmp_path, f"path,label,split,prediction,confidence,group,{own}\ncat/0.png,dog{',x' * 12}\n")
+    unread = f"These columns of the corrections are not read: {own}."
+    assert f"Applied 1 correction (labels changed: 1). {unread}" in listing.notes
+
+
+def test_too_many_corrections_are_refused_before_any_is_looked_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(corrections, "MAX_ROWS", 3)
+    with pytest.raises(InputError, match="more than 3 rows"):
+        listed(tmp_path, CLEAN + "gone.png,dog\n")
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 const $ = id => document.getElementById(id);
 const data = JSON.parse($("gallery").textContent);
 const STORAGE = `raydebias marks of ${data.source}`;
+const COLUMNS = ["label", "bias", "exclude", "confirm"];
 // Maps, since a path may be any text. A mark replaces the correction that this audit was run with.
 const applied = new Map(data.applied);
 let marks = new Map(), values = [], current = null;
@@ -57,7 +58,7 @@ function refresh() {
     const image = imageOf(card), state = stateOf(image);
     card.classList.toggle("marked", Object.values(changeOf(image.path)).some(Boolean));
     card.classList.toggle("excluded", state.exclude === "yes");
-    card.children[1].textContent = state.label;
+    card.children[1].textContent = state.confirm === "yes" ? `✓ ${state.label}` : state.label;
     card.children[2].textContent = state.exclude === "yes" ? "excluded" : [state.bias, card.dataset.note].filter(Boolean).join(", ");
   }
   if (data.editable) {
@@ -74,6 +75,7 @@ function showCurrent() {
   $("label").value = state.label;
   $("bias").value = state.bias;
   $("exclude").checked = state.exclude === "yes";
+  $("confirm").ariaPressed = state.confirm === "yes";
   $("values").replaceChildren(...values.slice(0, 30).map((value, at) => element("button",
     {type: "button", ariaPressed: value === state.bias, onclick: () => markBias(current, value)},
     at < 9 ? `${at + 1}: ${value}` : value)));
@@ -111,6 +113,10 @@ function markBias(card, typed) {
   move(card, 1);
 }
 
+function toggle(card, column) {
+  mark(card, {[column]: changeOf(imageOf(card).path)[column] === "yes" ? "" : "yes"});
+}
+
 function undo(card) {
   marks.delete(imageOf(card).path);
   store();
@@ -122,8 +128,8 @@ function save() {
     const guarded = text.replace(/^[=+\-@\t\r']/, "'$&");
     return /[",\n\r]/.test(guarded) ? `"${guarded.replaceAll('"', '""')}"` : guarded;
   };
-  const lines = corrections().map(([path, change]) => [path, change.label, change.bias, change.exclude].map(cell).join(","));
-  const file = new Blob([["path,label,bias,exclude", ...lines, ""].join("\n")], {type: "text/csv"});
+  const lines = corrections().map(([path, change]) => [path, ...COLUMNS.map(column => change[column])].map(cell).join(","));
+  const file = new Blob([[`path,${COLUMNS}`, ...lines, ""].join("\n")], {type: "text/csv"});
   element("a", {href: URL.createObjectURL(file), download: "corrections.csv"}).click();
 }
 
@@ -138,7 +144,8 @@ document.addEventListener("keydown", event => {
       ...Object.fromEntries(values.slice(0, 9).map((value, at) => [at + 1, () => markBias(card, value)])),
       b: () => open(card, "bias"),
       l: () => open(card, "label"),
-      x: () => mark(card, {exclude: changeOf(imageOf(card).path).exclude === "yes" ? "" : "yes"}),
+      c: () => toggle(card, "confirm"),
+      x: () => toggle(card, "exclude"),
       u: () => undo(card),
     },
   };
@@ -161,6 +168,7 @@ $("proxy").onchange = $("class").onchange = showSheets;
 $("label").onchange = () => mark(current, {label: $("label").value});
 $("bias").onchange = () => $("bias").value !== stateOf(imageOf(current)).bias && setBias(current, $("bias").value);
 $("exclude").onchange = () => mark(current, {exclude: $("exclude").checked ? "yes" : ""});
+$("confirm").onclick = () => toggle(current, "confirm");
 $("undo").onclick = () => undo(current);
 $("previous").onclick = () => move(current, -1);
 $("next").onclick = () => move(current, 1);
