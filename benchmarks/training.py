@@ -68,7 +68,7 @@ def bare_products(method: Method) -> Work:
 def main(root: str, folder: Path) -> None:
     torch.set_num_threads(1)
     dataset = sources.prepare(DataSpec(source="colored-mnist", root=root))
-    factory = MethodFactory(dataset, ModelSpec(), DistContext())
+    factory = MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext())
     proxy = GceProxy.fit(factory, ProxySpec(epochs=1))
     erm, meta_mixup, selecmix = (
         factory.build(method, method.Config(), TrainSpec(**method.train_defaults), 0, proxy.predictions("train"))
@@ -76,7 +76,7 @@ def main(root: str, folder: Path) -> None:
     )
 
     holdout = Validation(
-        MethodFactory(dataset, ModelSpec(), DistContext(), pooled=True), proxy, ProxySpec(scored_on="val")
+        MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext(), pooled=True), proxy, ProxySpec(scored_on="val")
     )
 
     def whole_epoch() -> None:

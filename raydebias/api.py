@@ -23,7 +23,6 @@ from raydebias.config.document import Document, Overrides, find_space, shipped_s
 from raydebias.config.plan import Plan
 from raydebias.config.planner import make_plan, resolve_data
 from raydebias.config.ranges import searched_keys
-from raydebias.config.sections import ADDED_KEYS, SECTIONS
 from raydebias.errors import InputError, RunError
 from raydebias.launch.addresses import job_address
 from raydebias.store.cache import digest
@@ -199,20 +198,12 @@ def train(
     study = plan.studies[0]
     if len(plan.studies) > 1 or study.cell or searched_keys(study.tree):
         raise InputError("`train` runs one method with fixed values. Use `tune` for ranges, a matrix or more methods.")
-    given = {name: getattr(study, name).model_dump() for name in ("data", "model", "proxy")}
-    *sections, train = (_as_first_released(*section) for section in (*given.items(), ("train", study.tree["train"])))
-    tree = study.tree | {"train": train}
-    settings = digest(*sections, tree, plan.search, *filter(None, [code_digest(study.method)]))[:6]
+    sections = study.data, study.model, study.proxy, study.tree, plan.search
+    settings = digest(*sections, code_digest(study.method))[:6]
     with _storage_errors():
         folder = _out(out, f"train-{slug(study.label)}-{plan.data_name}{_corrected(plan)}-{settings}")
         execute(_resumed(document, plan, folder, "train"), folder, "train", None)
     return Output(str(folder))
-
-
-def _as_first_released(name: str, section: dict[str, Any]) -> dict[str, Any]:
-    """Without later fields at their defaults, so that a run's folder keeps its name from release to release."""
-    usual = SECTIONS[name]().model_dump()
-    return {key: value for key, value in section.items() if f"{name}.{key}" not in ADDED_KEYS or value != usual[key]}
 
 
 def run_audit(data: Any, overrides: Overrides | None, out: PathLike | None, device: str) -> tuple["Audit", Folder]:

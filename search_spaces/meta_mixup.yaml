@@ -29,6 +29,5 @@ matrix:
   data.bias_ratio: [0.95, 0.98, 0.99]
 search:
   trials: 12
-  objective: blind
   final_seeds: 3
   grace: 1  # Only the last epoch has the averaged weights.

@@ -24,5 +24,4 @@ matrix:
   data.bias_ratio: [0.95, 0.98, 0.99]
 search:
   trials: 12
-  objective: blind
   final_seeds: 3

@@ -7,15 +7,6 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 Objective = Literal["blind", "worst_group", "group_mean", "accuracy"]
 GROUP_OBJECTIVES = ("worst_group", "group_mean")
-# Keys that the first release lacked.
-ADDED_KEYS = {
-    *(f"data.{key}" for key in ("skip_unlabelled", "layout", "corrections", "planted_ratio", "max_image_size")),
-    *("data.split_rule", "data.resize", "model.input_size"),
-    *(f"data.{key}" for key in ("split_file", "copies", "page", "grey_levels")),
-    *(f"proxy.{key}" for key in ("kind", "cv_folds", "scored_on", "batch_size")),
-    *(f"train.{key}" for key in ("warmup", "clip", "accumulate", "average", "decay_norms", "resized_crop", "jitter")),
-    *(f"train.{key}" for key in ("backbone_lr_scale", "trained_blocks", "head_start")),
-}
 Seed = Annotated[int, Field(ge=0, le=2**31)]
 
 
@@ -94,10 +85,13 @@ class DataSpec(Settings):
 
 
 class ModelSpec(Settings):
-    backbone: str = Field("mlp", description="mlp, convnet, a timm name, or auto to suit the images")
-    pretrained: bool | Literal["auto"] = Field(False, description="Start from timm's weights; auto where it has some")
-    frozen: bool | Literal["auto"] = Field(
-        False, description="Compute the backbone's features once and train the head alone; auto where that can work"
+    backbone: str = Field("auto", description="mlp, convnet, a timm name, or auto to suit the images")
+    # Unset, these two are auto for the backbone `auto`, and false for one that is named.
+    pretrained: bool | Literal["auto"] | None = Field(
+        None, description="Start from timm's weights; auto where it has some"
+    )
+    frozen: bool | Literal["auto"] | None = Field(
+        None, description="Compute the backbone's features once and train the head alone; auto where that can work"
     )
     input_size: int | None = Field(None, ge=8, le=1024, description="Side to which a timm backbone resizes images")
     head_width: int = Field(100, ge=1, le=65536, description="Hidden units of the two-layer head")
@@ -157,7 +151,7 @@ class ProxySpec(Settings):
 
 class SearchSpec(Settings):
     trials: int = Field(12, ge=1, le=100_000, description="For each method in each matrix cell")
-    objective: Objective | Literal["auto"] = Field("blind", description="The validation score that picks the winner")
+    objective: Objective | Literal["auto"] = Field("auto", description="The validation score that picks the winner")
     final_seeds: int = Field(3, ge=0, le=1000, description="Fresh runs of each winner; only these are tested")
     seed: Seed = Field(0, description="Seed of the sampler and of every trial")
     concurrency: Literal["auto"] | Annotated[int, Field(ge=1, le=10_000)] = Field(

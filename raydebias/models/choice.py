@@ -20,8 +20,9 @@ def chosen_model(model: ModelSpec, image_size: int, needs_pixels: bool = False) 
     """The section with no `auto` left in it."""
     if model.backbone == AUTO:
         small = image_size < SMALLEST_PHOTO or (needs_pixels and image_size <= LARGEST_FOR_MLP)
-        if small and model.pretrained is not True:
+        if small and True not in (model.pretrained, model.frozen):
             return model.model_copy(update={"backbone": "mlp", "pretrained": False, "frozen": False})
+        _check_frozen_is_allowed(model)
         backbone, pretrained, frozen = DEFAULT_BACKBONE, True, True
     else:
         backbone = model.backbone
@@ -35,6 +36,21 @@ def chosen_model(model: ModelSpec, image_size: int, needs_pixels: bool = False) 
     return model.model_copy(
         update={"backbone": backbone, "pretrained": pretrained, "frozen": frozen, "input_size": input_size}
     )
+
+
+def _check_frozen_is_allowed(model: ModelSpec) -> None:
+    """A network that trains needs other rates than a head does, so `auto` does not stand for one."""
+    if model.pretrained is False:
+        raise InputError(
+            "model.pretrained is false, but for these images the backbone `auto` is a pretrained one. "
+            "To train from scratch, name a backbone, as in --set model.backbone=convnet"
+        )
+    if model.frozen is False:
+        raise InputError(
+            "model.frozen is false, but for these images the backbone `auto` is a frozen one. "
+            "To fine-tune it, use --space own_images_finetune. Or name a backbone, as in "
+            "--set 'model={backbone: resnet18.a1_in1k, pretrained: true}'"
+        )
 
 
 def fitted_model(model: ModelSpec, image_size: int, needs_pixels: bool = False) -> ModelSpec:

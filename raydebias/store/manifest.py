@@ -146,5 +146,18 @@ def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
             stored["defaults"][f"data.{key}"] = value
             for settings in (stored["space"], *(entry["settings"] for entry in stored["studies"].values())):
                 settings["data"][key] = value
+        _unset_what_auto_overrode(stored)
         stored["format"] = 4
     return stored
+
+
+def _unset_what_auto_overrode(stored: dict[str, Any]) -> None:
+    """Up to format 3, the backbone `auto` took a false `pretrained` or `frozen` for unset."""
+    models = [stored["space"]["model"], *(entry["settings"]["model"] for entry in stored["studies"].values())]
+    if all(model["backbone"] != "auto" for model in models):
+        return
+    for key in ("pretrained", "frozen"):
+        stored["defaults"][f"model.{key}"] = None
+        for model in models:
+            if model[key] is False:
+                model[key] = None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from raydebias.config.plan import Plan, StudySpec
-from raydebias.config.ranges import corners
+from raydebias.config.ranges import corners, searched_keys
 from raydebias.config.sections import GROUP_OBJECTIVES, DataSpec, ModelSpec, Objective, ProxySpec
 from raydebias.data import sources
 from raydebias.data.dataset import POOLED, SPLITS, Dataset
@@ -100,8 +100,9 @@ def prepare_data(plan: Plan, recorded: dict[str, tuple[ModelSpec, str]], pool: P
             notes.append(f"{study.label} is left out: {reason}.")
         else:
             models[study.name], proxies[study.name] = model, proxy
-    if plan.search.objective == "auto":
-        notes += [_describe_objective(objective, dataset) for dataset in prepared.values() if known_values(dataset)]
+    if plan.search.objective == "auto" and _selects(plan):
+        own = [dataset for dataset in prepared.values() if dataset.findings and known_values(dataset)]
+        notes += [_describe_objective(objective, dataset) for dataset in own]
     for note in dict.fromkeys(notes):
         log.info("%s", note)
     studies = [
@@ -117,12 +118,17 @@ def _is_heads(study: StudySpec) -> bool:
     return issubclass(find_method(study.method), Heads)
 
 
+def _selects(plan: Plan) -> bool:
+    """Whether the objective chooses anything: a study, a trial or heads."""
+    return len(plan.studies) > 1 or any(searched_keys(study.tree) or _is_heads(study) for study in plan.studies)
+
+
 def _describe_objective(objective: Objective, dataset: Dataset) -> str:
     if objective != "blind":
         return "Your bias values steer the search. To select without them: --set search.objective=blind"
     if (dataset.bias_or_unknown(POOLED) < 0).any():
         return f"Too few bias values are known to be used: mark at least {FEWEST_MARKS} images of each of two values."
-    return "The bias column only scores the test images. To select by it: --set search.objective=group_mean"
+    return "The bias column does not steer the search. To select by it: --set search.objective=group_mean"
 
 
 def model_inputs(prepared: Prepared, out: Folder, spreads: bool, pool: Pool) -> dict[str, Inputs]:

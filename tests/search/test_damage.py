@@ -111,7 +111,7 @@ class Echo(Erm, Stage):
 
 
 def test_a_first_stage_is_cached_for_its_proxy():
-    factory = MethodFactory(digits.__wrapped__(), ModelSpec(), DistContext())
+    factory = MethodFactory(digits.__wrapped__(), ModelSpec(backbone="mlp"), DistContext())
     for guesses in (factory.train.labels, factory.train.bias):
         run = factory.build(Erm, Settings(), TrainSpec(), 0, guesses).run
         assert torch.equal(run.first_stage(Echo, Settings(), epochs=1)["seen"], guesses)

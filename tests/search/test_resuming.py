@@ -100,7 +100,7 @@ def test_an_extension_runs_only_what_is_new(tmp_path):
     ("change", "shown"),
     [
         ({"data": {"bias_ratio": 0.8}}, "data.bias_ratio: was 0.9, now 0.8"),
-        ({"search": {"objective": "accuracy"}}, "search.objective: was blind, now accuracy"),
+        ({"search": {"objective": "accuracy"}}, "search.objective: was auto, now accuracy"),
         ({"train": {"epochs": 4}}, "methods.erm.train.epochs: was 3, now 4"),
         ({"train": {"lr": {"low": 0.1, "high": 1}}}, "train.lr: was {low: 0.0001"),
         ({"model": {"head_width": 7}}, "model.head_width: was 100, now 7"),

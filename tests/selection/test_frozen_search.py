@@ -11,10 +11,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from raydebias import InputError, Output, load_model
-from raydebias.config.sections import DataSpec, ModelSpec
+from raydebias.config.sections import DataSpec
 from raydebias.data.dataset import Dataset
 from raydebias.data.sources import prepare
-from raydebias.models.choice import DEFAULT_BACKBONE, chosen_model
 from raydebias.models.frozen import FrozenBackbone
 from raydebias.parallel import DistContext
 from raydebias.pool import Pool
@@ -156,23 +155,3 @@ def test_only_new_pictures_are_encoded_unless_weights_or_precision_change(tmp_pa
     backbone = FrozenBackbone(pretrained, (3, 8, 8), None)
     next(backbone.encoder.parameters()).add_(0.1)
     assert count()[0] == 21
-
-
-@pytest.mark.parametrize(
-    ("given", "side", "pixels", "expected"),
-    [
-        ({}, 168, False, (DEFAULT_BACKBONE, True, True, None)),
-        ({}, 32, False, (DEFAULT_BACKBONE, True, True, 168)),
-        ({}, 28, False, ("mlp", False, False, None)),
-        ({}, 32, True, ("mlp", False, False, None)),
-        ({"backbone": "resnet50"}, 168, False, ("resnet50", True, True, None)),
-        ({"backbone": "resnet50"}, 64, True, ("resnet50", True, False, None)),
-        ({"backbone": "resnet50", "pretrained": False}, 168, False, ("resnet50", False, False, None)),
-        ({"backbone": "vit_tiny_patch16_224"}, 168, False, ("vit_tiny_patch16_224", True, True, 176)),
-        ({"backbone": DEFAULT_BACKBONE, "frozen": True}, 32, False, (DEFAULT_BACKBONE, True, True, 42)),
-        ({"backbone": "convnet"}, 168, False, ("convnet", False, False, None)),
-    ],
-)
-def test_what_auto_stands_for(given, side, pixels, expected):
-    model = chosen_model(ModelSpec(**dict.fromkeys(("backbone", "pretrained", "frozen"), "auto") | given), side, pixels)
-    assert (model.backbone, model.pretrained, model.frozen, model.input_size) == expected

@@ -27,7 +27,9 @@ def test_the_cut_by_hand():
 
 def test_screening_keeps_conflicts_and_drops_wrong_labels():
     clean, noisy = digits(10_000, 0.97), digits(10_000, 0.97, 0.1)
-    proxy = GceProxy.fit(MethodFactory(noisy, ModelSpec(), DistContext()), ProxySpec(screen_labels=True), "fp32")
+    proxy = GceProxy.fit(
+        MethodFactory(noisy, ModelSpec(backbone="mlp"), DistContext()), ProxySpec(screen_labels=True), "fp32"
+    )
     for name in ("train", "val"):
         split, truth = getattr(noisy, name), getattr(clean, name).labels
         hard, wrong = proxy.hard(name, split.labels), split.labels != truth
@@ -37,7 +39,7 @@ def test_screening_keeps_conflicts_and_drops_wrong_labels():
 
 @pytest.mark.parametrize("images", [400, 5000])
 def test_a_judges_schedule_spans_its_own_steps(images):
-    factory = MethodFactory(digits(images), ModelSpec(), DistContext())
+    factory = MethodFactory(digits(images), ModelSpec(backbone="mlp"), DistContext())
     learner = fold_learner(factory, ProxySpec(epochs=2), "fp32", 0, torch.arange(images // 2), "cosine")
     with mock.patch.object(Optimizer, "step", autospec=True, side_effect=Optimizer.step) as step:
         for epoch in range(2):
@@ -49,8 +51,8 @@ def test_a_judges_schedule_spans_its_own_steps(images):
 @pytest.mark.parametrize(("kind", "sizes"), [("trial", [450]), ("final", [450, 600])])
 def test_one_fold_scores_a_run_and_a_final_run_refits_on_all(kind, sizes):
     spec, dataset = ProxySpec(epochs=1, scored_on="one_fold", cv_folds=4), digits()
-    proxy = GceProxy.fit(MethodFactory(dataset, ModelSpec(), DistContext()), spec)
-    pooled = MethodFactory(dataset, ModelSpec(), DistContext(), pooled=True)
+    proxy = GceProxy.fit(MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext()), spec)
+    pooled = MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext(), pooled=True)
     runs = [Validation(pooled, proxy, spec, kind, seed) for seed in range(4)]
     assert torch.stack([run.rows for run in runs]).sum(dim=0).eq(1).all()
     sets = [factory.train for factory, _ in runs[1].training_sets(Erm)]
@@ -61,7 +63,7 @@ def test_suspects_are_hidden_from_a_method_that_finds_conflicts_itself():
     spec, dataset = ProxySpec(scored_on="val", screen_labels=True), digits()
     guesses = {f"{split}.predictions": dataset.labels(split) for split in ("train", "val")}
     proxy = GceProxy(spec, "fp32", guesses | {"suspects": torch.arange(600) < 20})
-    run = Validation(MethodFactory(dataset, ModelSpec(), DistContext(), pooled=True), proxy, spec)
+    run = Validation(MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext(), pooled=True), proxy, spec)
     assert [run.training_sets(method)[0][0].train.positions.tolist() for method in (Erm, Lff)] == [
         [*range(300)],
         [*range(20, 300)],

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+import raydebias
+from raydebias.config.sections import ModelSpec
+from raydebias.errors import InputError
+from raydebias.models.choice import DEFAULT_BACKBONE, chosen_model
+from raydebias.store import layout
+from tests.helpers import cli, shapes, write_rows
+
+
+@pytest.mark.parametrize(
+    ("given", "side", "pixels", "expected"),
+    [
+        ({}, 168, False, (DEFAULT_BACKBONE, True, True, None)),
+        ({}, 32, False, (DEFAULT_BACKBONE, True, True, 168)),
+        ({}, 28, False, ("mlp", False, False, None)),
+        ({}, 32, True, ("mlp", False, False, None)),
+        ({"backbone": "resnet50"}, 168, False, ("resnet50", True, True, None)),
+        ({"backbone": "resnet50"}, 64, True, ("resnet50", True, False, None)),
+        ({"backbone": "resnet50", "pretrained": False}, 168, False, ("resnet50", False, False, None)),
+        ({"backbone": "vit_tiny_patch16_224"}, 168, False, ("vit_tiny_patch16_224", True, True, 176)),
+        ({"backbone": DEFAULT_BACKBONE, "frozen": True}, 32, False, (DEFAULT_BACKBONE, True, True, 42)),
+        ({"backbone": "convnet"}, 168, False, ("convnet", False, False, None)),
+    ],
+)
+def test_what_auto_stands_for(given, side, pixels, expected):
+    model = chosen_model(ModelSpec(**dict.fromkeys(("backbone", "pretrained", "frozen"), "auto") | given), side, pixels)
+    assert (model.backbone, model.pretrained, model.frozen, model.input_size) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "side", "expected"),
+    [
+        ({}, 224, (DEFAULT_BACKBONE, True, True)),
+        ({}, 28, ("mlp", False, False)),
+        ({"frozen": False}, 28, ("mlp", False, False)),
+        ({"frozen": True}, 28, (DEFAULT_BACKBONE, True, True)),
+        ({"backbone": "mlp"}, 224, ("mlp", False, False)),
+        ({"backbone": "resnet18"}, 224, ("resnet18", False, False)),
+    ],
+)
+def test_the_default_suits_the_images_and_a_named_backbone_trains_from_scratch(given, side, expected):
+    model = chosen_model(ModelSpec(**given), side)
+    assert (model.backbone, model.pretrained, model.frozen) == expected
+
+
+@pytest.mark.parametrize("key", ["frozen", "pretrained"])
+def test_auto_refuses_a_setting_that_it_cannot_obey(tmp_path, key):
+    data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=10, tested=2))
+    done = cli("tune", "--space", "own_images", "--data", data, "--out", tmp_path / "o", "--set", f"model.{key}=false")
+    assert done.exit_code == 2
+    assert f"model.{key} is false" in done.output
+    with pytest.raises(InputError, match=f"model.{key} is false"):
+        chosen_model(ModelSpec(**{key: False}), 224)
+
+
+def test_train_takes_the_pretrained_backbone_for_photos(tmp_path, default_backbone):
+    data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, ratio=0.5, each=12, tested=4))
+    output = raydebias.train("erm", data=data, out=tmp_path / "out")
+    (run,) = output.results
+    card = json.loads((tmp_path / "out" / run["model"] / layout.MODEL_CARD).read_bytes())
+    assert card["backbone"] == default_backbone
+    assert card["frozen"]
+    assert run["test_accuracy"] == 1
+
+
+def test_the_papers_space_takes_it_too(tmp_path, default_backbone):
+    data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=10, tested=2))
+    done = cli("tune", "--space", "meta_mixup", "--data", data, "--set", "matrix={}", "--dry-run")
+    assert f"{default_backbone}, frozen and pretrained" in done.output
