@@ -27,7 +27,9 @@ from raydebias.store import cache
 
 INFO = "dataset.json"
 FINDINGS = "findings.json"
+SPLIT_TABLE = "splits.json"
 SPLITS = ("train", "val", "test")
+LEFT_OUT = "left out"  # As a split's name: listed, and in no split.
 # As a split's name: the training rows followed by the validation rows.
 POOLED = "pooled"
 POOLED_SPLITS = ("train", "val")

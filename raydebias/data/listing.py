@@ -36,6 +36,7 @@ class Listing:
     extra_columns: tuple[str, ...] = ()
     corrections: dict[str, dict[str, str]] = field(default_factory=dict)  # Those applied, by the image's name.
     notes: tuple[str, ...] = ()  # What was left out or not read.
+    left_out: tuple[Item, ...] = ()  # Images of the data that are not among `items`.
 
     @classmethod
     def of_files(cls, items: list[Item], files: list[Path], *metrics: str) -> "Listing":
@@ -43,7 +44,8 @@ class Listing:
 
     def where(self, kept: Sequence[bool]) -> "Listing":
         items = list(itertools.compress(self.items, kept))
-        return replace(self, items=items, pictures=lambda: itertools.compress(self.pictures(), kept))
+        left_out = (*self.left_out, *(item for item, stays in zip(self.items, kept, strict=True) if not stays))
+        return replace(self, items=items, pictures=lambda: itertools.compress(self.pictures(), kept), left_out=left_out)
 
 
 def clean(value: object) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from raydebias.config.sections import DataSpec
 from raydebias.data.copies import find_copies
-from raydebias.data.dataset import SPLITS
+from raydebias.data.dataset import LEFT_OUT, SPLITS
 from raydebias.data.decoding import decode_new
 from raydebias.data.framing import choose_framing
 from raydebias.data.listing import Item, Listing, refuse
@@ -15,6 +15,7 @@ from raydebias.data.pictures import Crop
 from raydebias.data.planting import planted_rows, planted_values
 from raydebias.data.readers.labels import distinct_names, refuse_ids
 from raydebias.data.sampling import limited_rows, noisy_labels
+from raydebias.data.split_table import split_lines
 from raydebias.data.splitting import cut_splits, inseparable, unit_draws
 from raydebias.data.writer import DatasetWriter
 from raydebias.errors import InputError
@@ -45,7 +46,6 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
         numbered([item.label for item in items], classes),
         numbered([item.bias for item in items], bias_values),
     )
-    facts = decoded.facts.get(keys.tolist())
     pictures = find_copies(keys.tolist(), framing, spec)
     groups = [item.group for item in items]
     units = inseparable(pictures, groups)
@@ -61,8 +61,10 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
         usual = _plant(chosen, labels, bias, keys, classes, spec)
 
     names, extras = {}, {}
+    placed = np.full(len(items), LEFT_OUT)
     for split, rows in chosen.items():
         rows = rows[limited_rows(spec, split, len(rows))]
+        placed[rows] = split
         columns = {"keys": keys[rows], "units": units[rows].astype(np.int64), "positions": readable[rows]}
         writer.add_rows(split, noisy_labels(spec, split, labels[rows], len(classes)), bias[rows], **columns)
         writer.add_checked(split, np.array([items[row].checked for row in rows]))
@@ -73,7 +75,6 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
         "duplicates": [_describe(rows, items, splits) for rows in _sharing(pictures)],
         "straddling_ids": [groups[rows[0]] for rows in _sharing(groups) if len(set(splits[rows])) > 1],
         "untrained_classes": np.delete(classes, labels[chosen["train"]]).tolist(),
-        "brightest": int(facts["brightest"].max()),
         "names": names,
         "notes": listing.notes,
         "extra_columns": listing.extra_columns,
@@ -81,6 +82,8 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
         "corrections": listing.corrections,
     }
     writer.add_findings(findings)
+    absent = [*(listing.items[row] for row in decoded.faults), *listing.left_out]
+    writer.add_split_table(split_lines(items, placed, units, absent))
     by_pixels = listing.pictures if spec.split_rule == "stratified" else None
     writer.finish(classes, bias_values, usual, listing.metrics, framing, by_pixels)
 

@@ -17,7 +17,7 @@ from raydebias.store import cache
 
 CACHE_KIND = "data"
 # Raise this whenever the same settings and files would give other arrays.
-RECIPE_VERSION = 4
+RECIPE_VERSION = 5
 
 
 def prepare(spec: DataSpec, pool: Pool | None = None, crop: Crop | None = None) -> Dataset:
@@ -32,6 +32,7 @@ def prepare(spec: DataSpec, pool: Pool | None = None, crop: Crop | None = None) 
         listing = list_data(spec)
         build, files = functools.partial(build_own, listing, crop, pool or Pool()), listing.files
         facts = (listing.items, listing.metrics, listing.extra_columns, listing.corrections, listing.notes, crop)
+        facts += (listing.left_out,)
         pictures = listing.pictures
     settings = spec.model_dump(exclude={"root", "skip_unreadable", "corrections"})
     key = cache.digest(RECIPE_VERSION, settings, facts, [file_stamp(path) for path in files])

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from raydebias.data.dataset import FINDINGS, INFO, SPLITS, Dataset, allocate
+from raydebias.data.dataset import FINDINGS, INFO, SPLIT_TABLE, SPLITS, Dataset, allocate
 from raydebias.data.pictures import Framing, Picture
 
 
@@ -40,6 +40,9 @@ class DatasetWriter:
 
     def add_findings(self, findings: dict[str, Any]) -> None:
         (self.folder / FINDINGS).write_text(json.dumps(findings), encoding="utf-8")
+
+    def add_split_table(self, lines: list[tuple[str, str, str, str]]) -> None:
+        (self.folder / SPLIT_TABLE).write_text(json.dumps(lines), encoding="utf-8")
 
     def finish(
         self,

@@ -10,6 +10,7 @@ import torch
 
 from raydebias.config.plan import Plan
 from raydebias.data.dataset import Dataset
+from raydebias.data.split_table import write_splits
 from raydebias.errors import InputError, RunError
 from raydebias.launch.capacity import TrialResources, this_machine
 from raydebias.launch.cluster import Cluster
@@ -70,6 +71,7 @@ def execute(
         writer = ResultsWriter(locked, resuming.updated(manifest, prepared, inputs, command))
         for dataset in prepared.datasets.values():
             keep_rows(locked.out, dataset)
+        write_splits(locked.out, next(iter(prepared.datasets.values())))
         coordinator = Coordinator(plan, inputs, writer, deadline)
         try:
             if not coordinator.finished:

@@ -1,6 +1,7 @@
 """Names inside the output folder, and the format's version."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from raydebias.errors import InputError
@@ -55,6 +56,13 @@ def is_own_table(name: str) -> bool:
     """Whether a CSV is one of raydebias's lists, which may lie among the images. Browsers number a second download."""
     stems = "|".join(file.removesuffix(".csv") for file in (HARD_IMAGES, SUSPECTS, TO_MARK, CORRECTIONS))
     return bool(re.fullmatch(rf"({stems})[ (_-]*\d*\)?\.csv", name))
+
+
+def is_own_file(path: Path) -> bool:
+    """Users name tables of their own splits.csv too, so ours is known by the output folder around it."""
+    if path.name == SPLITS:
+        return any(path.with_name(name).exists() for name in (STUDY, AUDIT, AUDIT_SUMMARY))
+    return is_own_table(path.name)
 
 
 def check_format(record: Any, supported: int, what: str) -> None:

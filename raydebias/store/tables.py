@@ -74,6 +74,11 @@ def encode_csv(rows: Iterable[Row], columns: Sequence[str]) -> str:
     return text.getvalue()
 
 
+def csv_bytes(rows: Iterable[Row], columns: Sequence[str]) -> bytes:
+    """UTF-8, but a file's name that is not keeps its bytes, so that it still leads to the file."""
+    return encode_csv(rows, columns).encode(errors="surrogateescape")
+
+
 def unguarded(cell: str) -> str:
     """Without the apostrophe that `encode_csv` may have put before it."""
     return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell

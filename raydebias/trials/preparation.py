@@ -10,7 +10,8 @@ from raydebias.config.plan import Plan, StudySpec
 from raydebias.config.ranges import corners, searched_keys
 from raydebias.config.sections import GROUP_OBJECTIVES, DataSpec, ModelSpec, Objective, ProxySpec
 from raydebias.data import sources
-from raydebias.data.dataset import POOLED, SPLITS, Dataset
+from raydebias.data.dataset import POOLED, Dataset
+from raydebias.data.description import data_warnings, describe_data, describe_values
 from raydebias.data.listing import refuse
 from raydebias.data.pictures import Crop
 from raydebias.data.readers.choose import takes_bias_ratio
@@ -28,9 +29,6 @@ from raydebias.store.folder import Folder
 from raydebias.training.features import encoded
 from raydebias.trials.catalog import MethodCatalog, needs_pixels
 from raydebias.trials.known_bias import FEWEST_MARKS, is_marked, known_values, with_spread_bias
-
-DARKEST = 32
-SHOWN_VALUES = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,51 +148,6 @@ def model_inputs(prepared: Prepared, out: Folder, spreads: bool, pool: Pool) -> 
         inputs[study.name] = Inputs(dataset, dataset if model.frozen or proxy.kind != "ridge" else features)
     torch.cuda.empty_cache()  # The trials need the card next.
     return inputs
-
-
-def describe_data(dataset: Dataset) -> str:
-    sizes, side = dataset.info["sizes"], dataset.image_size
-    return (
-        f"{sizes['train']:,} training, {sizes['val']:,} validation and {sizes['test']:,} test images "
-        f"of {len(dataset.classes)} classes, at {side}×{side}."
-    )
-
-
-def describe_values(dataset: Dataset) -> list[str]:
-    """A user's classes and bias values with their counts, so that a slip or a misread layout shows."""
-    lines = []
-    columns = {"Classes": (dataset.classes, dataset.labels), "Bias values": (dataset.info["bias_values"], dataset.bias)}
-    for title, (names, read) in columns.items():
-        if dataset.findings and names:
-            values = torch.cat([part for part in map(read, SPLITS) if part is not None] or [torch.tensor([-1])])
-            counts = torch.bincount(values + 1, minlength=len(names) + 1)[1:].tolist()
-            shown = range(len(names))
-            if many := len(names) > SHOWN_VALUES:
-                shown = sorted(shown, key=counts.__getitem__)[:SHOWN_VALUES]  # type: ignore[assignment]
-            listed = ", ".join(f"{names[at]} ({counts[at]:,})" for at in shown)
-            lines.append(f"{title}{f', the rarest of {len(names):,}' * many}: {listed}")
-    return lines
-
-
-def data_warnings(dataset: Dataset) -> list[str]:
-    found = dataset.findings
-    sets = found.get("duplicates", [])
-
-    def differing(key: str) -> list[str]:
-        return [" = ".join(copy["name"] for copy in same[:3]) for same in sets if len({copy[key] for copy in same}) > 1]
-
-    kinds = {
-        "Unreadable images are left out": found.get("unreadable"),
-        "The same picture stands in two of your splits, which flatters the scores": differing("split"),
-        "The same picture has two labels": differing("label"),
-        "An id stands in two of your splits, which flatters the scores": found.get("straddling_ids"),
-        "A class has no training images": found.get("untrained_classes"),
-    }
-    warnings = [*found.get("notes", ())]
-    warnings += [f"{text} ({len(cases):,} in all): {cases[0]}" for text, cases in kinds.items() if cases]
-    if found.get("brightest", 255) < DARKEST:
-        warnings.append("Every image is nearly black. Deep images are read as 0 to 65535: stretch yours to that range.")
-    return warnings
 
 
 def _reads_bias(study: StudySpec, dataset: Dataset, proxy: ProxySpec, objective: Objective) -> bool:

@@ -21,9 +21,9 @@ from PIL import Image
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
 from raydebias.data import pictures
+from raydebias.data.description import describe_values
 from raydebias.data.readers.choose import list_data
 from raydebias.data.sources import prepare
-from raydebias.trials.preparation import describe_values
 from tests.helpers import class_folders, save_noise
 
 

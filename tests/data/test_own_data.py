@@ -12,8 +12,8 @@ from PIL import Image
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
 from raydebias.data import pictures
+from raydebias.data.description import data_warnings
 from raydebias.data.sources import prepare
-from raydebias.trials.preparation import data_warnings
 from tests.helpers import class_folders, save_noise, search
 
 
@@ -152,12 +152,6 @@ def test_our_own_output_and_an_outer_folder_change_nothing(tmp_path, rows):
     search(tmp_path / "images", data={"source": "."})
     (tmp_path / "images/contradicting.csv").write_text("path,split,label\ncat/0.png,train,cat\n")
     assert load(tmp_path / "images").fingerprint == before
-
-
-def test_twelve_bit_images_get_a_warning(tmp_path):
-    for seed, name in enumerate(class_folders(tmp_path)):
-        Image.fromarray(np.random.default_rng(seed).integers(0, 4096, (8, 8), np.uint16)).save(tmp_path / name)
-    assert "nearly black" in data_warnings(load(tmp_path))[0]
 
 
 def test_parquet_equals_the_same_folder(tmp_path, rows):

@@ -20,7 +20,7 @@ from raydebias.data.readers.labels import only_labelled
 from raydebias.data.readers.parquet import has_images, list_parquet
 from raydebias.data.readers.split_names import split_in
 from raydebias.errors import InputError
-from raydebias.store.layout import is_own_table
+from raydebias.store.layout import is_own_file
 
 LABEL_FILES = (*tables.SUFFIXES, ".txt")
 
@@ -85,7 +85,7 @@ def _may_hold_splits(path: Path) -> bool:
 def _list_folder(folder: Path, spec: DataSpec) -> Listing:
     files = all_files(folder)
     images, others = [path for path in files if is_image(path)], [path for path in files if not is_image(path)]
-    others = [path for path in others if not is_own_table(path.name) and str(path) != spec.corrections]
+    others = [path for path in others if not is_own_file(path) and str(path) != spec.corrections]
     if spec.layout == "auto" and (listing := _list_other_layout(folder, images, others, spec)):
         return listing
     if spec.group_column or spec.bias_column or spec.label_column:
@@ -105,7 +105,7 @@ def _ignored(folder: Path, others: list[Path]) -> list[str]:
     lists = [path for path in others if path.suffix.lower() in (*LABEL_FILES, ".json") and _may_hold_splits(path)]
     notes += [not_read(path.relative_to(folder)) for path in lists[:2]]
     beside = (path for path in sorted(folder.parent.glob("*")) if path.suffix.lower() in tables.SUFFIXES)
-    if usual := [path.name for path in beside if USUAL_NAME.search(path.stem) and not is_own_table(path.name)]:
+    if usual := [path.name for path in beside if USUAL_NAME.search(path.stem) and not is_own_file(path)]:
         notes.append(f"{usual[0]} beside {folder.name}/ is not read. If it holds the labels, give it as --data.")
     return notes
 

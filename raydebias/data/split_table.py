@@ -1,0 +1,40 @@
+"""splits.csv: where every image of a user's data went."""
+
+import json
+
+import numpy as np
+
+from raydebias.data.dataset import LEFT_OUT, SPLIT_TABLE, Dataset
+from raydebias.data.listing import Item
+from raydebias.store import layout
+from raydebias.store.folder import Folder
+from raydebias.store.tables import csv_bytes
+
+COLUMNS = ("path", "label", "split", "group")
+
+
+def split_lines(
+    items: list[Item], splits: np.ndarray, units: np.ndarray, absent: list[Item]
+) -> list[tuple[str, str, str, str]]:
+    """A set that is kept together is named by its first id, or else by its first image. `absent` were never read."""
+    groups: dict[int, str] = {}
+    for item, unit in zip(items, units.tolist(), strict=True):
+        if item.group:
+            groups.setdefault(unit, item.group)
+    lines = [
+        (item.name, item.label, split, groups.setdefault(unit, item.name))
+        for item, split, unit in zip(items, splits.tolist(), units.tolist(), strict=True)
+    ]
+    return lines + [(item.name, item.label, LEFT_OUT, item.group or item.name) for item in absent]
+
+
+def encode_splits(dataset: Dataset) -> bytes:
+    """Of a user's data."""
+    lines = json.loads((dataset.folder / SPLIT_TABLE).read_bytes())
+    return csv_bytes((dict(zip(COLUMNS, line, strict=True)) for line in lines), COLUMNS)
+
+
+def write_splits(out: Folder, dataset: Dataset) -> None:
+    """A generated benchmark has no files to list."""
+    if dataset.findings:
+        out.write(layout.SPLITS, encode_splits(dataset))
