@@ -6,8 +6,15 @@ Rungs are shares of the schedule, not epochs, because trials may differ in lengt
 import bisect
 import math
 
+from raydebias.config.ranges import Tree
+
 # With fewer scores at a rung, its median is mostly luck.
 MIN_RIVALS = 3
+
+
+def can_be_pruned(train: Tree) -> bool:
+    """A run that averages its weights has them only at its end. Its earlier scores are another model's."""
+    return not train.get("average")
 
 
 class Rungs:

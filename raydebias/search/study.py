@@ -7,7 +7,7 @@ from raydebias.config.plan import StudySpec
 from raydebias.config.ranges import Tree, flatten, nearest_point
 from raydebias.config.sections import SearchSpec
 from raydebias.progress import log
-from raydebias.search.pruning import Rungs
+from raydebias.search.pruning import Rungs, can_be_pruned
 from raydebias.search.sampling import draw_config, sampler_for
 from raydebias.store.manifest import StudyEntry
 from raydebias.store.rows import TrialRow
@@ -59,7 +59,7 @@ class Study:
         trials = self.optuna.get_trials(deepcopy=False, states=tuple(STATES))
         for trial in trials:
             for epoch, score in trial.intermediate_values.items():
-                self.rungs.add(epoch, trial.user_attrs["config"]["train"]["epochs"], score)
+                self._add_to_rungs(trial, epoch, score)
             self._rank(trial)
         self.interrupted = [trial for trial in trials if trial.state == TrialState.RUNNING]
         self.started = len(trials)
@@ -120,13 +120,18 @@ class Study:
     def report(self, number: int, epoch: EpochResult) -> bool:
         """Record an epoch, and say whether the trial should go on."""
         trial, seen = self.running[number], self.frozen(number)
-        epochs = seen.user_attrs["config"]["train"]["epochs"]
         if epoch.number not in seen.intermediate_values:
             trial.report(epoch.objective, epoch.number)
-            self.rungs.add(epoch.number, epochs, epoch.objective)
+            self._add_to_rungs(seen, epoch.number, epoch.objective)
         elif epoch.number < max(seen.intermediate_values):
             return True  # It passed this rung before it was interrupted.
-        return not self.rungs.should_stop(epoch.number, epochs, epoch.objective)
+        train = seen.user_attrs["config"]["train"]
+        return not (can_be_pruned(train) and self.rungs.should_stop(epoch.number, train["epochs"], epoch.objective))
+
+    def _add_to_rungs(self, trial: FrozenTrial, epoch: int, score: float) -> None:
+        train = trial.user_attrs["config"]["train"]
+        if can_be_pruned(train):
+            self.rungs.add(epoch, train["epochs"], score)
 
     def tell(self, number: int, state: TrialState, last: EpochResult | None, error: str | None) -> FrozenTrial:
         trial = self.running[number]

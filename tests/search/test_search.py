@@ -103,6 +103,27 @@ def test_pruning_compares_trials_of_one_study_only(tmp_path):
     assert [row["state"] for row in output.trials] == ["complete"] * 3 + ["pruned"] * 3 + ["complete"] * 6
 
 
+def test_a_trial_that_averages_its_weights_is_never_pruned(tmp_path):
+    def scores(job):
+        number = int(job.name.rpartition("-")[2])
+        return [0.5 - number / 100, 0.5 - number / 100, 0.9 + number / 100]
+
+    output = search(tmp_path, scripted(scores), train={"average": 0.5}, search={"trials": 6})
+    assert [row["state"] for row in output.trials] == ["complete"] * 6
+    assert output.study["studies"]["erm"]["winner"]["number"] == 5
+
+
+def test_scores_of_weights_that_are_not_yet_averaged_prune_no_other_trial(tmp_path):
+    def scores(job):
+        return [0.9, 0.9, 0.5] if job.spec.train.average else [0.1, 0.1, 0.6]
+
+    for trials in (6, 12):  # The second command reads the first one's scores back.
+        train = {"average": {"choices": [0, 0.3, 0.5, 0.7]}}
+        output = search(tmp_path, scripted(scores), train=train, search={"trials": trials, "final_seeds": 0})
+    assert {row["train.average"] > 0 for row in output.trials[6:]} == {False, True}
+    assert {row["state"] for row in output.trials} == {"complete"}
+
+
 def test_rungs_are_shares_of_the_schedule_after_a_grace_period():
     rungs = Rungs(0.5)
     for epoch, epochs in ((1, 2), (5, 10), (2, 4)):
