@@ -54,6 +54,7 @@ def other_value(model, field, value):
         "max_epochs": 1,
         "min_steps": 10,
         "negatives": 1,
+        "pool": 16,
         "hard_share": 0.5,
         "jitter": 0.3,
         "warmup": 0.9,
@@ -66,7 +67,7 @@ def other_value(model, field, value):
         return next(option for option in typing.get_args(info.annotation) if option != value)
     if isinstance(value, bool):
         return not value
-    return value // 16 if field == "pool" else value + 1 if isinstance(value, int) else value / 8
+    return value + 1 if isinstance(value, int) else value / 8
 
 
 @pytest.mark.parametrize("name", ["erm", *EXCEPTIONS])

@@ -121,7 +121,8 @@ def test_lff_keeps_a_moving_average_of_each_images_loss():
 
 @pytest.mark.parametrize("negatives", [0, 1])
 def test_selecmix_takes_the_label_of_a_contradicting_partner(negatives):
-    method = build("selecmix", {"auxiliary": {"kind": "bias_labels"}, "negatives": negatives}, dataset=digits(1000))
+    params = {"auxiliary": {"kind": "bias_labels"}, "negatives": negatives, "pool": 1000}
+    method = build("selecmix", params, dataset=digits(1000))
     batch = next(method.batches())
     partners = method.mixer.partners[batch.rows]
     assert ((method.run.labels[partners] != batch.labels) == bool(negatives)).all()
@@ -156,6 +157,14 @@ def test_diagnostics_compare_with_the_true_bias():
     similarity = {name.partition("similarity_")[2]: value for name, value in curves.items()}
     assert similarity["positives"] > similarity["contradicting_positives"]
     assert similarity["negatives"] < similarity["contradicting_negatives"]
+
+
+@pytest.mark.parametrize("name", ["selecmix", "lff_selecmix"])
+def test_the_default_pool_shrinks_as_the_proxy_finds_more_hard_images(name):
+    pools = [
+        build(name, {"auxiliary": {"kind": "proxy"}}, dataset=digits(2000, ratio)).mixer.pool for ratio in (0.95, 0.99)
+    ]
+    assert pools == pytest.approx([200, 1000], rel=0.1)
 
 
 def test_an_automatic_pool_trains_as_its_size_does():

@@ -63,7 +63,7 @@ class SelectiveMixingConfig(Settings):
     temperature: float = Field(0.2, ge=0.001, description="τ of the contrastive loss")
     q: float = Field(0.7, ge=0, le=1, description="How strongly GSC favours easy pairs; 0 is plain SC")
     pool: Annotated[int, Field(ge=2, le=65536)] | Literal["auto"] = Field(
-        1024, description="Images among which a partner is sought; auto suits the share of hard images"
+        "auto", description="Images among which a partner is sought; auto suits the share of hard images"
     )
     negatives: float = Field(0.5, ge=0, le=1, description="Share of pools that pair negatives, not positives")
     mixing: Mixing = Field(Uniform(upper=0.5), description="λ, the weight of the image against its partner")
