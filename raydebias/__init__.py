@@ -1,6 +1,7 @@
 """Find image classifiers that ignore shortcuts, without labels for the shortcut."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from raydebias.errors import InputError, RunError
@@ -26,6 +27,11 @@ __all__ = [
     "train",
     "tune",
 ]
+
+# On a busy machine, a thread that spins while it waits keeps the core from the thread that it waits for.
+# OpenMP, which MKL uses too, and OpenBLAS read these once, when torch and NumPy are imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 # Imported on first use, so that `--help` needs no torch and `load_model` no Ray.
 _HOMES = {

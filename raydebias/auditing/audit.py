@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
     out.check_writable()
     chosen = choose_device(plan.resources.device if device == "auto" else device)
     resources = plan.resources.model_copy(update={"gpus": 0} if device == "cpu" else {})
-    # A card that was named is this machine's. Otherwise a running cluster's GPUs may encode.
+    # A card that was named is this machine's. Otherwise the GPUs of a cluster that is joined may encode.
     with contextlib.ExitStack() as stack:
         address = "local" if job_address(None) else None
         pool = Pool(device) if device.startswith("cuda") else stack.enter_context(Cluster(address, resources))
@@ -72,7 +73,9 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
         if model.frozen or proxy.kind == "ridge":
             inputs = encoded(dataset, remembered_backbone(dataset, model), train.precision, pool)
     try:
-        slices = find_slices(inputs, model, proxy, train, DistContext(chosen))
+        # An MLP's steps are too short to share. Where torch was imported first, its other threads would only spin.
+        with _threads(1 if model.backbone == "mlp" and proxy.kind == "gce" else torch.get_num_threads()):
+            slices = find_slices(inputs, model, proxy, train, DistContext(chosen))
     except RunError as error:
         raise RunError(str(error).replace("train.lr", "proxy.lr")) from error
     cues, rows, judged = find_cues(dataset, slices.folds.numpy()), Rows(dataset), len(slices.folds)
@@ -102,6 +105,16 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
     out.write_json(layout.AUDIT_SUMMARY, summary)
     _write_lists(out, rows, slices)
     return found
+
+
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _findings(cues: list[Cue], proxy: ProxySummary) -> tuple[Shortcut, list[str]]:

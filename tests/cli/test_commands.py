@@ -1,5 +1,6 @@
 import csv
 import io
+import os
 import re
 import subprocess
 import sys
@@ -138,3 +139,16 @@ def test_a_faulty_plug_in_names_the_cause(tmp_path, code, cause):
     (tmp_path / "mine.py").write_text(code)
     result = cli("train", "--method", f"{tmp_path}/mine.py:Mine")
     assert result.exit_code == 2 and cause in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it asks GNU's OpenMP, which torch has on Linux")
+def test_waiting_threads_do_not_spin():
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("OMP_", "GOMP_"))}
+    done = subprocess.run(
+        [sys.executable, "-c", "import raydebias, torch"],
+        env=environment | {"OMP_DISPLAY_ENV": "verbose"},
+        capture_output=True,
+        text=True,
+    )
+    assert "GOMP_SPINCOUNT = '0'" in done.stderr
