@@ -1,4 +1,5 @@
 # A CPU head, and GPU workers from zero up, for KubeRay 1.6 or later. docs/clusters.md has the steps.
+# KubeRay sets RAY_ADDRESS in each pod, by which a search on the head joins this cluster.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

@@ -56,7 +56,7 @@ def main() -> None:
 @data_option
 @click.option("--trials", type=int, metavar="N", help="For each method in each matrix cell.")
 @set_option
-@click.option("--address", help="A Ray cluster to join, `local` for a private one, or http://… to submit a job.")
+@click.option("--address", help="A Ray cluster to join (host:port or auto), or http://… to submit a job.")
 @click.option("--time-limit", metavar="90s|10m|2h", help="End then, with the best model so far. Run it again to go on.")
 @click.option("--dry-run", is_flag=True, help="Check the space, print the plan and estimate its time.")
 def tune(space: str, address: str | None, time_limit: str | None, dry_run: bool, **options: Any) -> None:

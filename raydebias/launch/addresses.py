@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 from raydebias.errors import InputError
+from raydebias.launch.capacity import LAUNCHER_FILE, launcher_workers
+from raydebias.progress import log
 
 
 def job_address(address: str | None) -> str | None:
@@ -29,17 +31,38 @@ def address_file() -> Path:
     return Path(base, "ray", "ray_current_cluster")
 
 
+def _running_here() -> str | None:
+    """The address of the cluster that `ray start` began on this machine, if it still answers."""
+    if not address_file().exists():
+        return None
+    started = address_file().read_text(encoding="utf-8").strip()
+    return started if _answers(started) else None
+
+
 def cluster_address(address: str | None) -> str | None:
-    """The cluster to join, as Ray's own tools find it, or None for a private one."""
+    """The cluster to join, or None for a private one. Joining sends it the images, so it must be asked for.
+
+    Ray sets RAY_ADDRESS in a job, and KubeRay sets it in its pods.
+    """
     address = address or os.environ.get("RAY_ADDRESS")
+    if not address:
+        return _unasked()
     if address == "local":
         return None
-    if not address or address == "auto":
-        if address_file().exists() and _answers(started := address_file().read_text(encoding="utf-8").strip()):
+    if address == "auto":
+        if started := _running_here():
             return started
-        if address:
-            raise InputError("The address is `auto`, but no Ray cluster is running on this machine.")
-        return None
+        raise InputError("The address is `auto`, but no Ray cluster is running on this machine.")
     if not _answers(address):
         raise InputError(f"No Ray cluster answers at '{address}'. Give host:port, auto, local, or http://host:port.")
     return address
+
+
+def _unasked() -> str | None:
+    """Only the head of `ray up` joins its cluster. It has the user's own cluster file, with its node types."""
+    if not address_file().exists():
+        return None
+    if launcher_workers(Path(LAUNCHER_FILE).expanduser()):
+        return _running_here()
+    log.info("A Ray cluster was started on this machine, and is not used. To join it, set RAY_ADDRESS=auto.")
+    return None

@@ -126,7 +126,7 @@ def labelled_workers(labels: dict[str, str]) -> list[Nodes]:
 
 
 def launcher_workers(path: Path) -> list[Nodes]:
-    cluster = YAML(typ="safe").load(path) if path.exists() else {}
+    cluster = (YAML(typ="safe").load(path) if path.exists() else None) or {}
     cap = cluster.get("max_workers", UNCAPPED_NODES)
     kinds = cluster.get("available_node_types", {}).values()
     return [_nodes(kind.get("resources", {}), min(kind.get("max_workers", cap), cap)) for kind in kinds]

@@ -1,4 +1,4 @@
-"""Where a command's work runs: a running Ray cluster where there is one, and otherwise a private one on loopback.
+"""Where a command's work runs: the Ray cluster that was asked for, and otherwise a private one on loopback.
 
 Ray is imported and started only once it is needed.
 """
@@ -6,12 +6,10 @@ Ray is imported and started only once it is needed.
 import contextlib
 import functools
 import logging
-import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from unittest import mock
 
 from raydebias.config.sections import Resources
 from raydebias.errors import RunError
@@ -19,6 +17,7 @@ from raydebias.launch import capacity, local_cluster
 from raydebias.launch.addresses import cluster_address
 from raydebias.launch.autoscaler import NodeWait
 from raydebias.launch.capacity import Capacity, TrialResources
+from raydebias.launch.environment import bypassing_proxies, variables_set
 from raydebias.launch.ray_privates import reread_variables
 from raydebias.pool import Chunk, Hardware, Pool, Result
 from raydebias.progress import log
@@ -109,7 +108,7 @@ def _driver(address: Callable[[], str], joined: str | None, modules: Sequence[st
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the working folder, photos and all.
     }
     handler = signal.getsignal(signal.SIGTERM)
-    with mock.patch.dict(os.environ, variables), reread_variables(variables), contextlib.ExitStack() as stack:
+    with variables_set(variables | bypassing_proxies()), reread_variables(variables), contextlib.ExitStack() as stack:
         import ray
 
         stack.callback(ray.shutdown)

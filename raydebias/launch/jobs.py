@@ -15,6 +15,7 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from raydebias.errors import InputError, RunError
+from raydebias.launch.environment import bypassing_proxies, variables_set
 from raydebias.progress import log
 from raydebias.store import layout
 from raydebias.store.cache import digest
@@ -28,6 +29,11 @@ def submit(address: str, space: Path, code: Sequence[str], options: Sequence[str
 
     The space file and `code` are uploaded. If the same search is running already, this follows that one.
     """
+    with variables_set(bypassing_proxies()):  # A tunnel to the dashboard is on loopback.
+        return _submit(address, space, code, options)
+
+
+def _submit(address: str, space: Path, code: Sequence[str], options: Sequence[str]) -> str:
     logging.getLogger("ray.dashboard").setLevel(logging.ERROR)
     key = digest(space.name, space.read_bytes().hex(), options)
     try:

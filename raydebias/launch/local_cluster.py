@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 
 from raydebias.errors import RunError
+from raydebias.launch.environment import bypassing_proxies
 from raydebias.launch.ray_privates import no_metadata_requests
 from raydebias.store.cache import cache_root
 
@@ -51,7 +52,7 @@ def started(cpus: int, dashboard: bool) -> Iterator[Callable[[], str]]:
     """Starts that process, and yields what waits for its Ray's address."""
     scratch = tempfile.mkdtemp(prefix="rd", dir=short_temporary_folder())
     command = [sys.executable, "-m", __name__, scratch, str(cpus), "dashboard" * dashboard]
-    environment = os.environ | LOOPBACK_ENVIRONMENT | {"RAYDEBIAS_CACHE": str(cache_root())}
+    environment = os.environ | LOOPBACK_ENVIRONMENT | bypassing_proxies() | {"RAYDEBIAS_CACHE": str(cache_root())}
     environment |= {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}  # Tune starts its own.
     environment.pop("RAY_ADDRESS", None)
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}

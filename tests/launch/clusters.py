@@ -4,8 +4,10 @@ import contextlib
 import os
 import secrets
 import socket
+import socketserver
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import psutil
@@ -108,6 +110,26 @@ def second_node(environment, address):
             yield node
         finally:
             kill(family(node.pid))
+
+
+@contextlib.contextmanager
+def recording_proxy():
+    """The variables that name a proxy which forwards nothing, and the first line of each request that it gets."""
+    requests = []
+
+    class Refuse(socketserver.StreamRequestHandler):
+        def handle(self):
+            requests.append(self.rfile.readline())
+            self.wfile.write(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Refuse) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_address[1]}"
+        names = ("http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY", "grpc_proxy")
+        try:
+            yield dict.fromkeys(names, address) | {"no_proxy": "", "NO_PROXY": ""}, requests
+        finally:
+            server.shutdown()
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ from tests.launch.clusters import (
     mock_aws,
     quiet_environment,
     ray_node,
+    recording_proxy,
     second_node,
     titled,
 )
@@ -57,7 +58,7 @@ def test_two_workers_for_each_trial_survive_pruning_and_a_killed_worker(tmp_path
     with (
         quiet_environment(RAY_API_SERVER_ADDRESS=f"http://127.0.0.1:{dashboard}") as environment,
         ray_node(environment, *head_options(free_port(), dashboard), "--num-cpus=2") as head,
-        started([*COMMAND, *words], env=environment) as process,
+        started([*COMMAND, *words, "--address", "auto"], env=environment) as process,
     ):
         wait_for(lambda: list(out.glob("checkpoints/*/trial-1/*.safetensors")))
         kill(titled(head.pid, "ray::RayTrainWorker")[-1:])
@@ -84,8 +85,10 @@ def test_a_trial_that_always_dies_fails_and_a_workers_full_disk_is_one_message(t
 
 def test_train_with_two_workers_on_a_private_ray(tmp_path):
     words = ["train", "--method", "meta_mixup", "--set", "data.max_images=500", "--set", "train.precision=fp64"]
-    for workers in (1, 2):
-        run(*words, "--workers", workers, "--out", tmp_path / str(workers))
+    with recording_proxy() as (variables, requests):
+        for workers in (1, 2):
+            run(*words, "--workers", workers, "--out", tmp_path / str(workers), env=os.environ | variables)
+    assert not requests
     assert Output(tmp_path / "1").results == Output(tmp_path / "2").results
 
 
@@ -164,7 +167,7 @@ def autoscaling_head(tmp_path, dashboard, module=FAKE_PROVIDER):
 
 
 def test_a_node_that_cannot_launch_ends_the_wait_with_the_autoscalers_reason(tmp_path):
-    """As on KubeRay, only the head's labels say what can be added."""
+    """As on KubeRay, RAY_ADDRESS is set, and only the head's labels say what can be added."""
     (tmp_path / "no_quota.py").write_text(NO_QUOTA)
     fake, options = autoscaling_head(tmp_path, free_port(), "no_quota.Provider")
     with (
@@ -172,7 +175,7 @@ def test_a_node_that_cannot_launch_ends_the_wait_with_the_autoscalers_reason(tmp
         ray_node(environment | fake, *options, "--labels=raydebias/one-gpu=4x4cpu-1gpu"),
     ):
         words = ["tune", "--space", space_file(tmp_path, resources={"wait_minutes": 0.3}), "--out", tmp_path / "out"]
-        printed = run(*words, status=1, env=environment).stderr
+        printed = run(*words, status=1, env=environment | {"RAY_ADDRESS": "auto"}).stderr
     assert "1 CPU and 1 GPU" in printed and "MaxSpotInstanceCountExceeded" in printed.partition("Error: No node")[2]
 
 
@@ -200,6 +203,21 @@ def test_the_autoscaler_grows_from_zero_for_a_command_and_for_a_job(tmp_path):
         assert job in again.stderr and "Results:" in again.stderr
         assert len(Output(tmp_path / "runs/space-colored-digits").trials) == 3
         assert "train.lr" in run(*words, "--set", "train.lr=-1", status=2, env=environment).stderr
+
+
+def test_a_running_cluster_gets_work_only_as_a_job_and_no_proxy_sees_either(tmp_path):
+    dashboard = free_port()
+    words = ["tune", "--space", space_file(tmp_path), "--trials", 1, "--out"]
+    with (
+        recording_proxy() as (variables, requests),
+        quiet_environment() as environment,
+        ray_node(environment, *head_options(free_port(), dashboard), "--num-cpus=1"),
+    ):
+        alone = run(*words, tmp_path / "alone", env=environment | variables)
+        assert "is not used" in alone.stderr and ask_ray(environment, GROUPS) == []
+        job = run(*words, tmp_path / "job", "--address", f"http://127.0.0.1:{dashboard}", env=environment | variables)
+        assert "Joining the Ray cluster" in job.stderr and not requests
+    assert outcomes(Output(tmp_path / "job")) == outcomes(Output(tmp_path / "alone"))
 
 
 def test_a_search_in_a_bucket_resumes_from_another_machine(tmp_path):
