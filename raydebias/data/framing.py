@@ -1,26 +1,147 @@
 """Chooses how the pictures of a user's data become pixels."""
 
 import contextlib
+import heapq
 import itertools
+import math
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from statistics import median
+from typing import Any
+
+import numpy as np
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.listing import Listing
-from raydebias.data.pictures import Crop, Framing, open_picture
+from raydebias.data.chunks import MOST_ROWS, cut
+from raydebias.data.grey_levels import Levels, Range, common_range
+from raydebias.data.listing import Listing, refuse
+from raydebias.data.picture_store import PictureStore, content_key
+from raydebias.data.pictures import (
+    THREADS,
+    Contents,
+    Crop,
+    Framing,
+    Picture,
+    file_stamp,
+    is_ordinary,
+    page_size,
+    read_contents,
+    read_deep,
+)
+from raydebias.progress import Meter
 
 SIZE_SAMPLE = 200
+RANGE_SAMPLE = 300  # Of each kind of deep picture.
+_CONTENTS = np.dtype([("pages", "u4"), ("deep_kind", "U16")])
+_EXTREMES = np.dtype([("low", "f8"), ("high", "f8")])
 
 
 def choose_framing(listing: Listing, spec: DataSpec, crop: Crop | None) -> Framing:
-    return Framing(spec.image_size or natural_size(listing, spec), crop)
+    contents = _contents(listing, spec.page)
+    if spec.page is None:
+        _refuse_pages(listing, contents)
+    levels = _levels(listing, contents, spec.page) if spec.grey_levels == "auto" else None
+    return Framing(spec.image_size or natural_size(listing, spec), crop, levels, spec.page)
+
+
+def describe_levels(framing: Framing) -> tuple[str, ...]:
+    """A note for each kind of deep picture in the data."""
+    notes = []
+    for kind, ends in framing.levels or ():
+        subject = f"{kind[0].upper()}{kind[1:]} images of over 8 bits"
+        if ends:
+            low, high = (f"{end:,.10g}" for end in ends)
+            notes.append(f"{subject} are read over {low} to {high}, the range that they use. The model keeps it.")
+        else:
+            notes.append(f"{subject} are only in the test split, so each is read over its own range.")
+    return tuple(note.replace("X-ray images of over 8 bits", "X-rays") for note in notes)
 
 
 def natural_size(listing: Listing, spec: DataSpec) -> int:
     """The typical side of a sample spread over the data. Enlarging would add nothing."""
     sides = []
     for picture in itertools.islice(listing.pictures(), 0, None, max(len(listing.items) // SIZE_SAMPLE, 1)):
-        with contextlib.suppress(Exception), open_picture(picture) as image:  # Decoding reports the faults.
-            sides.append((image.width * image.height) ** 0.5)
+        with contextlib.suppress(Exception):  # Decoding reports the faults.
+            sides.append(math.prod(page_size(picture, spec.page or 1)) ** 0.5)
     # Where sides vary, coarse steps keep a few new images from changing the size of all.
     step = 8 if len(set(sides)) > 1 and spec.split_rule == "hash" else 1
     return min(max(step * round(median(sides or [0]) / step), 8), spec.max_image_size)
+
+
+def _contents(listing: Listing, page: int | None) -> list[Contents]:
+    """Of every picture, since one deep file among thousands must not be read or cached as an ordinary one."""
+    store = PictureStore("contents", page or 1)
+    meter = Meter("Looking at image formats", len(listing.items), quiet_seconds=1)
+    contents = []
+    for part in cut(listing.pictures(), MOST_ROWS, as_bytes=False):
+        # Bytes in memory are quicker to look at than to look up.
+        unknown = [isinstance(picture, Path) or not is_ordinary(picture) for picture in part]
+        pictures = list(itertools.compress(part, unknown))
+        found = iter(_remembered(store, _CONTENTS, pictures, lambda picture: read_contents(picture, page), map))
+        contents += [Contents(*(next(found) or ())) if looked_up else Contents() for looked_up in unknown]
+        meter.add(len(part))
+    return contents
+
+
+def _refuse_pages(listing: Listing, contents: list[Contents]) -> None:
+    pairs = zip(listing.items, contents, strict=True)
+    several = [f"{item.name}: {found.pages} pages" for item, found in pairs if found.pages > 1]
+    count = "1 file has" if len(several) == 1 else f"{len(several):,} files have"
+    refuse(
+        f"{count} several pages, such as channels or slices, and only one page of each can be read:",
+        several,
+        "Choose the page with --set data.page=N, counting from 1.",
+    )
+
+
+def _levels(listing: Listing, contents: list[Contents], page: int | None) -> Levels:
+    kinds = sorted({found.deep_kind for found in contents} - {""})
+    return tuple((kind, _range(listing, contents, kind, page)) for kind in kinds)
+
+
+def _range(listing: Listing, contents: list[Contents], kind: str, page: int | None) -> Range | None:
+    """From a sample that is chosen by name, so that new images replace little of it. Test images have no say."""
+    items = listing.items
+    rows = [row for row, found in enumerate(contents) if found.deep_kind == kind and items[row].split != "test"]
+    chosen = set(heapq.nsmallest(RANGE_SAMPLE, rows, key=lambda row: content_key(ascii(items[row].name).encode())))
+    sample = (picture for row, picture in enumerate(listing.pictures()) if row in chosen)
+    store = PictureStore("extremes", page or 1)
+    meter = Meter("Measuring grey levels", len(chosen), quiet_seconds=1)
+    extremes = []
+    with ThreadPoolExecutor(THREADS) as pool:
+        for part in cut(sample, 2 * THREADS, as_bytes=False):
+            found = _remembered(store, _EXTREMES, part, lambda picture: read_deep(picture, page).extremes(), pool.map)
+            extremes += filter(None, found)
+            meter.add(len(part))
+    return common_range(kind, extremes) if extremes else None
+
+
+def _remembered(
+    store: PictureStore,
+    dtype: np.dtype,
+    pictures: list[Picture],
+    read: Callable[[Picture], tuple],
+    map_over: Callable[..., Iterable[Any]],
+) -> list[Any]:
+    """What `read` gives for each picture, or None where it fails. An untouched file is read once."""
+
+    def attempt(picture: Picture) -> tuple | None:
+        try:
+            return tuple(read(picture))
+        except Exception:  # Decoding reports the faults.
+            return None
+
+    keys = [_key(picture) for picture in pictures]
+    new = {key: picture for key, picture in zip(keys, pictures, strict=True) if key not in store}
+    learnt = {key: found for key, found in zip(new, map_over(attempt, new.values()), strict=True) if found}
+    store.add(list(learnt), np.array(list(learnt.values()), dtype))
+    known = [key for key in keys if key in store]
+    values = dict(zip(known, store.get(known).tolist(), strict=True)) if known else {}
+    return [values.get(key) for key in keys]
+
+
+def _key(picture: Picture) -> bytes:
+    if isinstance(picture, Path):
+        return content_key(ascii((str(picture), file_stamp(picture))).encode())
+    return content_key(picture if isinstance(picture, bytes) else picture.tobytes())

@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
+from raydebias.data.image_formats import deep_png, upright_turn
 from raydebias.data.listing import Item, Listing, clean
 from raydebias.errors import InputError
 from raydebias.store import cache
@@ -97,19 +98,24 @@ def _scalar(value: Any, index: int) -> Any:
 
 def as_png(image: Any, index: int) -> bytes:
     """From a Pillow image, or an array of shape (H, W), (H, W, C) or (C, H, W)."""
-    if isinstance(image, Image.Image):
-        image = ImageOps.exif_transpose(image)
-        image = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else image
-        image = _from_array(np.asarray(image), index) if image.mode in ("F", "I") else image
-    else:
-        if isinstance(image, torch.Tensor):
-            image = image.detach().cpu().float() if image.is_floating_point() else image.cpu()
-        image = _from_array(np.asarray(image), index)
+    if isinstance(image, torch.Tensor):
+        image = image.detach().cpu().float() if image.is_floating_point() else image.cpu()
+    if not isinstance(image, Image.Image):
+        return _array_as_png(np.asarray(image), index)
+    image.load()
+    turn = upright_turn(image)
+    image = image.copy() if turn is None else image.transpose(turn)
+    if image.mode in ("F", "I"):
+        return _array_as_png(np.asarray(image), index)
+    return _png(image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else image)
+
+
+def _png(image: Image.Image) -> bytes:
     image.save(data := io.BytesIO(), "png", compress_level=1)
     return data.getvalue()
 
 
-def _from_array(array: np.ndarray, index: int) -> Image.Image:
+def _array_as_png(array: np.ndarray, index: int) -> bytes:
     if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4):
         array = array.transpose(1, 2, 0)
     if (
@@ -122,11 +128,14 @@ def _from_array(array: np.ndarray, index: int) -> Image.Image:
             f"Image {index} must be a Pillow image, or numbers of shape (H, W), (H, W, C) or (C, H, W) "
             f"with 1, 3 or 4 channels. It is {array.dtype} of shape {array.shape}."
         )
-    top = 1 if array.dtype.kind in "bf" else 65535 if array.dtype == np.uint16 else 255
+    if array.dtype.kind == "u" and array.itemsize == 2:  # Their range is chosen as that of files is.
+        return deep_png(np.atleast_3d(array))
+    top = 1 if array.dtype.kind in "bf" else 255
     if not (array.min() >= -1e-4 and array.max() <= top + 1e-4):
         raise InputError(
             f"Image {index} has {array.dtype} values from {array.min():.3g} to {array.max():.3g}. Give whole numbers "
-            "from 0 to 255, or floats from 0 to 1, and do not normalise them: the model does."
+            "from 0 to 255, uint16, or floats from 0 to 1, and do not normalise them: the model does. "
+            "Other values, such as a scanner's, can be given as TIFF or DICOM files."
         )
     pixels = np.rint(array * (255 / top)).astype(np.uint8)
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    return _png(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))

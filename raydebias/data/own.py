@@ -9,7 +9,7 @@ from raydebias.config.sections import DataSpec
 from raydebias.data.copies import find_copies
 from raydebias.data.dataset import LEFT_OUT, SPLITS
 from raydebias.data.decoding import decode_new
-from raydebias.data.framing import choose_framing
+from raydebias.data.framing import choose_framing, describe_levels
 from raydebias.data.listing import Item, Listing, refuse
 from raydebias.data.pictures import Crop
 from raydebias.data.planting import planted_rows, planted_values
@@ -76,7 +76,7 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
         "straddling_ids": [groups[rows[0]] for rows in _sharing(groups) if len(set(splits[rows])) > 1],
         "untrained_classes": np.delete(classes, labels[chosen["train"]]).tolist(),
         "names": names,
-        "notes": listing.notes,
+        "notes": listing.notes + describe_levels(framing),
         "extra_columns": listing.extra_columns,
         "extra": extras,
         "corrections": listing.corrections,

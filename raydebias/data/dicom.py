@@ -1,0 +1,135 @@
+"""DICOM files, read through the dicom extra."""
+
+import contextlib
+import functools
+import io
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from raydebias.data.grey_levels import Deep
+
+SUFFIXES = (".dcm", ".dicom")
+SIGNATURE = slice(128, 132)
+# Old files have no signature, and begin with one of the first tags of group 8.
+_BARE_STARTS = tuple(bytes([8, 0, element, 0]) for element in (0x00, 0x05, 0x08, 0x16))
+# An X-ray's values have no unit, and each detector fills its own number of bits.
+_RADIOGRAPHS = ("CR", "DX", "IO", "MG", "PX", "RF", "RG", "XA")
+AIR = -1024  # In CT, anything lower is padding.
+
+
+def is_dicom(head: bytes) -> bool:
+    return head[SIGNATURE] == b"DICM" or head.startswith(_BARE_STARTS)
+
+
+@functools.cache
+def _pydicom() -> Any:
+    try:
+        import pydicom
+    except ImportError:
+        raise ValueError("DICOM needs the dicom extra: pip install 'raydebias[dicom]'") from None
+    warnings.filterwarnings("ignore", module="pydicom")  # Few scanners write every tag by the standard.
+    return pydicom
+
+
+@contextlib.contextmanager
+def _named_as_damaged() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The parser raises many kinds.
+        reason = str(error).partition("\n")[0][:120]
+        raise ValueError(f"a damaged DICOM file ({reason})") from error
+
+
+class Scan:
+    """One file. Its pixels are read only when they are asked for."""
+
+    def __init__(self, picture: Path | bytes) -> None:
+        pydicom = _pydicom()
+        source = io.BytesIO(picture) if isinstance(picture, bytes) else picture
+        with _named_as_damaged():
+            self._tags = tags = pydicom.dcmread(source, defer_size=4096, force=True)
+        if "Rows" not in tags:
+            raise ValueError("a DICOM file that is damaged, or holds no image")
+        with _named_as_damaged():
+            self.width = int(tags.Columns)
+            self.height = int(tags.Rows)
+            self.pages = int(tags.get("NumberOfFrames") or 1)
+            self.colours = str(tags.PhotometricInterpretation)
+            self.camera = f"{tags.get('Manufacturer') or ''} {tags.get('ManufacturerModelName') or ''}".strip()
+            self._bits = int(tags.get("BitsStored") or tags.BitsAllocated)
+            self._signed = bool(tags.get("PixelRepresentation"))
+            self.kind = self._kind()
+
+    def _kind(self) -> str:
+        """Empty for an ordinary picture of 8 bits."""
+        if self.colours == "PALETTE COLOR" or (self._bits == 8 and self._is_as_stored(0)):
+            return ""
+        if self._tags.get("Modality") in _RADIOGRAPHS:
+            return f"{self._bits}-bit X-ray"
+        return "DICOM"
+
+    def _scaling(self, frame: int) -> Any:
+        """The tags that hold the rescale. A file of several frames may have them in a group."""
+        shared = self._tags.get("SharedFunctionalGroupsSequence") or []
+        own = list(self._tags.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
+        for group in (*own, *shared):
+            if group.get("PixelValueTransformationSequence"):
+                return group.PixelValueTransformationSequence[0]
+        return self._tags
+
+    def _rescale(self, frame: int) -> tuple[float, float]:
+        tags = self._scaling(frame)
+        return float(tags.get("RescaleSlope") or 1), float(tags.get("RescaleIntercept") or 0)
+
+    def _is_as_stored(self, frame: int) -> bool:
+        """Whether the values are unsigned integers that need no rescale."""
+        is_float = "PixelData" not in self._tags
+        has_table = bool(self._tags.get("ModalityLUTSequence"))
+        return not (is_float or self._signed or has_table) and self._rescale(frame) == (1, 0)
+
+    def full_range(self, frame: int) -> tuple[float, float]:
+        """All that its bits can hold, rescaled."""
+        slope, intercept = self._rescale(frame)
+        lowest = -(2 ** (self._bits - 1)) if self._signed else 0
+        ends = [value * slope + intercept for value in (lowest, lowest + 2**self._bits - 1)]
+        return min(ends), max(ends)
+
+    def read(self, frame: int) -> Deep | Image.Image:
+        pydicom = _pydicom()
+        self._check_decoder()
+        with _named_as_damaged():
+            stored = pydicom.pixels.pixel_array(self._tags, index=frame)
+            inverted = self.colours == "MONOCHROME1"
+            if self.colours == "PALETTE COLOR":
+                colours = pydicom.pixels.apply_color_lut(stored, self._tags)
+                return Image.fromarray((colours >> 8 if colours.max() > 255 else colours).astype(np.uint8))
+            if not self.kind:
+                return Image.fromarray((255 - stored if inverted else stored).astype(np.uint8))
+            if inverted and self._is_as_stored(frame):
+                return Deep.white_at_zero(stored, self.kind, self._bits)
+            return Deep(self._rescaled(stored, frame), self.kind, inverted)
+
+    def _rescaled(self, stored: np.ndarray, frame: int) -> np.ndarray:
+        if self._tags.get("ModalityLUTSequence"):
+            return _pydicom().pixels.apply_modality_lut(stored, self._tags)
+        slope, intercept = self._rescale(frame)
+        values = stored * slope + intercept
+        return np.maximum(values, AIR) if self._tags.get("Modality") == "CT" else values
+
+    def _check_decoder(self) -> None:
+        pydicom = _pydicom()
+        meta = self._tags.file_meta
+        if not meta.get("TransferSyntaxUID"):
+            meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian  # The standard's default.
+        syntax = meta.TransferSyntaxUID
+        try:
+            available = pydicom.pixels.get_decoder(syntax).is_available
+        except NotImplementedError:
+            raise ValueError(f"pydicom cannot decode its compression, {syntax.name}") from None
+        if not available:
+            raise ValueError(f"its compression, {syntax.name}, needs a decoder: pip install python-gdcm")
