@@ -262,7 +262,7 @@ def predictions(
     else:
         listing = list_unlabelled(images)
     unreadable: list[str] = []
-    rows = predict(loaded, listing, unreadable, device, Path(folder).expanduser() if folder else None)
+    rows = predict(loaded, listing, unreadable, device, Path(folder).expanduser() if folder else None, spec.page)
     return [row for _, row in rows], unreadable
 
 

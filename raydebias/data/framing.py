@@ -4,7 +4,7 @@ import contextlib
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -38,11 +38,21 @@ _EXTREMES = np.dtype([("low", "f8"), ("high", "f8")])
 
 
 def choose_framing(listing: Listing, spec: DataSpec, crop: Crop | None) -> Framing:
+    """Good enough to cut the splits with. `fitted_to_training` then settles the grey levels."""
     contents = _contents(listing, spec.page)
     if spec.page is None:
         _refuse_pages(listing, contents)
-    levels = _levels(listing, contents, spec.page) if spec.grey_levels == "auto" else None
+    rows = [row for row, item in enumerate(listing.items) if item.split in ("", "train")]
+    levels = _levels(listing, contents, rows, spec.page) if spec.grey_levels == "auto" else None
     return Framing(spec.image_size or natural_size(listing, spec), crop, levels, spec.page)
+
+
+def fitted_to_training(framing: Framing, listing: Listing, training_rows: Sequence[int]) -> Framing:
+    """With grey levels in which no held-out image has a say. Ranges are round, so they seldom change."""
+    if not framing.levels:
+        return framing
+    contents = _contents(listing, framing.page)
+    return framing._replace(levels=_levels(listing, contents, training_rows, framing.page))
 
 
 def describe_levels(framing: Framing) -> tuple[str, ...]:
@@ -54,7 +64,7 @@ def describe_levels(framing: Framing) -> tuple[str, ...]:
             low, high = (f"{end:,.10g}" for end in ends)
             notes.append(f"{subject} are read over {low} to {high}, the range that they use. The model keeps it.")
         else:
-            notes.append(f"{subject} are only in the test split, so each is read over its own range.")
+            notes.append(f"{subject} are not among the training images, so each is read over its own range.")
     return tuple(note.replace("X-ray images of over 8 bits", "X-rays") for note in notes)
 
 
@@ -95,15 +105,17 @@ def _refuse_pages(listing: Listing, contents: list[Contents]) -> None:
     )
 
 
-def _levels(listing: Listing, contents: list[Contents], page: int | None) -> Levels:
-    kinds = sorted({found.deep_kind for found in contents} - {""})
-    return tuple((kind, _range(listing, contents, kind, page)) for kind in kinds)
+def _levels(listing: Listing, contents: list[Contents], rows: Sequence[int], page: int | None) -> Levels:
+    levels = []
+    for kind in sorted({found.deep_kind for found in contents} - {""}):
+        of_kind = [row for row in rows if contents[row].deep_kind == kind]
+        levels.append((kind, _range(listing, of_kind, kind, page)))
+    return tuple(levels)
 
 
-def _range(listing: Listing, contents: list[Contents], kind: str, page: int | None) -> Range | None:
-    """From a sample that is chosen by name, so that new images replace little of it. Test images have no say."""
+def _range(listing: Listing, rows: list[int], kind: str, page: int | None) -> Range | None:
+    """From a sample that is chosen by name, so that new images replace little of it."""
     items = listing.items
-    rows = [row for row, found in enumerate(contents) if found.deep_kind == kind and items[row].split != "test"]
     chosen = set(heapq.nsmallest(RANGE_SAMPLE, rows, key=lambda row: content_key(ascii(items[row].name).encode())))
     sample = (picture for row, picture in enumerate(listing.pictures()) if row in chosen)
     store = PictureStore("extremes", page or 1)

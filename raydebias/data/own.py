@@ -9,7 +9,7 @@ from raydebias.config.sections import DataSpec
 from raydebias.data.copies import find_copies
 from raydebias.data.dataset import LEFT_OUT, SPLITS
 from raydebias.data.decoding import decode_new
-from raydebias.data.framing import choose_framing, describe_levels
+from raydebias.data.framing import choose_framing, describe_levels, fitted_to_training
 from raydebias.data.listing import Item, Listing, refuse
 from raydebias.data.pictures import Crop
 from raydebias.data.planting import planted_rows, planted_values
@@ -59,6 +59,9 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
     usual = usual_bias(labels[chosen["train"]], bias[chosen["train"]], len(classes))
     if spec.planted_ratio is not None:
         usual = _plant(chosen, labels, bias, keys, classes, spec)
+    if framing.levels:
+        framing = fitted_to_training(framing, listing, readable[chosen["train"]].tolist())
+        decode_new(listing, framing, pool)
 
     names, extras = {}, {}
     placed = np.full(len(items), LEFT_OUT)

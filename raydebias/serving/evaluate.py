@@ -9,14 +9,14 @@ from raydebias.config.sections import DataSpec
 from raydebias.data import sources
 from raydebias.data.listing import Item, Listing, refuse
 from raydebias.data.own import numbered
-from raydebias.data.pictures import Framing, load_picture
+from raydebias.data.pictures import load_picture
 from raydebias.data.readers.choose import list_data
 from raydebias.data.readers.labels import distinct_names
 from raydebias.errors import InputError
 from raydebias.models.saved import SavedModel
 from raydebias.report.render import render, thumbnail
 from raydebias.report.scorecard import scorecard, worst_mistakes
-from raydebias.serving.predict import predict
+from raydebias.serving.predict import model_framing, predict
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 
@@ -34,7 +34,7 @@ def evaluate(model: SavedModel, spec: DataSpec, name: str, out: Folder, device: 
         )
     values = distinct_names((item.bias for item in listing.items if item.bias), "bias values")
     unreadable: list[str] = []
-    found = dict(predict(model, listing, unreadable, device))
+    found = dict(predict(model, listing, unreadable, device, page=spec.page))
     if not spec.skip_unreadable or not found:
         refuse("These images cannot be read:", unreadable, "Mend them, or add --set data.skip_unreadable=true")
     rows, items = list(found), [listing.items[row] for row in found]
@@ -47,7 +47,7 @@ def evaluate(model: SavedModel, spec: DataSpec, name: str, out: Folder, device: 
     mistakes: dict[int, dict[str, Any]] = {rows[at]: found[rows[at]] | {"label": items[at].label} for at in worst}
     card |= {"model": model.location, "scored": scored, "mistakes": list(mistakes.values())}
     card["page"] = f"{out}/{layout.EVALUATION_PAGE}"
-    framing = Framing.from_record(model.preprocessing)._replace(size=168)
+    framing = model_framing(model, spec.page)._replace(size=168)
     pictures = {
         row: thumbnail(load_picture(each, framing)) for row, each in enumerate(listing.pictures()) if row in mistakes
     }

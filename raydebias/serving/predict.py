@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from raydebias.config.sections import DataSpec
 from raydebias.data.batches import as_float
 from raydebias.data.listing import Item, Listing, refuse
-from raydebias.data.pictures import Framing, decode_into, image_files
+from raydebias.data.pictures import HEAT_MAP_TEXT, Framing, decode_into, image_files
 from raydebias.data.readers.choose import LABEL_FILES
 from raydebias.data.readers.label_file import list_label_file
 from raydebias.data.readers.parquet import list_parquet
@@ -48,9 +48,20 @@ def _listed(path: Path, spec: DataSpec) -> Listing:
     return Listing.of_files([Item(str(file), "") for file in files], files)
 
 
+def model_framing(model: SavedModel, page: int | None) -> Framing:
+    """How the model's training images were read, but for a page that the user has chosen."""
+    framing = Framing.from_record(model.preprocessing)
+    return framing._replace(page=page or framing.page)
+
+
 @torch.no_grad()
 def predict(
-    model: SavedModel, images: Listing, unreadable: list[str], wanted: str, heat_folder: Path | None = None
+    model: SavedModel,
+    images: Listing,
+    unreadable: list[str],
+    wanted: str,
+    heat_folder: Path | None = None,
+    page: int | None = None,
 ) -> Iterator[tuple[int, Row]]:
     """The position and row of each image that can be read. The others are added to `unreadable`, with their faults."""
     device = choose_device(wanted)
@@ -62,7 +73,7 @@ def predict(
     for start in range(0, len(images.items), step):
         batch = list(itertools.islice(pictures, step))
         pixels = torch.zeros(len(batch), *model.input_shape, dtype=torch.uint8)
-        faults = decode_into(pixels.numpy(), batch, Framing.from_record(model.preprocessing))
+        faults = decode_into(pixels.numpy(), batch, model_framing(model, page))
         inputs = as_float(pixels.to(device), torch.float32)
         confidences, labels = (values.tolist() for values in model(inputs).softmax(dim=1).max(dim=1))
         heated = overlaid(pixels, heat_maps(model, inputs)) if heat_folder else pixels
@@ -84,5 +95,7 @@ def _save_heat_map(pixels: torch.Tensor, folder: Path, position: int, name: str)
     path = folder / f"{position}-{re.sub(r'[^A-Za-z0-9_-]+', '_', Path(name).stem)[:80]}.png"
     folder.mkdir(parents=True, exist_ok=True)
     side = max(HEAT_MAP_SIDE, pixels.shape[-1])
-    Image.fromarray(pixels.permute(1, 2, 0).numpy()).resize((side, side)).save(path)
+    mark = PngImagePlugin.PngInfo()
+    mark.add_text(*HEAT_MAP_TEXT)  # So that it is never listed as one of the user's images.
+    Image.fromarray(pixels.permute(1, 2, 0).numpy()).resize((side, side)).save(path, pnginfo=mark)
     return path

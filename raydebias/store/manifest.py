@@ -142,7 +142,7 @@ def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
         stored["format"] = 3
     if stored["format"] == 3:
         # A study goes on reading and splitting its images as it began to.
-        for key, value in (("copies", "exact"), ("grey_levels", "full")):
+        for key, value in (("copies", "exact"), ("grey_levels", "full"), ("page", 1)):
             stored["defaults"][f"data.{key}"] = value
             for settings in (stored["space"], *(entry["settings"] for entry in stored["studies"].values())):
                 settings["data"][key] = value

@@ -12,10 +12,12 @@ from PIL import Image
 from scipy.stats import binomtest
 
 import raydebias
+from raydebias.config.sections import DataSpec
+from raydebias.data.readers.choose import list_data
 from raydebias.maths.calibration import temperature
 from raydebias.models.saved import SavedModel
 from raydebias.serving.explain import heat_maps
-from tests.helpers import cli, shapes, space_file, write_rows
+from tests.helpers import ROOT, class_folders, cli, save_noise, shapes, space_file, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -94,3 +96,14 @@ def test_a_heat_map_lies_where_the_model_looks():
     model.encoder[1].weight.view(-1, 3, 16, 16)[..., 4:] = 0
     heat = heat_maps(model, torch.rand(4, 3, 16, 16))
     assert heat[..., :4].amax(dim=(1, 2)).min() > 0.5 and heat[..., 5:].max() == 0
+
+
+def test_heat_maps_and_pages_among_the_images_do_not_become_data(tmp_path):
+    names = class_folders(tmp_path)
+    model = ROOT / "tests/stored/model-1"
+    raydebias.evaluate(model, tmp_path, out=tmp_path / "scores")
+    for folder in ("maps", "cat", "dog/maps"):
+        assert len(raydebias.predict(model, tmp_path, heat_maps=tmp_path / folder)) == len(names)
+    save_noise(tmp_path / "cat/7-own.png", 99)  # Named as a heat map is.
+    listing = list_data(DataSpec(source=str(tmp_path)))
+    assert {item.name for item in listing.items} == {*names, "cat/7-own.png"} and not listing.notes

@@ -22,7 +22,9 @@ from raydebias.data.image_formats import deep_png
 from raydebias.data.listing import Item, Listing
 from raydebias.data.memory import as_png
 from raydebias.data.pictures import Framing, decode_into, load_picture, read_header
+from raydebias.data.readers.choose import list_data
 from raydebias.data.sources import prepare
+from tests.helpers import write_rows
 
 SIDE = 16
 RAMP = np.linspace(0, 1, SIDE * SIDE).reshape(SIDE, SIDE)
@@ -170,6 +172,21 @@ def test_neither_the_test_split_nor_a_few_new_images_move_the_range():
     assert np.abs(load_picture(odd[0], framing) - GREYS).max() <= 1  # On another scale, so not a white square.
 
 
+def test_images_that_are_cut_as_held_out_have_no_say_in_the_range(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = [{"path": f"{row}.png", "label": "ab"[row % 2], "id": f"patient {row}"} for row in range(60)]
+    for row in rows:
+        Image.fromarray(rng.integers(0, 1024, (8, 8), np.uint16)).save(tmp_path / row["path"])
+    spec = DataSpec(source=str(write_rows(tmp_path / "labels.csv", rows)), group_column="id")
+    names = prepare(spec).findings["names"]
+    for name in names["val"] + names["test"]:
+        Image.fromarray(rng.integers(0, 4096, (8, 8), np.uint16)).save(tmp_path / name)
+    assert choose_framing(list_data(spec), spec, None).levels == ((INTEGERS, (0, 4095)),)
+    dataset = prepare(spec)
+    assert dataset.findings["names"] == names
+    assert dataset.framing.levels == ((INTEGERS, (0, 1023)),) and dataset.train.inputs.max() == 255
+
+
 def test_only_deep_pictures_and_later_pages_change_the_key():
     plain, deep = encoded(GREYS.astype(np.uint8), "png"), encoded(TWELVE, "png")
     assert framed([plain]).key == framed([plain], page=1).key == framed([deep], grey_levels="full").key == (SIDE,)
@@ -208,6 +225,7 @@ def test_a_model_repeats_its_range_and_page_on_one_image(tmp_path):
     assert Framing.from_record(model.preprocessing) == dataset.framing
     assert raydebias.predict(model, tmp_path / "data/dim/0.tif")[0]["prediction"] == "dim"
     assert raydebias.predict(model, np.asarray(later[0]))[0]["prediction"] == "lit"
+    assert raydebias.predict(model, tmp_path / "data/lit/1.tif", overrides={"data.page": 1})[0]["prediction"] == "dim"
     assert raydebias.evaluate(model, tmp_path / "data", out=tmp_path / "scores")["accuracy"] == 1
 
 

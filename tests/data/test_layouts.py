@@ -201,11 +201,11 @@ def test_a_label_file_is_never_passed_over(tmp_path, file, text):
 
 def test_other_files_are_counted_and_change_nothing(tmp_path):
     tree(tmp_path, "a", "b")
-    for name, text in {"a/1.dcm": "", "b/2.dcm": "", "Thumbs.db": "", "prices.csv": "item,price\n00,10\n"}.items():
+    for name, text in {"a/1.nii": "", "b/2.nii": "", "Thumbs.db": "", "prices.csv": "item,price\n00,10\n"}.items():
         (tmp_path / name).write_text(text)
     write_csv(tmp_path / "out.csv", ("path", "prediction", "confidence"), ("00.png", "a", 1), ("01.png", "a", 1))
     listing = listed(tmp_path)
-    assert len(listing.items) == 4 and listing.notes[0].endswith("2 .dcm, 2 .csv.")
+    assert len(listing.items) == 4 and listing.notes[0].endswith("2 .nii, 2 .csv.")
 
 
 @pytest.mark.parametrize("column", ["label", "species"])
