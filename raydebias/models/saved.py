@@ -48,12 +48,22 @@ def save_backbone(out: Folder, backbone: FrozenBackbone) -> None:
 
 def save_model(folder: Folder, model: Classifier, card: dict[str, Any], out: Folder) -> None:
     folder.write(layout.WEIGHTS, pack(Classifier(model.encoder, 0, model.head).state_dict()))
-    if card["frozen"] and not out.remote:
-        # A hard link takes no room, and is a whole file once copied. Without one, loading looks further.
-        with contextlib.suppress(OSError):
-            os.link(f"{out}/{_shared_name(card['frozen']['digest'])}", f"{folder}/{layout.BACKBONE}")
+    if card["frozen"] and not folder.exists(layout.BACKBONE):
+        _add_backbone(folder, out, _shared_name(card["frozen"]["digest"]))
     encoders = len(model.encoder) if isinstance(model.encoder, SideBySide) else 1
     folder.write_json(layout.MODEL_CARD, {"format": layout.MODEL_FORMAT, **card, "encoders": encoders})
+
+
+def _add_backbone(folder: Folder, out: Folder, name: str) -> None:
+    """A hard link takes no room, and is a whole file once copied. Buckets and some disks have none."""
+    if not out.remote:
+        with contextlib.suppress(OSError):
+            os.link(f"{out}/{name}", f"{folder}/{layout.BACKBONE}")
+            return
+    weights = out.read(name)
+    if weights is None:
+        raise FileNotFoundError(f"The model's backbone is gone: {out}/{name}")
+    folder.write(layout.BACKBONE, weights)
 
 
 def load_model(path: str | os.PathLike[str]) -> SavedModel:
