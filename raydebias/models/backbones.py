@@ -1,15 +1,16 @@
 """Encoders, which take float images in [0, 1] and give one feature vector each."""
 
 import functools
-import inspect
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from raydebias.errors import InputError, RunError, suggest
+from raydebias.models.hub import cached_weights, first_line
 
 BUILT_IN = ("mlp", "convnet")
 MLP_WIDTH = 100
@@ -118,18 +119,23 @@ def _timm_encoder(name: str, shape: Sequence[int], pretrained: bool, side: int |
     architecture = timm.get_pretrained_cfg(name)
     size = (side, side) if side else tuple(shape[1:])
     sized: dict[str, Any] = {"img_size": size} if architecture and architecture.fixed_input_size else {}
+    cached = cached_weights(name) if pretrained else {}
     try:
-        network: Any = timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
+        network: Any = timm.create_model(name, pretrained, pretrained_cfg_overlay=cached, num_classes=0, **sized)
     except Exception as error:
         if not pretrained:
             raise
-        reason = inspect.cleandoc(str(error)).partition("\n")[0]
         if "size mismatch" in str(error):
             own = architecture and architecture.input_size[-1]
             raise InputError(
                 f"The weights of {name} do not fit {size[0]}×{size[1]}. Set model.input_size={own}."
             ) from error
-        raise RunError(f"Cannot load the pretrained weights of {name} from Hugging Face: {reason}") from error
+        if cached:
+            raise RunError(
+                f"Cannot load the pretrained weights of {name}: {first_line(error)}\n"
+                f"If the download is damaged, delete {Path(cached['file']).resolve()} to have it fetched again."
+            ) from error
+        raise RunError(f"Cannot download the pretrained weights of {name}: {first_line(error)}") from error
     config = network.pretrained_cfg
     features = getattr(network, "head_hidden_size", None) or network.num_features
     return nn.Sequential(Normalize(config["mean"], config["std"], side), network), features
