@@ -166,13 +166,15 @@ def predict(out: str | None, **options: Any) -> None:
 @click.argument("model")
 @click.option("--out", required=True, metavar="FILE.onnx")
 def export(model: str, out: str) -> None:
-    """Write a model as one ONNX file."""
+    """Write a model as an ONNX file. Weights of over 2 GB go beside it, in FILE.onnx.data."""
     from raydebias.models.saved import load_model
-    from raydebias.serving.export import to_onnx
+    from raydebias.serving.export import OPSET, write_onnx
 
-    write, loaded = _writer(out), load_model(model)
-    write(to_onnx(loaded))
-    click.echo(f"Wrote {out}. It takes float RGB images in [0, 1] of shape (N, {str(loaded.input_shape)[1:]}.")
+    _writer(out)
+    loaded = load_model(model)
+    files = " and ".join(map(str, write_onnx(loaded, Path(out).expanduser())))
+    shape = ", ".join(map(str, loaded.input_shape))
+    click.echo(f"Wrote {files}, with opset {OPSET}. It takes float RGB images in [0, 1] of shape (N, {shape}).")
 
 
 def _writer(out: str | None) -> Callable[[bytes], object]:

@@ -1,20 +1,58 @@
-"""A saved model as one ONNX file."""
+"""A saved model as an ONNX file."""
 
 import importlib.util
 import json
 import logging
+import os
+import tempfile
 import warnings
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from raydebias.errors import RunError
+from raydebias.errors import InputError, RunError
 from raydebias.models.saved import SavedModel
 
+# The oldest that torch's exporter writes without converting, so the one that most runtimes read.
+OPSET = 18
+# An ONNX file cannot pass 2 GiB. This leaves room for the graph.
+MOST_WEIGHT_BYTES = 2_000_000_000
 
-def to_onnx(model: SavedModel) -> bytes:
-    """`images` is any number of float RGB images in [0, 1], and `logits` follows the metadata's `classes`."""
+
+def write_onnx(model: SavedModel, path: Path) -> list[Path]:
+    """Returns the files written: `path`, and beside it the weights of a model that is too large for one."""
     if not importlib.util.find_spec("onnxscript"):
         raise RunError("Exporting needs the onnx extra: pip install 'raydebias[onnx]'")
+    import onnx_ir
+
+    weights = _weights_file(model, path)
+    written = [weights, path] if weights else [path]  # The model comes last, so that it is whole once it is there.
+    exported = _exported(model)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
+        onnx_ir.save(exported, Path(scratch, path.name), "protobuf", external_data=weights.name if weights else None)
+        for file in written:
+            Path(scratch, file.name).replace(file)
+    return written[::-1]
+
+
+def _weights_file(model: SavedModel, path: Path) -> Path | None:
+    if sum(tensor.nbytes for tensor in model.state_dict().values()) <= MOST_WEIGHT_BYTES:
+        return None
+    weights = path.with_name(f"{path.name}.data")
+    if os.path.lexists(weights) and not path.exists():
+        raise InputError(
+            f"A model of over 2 GB keeps its weights in {weights}, and that file is not from an earlier export. "
+            "Move it, or use another --out."
+        )
+    return weights
+
+
+def _exported(model: SavedModel) -> Any:
+    """`images` is any number of float RGB images in [0, 1], and `logits` follows the metadata's `classes`."""
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
@@ -23,8 +61,11 @@ def to_onnx(model: SavedModel) -> bytes:
             input_names=["images"],
             output_names=["logits"],
             dynamic_shapes=({0: "batch"},),
+            opset_version=OPSET,
             verbose=False,
         )
     assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # Each node has a stack trace, with this machine's paths.
     program.model.metadata_props["classes"] = json.dumps(model.classes)
-    return program.model_proto.SerializeToString()
+    program.model.metadata_props["preprocessing"] = json.dumps(model.preprocessing)
+    return program.model
