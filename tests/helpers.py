@@ -1,6 +1,7 @@
 """Small spaces and data, and ways to run the product on them."""
 
 import contextlib
+import csv
 import functools
 import json
 import logging
@@ -172,6 +173,12 @@ def shapes(folder, ratio=0.9, each=150, tested=40, wrong=0, grain=0):
         named = ("bar", "ring")[label ^ (number in mislabelled)]
         rows.append({"path": f"{number}.png", "label": named, "split": split, "bias": ("red", "blue")[tint]})
     return rows
+
+
+def read_splits(out):
+    """The rows of an output folder's splits.csv, by path."""
+    with (Path(out) / "splits.csv").open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+        return {row["path"]: row for row in csv.DictReader(file)}
 
 
 def write_rows(path, rows, *columns):

@@ -33,6 +33,11 @@ def _check_source(value: object) -> object:
     return value
 
 
+def is_none(value: object) -> bool:
+    """Whether a setting is turned off. Left unset, it is found."""
+    return isinstance(value, str) and value.casefold() == "none"
+
+
 class DataSpec(Settings):
     source: Annotated[str, BeforeValidator(_check_source)] = Field(
         "colored-digits", description="A benchmark's name, or a path"
@@ -68,10 +73,18 @@ class DataSpec(Settings):
     path_column: str | None = Field(None, description="In place of `path`")
     label_column: str | None = Field(None, description="In place of `label`")
     split_column: str | None = Field(None, description="In place of `split`; none passes over all such columns")
-    split_file: str | None = Field(None, description="A second table, which gives each image's split")
+    split_file: str | None = Field(
+        None, description="A file, or a folder of lists, that gives the splits; by default found, or none"
+    )
     bias_column: str | None = Field(None, description="In place of `bias`")
     group_column: str | None = Field(
         None, description="Ids, such as patients, that must not straddle a split; by default found by name, or none"
+    )
+    overlap: Literal["leave_out", "keep"] = Field(
+        "leave_out", description="What becomes of training images whose picture or id your held-out splits have too"
+    )
+    rules: int = Field(
+        2, ge=1, le=2, description="Edition of the rules that find splits and ids; a stored study keeps its own"
     )
     copies: Literal["near", "exact"] = Field("near", description="Which copies of a picture are kept in one split")
     page: int | None = Field(None, ge=1, description="Which page to read of files that have several, from 1")
@@ -82,6 +95,11 @@ class DataSpec(Settings):
     @property
     def folder(self) -> Path:
         return Path(self.root).expanduser()
+
+    def column(self, role: str) -> str | None:
+        """The column that is named for a role."""
+        name = getattr(self, f"{role}_column")
+        return None if role in ("split", "group") and is_none(name) else name
 
 
 class ModelSpec(Settings):

@@ -46,11 +46,14 @@ _LOOK_ALIKES = {
 _REMARKS = re.compile(r"old|orig(inal)?|prev(ious)?|predicted|(note|comment|reason|remark)s?|by|date")
 
 
-def corrected(listing: Listing, path: Path) -> Listing:
+def corrected(listing: Listing, path: Path, marks_confirm: bool = False) -> Listing:
     header, rows = _read(path)
     changes = _changes(listing, path, header, rows)
     kept = [changes.get(row, {}).get("exclude") != "yes" for row in range(len(listing.items))]
     items = [_changed(item, changes[row]) if row in changes else item for row, item in enumerate(listing.items)]
+    if marks_confirm:
+        for row in (row for row, change in changes.items() if "bias" in change):
+            items[row] = items[row]._replace(checked=True)
     applied = {listing.items[row].name: change for row, change in changes.items()}
     notes = (*listing.notes, _describe(listing.items, changes, header))
     return dataclasses.replace(listing, items=items, corrections=applied, notes=notes).where(kept)

@@ -2,7 +2,7 @@
 
 import torch
 
-from raydebias.data.dataset import SPLITS, Dataset
+from raydebias.data.dataset import LEFT_OUT, SPLITS, Dataset
 
 SHOWN_VALUES = 30
 
@@ -36,7 +36,8 @@ def data_warnings(dataset: Dataset) -> list[str]:
     sets = found.get("duplicates", [])
 
     def differing(key: str) -> list[str]:
-        return [" = ".join(copy["name"] for copy in same[:3]) for same in sets if len({copy[key] for copy in same}) > 1]
+        used = ([copy for copy in same if copy["split"] != LEFT_OUT] for same in sets)
+        return [" = ".join(copy["name"] for copy in same[:3]) for same in used if len({copy[key] for copy in same}) > 1]
 
     kinds = {
         "Unreadable images are left out": found.get("unreadable"),

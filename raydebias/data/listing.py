@@ -34,6 +34,7 @@ class Listing:
     files: Sequence[Path]
     metrics: tuple[str, ...] = ("test_accuracy",)  # The columns by which this data's papers compare methods.
     extra_columns: tuple[str, ...] = ()
+    id_columns: tuple[str, ...] = ()  # Those that gave the items' groups, though no setting named them.
     corrections: dict[str, dict[str, str]] = field(default_factory=dict)  # Those applied, by the image's name.
     notes: tuple[str, ...] = ()  # What was left out or not read.
     left_out: tuple[Item, ...] = ()  # Images of the data that are not among `items`.

@@ -16,7 +16,7 @@ from raydebias.data.planting import planted_rows, planted_values
 from raydebias.data.readers.labels import distinct_names, refuse_ids
 from raydebias.data.sampling import limited_rows, noisy_labels
 from raydebias.data.split_table import split_lines
-from raydebias.data.splitting import cut_splits, inseparable, unit_draws
+from raydebias.data.splitting import cut_splits, inseparable, unit_draws, without_overlap
 from raydebias.data.writer import DatasetWriter
 from raydebias.errors import InputError
 from raydebias.pool import Pool
@@ -49,8 +49,12 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
     pictures = find_copies(keys.tolist(), framing, spec)
     groups = [item.group for item in items]
     units = inseparable(pictures, groups)
+    given = np.array([item.split for item in items], "U5")
+    overlap_notes: tuple[str, ...] = ()
     try:
-        given = np.array([item.split for item in items], "U5")
+        if spec.overlap == "leave_out":
+            given = without_overlap(given, units)
+            overlap_notes = _describe_overlap(items, given, units)
         splits = cut_splits(given, labels, units, unit_draws(units, keys, groups, spec.seed), spec)
     except InputError as error:
         refuse(f"{error} These images cannot be read:", unreadable)
@@ -76,10 +80,10 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
     findings = {
         "unreadable": unreadable,
         "duplicates": [_describe(rows, items, splits) for rows in _sharing(pictures)],
-        "straddling_ids": [groups[rows[0]] for rows in _sharing(groups) if len(set(splits[rows])) > 1],
+        "straddling_ids": [groups[rows[0]] for rows in _sharing(groups) if len(set(splits[rows]) - {LEFT_OUT}) > 1],
         "untrained_classes": np.delete(classes, labels[chosen["train"]]).tolist(),
         "names": names,
-        "notes": listing.notes + describe_levels(framing),
+        "notes": listing.notes + _describe_ids(listing) + overlap_notes + describe_levels(framing),
         "extra_columns": listing.extra_columns,
         "extra": extras,
         "corrections": listing.corrections,
@@ -89,6 +93,39 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
     writer.add_split_table(split_lines(items, placed, units, absent))
     by_pixels = listing.pictures if spec.split_rule == "stratified" else None
     writer.finish(classes, bias_values, usual, listing.metrics, framing, by_pixels)
+
+
+def _describe_ids(listing: Listing) -> tuple[str, ...]:
+    if not listing.id_columns:
+        return ()
+    count = len({item.group for item in listing.items} - {""})
+    return (
+        f"Images that share a value of {' or '.join(map(repr, listing.id_columns))} stay in one split and fold "
+        f"({count:,} ids). To split them freely: --set data.group_column=none",
+    )
+
+
+def _describe_overlap(items: list[Item], given: np.ndarray, units: np.ndarray) -> tuple[str, ...]:
+    """Refuses where too little is left to train on."""
+    left = given == LEFT_OUT
+    notes = []
+    for was, name in ((("", "train"), "training"), (("val",), "validation")):
+        rows = [row for row in np.flatnonzero(left) if items[row].split in was]
+        if rows:
+            twin = items[np.flatnonzero((units == units[rows[0]]) & ~left)[0]]
+            count = f"1 {name} image is" if len(rows) == 1 else f"{len(rows):,} {name} images are"
+            splits = "test" if name == "validation" else "test or validation"
+            notes.append(
+                f"{count} left out, since your {splits} split has the same picture or id, "
+                f"such as {items[rows[0]].name} and {twin.name}."
+            )
+    trained = {item.label for item, split in zip(items, given, strict=True) if split in ("", "train")}
+    if notes and len(trained) < 2:
+        raise InputError(
+            f"{notes[0]} That leaves fewer than two classes to train on. Split the images anew, or pass over ids with "
+            "--set data.group_column=none. To train on them though it flatters the scores: --set data.overlap=keep"
+        )
+    return tuple(notes)
 
 
 def _plant(

@@ -32,7 +32,7 @@ def prepare(spec: DataSpec, pool: Pool | None = None, crop: Crop | None = None) 
         listing = list_data(spec)
         build, files = functools.partial(build_own, listing, crop, pool or Pool()), listing.files
         facts = (listing.items, listing.metrics, listing.extra_columns, listing.corrections, listing.notes, crop)
-        facts += (listing.left_out,)
+        facts += (listing.left_out, listing.id_columns)
         pictures = listing.pictures
     settings = spec.model_dump(exclude={"root", "skip_unreadable", "corrections"})
     key = cache.digest(RECIPE_VERSION, settings, facts, [file_stamp(path) for path in files])

@@ -7,6 +7,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from raydebias.config.sections import DataSpec
+from raydebias.data.dataset import LEFT_OUT
 from raydebias.errors import InputError
 from raydebias.store.cache import digest
 
@@ -32,6 +33,14 @@ def unit_draws(units: np.ndarray, keys: np.ndarray, groups: Sequence[str], *seed
     return np.array([draws[unit] for unit in units.tolist()])
 
 
+def without_overlap(given: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """The given splits, where a unit that stands in several is left out of all but the most held-out."""
+    ranks = (given == "val") + 2 * (given == "test")
+    highest = np.zeros(len(units), int)
+    np.maximum.at(highest, units, ranks)
+    return np.where(ranks < highest[units], LEFT_OUT, given)
+
+
 def cut_splits(
     given: np.ndarray, labels: np.ndarray, units: np.ndarray, draws: np.ndarray, spec: DataSpec
 ) -> np.ndarray:
@@ -49,7 +58,7 @@ def cut_splits(
         if name not in splits:
             raise InputError(
                 f"No images are left for the {name} split. A class needs at least three that are not copies of "
-                "each other and do not share an id."
+                "each other and do not share an id. Add images, or pass over ids with --set data.group_column=none."
             )
     return splits
 

@@ -142,7 +142,8 @@ def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
         stored["format"] = 3
     if stored["format"] == 3:
         # A study goes on reading and splitting its images as it began to.
-        for key, value in (("copies", "exact"), ("grey_levels", "full"), ("page", 1)):
+        pinned = {"copies": "exact", "grey_levels": "full", "page": 1, "rules": 1, "overlap": "keep"}
+        for key, value in pinned.items():
             stored["defaults"][f"data.{key}"] = value
             for settings in (stored["space"], *(entry["settings"] for entry in stored["studies"].values())):
                 settings["data"][key] = value

@@ -77,10 +77,10 @@ def test_copies_and_ids_stay_on_one_side(tmp_path, rows):
         assert len(dataset.findings["duplicates"][0]) == 4
 
 
-def test_a_picture_in_training_and_test_is_reported(tmp_path):
+def test_a_picture_that_is_kept_in_training_and_test_is_reported(tmp_path):
     class_folders(tmp_path / "train")
     save_noise(tmp_path / "test/cat/same.png", 0)
-    (warning,) = data_warnings(load(tmp_path))
+    (warning,) = data_warnings(load(tmp_path, overlap="keep"))
     assert "test/cat/same.png = train/cat/0.png" in warning
 
 

@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +18,7 @@ from raydebias.store.folder import Folder
 from raydebias.store.locked_output import lock_output
 from raydebias.trials.failure import failure
 from raydebias.trials.run import run_job
-from tests.helpers import ROOT, class_folders, cli, in_process, outcomes, save_noise, search, space_file
+from tests.helpers import ROOT, class_folders, cli, in_process, outcomes, read_splits, save_noise, search, space_file
 
 SPACE = {"methods": {"erm": {}, "meta_mixup": {}}, "search": {"trials": 5}}
 
@@ -187,6 +188,20 @@ class TestStoredFormats:
         assert len(before) == 2 and all(row in outcomes(after) for row in before)
         assert [row["label"] for row in after.trials] == sorted(["erm", "logit_adjust", "meta_mixup"] * 2)
         assert after.study["space"]["data"]["split_rule"] == "stratified" and len(after.results) == 3
+
+    def test_a_study_on_data_with_leaks_keeps_its_splits_and_marks(self, tmp_path):
+        stored = shutil.copytree(ROOT / "tests/stored/own-images-3", tmp_path / "study")
+        before = [row for row in outcomes(Output(stored / "out")) if row["state"] == "complete"]
+        (began,) = Output(stored / "out").study["datasets"]
+        for trials in (1, 2):  # The second time, it is of the present format.
+            result = cli("tune", "--space", stored / "space.yaml", "--out", stored / "out", "--trials", trials)
+            assert result.exit_code == 0, result.output
+        after = Output(stored / "out")
+        assert before and all(row in outcomes(after) for row in before)
+        assert [row["state"] for row in after.trials] == ["complete"] * 4
+        assert list(after.study["datasets"]) == [began]
+        splits = Counter(row["split"] for row in read_splits(stored / "out").values())
+        assert splits == {"train": 35, "val": 6, "test": 9, "left out": 1}
 
     @pytest.mark.parametrize("version", range(1, layout.MODEL_FORMAT))
     def test_a_model_gives_its_stored_logits(self, version):

@@ -13,6 +13,7 @@ from raydebias.data.listing import Item, Listing
 from raydebias.data.pictures import all_files, is_image
 from raydebias.data.readers import bar, dfa, lff, pacs, tables
 from raydebias.data.readers.class_folders import list_class_folders
+from raydebias.data.readers.ids import with_ids
 from raydebias.data.readers.label_file import list_label_file
 from raydebias.data.readers.label_folder import list_label_folder, not_read, repeats_classes
 from raydebias.data.readers.label_search import USUAL_NAME, label_tables
@@ -53,7 +54,11 @@ def takes_bias_ratio(spec: DataSpec) -> bool:
 
 def list_data(spec: DataSpec) -> Listing:
     listing = _list_source(spec)
-    return only_labelled(corrected(listing, Path(spec.corrections)) if spec.corrections else listing, spec)
+    if spec.rules > 1:
+        listing = with_ids(listing, spec)
+    if spec.corrections:
+        listing = corrected(listing, Path(spec.corrections), marks_confirm=spec.rules == 1)
+    return only_labelled(listing, spec)
 
 
 def _list_source(spec: DataSpec) -> Listing:
@@ -88,7 +93,7 @@ def _list_folder(folder: Path, spec: DataSpec) -> Listing:
     others = [path for path in others if not is_own_file(path) and str(path) != spec.corrections]
     if spec.layout == "auto" and (listing := _list_other_layout(folder, images, others, spec)):
         return listing
-    if spec.group_column or spec.bias_column or spec.label_column:
+    if spec.column("group") or spec.bias_column or spec.label_column:
         raise InputError(f"A column is named under data, but no label file in {folder} is read.")
     notes = _ignored(folder, others)
     try:
@@ -143,11 +148,11 @@ def _list_other_layout(folder: Path, images: list[Path], others: list[Path], spe
     shallow = (path for path in others if path.suffix == ".parquet" and len(path.relative_to(folder).parts) <= 3)
     if parquet := [path for path in sorted(shallow) if has_images(path, spec)]:
         return list_parquet(parquet, folder, spec)
-    named = spec.group_column or spec.bias_column or spec.label_column or spec.path_column or spec.image_folder
+    named = spec.column("group") or spec.bias_column or spec.label_column or spec.path_column or spec.image_folder
     at_top = [path for path in others if path.parent == folder and path.suffix.lower() in tables.SUFFIXES]
     if at_top and (named or not images):
         return _list_by_tables(folder, at_top, images, spec)
-    if spec.group_column or spec.bias_column or spec.label_column:
+    if spec.column("group") or spec.bias_column or spec.label_column:
         return None
     if dfa.dfa_ratios(folder):
         return dfa.list_dfa(folder, spec)

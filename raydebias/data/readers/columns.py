@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from raydebias.config.sections import DataSpec
+from raydebias.config.sections import DataSpec, is_none
 from raydebias.data.listing import clean
 from raydebias.data.readers.split_names import SPLIT_VALUES, split_in
 from raydebias.errors import InputError
@@ -40,7 +40,9 @@ def find_columns(header: Sequence[str], spec: DataSpec, where: object, labelled:
     defaults = {"path": next((spelled[name] for name in PATH_NAMES if name in spelled), "path"), "group": ""} | usual
     found, faults = {}, []
     for role in ROLES if labelled else ROLES[:1]:
-        given = getattr(spec, f"{role}_column")
+        given = spec.column(role)
+        if role == "split" and is_none(spec.split_column):
+            continue
         name = clean(given or defaults.get(role, role)).casefold()
         if name and names.count(name) > 1:
             faults.append(f"two columns are named '{name}'")

@@ -22,7 +22,11 @@ _WORDS = {
 }
 
 
+def words_in(name: str) -> list[str]:
+    """In lower case, and without digits."""
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def split_in(name: str) -> str:
     """By the last word that names one. Empty where none does."""
-    words = re.split(r"[^a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    return next((_WORDS[word] for word in reversed(words) if word in _WORDS), "")
+    return next((_WORDS[word] for word in reversed(words_in(name)) if word in _WORDS), "")
