@@ -1,7 +1,9 @@
 """Gives each listed picture its key, and decodes those that the store lacks."""
 
+import contextlib
 import hashlib
 import itertools
+import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +13,16 @@ import numpy as np
 from raydebias.data.chunks import Chunk, cut, rows_in_a_chunk
 from raydebias.data.listing import Listing
 from raydebias.data.picture_store import KEY_TYPE, PictureStore, content_key
-from raydebias.data.pictures import Framing, file_stamp, read_header
+from raydebias.data.pictures import Framing, decode_into, file_stamp, read_header
+from raydebias.data.signatures import SIGNATURE, SIGNED_FROM, SMALLEST_SIGNED, signature
 from raydebias.pool import Hardware, Pool
 from raydebias.progress import Meter
+from raydebias.store import cache
 
 # Pictures up to this side keep their pixels at once. Larger ones do only for a network that trains on them.
 THUMBNAIL_SIDE = 32
 SECONDS_FOR_A_PICTURE = 2e-3
-# The digest of a picture's pixels, which copies share; their highest value; and what its file's header says.
+# The digest of a picture's pixels, which exact copies share; their highest value; and what its file's header says.
 FACTS = np.dtype(
     {
         "names": ["pixels", "brightest", "width", "height", "format", "camera"],
@@ -34,8 +38,34 @@ class Decoded:
     facts: PictureStore
 
 
+@dataclass(frozen=True)
+class _Inspected:
+    """What a chunk's readable pictures gave, and the faults of its other rows."""
+
+    keys: list[bytes]
+    facts: np.ndarray
+    signatures: np.ndarray
+    thumbnails: np.ndarray | None
+    faults: dict[int, str]
+
+
 def fact_store(framing: Framing) -> PictureStore:
     return PictureStore("facts", *framing.key, FACTS.names)
+
+
+def signature_store(framing: Framing) -> PictureStore:
+    return PictureStore("signatures", *framing.key, SIGNATURE.descr)
+
+
+@contextlib.contextmanager
+def mapped_signatures(keys: list[bytes], framing: Framing) -> Iterator[np.ndarray]:
+    """In a file, since a million of them take a gigabyte."""
+    store = signature_store(framing)
+    with cache.naming_the_cache(), tempfile.TemporaryFile(dir=cache.cache_root()) as file:
+        for start in range(0, len(keys), 2**16):
+            file.write(store.get(keys[start : start + 2**16]).tobytes())
+        file.flush()
+        yield np.asarray(np.memmap(file, SIGNATURE, "r"))
 
 
 def pixel_store(framing: Framing) -> PictureStore:
@@ -43,8 +73,11 @@ def pixel_store(framing: Framing) -> PictureStore:
 
 
 def decode_new(listing: Listing, framing: Framing, pool: Pool) -> Decoded:
-    pixels, facts, keys = pixel_store(framing), fact_store(framing), _keys(listing)
-    new = [key not in facts for key in keys]
+    pixels = pixel_store(framing)
+    facts = fact_store(framing)
+    signatures = signature_store(framing)
+    keys = _keys(listing)
+    new = [key not in facts or key not in signatures for key in keys]
 
     def chunks() -> Iterator[tuple[list[int], Chunk]]:
         waiting, pictures = itertools.compress(itertools.count(), new), itertools.compress(listing.pictures(), new)
@@ -54,26 +87,45 @@ def decode_new(listing: Listing, framing: Framing, pool: Pool) -> Decoded:
 
     faults: dict[int, str] = {}
     meter = Meter("Reading images", sum(new))
-    for names, found, thumbnails, failed in pool.map(_inspect, chunks(), sum(new) * SECONDS_FOR_A_PICTURE):
-        faults |= failed
-        if thumbnails is not None:
-            pixels.add(names, thumbnails)
-        facts.add(names, found)
-        meter.add(len(names) + len(failed))
+    for found in pool.map(_inspect, chunks(), sum(new) * SECONDS_FOR_A_PICTURE):
+        faults |= found.faults
+        if found.thumbnails is not None:
+            pixels.add(found.keys, found.thumbnails)
+        signatures.add(found.keys, found.signatures)
+        facts.add(found.keys, found.facts)
+        meter.add(len(found.keys) + len(found.faults))
     return Decoded(np.array(keys, KEY_TYPE), dict(sorted(faults.items())), facts)
 
 
-def _inspect(
-    numbered: tuple[list[int], Chunk], hardware: Hardware
-) -> tuple[list[bytes], np.ndarray, np.ndarray | None, dict[int, str]]:
-    """The readable pictures' keys, facts and thumbnails, and the faults of the other rows."""
+def _inspect(numbered: tuple[list[int], Chunk], hardware: Hardware) -> _Inspected:
     rows, chunk = numbered
     pixels, failed = chunk.decode(hardware.threads)
     read = [at for at in range(len(rows)) if at not in failed]
     found = [(content_key(pixels[at]), pixels[at].max(), *read_header(chunk.pictures[at])) for at in read]
-    thumbnails = pixels[read] if chunk.framing.size <= THUMBNAIL_SIDE else None
-    faults = {rows[at]: fault for at, fault in failed.items()}
-    return [chunk.keys[at] for at in read], np.array(found, FACTS), thumbnails, faults
+    facts = np.array(found, FACTS)
+    return _Inspected(
+        keys=[chunk.keys[at] for at in read],
+        facts=facts,
+        signatures=_signatures(chunk, pixels, read, facts, hardware),
+        thumbnails=pixels[read] if chunk.framing.size <= THUMBNAIL_SIDE else None,
+        faults={rows[at]: fault for at, fault in failed.items()},
+    )
+
+
+def _signatures(chunk: Chunk, pixels: np.ndarray, read: list[int], facts: np.ndarray, hardware: Hardware) -> np.ndarray:
+    """Of the rows that were `read`. Pixels that are cropped or much smaller than their file are decoded again."""
+    images = [pixels[at] for at in read]
+    sides = np.maximum(facts["width"], facts["height"])
+    too_small = chunk.framing.size < np.minimum(sides, SIGNED_FROM)
+    lacking = np.flatnonzero(too_small | bool(chunk.framing.crop))
+    again = np.zeros((len(lacking), 3, SIGNED_FROM, SIGNED_FROM), np.uint8)
+    uncropped = chunk.framing._replace(size=SIGNED_FROM, crop=None)
+    decode_into(again, [chunk.pictures[read[at]] for at in lacking], uncropped, hardware.threads)
+    for at, image in zip(lacking, again, strict=True):
+        images[at] = image
+    signatures = np.array([signature(image) for image in images], SIGNATURE)
+    signatures[sides < SMALLEST_SIGNED] = 0
+    return signatures
 
 
 def store_pixels(chunks: Iterable[Chunk], count: int, store: PictureStore, pool: Pool) -> None:

@@ -46,7 +46,7 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
         numbered([item.label for item in items], classes),
         numbered([item.bias for item in items], bias_values),
     )
-    pictures = find_copies(keys.tolist(), framing, spec)
+    pictures, copy_notes = find_copies(keys.tolist(), labels, framing, spec)
     groups = [item.group for item in items]
     units = inseparable(pictures, groups)
     given = np.array([item.split for item in items], "U5")
@@ -83,7 +83,7 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
         "straddling_ids": [groups[rows[0]] for rows in _sharing(groups) if len(set(splits[rows]) - {LEFT_OUT}) > 1],
         "untrained_classes": np.delete(classes, labels[chosen["train"]]).tolist(),
         "names": names,
-        "notes": listing.notes + _describe_ids(listing) + overlap_notes + describe_levels(framing),
+        "notes": listing.notes + _describe_ids(listing) + overlap_notes + copy_notes + describe_levels(framing),
         "extra_columns": listing.extra_columns,
         "extra": extras,
         "corrections": listing.corrections,

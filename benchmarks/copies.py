@@ -1,0 +1,175 @@
+"""How many near copies are found, how many distinct pictures are joined, and how the time grows.
+
+Run it alone: python benchmarks/copies.py DATA_ROOT OUT.csv [recall|distinct|NUMBER]...
+Each NUMBER times that many images. Parts that OUT.csv already holds are skipped.
+Real pictures come from every second file of each set. `--half 0` takes the others, for trying thresholds.
+"""
+
+import argparse
+import csv
+import io
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from PIL import Image, ImageFilter, ImageOps
+
+from raydebias.config.sections import DataSpec
+from raydebias.data.copies import find_copies
+from raydebias.data.decoding import decode_new
+from raydebias.data.listing import Item, Listing
+from raydebias.data.pictures import Framing, Picture
+from raydebias.pool import Pool
+
+PHOTOS = ("bar/train/*", "dogs_cats/images/*", "pacs/images/photo/*/*", "scenes/*/*", "leaves/lab/*/*")
+LOOK_ALIKES = {"X-rays": "xrays/images/*", "sketches": "pacs/images/sketch/*/*"}
+PHOTOS_OF_A_SET = 420
+SMALL_PICTURES = 5000
+PLANTED = 700  # Real photos, each with a copy, among the images that are timed.
+FRAMING = Framing(64)
+Rows = Iterator[tuple[str, int, float]]  # A measure, the images that it counts, and its value.
+
+
+def jpeg(image: Image.Image, quality: int = 90) -> bytes:
+    data = io.BytesIO()
+    image.save(data, "jpeg", quality=int(quality))
+    return data.getvalue()
+
+
+def resized(image: Image.Image, rng: np.random.Generator) -> Image.Image:
+    side = round(max(image.size) * rng.uniform(0.35, 0.9))
+    resampling = rng.choice(["BILINEAR", "BICUBIC", "LANCZOS", "NEAREST"])
+    return ImageOps.contain(image, (side, side), Image.Resampling[resampling])
+
+
+def cropped(image: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """Up to a tenth goes from each edge."""
+    left, top, right, bottom = rng.uniform(0, 0.1, 4)
+    return image.crop((left * image.width, top * image.height, (1 - right) * image.width, (1 - bottom) * image.height))
+
+
+EDITS: dict[str, Callable[[Image.Image, np.random.Generator], bytes]] = {
+    "resized": lambda image, rng: jpeg(resized(image, rng)),
+    "compressed": lambda image, rng: jpeg(image, rng.integers(20, 76)),
+    "flipped": lambda image, rng: jpeg(ImageOps.mirror(image) if rng.random() < 0.75 else ImageOps.flip(image)),
+    "blurred": lambda image, rng: jpeg(image.filter(ImageFilter.GaussianBlur(rng.uniform(0.5, 2)))),
+    "cropped": lambda image, rng: jpeg(cropped(image, rng)),
+    "cropped flipped resized and compressed": lambda image, rng: jpeg(
+        resized(ImageOps.mirror(cropped(image, rng)), rng), rng.integers(50, 91)
+    ),
+}
+
+
+def files(root: Path, pattern: str, half: int) -> list[Path]:
+    return sorted(root.glob(pattern))[half::2]
+
+
+def photos(root: Path, half: int) -> list[Path]:
+    rng = np.random.default_rng(half)
+    return [path for pattern in PHOTOS for path in rng.permutation(files(root, pattern, half))[:PHOTOS_OF_A_SET]]
+
+
+def copies_of(paths: list[Path], seed: int) -> list[bytes]:
+    """One of each picture, by the edits in turn."""
+    rng = np.random.default_rng(seed)
+    edits = list(EDITS.values())
+    return [edits[row % len(edits)](Image.open(path).convert("RGB"), rng) for row, path in enumerate(paths)]
+
+
+def decoded(pictures: list[Picture]) -> list[bytes]:
+    listing = Listing([Item(str(row), "") for row in range(len(pictures))], lambda: iter(pictures), [])
+    return decode_new(listing, FRAMING, Pool()).keys.tolist()
+
+
+def sets_of(keys: list[bytes], copies: str = "near") -> np.ndarray:
+    return np.array(find_copies(keys, np.zeros(len(keys), int), FRAMING, DataSpec(copies=copies)).names)
+
+
+def joined_share(sets: np.ndarray) -> float:
+    _, sizes = np.unique(sets, return_counts=True)
+    return sizes[sizes > 1].sum() / len(sets)
+
+
+def recall(root: Path, half: int) -> Rows:
+    kinds = {"photos": photos(root, half)}
+    kinds |= {name: files(root, pattern, half)[::3] for name, pattern in LOOK_ALIKES.items()}
+    for name, paths in kinds.items():
+        originals, copies = sets_of(decoded([*paths, *copies_of(paths, half)])).reshape(2, -1)
+        joined = originals == copies
+        yield f"share of copies joined: {name}", len(joined), joined.mean()
+        if name == "photos":
+            for start, edit in enumerate(EDITS):
+                part = joined[start :: len(EDITS)]
+                yield f"share of copies joined: {edit} photos", len(part), part.mean()
+
+
+def cifar(root: Path) -> list[bytes]:
+    table = pq.read_table(next(root.glob("cifar10/train-*.parquet")), columns=["img"])
+    return [cell["bytes"] for cell in table["img"].to_pylist()]
+
+
+def distinct(root: Path, half: int) -> Rows:
+    """Exact copies count once. Near copies that a set really holds count against the method."""
+    digits = np.fromfile(root / "MNIST/raw/t10k-images-idx3-ubyte", np.uint8, offset=16).reshape(-1, 28, 28)
+    kinds = {name: files(root, pattern, half) for name, pattern in LOOK_ALIKES.items()}
+    kinds["photos"] = photos(root, half)
+    kinds["MNIST"] = list(digits[half::2][:SMALL_PICTURES])
+    kinds["CIFAR-10"] = cifar(root)[half::2][:SMALL_PICTURES]
+    for name, pictures in kinds.items():
+        keys = decoded(pictures)
+        _, first = np.unique(sets_of(keys, "exact"), return_index=True)
+        yield f"share joined with another: {name}", len(first), joined_share(sets_of(keys)[first])
+
+
+def timing(root: Path, half: int, count: int) -> Rows:
+    """Mosaics of four CIFAR-10 pictures stand in for distinct photos. They are small, so they decode quickly."""
+    rng = np.random.default_rng(0)
+    paths = list(rng.permutation(photos(root, half))[: min(PLANTED, count // 10)])
+    pictures = [*paths, *copies_of(paths, half)]
+    tiles = np.array([np.asarray(Image.open(io.BytesIO(data)).convert("RGB")) for data in cifar(root)[:count]])
+    while len(pictures) < count:
+        mosaic = tiles[rng.integers(len(tiles), size=(2, 2))].swapaxes(1, 2).reshape(64, 64, 3)
+        pictures.append(jpeg(Image.fromarray(mosaic)))
+    clocks = {"seconds": time.perf_counter, "CPU seconds": time.process_time}
+    started = [clock() for clock in clocks.values()]
+    keys = decoded(pictures)
+    read = [clock() for clock in clocks.values()]
+    sets = sets_of(keys)
+    ended = [clock() for clock in clocks.values()]
+    for at, name in enumerate(clocks):
+        yield f"{name} to read", count, read[at] - started[at]
+        yield f"{name} to find copies", count, ended[at] - read[at]
+    originals, copies = sets[: 2 * len(paths)].reshape(2, -1)
+    yield "share of copies joined: photos", len(paths), np.mean(originals == copies)
+    yield "share joined with another: mosaics", count - 2 * len(paths), joined_share(sets[2 * len(paths) :])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("root", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("parts", nargs="*", default=["recall", "distinct", "20000", "200000"])
+    parser.add_argument("--half", type=int, choices=(0, 1), default=1)
+    arguments = parser.parse_args()
+    if not arguments.out.exists():
+        arguments.out.write_text("part,measure,images,value\n")
+    done = {row["part"] for row in csv.DictReader(arguments.out.read_text().splitlines())}
+    for part in (part for part in arguments.parts if part not in done):
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["RAYDEBIAS_CACHE"] = cache
+            if part.isdigit():
+                rows = timing(arguments.root, arguments.half, int(part))
+            else:
+                rows = {"recall": recall, "distinct": distinct}[part](arguments.root, arguments.half)
+            lines = "".join(f"{part},{measure},{images},{value:.4g}\n" for measure, images, value in rows)
+        print(lines, end="", flush=True)
+        with arguments.out.open("a") as file:
+            file.write(lines)
+
+
+if __name__ == "__main__":
+    main()

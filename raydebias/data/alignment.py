@@ -1,0 +1,105 @@
+"""Lays pairs of small grey pictures over each other, where either may be a crop of the other.
+
+A pair's `cuts` (2 axes, 2 edges) say what share of a side to cut from each edge: off the first picture where
+positive, and off the second where negative.
+"""
+
+import functools
+
+import numpy as np
+
+from raydebias.data.signatures import SIDE
+
+Sloped = tuple[np.ndarray, np.ndarray, np.ndarray]
+FLIPS = ((1, 1), (1, -1), (-1, 1), (-1, -1))  # The direction of each axis.
+MOST_CUT = 0.16
+_COARSEST = 8
+_MARGIN = 0.03  # Smoothing sees past a crop's edge in the whole picture alone, so edges never match.
+# A pair is dropped as soon as more than this share of its variance stays unexplained. That only saves time.
+_MOST_LEFT_AT_FIRST = 0.15
+_MOST_LEFT = 0.06
+_STEPS = 1024  # Places along a side at which a picture can be sampled.
+
+
+def view(pictures: np.ndarray, cuts: np.ndarray, points: int) -> np.ndarray:
+    """What the positive cuts leave of each picture, smoothed and sampled to `points` a side."""
+    weights, _ = _samplers(points, pictures.shape[-1])
+    places = _places(cuts, points)
+    return weights[places[:, 0]] @ pictures @ weights[places[:, 1]].mT
+
+
+def overlaid(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The positions of the pairs that fit at all, and the part that both of such a pair show, the same way up."""
+    whole = np.zeros((1, 2, 2), np.float32)
+    ours = _with_slopes(first, whole, _COARSEST)
+    values, down, across = _with_slopes(second, whole, _COARSEST)
+    tries = [
+        _step(ours, (values[:, ::y, ::x], y * down[:, ::y, ::x], x * across[:, ::y, ::x]), whole) for y, x in FLIPS
+    ]
+    all_cuts, all_left = (np.stack(column) for column in zip(*tries, strict=True))
+    rows = np.flatnonzero(all_left.min(axis=0) < _MOST_LEFT_AT_FIRST)
+    flips = all_left.argmin(axis=0)[rows]
+    cuts = all_cuts[flips, rows]
+    first = first[rows]
+    second = second[rows]
+    for number, (y, x) in enumerate(FLIPS):
+        second[flips == number] = second[flips == number, ::y, ::x]
+    for points in (_COARSEST, 12, 16, 24):
+        cuts, left = _step(_with_slopes(first, cuts, points), _with_slopes(second, -cuts, points), cuts)
+        fits = left < _MOST_LEFT
+        rows, first, second, cuts = (array[fits] for array in (rows, first, second, cuts))
+    return rows, view(first, cuts, SIDE), view(second, -cuts, SIDE)
+
+
+def _step(ours: Sloped, theirs: Sloped, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Better cuts by one Gauss-Newton step, and the share of the variance that should then be left unexplained."""
+    count, points, _ = ours[0].shape
+    gap = (theirs[0] - ours[0]).reshape(count, points**2, 1)
+    down = (ours[1] + theirs[1]) / 2
+    across = (ours[2] + theirs[2]) / 2
+    along = _inset(points)
+    moves = np.stack([down * (1 - along[:, None]), -down * along[:, None], across * (1 - along), -across * along], 1)
+    moves = moves.reshape(count, 4, points**2)
+    moves -= moves.mean(axis=2, keepdims=True)
+    pull = moves @ gap
+    step = np.linalg.solve(moves @ moves.mT + np.eye(4, dtype=np.float32) * 0.01, pull)
+    left = (np.square(gap).sum(axis=(1, 2)) - (step * pull).sum(axis=(1, 2))) / 2
+    return (cuts + step.reshape(count, 2, 2)).clip(-MOST_CUT, MOST_CUT), left
+
+
+def _with_slopes(pictures: np.ndarray, cuts: np.ndarray, points: int) -> Sloped:
+    """The view at a mean of 0 and a length of 1, and how it changes when moved down and across."""
+    weights, slopes = _samplers(points, SIDE)
+    places = _places(cuts, points)
+    columns = weights[places[:, 1]].mT
+    rows = weights[places[:, 0]] @ pictures
+    values = rows @ columns
+    values -= values.mean(axis=(1, 2), keepdims=True)
+    scale = 1 / np.sqrt(np.square(values).sum(axis=(1, 2), keepdims=True) + 1)
+    down = slopes[places[:, 0]] @ pictures @ columns
+    across = rows @ slopes[places[:, 1]].mT
+    return values * scale, down * scale, across * scale
+
+
+def _places(cuts: np.ndarray, points: int) -> np.ndarray:
+    start = cuts[..., :1].clip(0)
+    length = 1 - start - cuts[..., 1:].clip(0)
+    return np.rint((start + length * _inset(points)) * _STEPS).astype(np.intp)
+
+
+def _inset(points: int) -> np.ndarray:
+    return _MARGIN + (1 - 2 * _MARGIN) * _centres(points)
+
+
+def _centres(points: int) -> np.ndarray:
+    return (np.arange(points, dtype=np.float32) + 0.5) / points
+
+
+@functools.cache
+def _samplers(points: int, side: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each place, Gaussian weights over a side's pixels, and their derivative."""
+    places = np.linspace(0, 1, _STEPS + 1)
+    weights = np.exp(-0.5 * ((places[:, None] - _centres(side)) * points / 0.6) ** 2)
+    weights[weights < 1e-6] = 0  # Arithmetic on subnormal numbers is slow.
+    weights /= weights.sum(axis=1, keepdims=True)
+    return weights.astype(np.float32), np.gradient(weights, places, axis=0).astype(np.float32)
