@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from raydebias.arguments import (
     as_document,
+    as_images,
     as_overrides,
     as_path,
     as_seconds,
@@ -143,7 +144,8 @@ def tune(
 ) -> Output:
     """Search a space file, a shipped space or a dict, then retrain and test each winner.
 
-    The same call again resumes. `data` is a path, a benchmark's name, `(images, labels)` or a torch Dataset.
+    The same call again resumes. `data` is a path, a benchmark's name, `(images, labels)`, a pandas frame,
+    or a torch or Hugging Face Dataset.
     `overrides` maps dotted keys to values, or lists `KEY=VALUE` strings. `time_limit` is seconds, or text such as 10m.
     With `dry_run` the space is only checked, and the returned folder is left as it was.
     """
@@ -256,11 +258,12 @@ def predictions(
 
     _override(document := Document("predict", {}), overrides, {})
     spec, loaded, folder = resolve_data(document), _model(model), as_path("heat_maps", heat_maps)
+    images = as_images(images)
     places = images if isinstance(images, list | tuple) else [images]
     if len(places) and all(isinstance(place, str | os.PathLike) for place in places):
         listing = find_images([*map(os.fspath, places)], spec)
     else:
-        listing = list_unlabelled(images)
+        listing = list_unlabelled(images, spec)
     unreadable: list[str] = []
     rows = predict(loaded, listing, unreadable, device, Path(folder).expanduser() if folder else None, spec.page)
     return [row for _, row in rows], unreadable
@@ -276,7 +279,7 @@ def predict(
 ) -> list[dict[str, Any]]:
     """Each image's `path`, `prediction` and `confidence`. With a folder as `heat_maps`, each gets a picture there.
 
-    `images` is one or more files, folders or label files, or arrays, Pillow images or a torch Dataset.
+    `images` is one or more files, folders or label files, or arrays, Pillow images, a pandas frame or a Dataset.
     """
     from raydebias.data.listing import refuse
 

@@ -41,6 +41,21 @@ def as_source(data: Any) -> str | None:
     return str(stored_source(data))
 
 
+def as_images(images: Any) -> Any:
+    """Without any labels that come with them. A column or an iterator of paths or pictures becomes a list."""
+    import numpy as np
+    import torch
+
+    from raydebias.data.memory_rows import is_table
+
+    if isinstance(images, tuple) and len(images) in (2, 3) and np.ndim(images[1]) == 1:
+        images = images[0]
+    if isinstance(images, np.ndarray):
+        return images.tolist() if images.dtype.kind in "OUT" else images
+    whole = str | bytes | Mapping | torch.Tensor | torch.utils.data.Dataset
+    return images if isinstance(images, whole) or is_table(images) or not np.iterable(images) else list(images)
+
+
 def as_document(space: Any) -> Document:
     if isinstance(space, Mapping):
         return Document.of(plain(space))

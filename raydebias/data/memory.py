@@ -1,141 +1,106 @@
-"""Data that a Python program holds, written to the cache as a Parquet file that the usual reader takes."""
+"""Data that a Python program holds, written to the cache as a Parquet or label file that the usual readers take."""
 
 import hashlib
-import io
 import itertools
+import json
+import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
-from PIL import Image
 
-from raydebias.data.image_formats import deep_png, upright_turn
-from raydebias.data.listing import Item, Listing, clean
+from raydebias.config.sections import DataSpec
+from raydebias.data.listing import Item, Listing
+from raydebias.data.memory_rows import PICTURE_NAMES, Row, labelled_rows, unlabelled_rows
+from raydebias.data.pictures import is_image
+from raydebias.data.readers.columns import find_columns, squeezed
+from raydebias.data.readers.label_file import list_label_file
 from raydebias.errors import InputError
 from raydebias.store import cache
 
-FORMS = "a path, a benchmark's name, (images, labels) or (images, labels, bias) arrays, or a torch Dataset"
-NAME = "memory.parquet"
-_SCHEMA = pa.schema([("image", pa.binary()), ("label", pa.string()), ("bias", pa.string())])
+WITH_PICTURES = "memory.parquet"
+WITH_PATHS = "memory.jsonl"
+# A column holds paths if one of this many cells names an image.
+PATH_SAMPLE = 200
+_CHUNK_ROWS = 256
 
 
-def stored_source(data: Any) -> Path:
+def stored_source(data: object) -> Path:
     """The same data always gets the same path, so that a search on it resumes."""
-    rows, names = _examples(data), getattr(data, "classes", None)
+    columns, rows = _with_columns(labelled_rows(data))
     (root := cache.cache_root() / "memory").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=root) as scratch:
-        with pq.ParquetWriter(path := Path(scratch, NAME), _SCHEMA) as writer:
-            cells = (_cells(index, row, names) for index, row in enumerate(rows))
-            while chunk := list(itertools.islice(cells, 256)):
-                writer.write_table(pa.Table.from_arrays(list(map(list, zip(*chunk, strict=True))), schema=_SCHEMA))
+        if bytes in columns.values():
+            path = _write_parquet(Path(scratch), columns, rows)
+        else:
+            path = _write_label_file(Path(scratch), _with_full_paths(list(rows)))
         with path.open("rb") as file:
             key = hashlib.file_digest(file, "sha256").hexdigest()[:20]
-        return cache.entry("memory", key, lambda folder: path.rename(folder / NAME)) / NAME
+        return cache.entry("memory", key, lambda folder: path.rename(folder / path.name)) / path.name
 
 
-def list_unlabelled(images: Any) -> Listing:
-    """Images to predict, named by their positions. Labels that come with them are passed over."""
-    arrays = np.ndarray | torch.Tensor
-    if isinstance(images, tuple) and len(images) in (2, 3) and np.ndim(images[1]) == 1:
-        images = images[0]
-    if isinstance(images, Image.Image) or (isinstance(images, arrays) and _is_one_image(images.shape)):
-        images = [images]
-    if not isinstance(images, arrays | list | tuple | torch.utils.data.Dataset) or getattr(images, "ndim", 1) == 0:
-        raise InputError(f"images are paths, arrays, Pillow images or a torch Dataset, not {type(images).__name__}.")
-    rows = (row[0] if isinstance(row, tuple) else row for row in _items(images))
-    if not (files := [as_png(image, index) for index, image in enumerate(rows)]):
-        raise InputError("There are no images.")
+def list_unlabelled(images: object, spec: DataSpec) -> Listing:
+    """Images to predict, named by their paths, or else by their positions."""
+    columns, rows = _with_columns(unlabelled_rows(images))
+    pictures = [name for name, kind in columns.items() if kind is bytes]
+    if not pictures:
+        here = spec.model_copy(update={"image_folder": spec.image_folder or str(Path.cwd())})
+        with tempfile.TemporaryDirectory() as scratch:
+            return list_label_file(_write_label_file(Path(scratch), rows), here, labelled=False)
+    column = pictures[find_columns(pictures, spec, "The images", False, path=pictures[0])["path"]]
+    files = [cell for row in rows if isinstance(cell := row[column], bytes)]
     return Listing([Item(str(index), "") for index in range(len(files))], lambda: iter(files), [])
 
 
-def _is_one_image(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 2 or (len(shape) == 3 and 3 in (shape[0], shape[2]))
+def _with_columns(rows: Iterator[Row]) -> tuple[dict[str, type], Iterator[Row]]:
+    """Each column's type, by the first row, and the rows with just those columns."""
+    first = next(rows, None)
+    if first is None:
+        raise InputError("There are no images.")
+    # The reader takes the first column of pictures, which must not be a mask.
+    names = sorted(first, key=lambda name: squeezed(name) not in PICTURE_NAMES)
+    columns: dict[str, type] = {name: bytes if isinstance(first[name], bytes) else str for name in names}
+    return columns, (_fitted(index, row, columns) for index, row in enumerate(itertools.chain([first], rows)))
 
 
-def _items(data: Any) -> Iterator[Any]:
-    if isinstance(data, torch.utils.data.IterableDataset) or not isinstance(data, torch.utils.data.Dataset):
-        return iter(data)
-    if not hasattr(data, "__len__"):
-        raise InputError("A torch Dataset needs a __len__.")
-    return (data[index] for index in range(len(data)))
+def _fitted(index: int, row: Row, columns: dict[str, type]) -> Row:
+    cells = {name: row.get(name) or kind() for name, kind in columns.items()}
+    for name, kind in columns.items():
+        if not isinstance(cells[name], kind):
+            raise InputError(
+                f"Items 0 and {index} differ in '{name}': only one is a picture. Give all pictures or all paths."
+            )
+    return cells
 
 
-def _examples(data: Any) -> Iterable[Any]:
-    if isinstance(data, torch.utils.data.Dataset):
-        return _items(data)
-    if not isinstance(data, tuple | list) or len(data) not in (2, 3):
-        raise InputError(f"data is {FORMS}, not {type(data).__name__}.")
-    if not all(np.iterable(column) and hasattr(column, "__len__") and not isinstance(column, str) for column in data):
-        raise InputError(f"data is {FORMS}. This one holds {', '.join(type(part).__name__ for part in data)}.")
-    if len({len(column) for column in data}) > 1:
-        raise InputError(
-            f"data needs a label for each image, and its lengths are {', '.join(str(len(c)) for c in data)}."
-        )
-    return zip(*data, strict=True)
+def _write_parquet(folder: Path, columns: dict[str, type], rows: Iterator[Row]) -> Path:
+    schema = pa.schema([(name, pa.binary() if kind is bytes else pa.string()) for name, kind in columns.items()])
+    with pq.ParquetWriter(folder / WITH_PICTURES, schema) as writer:
+        while chunk := list(itertools.islice(rows, _CHUNK_ROWS)):
+            writer.write_table(pa.Table.from_pylist(chunk, schema))
+    return folder / WITH_PICTURES
 
 
-def _cells(index: int, row: Any, names: Any) -> tuple[bytes, str, str]:
-    if not isinstance(row, tuple | list) or len(row) not in (2, 3):
-        raise InputError(f"Item {index} of the data must be (image, label) or (image, label, bias).")
-    label, bias = (_scalar(value, index) for value in (*row[1:], None)[:2])
-    if isinstance(names, list | tuple) and type(label) is int and 0 <= label < len(names):
-        label = names[label]
-    return as_png(row[0], index), clean(label), "" if bias == -1 else clean(bias)
+def _write_label_file(folder: Path, rows: Iterable[Row]) -> Path:
+    with (folder / WITH_PATHS).open("w", encoding="utf-8") as file:
+        file.writelines(f"{json.dumps(row)}\n" for row in rows)
+    return folder / WITH_PATHS
 
 
-def _scalar(value: Any, index: int) -> Any:
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic) and np.prod(value.shape) == 1:
-        value = value.item()
-    if not isinstance(value, str | int | float | None):
-        raise InputError(f"Item {index} of the data needs one name or number as a label, not {type(value).__name__}.")
-    return value
+def _with_full_paths(rows: list[Row]) -> list[Row]:
+    """Paths that lead nowhere from the current folder, and ids, are left for `data.image_folder`."""
+    sample = rows[:: len(rows) // PATH_SAMPLE + 1]
+    for name in rows[0]:
+        if any(_is_image_file(_full_path(row[name])) for row in sample):
+            rows = [row | {name: _full_path(row[name])} if row[name] else row for row in rows]
+    return rows
 
 
-def as_png(image: Any, index: int) -> bytes:
-    """From a Pillow image, or an array of shape (H, W), (H, W, C) or (C, H, W)."""
-    if isinstance(image, torch.Tensor):
-        image = image.detach().cpu().float() if image.is_floating_point() else image.cpu()
-    if not isinstance(image, Image.Image):
-        return _array_as_png(np.asarray(image), index)
-    image.load()
-    turn = upright_turn(image)
-    image = image.copy() if turn is None else image.transpose(turn)
-    if image.mode in ("F", "I"):
-        return _array_as_png(np.asarray(image), index)
-    return _png(image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else image)
+def _full_path(cell: bytes | str) -> str:
+    return os.path.abspath(os.path.expanduser(os.fsdecode(cell)))  # noqa: PTH100, PTH111 (these never raise)
 
 
-def _png(image: Image.Image) -> bytes:
-    image.save(data := io.BytesIO(), "png", compress_level=1)
-    return data.getvalue()
-
-
-def _array_as_png(array: np.ndarray, index: int) -> bytes:
-    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4):
-        array = array.transpose(1, 2, 0)
-    if (
-        array.dtype.kind not in "buif"
-        or not array.size
-        or array.ndim < 2
-        or array.shape[2:] not in ((), (1,), (3,), (4,))
-    ):
-        raise InputError(
-            f"Image {index} must be a Pillow image, or numbers of shape (H, W), (H, W, C) or (C, H, W) "
-            f"with 1, 3 or 4 channels. It is {array.dtype} of shape {array.shape}."
-        )
-    if array.dtype.kind == "u" and array.itemsize == 2:  # Their range is chosen as that of files is.
-        return deep_png(np.atleast_3d(array))
-    top = 1 if array.dtype.kind in "bf" else 255
-    if not (array.min() >= -1e-4 and array.max() <= top + 1e-4):
-        raise InputError(
-            f"Image {index} has {array.dtype} values from {array.min():.3g} to {array.max():.3g}. Give whole numbers "
-            "from 0 to 255, uint16, or floats from 0 to 1, and do not normalise them: the model does. "
-            "Other values, such as a scanner's, can be given as TIFF or DICOM files."
-        )
-    pixels = np.rint(array * (255 / top)).astype(np.uint8)
-    return _png(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+def _is_image_file(path: str) -> bool:
+    return is_image(Path(path)) and os.path.isfile(path)  # noqa: PTH113 (never raises)

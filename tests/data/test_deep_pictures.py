@@ -20,7 +20,7 @@ from raydebias.data.framing import choose_framing
 from raydebias.data.grey_levels import FLOATS, INTEGERS, common_range
 from raydebias.data.image_formats import deep_png
 from raydebias.data.listing import Item, Listing
-from raydebias.data.memory import as_png
+from raydebias.data.memory_pictures import as_png
 from raydebias.data.pictures import Framing, decode_into, load_picture, read_header
 from raydebias.data.readers.choose import list_data
 from raydebias.data.sources import prepare

@@ -1,0 +1,191 @@
+"""The rows of data that a Python program holds: arrays, a pandas frame, or a torch or Hugging Face Dataset."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from raydebias.data.listing import clean
+from raydebias.data.memory_classes import ClassNames, hub_class_names, item_class_names
+from raydebias.data.memory_pictures import as_file, is_hub_picture
+from raydebias.data.readers.columns import LABEL_NAMES, PATH_NAMES, squeezed
+from raydebias.data.readers.split_names import SPLIT_NAMES, split_in
+from raydebias.errors import InputError
+
+# Each cell is a picture's file, or text.
+Row = dict[str, bytes | str]
+FORMS = (
+    "a path, a benchmark's name, (images, labels) or (images, labels, bias), a pandas frame, "
+    "or a torch or Hugging Face Dataset"
+)
+PICTURE_NAMES = (*PATH_NAMES, "pixels", "pixelvalues", "x")
+_BATCH_ROWS = 64
+
+
+def _is_a(data: Any, package: str, *kinds: str) -> bool:
+    """Without importing the package: a caller who holds one has."""
+    module = sys.modules.get(package)
+    return isinstance(data, tuple(getattr(module, kind) for kind in kinds if hasattr(module, kind)))
+
+
+def is_table(data: Any) -> bool:
+    hub_kinds = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
+    return _is_a(data, "pandas", "DataFrame") or _is_a(data, "datasets", *hub_kinds)
+
+
+def labelled_rows(data: Any) -> Iterator[Row]:
+    if is_table(data):
+        return _table_rows(data)
+    if not isinstance(data, torch.utils.data.Dataset):
+        return (_labelled_row(index, item, {}) for index, item in enumerate(_zipped(data)))
+    named = zip(_items(data), item_class_names(data), strict=False)
+    return (_labelled_row(index, item, names) for index, (item, names) in enumerate(named))
+
+
+def unlabelled_rows(images: Any) -> Iterator[Row]:
+    if is_table(images):
+        return _table_rows(images)
+    arrays = np.ndarray | torch.Tensor
+    if isinstance(images, Image.Image | bytes) or (isinstance(images, arrays) and _is_one_image(images.shape)):
+        images = [images]
+    if not isinstance(images, arrays | list | tuple | torch.utils.data.Dataset) or getattr(images, "ndim", 1) == 0:
+        raise InputError(
+            f"images are paths, arrays, Pillow images, a pandas frame or a Dataset, not {type(images).__name__}."
+        )
+    return (_unlabelled_row(index, item) for index, item in enumerate(_items(images)))
+
+
+def _is_one_image(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 or (len(shape) == 3 and 3 in (shape[0], shape[2]))
+
+
+def _items(data: Any) -> Iterator[Any]:
+    if isinstance(data, torch.utils.data.IterableDataset) or not isinstance(data, torch.utils.data.Dataset):
+        return iter(data)
+    if not hasattr(data, "__len__"):
+        raise InputError("A torch Dataset needs a __len__.")
+    return (data[index] for index in range(len(data)))
+
+
+def _zipped(data: Any) -> Iterable[Any]:
+    if not isinstance(data, tuple | list) or len(data) not in (2, 3):
+        raise InputError(f"data is {FORMS}, not {type(data).__name__}.")
+    if not all(map(_is_column, data)):
+        raise InputError(f"data is {FORMS}. This one holds {', '.join(type(part).__name__ for part in data)}.")
+    if len({len(column) for column in data}) > 1:
+        raise InputError(
+            f"data needs a label for each image, and its lengths are {', '.join(str(len(c)) for c in data)}."
+        )
+    return zip(*(_cells_of(column) if _is_a(column, "pandas", "Series") else column for column in data), strict=True)
+
+
+def _is_column(part: Any) -> bool:
+    return np.iterable(part) and hasattr(part, "__len__") and not isinstance(part, str) and not is_table(part)
+
+
+def _cells_of(column: Any) -> list[Any]:
+    """Of a pandas column, with None for each of its several kinds of gap."""
+    return [None if missing else cell for cell, missing in zip(column, column.isna(), strict=True)]
+
+
+def _table_rows(table: Any) -> Iterator[Row]:
+    if _is_a(table, "pandas", "DataFrame"):
+        return _frame_rows(table)
+    if not isinstance(table, dict):
+        return _hub_rows(table)
+    if len(table) == 1:  # Hugging Face calls data with no splits `train`.
+        return _hub_rows(*table.values())
+    if unknown := [str(name) for name in table if split_in(str(name)) not in SPLIT_NAMES]:
+        raise InputError(
+            f"The data has splits that are not train, validation or test: {', '.join(unknown)}. "
+            "Rename them, or leave them out."
+        )
+    return (row | {"split": split_in(str(name))} for name, part in table.items() for row in _hub_rows(part))
+
+
+def _frame_rows(frame: Any) -> Iterator[Row]:
+    if all(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index()  # A named index, such as the paths, is a column too.
+    if frame.columns.has_duplicates:
+        raise InputError(f"Two of the frame's columns are named '{frame.columns[frame.columns.duplicated()][0]}'.")
+    for index, cells in enumerate(zip(*(_cells_of(frame[name]) for name in frame.columns), strict=True)):
+        yield _named_row(index, dict(zip(frame.columns, cells, strict=True)), {})
+
+
+def _hub_rows(dataset: Any) -> Iterator[Row]:
+    """As they are stored: no picture is decoded, and no transform is applied."""
+    names = hub_class_names(dataset)
+    batches = dataset.with_format("arrow").iter(_BATCH_ROWS)
+    for index, cells in enumerate(cells for batch in batches for cells in batch.to_pylist()):
+        yield _named_row(index, cells, names)
+
+
+def _labelled_row(index: int, item: Any, names: ClassNames) -> Row:
+    if isinstance(item, Mapping):
+        return _named_row(index, item, names)
+    if not isinstance(item, tuple | list) or len(item) not in (2, 3):
+        raise InputError(f"Item {index} of the data must be (image, label), (image, label, bias) or a dict.")
+    label = _one_value(item[1], index)
+    bias = _one_value(item[2], index) if len(item) == 3 else None
+    return {
+        "image": _image(item[0], index),
+        "label": _text(label, names.get("label", {})),
+        "bias": "" if bias == -1 else clean(bias),
+    }
+
+
+def _unlabelled_row(index: int, item: Any) -> Row:
+    if isinstance(item, Mapping) and not is_hub_picture(item):
+        return _named_row(index, item, {})
+    return {"image": _image(item[0] if isinstance(item, tuple) else item, index)}
+
+
+def _named_row(index: int, cells: Mapping[Any, Any], names: ClassNames) -> Row:
+    """Columns of other things than pictures and single values, such as boxes or embeddings, are left out."""
+    row: Row = {}
+    for column, cell in cells.items():
+        name = str(column)
+        value = _plain(cell)
+        if _is_picture(name, cell):
+            row[name] = as_file(cell, index)
+        elif not isinstance(value, list | tuple | Mapping):
+            row[name] = _text(value, names.get(name, {}))
+        elif squeezed(name) in LABEL_NAMES:
+            row[name] = str(value)  # The reader refuses several labels.
+    return row
+
+
+def _is_picture(column: str, cell: Any) -> bool:
+    if isinstance(cell, Image.Image | bytes) or is_hub_picture(cell):
+        return True
+    return (
+        isinstance(cell, np.ndarray | torch.Tensor | list) and squeezed(column) in PICTURE_NAMES and np.ndim(cell) > 1
+    )
+
+
+def _image(image: Any, index: int) -> bytes | str:
+    return os.fspath(image) if isinstance(image, str | os.PathLike) else as_file(image, index)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's single numbers and vectors as Python's. Larger arrays become an empty list."""
+    if not isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return value
+    if np.prod(value.shape) == 1:
+        return value.item()
+    return value.tolist() if value.ndim == 1 else []
+
+
+def _one_value(cell: Any, index: int) -> Any:
+    value = _plain(cell)
+    if not isinstance(value, str | int | float | None):
+        raise InputError(f"Item {index} of the data needs one name or number as a label, not {type(cell).__name__}.")
+    return value
+
+
+def _text(value: Any, names: Mapping[int, Any]) -> str:
+    return clean(names.get(value, value) if type(value) is int else value)
