@@ -26,6 +26,7 @@ from raydebias.config.planner import make_plan, resolve_data
 from raydebias.config.ranges import searched_keys
 from raydebias.errors import InputError, RunError
 from raydebias.launch.addresses import job_address
+from raydebias.store import ownership
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.store.layout import STUDY, slug
@@ -88,8 +89,9 @@ def plan_search(
                 folder = _out(out, f"{plan.name}-{plan.data_name}{_corrected(plan)}")
                 if resumes := (folder.exists(STUDY)):
                     return _resumed(document, plan, folder, "tune"), folder
-            if document is current:
-                return plan, folder
+                if document is current:
+                    ownership.check_own(folder, ownership.SEARCH)
+                    return plan, folder
         except InputError as error:
             refusals += [error] * (resumes or document is current)
     raise min(refusals, key=lambda error: str(error).count("\n"))
@@ -204,7 +206,9 @@ def train(
     settings = digest(*sections, code_digest(study.method))[:6]
     with _storage_errors():
         folder = _out(out, f"train-{slug(study.label)}-{plan.data_name}{_corrected(plan)}-{settings}")
-        execute(_resumed(document, plan, folder, "train"), folder, "train", None)
+        plan = _resumed(document, plan, folder, "train")
+        ownership.check_own(folder, ownership.SEARCH)
+        execute(plan, folder, "train", None)
     return Output(str(folder))
 
 
@@ -246,7 +250,9 @@ def evaluate(
     spec = resolve_data(document)
     name = Path(spec.source).stem
     with _storage_errors():
-        return evaluate(loaded, spec, name, _out(out, f"evaluate-{name}-{digest(loaded.location)[:6]}"), device)
+        folder = _out(out, f"evaluate-{name}-{digest(loaded.location)[:6]}")
+        ownership.check_own(folder, ownership.EVALUATION)
+        return evaluate(loaded, spec, name, folder, device)
 
 
 def predictions(

@@ -11,12 +11,12 @@ import torch
 
 from raydebias.auditing.cues import Cue, find_cues
 from raydebias.auditing.gallery import Rows, gallery
+from raydebias.auditing.lists import conflicts, write_lists
 from raydebias.auditing.slices import Slices, find_slices, marking_order
 from raydebias.config.plan import Plan
 from raydebias.config.sections import TrainSpec
 from raydebias.data import sources
 from raydebias.data.dataset import SPLITS, Dataset
-from raydebias.data.picture_store import content_key
 from raydebias.errors import RunError
 from raydebias.launch.addresses import job_address
 from raydebias.launch.cluster import Cluster
@@ -29,7 +29,7 @@ from raydebias.report.render import render
 from raydebias.report.summary import FEW_HARD_IMAGES
 from raydebias.selection.pick import FEWEST_HARD_IMAGES, FOUND, shortcut_state
 from raydebias.selection.proxies import chosen_proxy
-from raydebias.store import layout, tables
+from raydebias.store import layout, ownership
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import ProxySummary, Shortcut
 from raydebias.training.features import encoded, remembered_backbone
@@ -59,6 +59,7 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
     """`settings` are the `--set` values that the next command must repeat."""
     study, train = plan.studies[0], TrainSpec(**plan.studies[0].tree["train"])
     out.check_writable()
+    ownership.check_own(out, ownership.AUDIT)
     chosen = choose_device(plan.resources.device if device == "auto" else device)
     resources = plan.resources.model_copy(update={"gpus": 0} if device == "cpu" else {})
     # A card that was named is this machine's. Otherwise the GPUs of a cluster that is joined may encode.
@@ -87,23 +88,23 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
         "Unreadable files": dataset.findings.get("unreadable", []),
         "Sets of duplicates": [" = ".join(f"{c['name']} ({c['split']})" for c in same) for same in copies],
     }
+    to_mark = marking_order(slices, rows.labels[:judged], rows.bias[:judged] >= 0)[:MOST_TO_MARK]
+    lists = write_lists(out, rows, slices, to_mark, study.data)
     summary = {
         "shortcut": shortcut,
         "cues": [{"name": cue.name, "accuracy": cue.accuracy, "sentence": cue.sentence} for cue in cues],
         "findings": findings,
         "suspect_labels": int(slices.suspects.sum()),
         "page": f"{out}/{layout.AUDIT}",
+        "lists": lists,
     }
-    warnings = [*data_warnings(dataset), *_cautions(slices)]
+    warnings = [*data_warnings(dataset), *_cautions(slices, lists[layout.SUSPECTS])]
     commands = _commands(study.data.source, settings, out) if dataset.findings else []
     about, counts = " ".join([describe_data(dataset), *describe_values(dataset)[1:]]), _counts(rows, slices)
     found = Audit(plan.data_name, about, shortcut, findings, cues, warnings, counts, faults, commands, summary)
-    to_mark = marking_order(slices, rows.labels[:judged], rows.bias[:judged] >= 0)[:MOST_TO_MARK]
     pictures = gallery(rows, slices, to_mark) | {"source": study.data.source, "editable": bool(commands)}
+    out.write_json(layout.AUDIT_SUMMARY, summary)  # First, since the folder is known by it.
     out.write(layout.AUDIT, render("audit.html", audit=found, gallery=pictures))
-    summary["to_mark_digest"] = _write_to_mark(out, rows, to_mark)
-    out.write_json(layout.AUDIT_SUMMARY, summary)
-    _write_lists(out, rows, slices)
     return found
 
 
@@ -136,11 +137,11 @@ def _findings(cues: list[Cue], proxy: ProxySummary) -> tuple[Shortcut, list[str]
     return FOUND, [*sentences, f"{lead} The proxies do not prove that this backbone does."]
 
 
-def _cautions(slices: Slices) -> list[str]:
+def _cautions(slices: Slices, suspects_list: str) -> list[str]:
     summary, doubted = slices.summary, int(slices.suspects.sum())
     cautions = []
     if doubted:
-        cautions.append(f"Labels that look wrong: {doubted:,}. {layout.SUSPECTS} lists them: change or confirm each.")
+        cautions.append(f"Labels that look wrong: {doubted:,}. {suspects_list} lists them: change or confirm each.")
     cautions += [
         "Images that contradict a shortcut may be mislabelled too. Check them: debiasing gives them more weight."
     ]
@@ -165,42 +166,9 @@ def _commands(source: str, settings: list[str], out: Folder) -> list[str]:
     return [shlex.join(again), shlex.join(["raydebias", "tune", "--space", "own_images", *words])]
 
 
-def _conflicts(rows: Rows, slices: Slices) -> torch.Tensor:
-    judged = len(slices.folds)
-    return ((slices.predictions[0] != rows.labels[:judged]) & ~slices.suspects[:judged]).nonzero().flatten()
-
-
 def _counts(rows: Rows, slices: Slices) -> list[list[str]]:
     dataset: Dataset = rows.dataset
-    sides = (*map(dataset.labels, SPLITS), rows.labels[_conflicts(rows, slices)], rows.labels[slices.suspects])
+    sides = (*map(dataset.labels, SPLITS), rows.labels[conflicts(rows, slices)], rows.labels[slices.suspects])
     counts = torch.stack([torch.bincount(labels, minlength=len(dataset.classes)) for labels in sides], dim=1)
     lines = [[name, *map(str, row)] for name, row in zip(dataset.classes, counts.tolist(), strict=True)]
     return [["class", *SPLITS, "contradicting", "suspect labels"], *lines]
-
-
-def _write_lists(out: Folder, rows: Rows, slices: Slices) -> None:
-    classes, sureness = rows.dataset.classes, ((1 - slices.margins[0]) / 2).clamp(max=1)
-    conflicts = [
-        rows.describe(row)
-        | {"prediction": classes[slices.predictions[0, row]], "confidence": round(float(sureness[row]), 4)}
-        for row in sorted(_conflicts(rows, slices).tolist(), key=lambda row: -sureness[row])
-    ]
-    doubted = slices.suspects.nonzero().flatten().tolist()
-    suspects = [rows.describe(row) | {"prediction": classes[slices.second_opinions[row]]} for row in doubted]
-    lists: dict[str, tuple[list[Any], tuple[str, ...]]] = {
-        layout.HARD_IMAGES: (conflicts, ("path", "split", "label", "prediction", "confidence")),
-        layout.SUSPECTS: (suspects, ("path", "split", "label", "prediction", "confirm")),
-    }
-    for name, (lines, columns) in lists.items():
-        out.write(name, tables.encode_csv(lines, columns).encode(errors="replace"))
-
-
-def _write_to_mark(out: Folder, rows: Rows, to_mark: list[int]) -> str:
-    """Never over a list that was filled in. Returns the digest by which the next audit knows an untouched one."""
-    before, written = out.read(layout.TO_MARK), (out.read_json(layout.AUDIT_SUMMARY) or {}).get("to_mark_digest", "")
-    if before and content_key(before).decode() != written:
-        log.warning("%s/%s has been edited, so it is left as it is.", out, layout.TO_MARK)
-        return written
-    text = tables.encode_csv(map(rows.describe, to_mark), ("path", "label", "bias")).encode(errors="replace")
-    out.write(layout.TO_MARK, text)
-    return content_key(text).decode()

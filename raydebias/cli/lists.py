@@ -32,7 +32,8 @@ def print_audit(found: "Audit", out: Folder) -> None:
         click.echo("\n  ".join([f"\n{title}: {len(lines)}", *lines[:SHOWN]]))
         _note_the_rest(len(lines))
     click.echo("\n".join(["", *found.findings, "", *found.warnings, f"\nPage: {out}/{layout.AUDIT}"]))
-    click.echo(f"Images to check: {out}/{layout.HARD_IMAGES}\nImages to mark: {out}/{layout.TO_MARK}")
+    lists = found.summary["lists"]
+    click.echo(f"Images to check: {out}/{lists[layout.HARD_IMAGES]}\nImages to mark: {out}/{lists[layout.TO_MARK]}")
     if found.commands:
         click.echo(f"Once you have saved corrections on the page: {found.commands[-1]}")
 

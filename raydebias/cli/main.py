@@ -1,10 +1,7 @@
 """The commands. Heavy imports stay inside their bodies, so that `--help` answers at once."""
 
-import os
 import signal
 import sys
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -152,13 +149,19 @@ def evaluate(**options: Any) -> None:
 def predict(out: str | None, **options: Any) -> None:
     """Write each image's path, prediction and confidence. Unreadable images are named after the rest is written."""
     from raydebias import api
+    from raydebias.cli.out_file import out_file
     from raydebias.data.listing import refuse
     from raydebias.serving.predict import COLUMNS
-    from raydebias.store.tables import encode_csv
+    from raydebias.store.folder import write_whole
+    from raydebias.store.tables import csv_bytes
 
-    write = _writer(out)
+    path = out_file(out, "predict", options["images"]) if out and out != "-" else None
     rows, unreadable = api.predictions(**options)
-    write(encode_csv(rows, [*COLUMNS, *["heat_map"] * bool(options["heat_maps"])]).encode(errors="surrogateescape"))
+    table = csv_bytes(rows, (*COLUMNS, "heat_map") if options["heat_maps"] else COLUMNS)
+    if path:
+        write_whole(path, table)
+    else:
+        click.echo(table, nl=False)
     refuse("These images cannot be read, and have no row:", unreadable)
 
 
@@ -167,28 +170,15 @@ def predict(out: str | None, **options: Any) -> None:
 @click.option("--out", required=True, metavar="FILE.onnx")
 def export(model: str, out: str) -> None:
     """Write a model as an ONNX file. Weights of over 2 GB go beside it, in FILE.onnx.data."""
+    from raydebias.cli.out_file import out_file
     from raydebias.models.saved import load_model
     from raydebias.serving.export import OPSET, write_onnx
 
-    _writer(out)
+    path = out_file(out, "export")
     loaded = load_model(model)
-    files = " and ".join(map(str, write_onnx(loaded, Path(out).expanduser())))
+    files = " and ".join(map(str, write_onnx(loaded, path)))
     shape = ", ".join(map(str, loaded.input_shape))
     click.echo(f"Wrote {files}, with opset {OPSET}. It takes float RGB images in [0, 1] of shape (N, {shape}).")
-
-
-def _writer(out: str | None) -> Callable[[bytes], object]:
-    from raydebias.store.folder import write_whole
-
-    if out in (None, "-"):
-        return lambda data: click.echo(data, nl=False)
-    path = Path(str(out)).expanduser()
-    if path.exists() and not path.is_file():
-        raise InputError(f"--out must name a file, and {out} is not one.")
-    nearest = next(parent for parent in path.absolute().parents if parent.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"Cannot write {out}: {nearest} is not a writable folder.")
-    return lambda data: write_whole(path, data)
 
 
 @main.command()

@@ -152,6 +152,9 @@ def _changes(listing: Listing, path: Path, header: list[str], rows: list[tuple[i
             faults.append(f"line {line}: {fault}")
         elif change:
             for at, (key, value) in itertools.product(places[_spelled(name)], change.items()):
+                # A line that is added below an audit's list overrules the label that the list only repeats.
+                if key == "label" and changes[at].get(key) == listing.items[at].label:
+                    del changes[at][key]
                 if changes[at].setdefault(key, value) != value:
                     faults.append(f"line {line}: an earlier line gives {name} the {key} '{changes[at][key]}'")
     refuse(f"{path} has rows that cannot be used:", faults)

@@ -1,6 +1,7 @@
 """splits.csv: where every image of a user's data went."""
 
 import json
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from raydebias.data.dataset import LEFT_OUT, SPLIT_TABLE, Dataset
 from raydebias.data.listing import Item
 from raydebias.store import layout
 from raydebias.store.folder import Folder
+from raydebias.store.lists import write_list
 from raydebias.store.tables import csv_bytes
 
 COLUMNS = ("path", "label", "split", "group")
@@ -34,7 +36,8 @@ def encode_splits(dataset: Dataset) -> bytes:
     return csv_bytes((dict(zip(COLUMNS, line, strict=True)) for line in lines), COLUMNS)
 
 
-def write_splits(out: Folder, dataset: Dataset) -> None:
-    """A generated benchmark has no files to list."""
-    if dataset.findings:
-        out.write(layout.SPLITS, encode_splits(dataset))
+def write_splits(out: Folder, dataset: Dataset, kept: Sequence[str] = ()) -> str | None:
+    """Returns the list's name. A generated benchmark has no files to list."""
+    if not dataset.findings:
+        return None
+    return write_list(out, layout.SPLITS, encode_splits(dataset), kept)

@@ -26,6 +26,7 @@ SUSPECTS = "suspect-labels.csv"
 TO_MARK = "to-mark.csv"
 CORRECTIONS = "corrections.csv"
 SPLITS = "splits.csv"
+LISTS = ".lists.json"  # The digests of the lists as they were written.
 EVALUATION = "evaluation.json"
 EVALUATION_PAGE = "evaluation.html"
 EXAMPLES = "examples.json"
@@ -60,7 +61,7 @@ def is_own_table(name: str) -> bool:
 
 def is_own_file(path: Path) -> bool:
     """Users name tables of their own splits.csv too, so ours is known by the output folder around it."""
-    if path.name == SPLITS:
+    if re.fullmatch(r"splits(-\d+)?\.csv", path.name):
         return any(path.with_name(name).exists() for name in (STUDY, AUDIT, AUDIT_SUMMARY))
     return is_own_table(path.name)
 

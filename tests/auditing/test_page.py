@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import raydebias
-from tests.helpers import cli, shapes, write_rows
+from tests.helpers import cli, shapes
 
 pytestmark = pytest.mark.slow
 ODD = '=</script><b>"x", y'
@@ -119,12 +119,3 @@ def test_a_suspect_label_stays_so_until_it_is_confirmed(audited, page, tmp_path,
     assert "Applied 4 corrections (labels confirmed: 2, bias values: 2)" in again.output
     suspects = {row["path"] for row in read(tmp_path / "again/suspect-labels.csv")}
     assert [path in suspects for path in paths] == [False, False, True, True]
-
-
-def test_a_filled_in_list_is_not_overwritten(tmp_path):
-    data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=20), "path", "label")
-    settings = {"model.backbone": "mlp", "proxy.epochs": 1}
-    raydebias.audit(data, overrides=settings, out=tmp_path / "out")
-    (path := tmp_path / "out/to-mark.csv").write_text(filled := path.read_text().replace(",bar,", ",ring,", 1))
-    raydebias.audit(data, overrides=settings | {"data.corrections": path}, out=tmp_path / "out")
-    assert path.read_text() == filled

@@ -55,7 +55,7 @@ def test_coloured_digits_as_png_files(tmp_path):
     dataset = prepare(DataSpec(bias_ratio=0.99))
     write_split(dataset.train, tmp_path / "images")
     write_split(digits(300).unseal_test(), tmp_path / "new")
-    assert "the sign of a shortcut" in cli("audit", "--data", tmp_path / "images", "--out", tmp_path).stdout
+    assert "the sign of a shortcut" in cli("audit", "--data", tmp_path / "images", "--out", tmp_path / "a").stdout
     result, model, erm = tune(tmp_path / "images", tmp_path / "out")
     assert "16×16. Model: mlp" in result.stderr and "an estimate" in result.stdout
     assert accuracy(model, dataset.unseal_test()) > accuracy(erm, dataset.unseal_test()) + 0.15
