@@ -28,6 +28,7 @@ from raydebias.errors import InputError, RunError
 from raydebias.launch.addresses import job_address
 from raydebias.store import ownership
 from raydebias.store.cache import digest
+from raydebias.store.cache_limit import using_the_cache
 from raydebias.store.folder import Folder
 from raydebias.store.layout import STUDY, slug
 from raydebias.store.locked_output import default_out
@@ -133,6 +134,7 @@ def _submit(address: str, space: Space, options: dict[str, Any], overrides: Over
         return Output(submit(address, file, sorted(code), flags + [f"--set={text}" for text in texts]))
 
 
+@using_the_cache()
 def tune(
     space: Space,
     *,
@@ -172,6 +174,7 @@ def tune(
     return output
 
 
+@using_the_cache()
 def train(
     method: str | type,
     *,
@@ -212,6 +215,7 @@ def train(
     return Output(str(folder))
 
 
+@using_the_cache()
 def run_audit(data: Any, overrides: Overrides | None, out: PathLike | None, device: str) -> tuple["Audit", Folder]:
     from raydebias.auditing.audit import audit
 
@@ -239,6 +243,7 @@ def _model(model: Any) -> "SavedModel":
     return model if isinstance(model, SavedModel) else load_model(model)
 
 
+@using_the_cache()
 def evaluate(
     model: Any, data: Any, *, overrides: Overrides | None = None, out: PathLike | None = None, device: str = "auto"
 ) -> dict[str, Any]:

@@ -35,7 +35,11 @@ def as_path(name: str, value: Any) -> str | None:
 
 def as_source(data: Any) -> str | None:
     if isinstance(data, str | os.PathLike | None):
-        return as_path("data", data)
+        path = as_path("data", data)
+        # The commands on a page name the cache's copy of data that was in memory.
+        if path and Path(path).parent.parent == cache.cache_root() / "memory":
+            cache.mark_used(Path(path).parent)
+        return path
     from raydebias.data.memory import stored_source
 
     return str(stored_source(data))

@@ -25,6 +25,7 @@ class PictureStore:
 
     def __init__(self, name: str, *about: Any) -> None:
         self.folder = cache.cache_root() / KIND / f"{name}-{cache.digest(about)}"
+        cache.mark_used(self.folder)
         self._places: dict[bytes, tuple[str, int]] = {}
         for path in sorted(self.folder.glob("*.keys.npy")):
             shard = path.name.partition(".")[0]

@@ -45,6 +45,10 @@ class RemoteDataset:
         files = {name: (str(path), path.stat().st_size) for name, path in dataset.files().items()}
         return cls(ray.get_runtime_context().get_node_id(), files)
 
+    @property
+    def is_elsewhere(self) -> bool:
+        return self.node != ray.get_runtime_context().get_node_id()
+
     def deliver(self, name: str, out: Folder) -> None:
         if not out.exists(layout.STUDY):  # A node that the autoscaler added could not be asked earlier.
             raise InputError(_SHARED_FOLDER_NEEDED.format(out))

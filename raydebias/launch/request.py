@@ -1,5 +1,6 @@
 """Runs a job in a process that Ray started."""
 
+import contextlib
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from raydebias.errors import InputError
 from raydebias.launch.capacity import TrialResources
 from raydebias.launch.remote_dataset import RemoteDataset
 from raydebias.parallel import DistContext
+from raydebias.store.cache_limit import using_the_cache
 from raydebias.training.hardware import choose_device
 from raydebias.trials.failure import failure
 from raydebias.trials.job import Job, Report
@@ -23,6 +25,13 @@ class JobRequest:
 
 
 def run_request(request: JobRequest, context: Callable[[torch.device], DistContext]) -> Generator[Report, None, None]:
+    # On other nodes than the driver's, no command holds the cache to its size.
+    fetches = any(dataset.is_elsewhere for dataset in request.datasets.values())
+    with using_the_cache() if fetches else contextlib.nullcontext():
+        yield from _run(request, context)
+
+
+def _run(request: JobRequest, context: Callable[[torch.device], DistContext]) -> Generator[Report, None, None]:
     torch.set_num_threads(request.resources.cpus)
     try:
         dist = context(choose_device(request.resources.device))

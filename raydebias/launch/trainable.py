@@ -25,6 +25,7 @@ class JobRunner(tune.Trainable):
         return {"report": next(self.reports)}
 
     def cleanup(self) -> None:
+        self.reports = None  # Ends the last job, which trims this node's cache.
         if self.worker_group:
             self.worker_group.close()
 

@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 PARTIAL = ".partial"
+RUNNING = "running"
 
 
 def cache_root() -> Path:
@@ -32,6 +33,17 @@ def lock(kind: str, key: str) -> FileLock:
     return FileLock(folder / f"{key}.lock")
 
 
+def usage_lock() -> FileLock:
+    """Held to mark an entry as used and to remove entries, so that neither overtakes the other."""
+    return lock(RUNNING, "usage")
+
+
+def mark_used(path: Path) -> None:
+    """An entry's date says when it was last used. One that is missing or read-only needs none."""
+    with contextlib.suppress(OSError), usage_lock():
+        os.utime(path)
+
+
 @contextlib.contextmanager
 def naming_the_cache() -> Iterator[None]:
     """NumPy's and the system's errors for a full disk name no path."""
@@ -48,6 +60,7 @@ def naming_the_cache() -> Iterator[None]:
 def entry(kind: str, key: str, build: Callable[[Path], object]) -> Path:
     """The folder for `key`. One process builds it while the others wait, and it appears whole."""
     folder = cache_root() / kind / key
+    mark_used(folder)
     if folder.is_dir():
         return folder
     with naming_the_cache(), lock(kind, key):
