@@ -11,6 +11,7 @@ from typing import Any
 
 from raydebias.config import yamltext
 from raydebias.config.ranges import Tree, flatten
+from raydebias.config.sections import is_none
 from raydebias.config.yamltext import KeyPath
 from raydebias.errors import InputError, suggest
 
@@ -176,6 +177,8 @@ def _anchor(key: str, value: Any, folder: Path) -> Any:
     # `pacs` was a path before it was a benchmark, and a folder of that name still is one.
     named = value in BENCHMARKS and not (value == "pacs" and (folder / value).exists())
     is_path = key in PATH_KEYS and not (key == "data.source" and named)
+    if key == "data.split_file" and is_none(value):
+        return value
     if is_path and type(value) in (str, int) and value != "":
         return absolute(str(value), folder)
     if key == "method" and isinstance(value, str) and ".py:" in value:

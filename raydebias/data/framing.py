@@ -70,6 +70,8 @@ def describe_levels(framing: Framing) -> tuple[str, ...]:
 
 def natural_size(listing: Listing, spec: DataSpec) -> int:
     """The typical side of a sample spread over the data. Enlarging would add nothing."""
+    if spec.rules > 1:  # The test split has no say.
+        listing = listing.where([item.split != "test" for item in listing.items])
     sides = []
     for picture in itertools.islice(listing.pictures(), 0, None, max(len(listing.items) // SIZE_SAMPLE, 1)):
         with contextlib.suppress(Exception):  # Decoding reports the faults.

@@ -14,6 +14,7 @@ from raydebias.store.cache import cache_root, digest
 from raydebias.store.folder import write_whole
 
 SHOWN_FAULTS = 20
+MAX_ROWS = 1_500_000
 
 
 class Item(NamedTuple):
@@ -34,6 +35,7 @@ class Listing:
     files: Sequence[Path]
     metrics: tuple[str, ...] = ("test_accuracy",)  # The columns by which this data's papers compare methods.
     extra_columns: tuple[str, ...] = ()
+    tables: tuple[Path, ...] = ()  # The files from which its labels and splits were read.
     id_columns: tuple[str, ...] = ()  # Those that gave the items' groups, though no setting named them.
     corrections: dict[str, dict[str, str]] = field(default_factory=dict)  # Those applied, by the image's name.
     notes: tuple[str, ...] = ()  # What was left out or not read.
@@ -56,6 +58,14 @@ def clean(value: object) -> str:
     return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
 
 
+def refuse_many_rows(count: int, where: object) -> None:
+    if count > MAX_ROWS:
+        raise InputError(
+            f"{where} has {count:,} rows or images, and the limit is {MAX_ROWS:,}, since the list of images is held in "
+            "memory. Give a label file with a sample of them."
+        )
+
+
 def refuse(lead: str, faults: Iterable[str], advice: str = "") -> None:
     """If there are any: the first faults, a file with them all where they are many, and the advice last."""
     if not (faults := list(faults)):
@@ -65,6 +75,6 @@ def refuse(lead: str, faults: Iterable[str], advice: str = "") -> None:
         lines.append(f"  ... and {len(faults) - SHOWN_FAULTS:,} more.")
         with contextlib.suppress(OSError):
             path = cache_root() / "faults" / f"{digest(lead)}.txt"
-            write_whole(path, "\n".join([*faults, ""]).encode(errors="replace"))
+            write_whole(path, "\n".join([*faults, ""]).encode(errors="surrogateescape"))
             lines[-1] += f" All are in {path}"
     raise InputError("\n".join(filter(None, [*lines, advice])))

@@ -1,5 +1,6 @@
 """Builds the row table of a user's data: each image's key, label, bias value, unit and split."""
 
+import os
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -13,7 +14,7 @@ from raydebias.data.framing import choose_framing, describe_levels, fitted_to_tr
 from raydebias.data.listing import Item, Listing, refuse
 from raydebias.data.pictures import Crop
 from raydebias.data.planting import planted_rows, planted_values
-from raydebias.data.readers.labels import distinct_names, refuse_ids
+from raydebias.data.readers.labels import distinct_names, refuse_many_classes
 from raydebias.data.sampling import limited_rows, noisy_labels
 from raydebias.data.split_table import split_lines
 from raydebias.data.splitting import cut_splits, inseparable, unit_draws, without_overlap
@@ -23,7 +24,7 @@ from raydebias.pool import Pool
 
 
 def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, writer: DatasetWriter) -> None:
-    refuse_ids([item.label for item in listing.items], spec.source)
+    refuse_many_classes([item.label for item in listing.items], spec.source)
     classes = distinct_names((item.label for item in listing.items), "labels")
     if len(classes) < 2:
         lack = f"{spec.source} needs at least two classes, and has: {', '.join(classes) or 'none'}."
@@ -31,15 +32,13 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
     distinct_names((item.bias for item in listing.items if item.bias), "bias values")  # Before the slow part.
     framing = choose_framing(listing, spec, crop)
     decoded = decode_new(listing, framing, pool)
-    unreadable = [f"{listing.items[row].name}: {fault}" for row, fault in decoded.faults.items()]
+    unreadable = _describe_faults(listing, decoded.faults)
     readable = np.delete(np.arange(len(listing.items)), list(decoded.faults))
     items, keys = [listing.items[row] for row in readable], decoded.keys[readable]
     if len({item.label for item in items}) < 2:
-        refuse(
-            "Too few images can be read:",
-            unreadable,
-            "A label file's paths start from its folder, or data.image_folder.",
-        )
+        all_found = all(map(os.path.exists, listing.files))
+        advice = "" if all_found else "A label file's paths start from its folder, or data.image_folder."
+        refuse("Too few images can be read:", unreadable, advice)
 
     bias_values = distinct_names((item.bias for item in items if item.bias), "bias values")
     labels, bias = (
@@ -93,6 +92,13 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
     writer.add_split_table(split_lines(items, placed, units, absent))
     by_pixels = listing.pictures if spec.split_rule == "stratified" else None
     writer.finish(classes, bias_values, usual, listing.metrics, framing, by_pixels)
+
+
+def _describe_faults(listing: Listing, faults: dict[int, str]) -> list[str]:
+    """An image that a label file names by its id is shown with its file's extension."""
+    file_names = {file.stem: file.name for file in listing.files} if faults else {}
+    named = ((listing.items[row].name, fault) for row, fault in faults.items())
+    return [f"{file_names.get(name, name)}: {fault}" for name, fault in named]
 
 
 def _describe_ids(listing: Listing) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 import sys
 import unicodedata
@@ -22,8 +23,10 @@ from raydebias import InputError
 from raydebias.config.sections import DataSpec
 from raydebias.data import pictures
 from raydebias.data.description import describe_values
+from raydebias.data.readers import tables
 from raydebias.data.readers.choose import list_data
 from raydebias.data.sources import prepare
+from raydebias.data.split_table import encode_splits
 from tests.helpers import class_folders, save_noise
 
 
@@ -151,7 +154,7 @@ def tree(root, *places):
         (["train/a", "train/b", "test/unknown"], {"a", "b"}, "no label that training has"),
         (["TrainImages/a", "TrainImages/b", "TestImages/test"], {"a", "b"}, "no label that training has"),
         (["trainval/a", "trainval/b", "holdout/a"], {"a", "b"}, None),
-        (["a/train", "a/test", "b/train", "b/test"], {"a", "b"}, "not read as splits"),
+        (["a/train", "a/test", "b/train", "b/test"], {"a", "b"}, "a/test/ is test"),
     ],
 )
 def test_a_splits_name_never_becomes_a_class(tmp_path, places, classes, note):
@@ -174,7 +177,8 @@ def test_a_splits_name_never_becomes_a_class(tmp_path, places, classes, note):
 def test_two_readings_are_refused_with_the_setting_that_decides(tmp_path, places, layout, classes):
     with pytest.raises(InputError, match=f"data.layout={layout}"):
         listed(tree(tmp_path, *places))
-    assert {item.label for item in listed(tmp_path, layout=layout).items} == classes
+    listing = listed(tmp_path, layout=layout)
+    assert {item.label for item in (*listing.items, *listing.left_out)} == classes
 
 
 @pytest.mark.parametrize(
@@ -187,7 +191,6 @@ def test_two_readings_are_refused_with_the_setting_that_decides(tmp_path, places
         ("labels.xls", ""),
         ("data.csv", "id,label\n7,x\n8,y\n"),
         ("a/export.json", '[{"image": "/up/1f-00.png"}, {"image": "/up/2e-10.png"}]'),
-        ("flags.csv", "image,is_train,is_test\n00.png,1,0\n10.png,0,1\n"),
         ("some.csv", "path,label\na/00.png,b\n"),
         ("test.csv", "path,label\na/00.png,x\na/01.png,x\nb/10.png,y\n"),
     ],
@@ -229,7 +232,7 @@ def test_a_missing_file_never_becomes_its_namesake(tmp_path):
         listed(path)
 
 
-def test_several_labels_blank_labels_and_a_second_file(tmp_path):
+def test_several_labels_and_blank_labels(tmp_path):
     names = class_folders(tmp_path, each=30)
     path = write_csv(
         tmp_path / "labels.csv", ("path", "a", "b"), *((name, 1, (at == 3 and 1) or 0) for at, name in enumerate(names))
@@ -239,9 +242,8 @@ def test_several_labels_blank_labels_and_a_second_file(tmp_path):
     write_csv(path, ("sep=", ""), ("path", "label"), *((name, name[:3] * (at % 2)) for at, name in enumerate(names)))
     with pytest.raises(InputError, match=r"^.*30 in all.*skip_unlabelled=true$"):
         listed(path)
-    write_csv(tmp_path / "partition.csv", ("path", "part"))
     listing = listed(path, skip_unlabelled=True)
-    assert len(listing.items) == len(list(listing.pictures())) == 30 and "partition.csv is not read" in listing.notes[0]
+    assert len(listing.items) == len(list(listing.pictures())) == 30
 
 
 @pytest.mark.parametrize("other", ["tabby\u00a0cat", "tabby  cat", "Tabby cat", "tabby\u200b cat", "ｔabby cat"])
@@ -296,3 +298,74 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(InputError, match=r"raydebias\[xlsx\]"):
         listed(shutil.copy(tmp_path / "a.heic", tmp_path / "labels.xlsx"))
+
+
+@pytest.mark.parametrize(
+    ("labels", "several"),
+    [
+        (["No Finding", "Effusion", "Effusion|Mass"], "Effusion|Mass"),
+        (["Effusion|Mass", "Mass | Nodule"], "Effusion|Mass"),
+        (["Effusion", "Mass", "Effusion, Mass"], "Effusion, Mass"),
+        (["Effusion", "Mass", "Mass;Effusion"], "Mass;Effusion"),
+        (["animal|cat", "animal|dog", "plant|fern"], None),
+        (["crane", "crane, bird", "|"], None),
+    ],
+)
+def test_joined_labels_are_several_labels(tmp_path, labels, several):
+    path = write_csv(tmp_path / "labels.csv", ("path", "label"), *zip(class_folders(tmp_path), labels, strict=False))
+    if several:
+        with pytest.raises(InputError) as refusal:
+            listed(path)
+        line = labels.index(several) + 2
+        assert f"line {line}: several labels, {several}; an image can have one class" in str(refusal.value)
+    assert [item.label for item in listed(path, rules=1 if several else 2).items] == labels
+
+
+@pytest.mark.parametrize("source", ["labels.csv", "."])
+def test_dicom_files_are_found_by_their_ids(tmp_path, source):
+    ids = [f"1.2.840.{number}" for number in range(4)]
+    (tmp_path / "train").mkdir()
+    for name in ids:
+        (tmp_path / f"train/{name}.dcm").write_bytes(bytes(128) + b"DICM")
+    write_csv(tmp_path / "labels.csv", ("id", "label"), *zip(ids, "abab", strict=True))
+    assert listed(tmp_path / source).files == [tmp_path / f"train/{name}.dcm" for name in ids]
+    with pytest.raises(InputError, match=r"(?s)Too few images can be read.*DICOM") as refusal:
+        prepare(DataSpec(source=str(tmp_path / source)))
+    assert "image_folder" not in str(refusal.value) and "1.2.840.3.dcm" in str(refusal.value)
+
+
+@pytest.mark.parametrize("source", ["labels.csv", ".", "labels.parquet"])
+def test_too_many_rows_are_refused_before_any_is_parsed(tmp_path, source):
+    save_noise(tmp_path / "0.png", 0)
+    (tmp_path / "labels.csv").write_bytes(b"path,label\n" + b"0.png,a\n" * 1_500_001)
+    if source == "labels.parquet":
+        pq.write_table(pa.table({"path": pa.repeat("0.png", 1_500_001)}), tmp_path / source)
+    with (
+        mock.patch.object(csv, "reader", side_effect=AssertionError),
+        pytest.raises(InputError, match="1,500,001 rows or images, and the limit is 1,500,000"),
+    ):
+        listed(tmp_path / source)
+
+
+def test_too_many_classes_and_too_large_a_table_are_refused(tmp_path):
+    save_noise(tmp_path / "0.png", 0)
+    path = write_csv(tmp_path / "labels.csv", ("path", "label"), *(("0.png", n // 2) for n in range(20_002)))
+    with pytest.raises(InputError, match="10,001 classes, and the limit is 10,000"):
+        listed(path)
+    os.truncate(path, tables.MAX_BYTES + 1)
+    with pytest.raises(InputError, match="larger than 500 MB"):
+        listed(path)
+
+
+def test_file_names_in_latin_1_work_in_the_tables_that_we_write(tmp_path):
+    odd = os.fsdecode(b"fa\xe7ade")
+    names = class_folders(tmp_path / "data", (odd, "tower"))
+    first = prepare(DataSpec(source=str(tmp_path / "data")))
+    (table := tmp_path / "splits.csv").write_bytes(encode_splits(first))
+    assert b"fa\xe7ade/0.png,fa\xe7ade," in table.read_bytes()
+    for keys in ({"corrections": str(table)}, {"split_file": str(table), "seed": 1}):
+        assert prepare(DataSpec(source=str(tmp_path / "data"), **keys)).findings["names"] == first.findings["names"]
+    assert [item.name for item in listed(table, image_folder=str(tmp_path / "data")).items] == names
+    (tmp_path / "data" / odd).rename(tmp_path / "data/façade")
+    with pytest.raises(InputError, match="not UTF-8"):
+        listed(table, image_folder=str(tmp_path / "data"))

@@ -9,17 +9,24 @@ from pathlib import Path
 from raydebias.config.document import BENCHMARKS, GENERATED, missing_source
 from raydebias.config.sections import DataSpec
 from raydebias.data.corrections import corrected
-from raydebias.data.listing import Item, Listing
+from raydebias.data.listing import Item, Listing, refuse_many_rows
 from raydebias.data.pictures import all_files, is_image
 from raydebias.data.readers import bar, dfa, lff, pacs, tables
 from raydebias.data.readers.class_folders import list_class_folders
 from raydebias.data.readers.ids import with_ids
 from raydebias.data.readers.label_file import list_label_file
-from raydebias.data.readers.label_folder import list_label_folder, not_read, repeats_classes
+from raydebias.data.readers.label_folder import (
+    class_column_beside_ids,
+    has_label_column,
+    list_label_folder,
+    repeats_classes,
+)
 from raydebias.data.readers.label_search import USUAL_NAME, label_tables
-from raydebias.data.readers.labels import only_labelled
+from raydebias.data.readers.labels import only_labelled, refuse_joined_labels
 from raydebias.data.readers.parquet import has_images, list_parquet
+from raydebias.data.readers.split_files import holds_only_splits
 from raydebias.data.readers.split_names import split_in
+from raydebias.data.readers.user_splits import named_split_file, with_user_splits, without_left_out
 from raydebias.errors import InputError
 from raydebias.store.layout import is_own_file
 
@@ -54,11 +61,13 @@ def takes_bias_ratio(spec: DataSpec) -> bool:
 
 def list_data(spec: DataSpec) -> Listing:
     listing = _list_source(spec)
+    refuse_many_rows(len(listing.items), spec.source)
     if spec.rules > 1:
+        refuse_joined_labels(listing, spec.source)
         listing = with_ids(listing, spec)
     if spec.corrections:
         listing = corrected(listing, Path(spec.corrections), marks_confirm=spec.rules == 1)
-    return only_labelled(listing, spec)
+    return only_labelled(without_left_out(listing), spec)
 
 
 def _list_source(spec: DataSpec) -> Listing:
@@ -66,9 +75,16 @@ def _list_source(spec: DataSpec) -> Listing:
         return pacs.list_pacs(spec.folder)
     path = locate(spec)
     try:
-        return _list_folder(path, spec) if path.is_dir() else _list_file(path, spec)
+        if path.is_dir():
+            return _list_folder(path, spec)
+        return with_user_splits(_list_file(path, _of_labels(spec)), path, spec)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
+
+
+def _of_labels(spec: DataSpec) -> DataSpec:
+    """Where a second file gives the splits, `split_column` is one of its columns."""
+    return spec.model_copy(update={"split_column": "none"}) if named_split_file(spec) else spec
 
 
 def _list_file(path: Path, spec: DataSpec) -> Listing:
@@ -76,30 +92,24 @@ def _list_file(path: Path, spec: DataSpec) -> Listing:
         return list_parquet([path], path.parent, spec)
     if path.suffix.lower() not in LABEL_FILES:
         raise InputError(f"{path} is not a folder, a CSV, .jsonl, .xlsx or Parquet file. Unpack an archive first.")
-    listing = list_label_file(path, spec)
-    if any(item.split for item in listing.items):
-        return listing
-    beside = (other for other in sorted(path.parent.iterdir()) if other != path and other.suffix.lower() in LABEL_FILES)
-    return replace(listing, notes=tuple(not_read(other) for other in beside if _may_hold_splits(other))[:3])
-
-
-def _may_hold_splits(path: Path) -> bool:
-    return bool(split_in(path.stem)) or any(word in path.stem.lower() for word in ("split", "partition", "fold"))
+    return list_label_file(path, spec)
 
 
 def _list_folder(folder: Path, spec: DataSpec) -> Listing:
     files = all_files(folder)
     images, others = [path for path in files if is_image(path)], [path for path in files if not is_image(path)]
+    refuse_many_rows(len(images), folder)
     others = [path for path in others if not is_own_file(path) and str(path) != spec.corrections]
-    if spec.layout == "auto" and (listing := _list_other_layout(folder, images, others, spec)):
-        return listing
+    if spec.layout == "auto" and (listing := _list_other_layout(folder, images, others, _of_labels(spec))):
+        return with_user_splits(listing, folder, spec)
     if spec.column("group") or spec.bias_column or spec.label_column:
         raise InputError(f"A column is named under data, but no label file in {folder} is read.")
-    notes = _ignored(folder, others)
     try:
         listing = list_class_folders(folder, images, spec.layout)
     except InputError as error:
-        raise InputError(" ".join([str(error), *notes])) from None
+        raise InputError(" ".join([str(error), *_ignored(folder, others)])) from None
+    listing = with_user_splits(listing, folder, spec)
+    notes = _ignored(folder, [path for path in others if path not in listing.tables])
     return replace(listing, notes=(*listing.notes, *notes))
 
 
@@ -107,8 +117,6 @@ def _ignored(folder: Path, others: list[Path]) -> list[str]:
     kinds = Counter(path.suffix.lower() or "with no extension" for path in others)
     counts = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds.most_common(12))
     notes = [f"These files are not images that can be read, and are ignored: {counts}."] * bool(kinds)
-    lists = [path for path in others if path.suffix.lower() in (*LABEL_FILES, ".json") and _may_hold_splits(path)]
-    notes += [not_read(path.relative_to(folder)) for path in lists[:2]]
     beside = (path for path in sorted(folder.parent.glob("*")) if path.suffix.lower() in tables.SUFFIXES)
     if usual := [path.name for path in beside if USUAL_NAME.search(path.stem) and not is_own_file(path)]:
         notes.append(f"{usual[0]} beside {folder.name}/ is not read. If it holds the labels, give it as --data.")
@@ -125,14 +133,17 @@ def _list_by_tables(folder: Path, found: list[Path], images: list[Path], spec: D
     instead *= len(classes) > 1
     try:
         if instead and not spec.label_column and repeats_classes(found, classes, spec):
-            return None
+            column = class_column_beside_ids(found, classes) if spec.rules > 1 and not spec.group_column else None
+            if column is None:
+                return None
+            spec = spec.model_copy(update={"label_column": column})
         listing = list_label_folder(folder, found, spec)
     except InputError as error:
         raise InputError(f"{error}{instead}") from None
     unlisted = len({*images} - {Path(os.path.normpath(file)) for file in listing.files})
     partial = len(by_folders) > 2 * len(listing.items) and {item.label for item in listing.items} <= classes
     tests_only = all(split_in(path.relative_to(folder).as_posix()) in ("val", "test") for path in found)
-    if unlisted and (partial or tests_only) and spec.split_rule == "hash":  # Studies of format 1 go on as they began.
+    if unlisted and (partial or tests_only) and spec.rules > 1:
         raise InputError(
             f"{found[0]} labels only {len(listing.items):,} of {len(images):,} images. "
             f"To use those alone, give it as --data.{instead}"
@@ -143,7 +154,13 @@ def _list_by_tables(folder: Path, found: list[Path], images: list[Path], spec: D
 
 def _list_other_layout(folder: Path, images: list[Path], others: list[Path], spec: DataSpec) -> Listing | None:
     """Whatever says more than the folders' names do."""
-    if found := label_tables(folder, images, others, spec):
+    found = label_tables(folder, images, others, spec)
+    if spec.rules > 1:
+        found = [path for path in found if not holds_only_splits(path)]
+    named_file = named_split_file(spec)
+    if named_file in found and (len(found) > 1 or not has_label_column(named_file, spec)):
+        found.remove(named_file)
+    if found:
         return _list_by_tables(folder, found, images, spec)
     shallow = (path for path in others if path.suffix == ".parquet" and len(path.relative_to(folder).parts) <= 3)
     if parquet := [path for path in sorted(shallow) if has_images(path, spec)]:

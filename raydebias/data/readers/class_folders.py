@@ -105,15 +105,13 @@ def _check_for_deeper_splits(folder: Path, tops: dict[str, Parts]) -> list[str]:
             (below,), depth = inner.values(), depth + 1
         depths.add(depth)
         contents.append(frozenset(inner))
-        if {"train"} < {split_in(name) for name in inner} - {""}:
-            if any(split_in(name) == "train" and len(_by_top(inner[name])) > 1 for name in inner):
-                raise InputError(f"{folder / top} holds splits of its own: give that folder. {_AS_CLASSES}")
-            notes.append(
-                f"Folders such as {next(iter(inner))}/ in {top}/ are not read as splits: those go above the classes."
-            )
+        has_splits = {"train"} < {split_in(name) for name in inner} - {""}
+        if has_splits and any(split_in(name) == "train" and len(_by_top(inner[name])) > 1 for name in inner):
+            raise InputError(f"{folder / top} holds splits of its own: give that folder. {_AS_CLASSES}")
     if len(contents) > 1 and len(set(contents)) == 1 and len(contents[0]) > 1:
         alike = f"{', '.join(list(tops)[:3])} each hold the same folders ({', '.join(sorted(contents[0])[:5])})"
         if len(depths) > 1:
             raise InputError(f"In {folder}, {alike}, at different depths. Give one of them. {_AS_CLASSES}")
-        notes.append(f"{alike}. All are read as images of the outer classes: if that is wrong, use a label file.")
-    return notes[:1]
+        if not all(map(split_in, contents[0])):
+            notes.append(f"{alike}. All are read as images of the outer classes: if that is wrong, use a label file.")
+    return notes

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from raydebias.config.sections import DataSpec, is_none
 from raydebias.data.listing import clean
-from raydebias.data.readers.split_names import SPLIT_VALUES, split_in
+from raydebias.data.readers.split_names import split_in, split_value
 from raydebias.errors import InputError
 
 ROLES = ("path", "label", "split", "bias", "group")
@@ -71,11 +71,10 @@ def one_hot_labels(
 ) -> tuple[list[str], list[int]]:
     """For a table with no label column: the name of each row's column that holds a 1, and those columns."""
     flags = {at: cells for at, cells in columns.items() if {*cells} <= {"0", "1", "0.0", "1.0"}}
-    other = any(
-        squeezed(header[at]) in LABEL_NAMES
-        or (at in flags and split_in(header[at]) and squeezed(header[at]).startswith("is"))
-        for at in columns
-    )
+    flags = {
+        at: cells for at, cells in flags.items() if not (split_in(header[at]) and squeezed(header[at]).startswith("is"))
+    }
+    other = any(squeezed(header[at]) in LABEL_NAMES for at in columns)
     if len(flags) < 2 or other:
         raise header_fault(where, missing_column("label", "label"), header)
     labels = []
@@ -90,14 +89,18 @@ def one_hot_labels(
     return labels, list(flags)
 
 
+def several_labels(label: str) -> str:
+    return f"several labels, {label[:60]}; an image can have one class"
+
+
 def row_fault(label: str, split: str | None) -> str | None:
     """`split` is None where there is no such column."""
     if not label.isprintable() and any(unicodedata.category(character) == "Cc" for character in label):
         return f"the label {label!r} holds a control character"
     if label.startswith("[") and label.endswith("]") and re.search(r"(', '|^\[\d+, \d+[,\]])", label):
-        return f"several labels, {label[:60]}; an image can have one class"
+        return several_labels(label)
     if label in ("#N/A", "#REF!", "#VALUE!", "#NAME?"):
         return f"the label is the spreadsheet error {label}; fill it in or leave it blank"
-    if split is not None and split.casefold() not in SPLIT_VALUES:
+    if split is not None and not split_value(split):
         return f"the split is '{split}', not train, val or test"
     return None

@@ -8,10 +8,11 @@ from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Item, Listing, clean, refuse
 from raydebias.data.pictures import is_image
 from raydebias.data.readers.columns import find_columns, one_hot_labels, published_names, row_fault
-from raydebias.data.readers.labels import refuse_ids
+from raydebias.data.readers.labels import refuse_many_classes
 from raydebias.data.readers.matching import FileMatcher
-from raydebias.data.readers.split_names import SPLIT_VALUES, split_in
-from raydebias.data.readers.tables import read_rows
+from raydebias.data.readers.split_columns import describe_columns, table_splits
+from raydebias.data.readers.split_names import split_in, split_value
+from raydebias.data.readers.tables import has_raw_bytes, not_utf8, read_rows
 from raydebias.errors import InputError
 
 # A larger table is first judged by this many rows, so that a wrong column or folder is refused at once.
@@ -44,7 +45,7 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
         return [row[at] if at < len(row) else "" for _, row in rows]
 
     if labelled and "label" in columns and len(rows) > SAMPLE:
-        refuse_ids(column(columns["label"]), f"The column '{header[columns['label']]}' of {path}")
+        refuse_many_classes(column(columns["label"]), f"The column '{header[columns['label']]}' of {path}")
     _check_some_exist(rows[:: len(rows) // SAMPLE + 1], columns["path"], header, matcher, path)
     cells = {role: column(at) for role, at in columns.items()}
     roles = {at for role, at in columns.items() if role != "group"}
@@ -52,6 +53,11 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
     if labelled and "label" not in cells:
         cells["label"], flags = one_hot_labels(header, others, [line for line, _ in rows], path)
         others = {at: values for at, values in others.items() if at not in flags}
+    stated = {header[columns["split"]]: cells["split"]} if "split" in cells else {}
+    by_name = {header[at]: values for at, values in others.items()}
+    found = table_splits(stated, by_name, cells["label"], spec, path) if labelled else None
+    if found:
+        cells.pop("split", None)
     items, faults = [], []
     for at, (line, row) in enumerate(rows):
         own = {role: values[at] for role, values in cells.items()}
@@ -61,17 +67,22 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
         elif fault := row_fault(label, own.get("split")) or ("no path" if not name else None):
             faults.append(f"line {line}: {fault}")
         else:
-            split, extra = (
-                SPLIT_VALUES.get(own.get("split", "").casefold(), ""),
-                tuple(each[at] for each in others.values()),
-            )
+            split = found.splits[at] if found else split_value(own.get("split", ""))
+            extra = tuple(each[at] for each in others.values())
             items.append(
                 Item(name, label, split, clean(own.get("bias")), clean(own.get("group")), extra=extra, line=line)
             )
     refuse(f"{path} has rows that cannot be used:", faults)
     files = matcher.match([item.name for item in items], [item.split for item in items], split_in(path.stem))
+    if any(has_raw_bytes(item.name) and not file.is_file() for item, file in zip(items, files, strict=True)):
+        raise not_utf8(path)
     metrics = ("test_weighted_accuracy", "test_worst_group_accuracy") if published else ()
-    return replace(Listing.of_files(items, files, *metrics), extra_columns=tuple(header[at] for at in others))
+    return replace(
+        Listing.of_files(items, files, *metrics),
+        extra_columns=tuple(header[at] for at in others),
+        tables=(path,),
+        notes=describe_columns(found, spec),
+    )
 
 
 def _check_some_exist(
@@ -80,6 +91,8 @@ def _check_some_exist(
     names = [row[at].replace("\\", "/") for _, row in rows if row[at:] and row[at]]
     missing = [name for name in names if not matcher.knows(name)]
     if names and len(missing) >= (1 - share) * len(names):
+        if any(map(has_raw_bytes, missing)):
+            raise not_utf8(path)
         raise InputError(
             f"{path}: the column '{header[at]}' has names such as '{missing[0][:100]}', and {matcher.root} holds no "
             "such images. Name the right column with --set data.path_column=NAME, or the images' folder with "

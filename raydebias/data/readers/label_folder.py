@@ -1,15 +1,17 @@
 """A folder whose labels stand in one or more tables, at its top or among its images."""
 
 import itertools
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Listing, clean
-from raydebias.data.readers.columns import find_columns, published_names
+from raydebias.data.readers.columns import PATH_NAMES, find_columns, published_names, squeezed
+from raydebias.data.readers.ids import is_id_name
 from raydebias.data.readers.label_file import list_label_file
 from raydebias.data.readers.label_search import USUAL_NAME
-from raydebias.data.readers.split_names import UNLABELLED, split_in
+from raydebias.data.readers.split_names import HELD_OUT, UNLABELLED, listed_split, split_in
 from raydebias.data.readers.tables import SUFFIXES, read_rows
 from raydebias.errors import InputError
 
@@ -25,8 +27,37 @@ def list_label_folder(folder: Path, tables: list[Path], spec: DataSpec) -> Listi
     notes = [f"The labels are read from {', '.join(str(path.relative_to(folder)) for path in chosen[:5])}."]
     notes += [not_read(path.relative_to(folder)) for path in tables if path not in parts][:3]
     listing = parts[chosen[0]] if len(parts) == 1 else _joined(folder, parts, splits)
-    # Studies of format 1 pooled such folders and cut their own splits, and keep them.
-    return replace(_split_by_folder(listing, folder) if spec.split_rule == "hash" else listing, notes=tuple(notes))
+    if spec.rules == 1 and spec.split_rule == "hash":
+        listing = _split_by_top_folder(listing, folder)
+    return replace(listing, notes=(*notes, *listing.notes))
+
+
+def with_held_out_tables(listing: Listing, folder: Path, near: list[Path], spec: DataSpec) -> Listing:
+    """Adds the labelled images that a table such as test.csv has beside the one that was read."""
+    (table,) = listing.tables
+    lacking = set(HELD_OUT) - {item.split for item in listing.items}
+    if "test" not in lacking or table.suffix.lower() not in SUFFIXES:
+        return listing
+    parts = {table: listing}
+    files = {os.path.normpath(file) for file in listing.files}
+    for path in near:
+        if listed_split(path.stem) in lacking and _is_label_file(path, _header(table), spec):
+            part = list_label_file(path, spec, root=folder)
+            # One that repeats images of the first table is only a list, and is read as such.
+            if files.isdisjoint(map(os.path.normpath, part.files)):
+                parts[path] = part
+    if len(parts) == 1:
+        return listing
+    splits = {path: listed_split(path.stem) for path in parts} | {table: ""}
+    joined = _joined(folder, parts, splits)
+    notes = [f"The {splits[path]} split is read from {path.name}." for path in parts if path != table]
+    return replace(joined, metrics=listing.metrics, notes=(*joined.notes, *notes))
+
+
+def _is_label_file(path: Path, like: list[str], spec: DataSpec) -> bool:
+    if path.suffix.lower() not in SUFFIXES or not path.stat().st_size:
+        return False
+    return _header(path) == like or has_label_column(path, spec)
 
 
 def not_read(path: Path) -> str:
@@ -36,7 +67,7 @@ def not_read(path: Path) -> str:
 def repeats_classes(tables: list[Path], classes: set[str], spec: DataSpec) -> bool:
     """Whether none of the tables has a label column, and each has another that only repeats these classes."""
     for path in tables:
-        if path.suffix.lower() not in SUFFIXES or _has_label_column(path, spec):
+        if path.suffix.lower() not in SUFFIXES or has_label_column(path, spec):
             return False
         rows = [row for _, row in itertools.islice(read_rows(path), 1, 500)]
         if not any({*map(clean, column)} <= classes for column in zip(*rows, strict=False)):
@@ -44,8 +75,17 @@ def repeats_classes(tables: list[Path], classes: set[str], spec: DataSpec) -> bo
     return True
 
 
+def class_column_beside_ids(tables: list[Path], classes: set[str]) -> str | None:
+    """Of a table that repeats the classes, but must be read for its ids."""
+    header, *rows = (row for _, row in itertools.islice(read_rows(tables[0]), 500))
+    columns = dict(zip(header, zip(*rows, strict=False), strict=False))
+    named = next((name for name, cells in columns.items() if {*map(clean, cells)} <= classes), None)
+    ids = (name for name in header if name != named and is_id_name(name) and squeezed(name) not in PATH_NAMES)
+    return named if any(ids) else None
+
+
 def _choose(folder: Path, splits: dict[Path, str], spec: DataSpec) -> list[Path]:
-    found = [path for path in splits if _has_label_column(path, spec)]
+    found = [path for path in splits if has_label_column(path, spec)]
     if not found:  # They may have a column for each class. If not, reading the first names the fault.
         found = sorted(splits, key=lambda path: (splits[path] != "train", not USUAL_NAME.search(path.stem)))
         found = [path for path in found if {*_header(path)} == {*_header(found[0])}]
@@ -68,7 +108,9 @@ def _header(path: Path) -> list[str]:
     return next(read_rows(path))[1]
 
 
-def _has_label_column(path: Path, spec: DataSpec) -> bool:
+def has_label_column(path: Path, spec: DataSpec) -> bool:
+    if path.suffix.lower() not in SUFFIXES:
+        return False
     header = _header(path)
     plain = DataSpec(path_column=spec.path_column, label_column=spec.label_column)
     try:
@@ -77,8 +119,8 @@ def _has_label_column(path: Path, spec: DataSpec) -> bool:
         return False
 
 
-def _split_by_folder(listing: Listing, folder: Path) -> Listing:
-    """Where the table has no splits, and all its images lie in folders that are named for several."""
+def _split_by_top_folder(listing: Listing, folder: Path) -> Listing:
+    """By the first rules: where the table has no splits, and all its images lie in folders named for several."""
     tops = (file.relative_to(folder).parts[:-1] if file.is_relative_to(folder) else () for file in listing.files)
     splits = [split_in(parts[0]) if parts else "" for parts in tops]
     if any(item.split for item in listing.items) or not {"train"} < {*splits} <= {"train", "val", "test"}:
@@ -92,7 +134,7 @@ def _split_by_folder(listing: Listing, folder: Path) -> Listing:
 
 def _joined(folder: Path, parts: dict[Path, Listing], splits: dict[Path, str]) -> Listing:
     """Images are named by their paths from `folder`, since two tables may use one id."""
-    columns = next(iter(parts.values())).extra_columns
+    columns = tuple(dict.fromkeys(column for part in parts.values() for column in part.extra_columns))
     items, files = [], []
     for table, part in parts.items():
         for item, file in zip(part.items, part.files, strict=True):
@@ -101,4 +143,5 @@ def _joined(folder: Path, parts: dict[Path, Listing], splits: dict[Path, str]) -
             extra = tuple(cells.get(column, "") for column in columns)
             items.append(item._replace(name=name, split=item.split or splits[table], extra=extra, line=0))
             files.append(file)
-    return replace(Listing.of_files(items, files), extra_columns=columns)
+    notes = tuple(dict.fromkeys(note for part in parts.values() for note in part.notes))
+    return replace(Listing.of_files(items, files), extra_columns=columns, tables=tuple(parts), notes=notes)

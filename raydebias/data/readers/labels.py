@@ -1,5 +1,6 @@
-"""What holds for the labels of every layout: blank ones, splits that have none, ids and look-alikes."""
+"""What holds for the labels of every layout: blank ones, splits that have none, ids, joined ones and look-alikes."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,7 +8,10 @@ from dataclasses import replace
 
 from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Listing, refuse
+from raydebias.data.readers.columns import several_labels
 from raydebias.errors import InputError
+
+MAX_CLASSES = 10_000
 
 
 def only_labelled(listing: Listing, spec: DataSpec) -> Listing:
@@ -39,12 +43,41 @@ def only_labelled(listing: Listing, spec: DataSpec) -> Listing:
     return replace(kept, notes=(*listing.notes, *notes))
 
 
-def refuse_ids(labels: Sequence[str], what: str) -> None:
-    if len(labels) >= 10 and (count := len(set(labels))) > 0.9 * len(labels):
+def refuse_many_classes(labels: Sequence[str], what: str) -> None:
+    count = len(set(labels) - {""})
+    if len(labels) >= 10 and count > 0.9 * len(labels):
         raise InputError(
             f"{what} has {count:,} different labels for {len(labels):,} images, so those look like ids. "
             "Name the column of classes with --set data.label_column=NAME, or give a folder for each class."
         )
+    if count > MAX_CLASSES:
+        raise InputError(
+            f"{what} has {count:,} classes, and the limit is {MAX_CLASSES:,}. Merge the rare ones or leave them out, "
+            "or name another column with --set data.label_column=NAME."
+        )
+
+
+def refuse_joined_labels(listing: Listing, where: object) -> None:
+    labels = {item.label for item in listing.items}
+    joined = _joined_by_bars(labels)
+    # A class's own name may hold these, so each part must be a class too.
+    for label in labels:
+        parts = {part.strip() for part in re.split(r"[,;+&/]", label)} - {""}
+        if len(parts) > 1 and parts <= labels:
+            joined.add(label)
+    items = (item for item in listing.items if item.label in joined)
+    faults = (f"{f'line {item.line}' if item.line else item.name}: {several_labels(item.label)}" for item in items)
+    advice = "Give each image one label, or leave these out. If such a label is one class, name it another way."
+    refuse(f"{where} has rows that cannot be used:", faults, advice)
+
+
+def _joined_by_bars(labels: set[str]) -> set[str]:
+    """None where the bars part the levels of a hierarchy: all labels have as many, and no name is on two levels."""
+    parts = [[part.strip() for part in label.split("|")] for label in labels if label]
+    levels = {(name, level) for names in parts for level, name in enumerate(names)}
+    if len({len(names) for names in parts}) == 1 and len(levels) == len({name for name, _ in levels}):
+        return set()
+    return {label for label in labels if "|" in label.strip("|")}
 
 
 def distinct_names(values: Iterable[str], what: str) -> list[str]:

@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.listing import Item, Listing, clean, refuse
+from raydebias.data.listing import Item, Listing, clean, refuse, refuse_many_rows
 from raydebias.data.pictures import Picture
 from raydebias.data.readers.columns import PATH_NAMES, find_columns, header_fault, missing_column, row_fault, squeezed
-from raydebias.data.readers.split_names import SPLIT_VALUES, UNLABELLED, split_in
+from raydebias.data.readers.split_columns import describe_columns, table_splits
+from raydebias.data.readers.split_names import UNLABELLED, split_in, split_value
 from raydebias.errors import InputError
 
 BATCH_ROWS = 64
@@ -63,9 +64,11 @@ def _picture(cell: Any, folder: Path) -> Picture:
 def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool = True) -> Listing:
     items, faults, image_columns = [], [], []
     others: list[str] | None = None
+    notes: tuple[str, ...] = ()
     for path in files:
         try:
             file = _open(path)
+            refuse_many_rows(len(items) + file.metadata.num_rows, path)
             schema = file.schema_arrow
             embedded = dict(zip(["path"], (field.name for field in schema if _holds_images(field.type)), strict=False))
             columns = {
@@ -83,12 +86,18 @@ def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool
             extras = [_texts(file, name) if name in schema.names else [""] * file.metadata.num_rows for name in others]
         except pa.ArrowException as error:
             raise InputError(f"{path} is not a readable Parquet file: {error}") from None
+        stated = {columns["split"]: cells["split"]} if "split" in cells else {}
+        by_name = dict(zip(others, extras, strict=True))
+        found = table_splits(stated, by_name, cells["label"], spec, path) if labelled else None
+        if found:
+            cells.pop("split", None)
+            notes = describe_columns(found, spec)
         named_split, shown = _split_in_name(path, folder), path.relative_to(folder)
         for number, values in enumerate(zip(*cells.values(), strict=True), 1):
             row, name = dict(zip(cells, values, strict=True)), f"{shown}, row {number}"
             if fault := row_fault(row["label"], row.get("split")):
                 faults.append(f"{name}: {fault}")
-            split = SPLIT_VALUES.get(row.get("split", "").casefold(), named_split)
+            split = (found.splits[number - 1] if found else split_value(row.get("split", ""))) or named_split
             extra = tuple(column[number - 1] for column in extras)
             items.append(Item(name, row["label"], split, row.get("bias", ""), row.get("group", ""), extra=extra))
     refuse("These rows cannot be used:", faults)
@@ -99,4 +108,4 @@ def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool
             for batch in _open(path).iter_batches(BATCH_ROWS, columns=[column], use_threads=False):
                 yield from (_picture(cell, base) for cell in batch[0].to_pylist())
 
-    return Listing(items, pictures, files, extra_columns=tuple(others or ()))
+    return Listing(items, pictures, files, extra_columns=tuple(others or ()), tables=tuple(files), notes=notes)

@@ -2,33 +2,69 @@
 
 import csv
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from raydebias.data.listing import clean
+from raydebias.data.listing import clean, refuse_many_rows
+from raydebias.data.pictures import is_image
 from raydebias.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx")
+MAX_BYTES = 500 * 10**6
 Rows = Iterator[tuple[int, list[str]]]
 
 
 def read_rows(path: Path) -> Rows:
     """The header, and then the rows that hold anything, each with its line."""
+    refuse_large(path)
     try:
         rows = {".jsonl": _json_rows, ".xlsx": _workbook_rows}.get(path.suffix.lower(), _csv_rows)(path)
         filled = ((line, [cell.strip() for cell in row]) for line, row in rows if "".join(row).strip())
         if (header := next(filled, None)) is None:
             raise InputError(f"{path} is empty. It must start with a header such as path,label.")
-        yield header
-        yield from filled
+        for line, row in itertools.chain([header], filled):
+            if has_raw_bytes("".join(row)) and not _are_file_names(row):
+                raise not_utf8(path)
+            yield line, row
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+        raise not_utf8(path) from None
+
+
+def refuse_large(path: Path) -> None:
+    """Without parsing it, so at once."""
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(
+            f"{path} is larger than {MAX_BYTES // 10**6:,} MB, which is the limit for a table. "
+            "Delete the columns that are not needed, or keep a sample of its rows."
+        )
+    if path.suffix.lower() != ".xlsx":
+        with path.open(encoding="latin-1") as file:
+            breaks = sum(text.count("\n") for text in iter(lambda: file.read(2**20), ""))
+        refuse_many_rows(breaks - 1, path)
+
+
+def has_raw_bytes(text: str) -> bool:
+    """Whether it was read from bytes that are not UTF-8."""
+    return not text.isascii() and bool(re.search("[\udc80-\udcff]", text))
+
+
+def not_utf8(path: Path) -> InputError:
+    return InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.")
+
+
+def _are_file_names(row: list[str]) -> bool:
+    """A file's name is whatever bytes the disk holds, and so is a class that is named after its folder."""
+    paths = [cell for cell in row if is_image(Path(cell))]
+    return all(any(cell in path for path in paths) for cell in row if has_raw_bytes(cell))
 
 
 def _csv_rows(path: Path) -> Rows:
-    text = path.read_text(encoding="utf-8-sig")
+    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+    if text.startswith(("\udcff\udcfe", "\udcfe\udcff")):  # UTF-16, whose quotes would not match.
+        raise not_utf8(path)
     if stated := re.match(r'"?sep=(.)"?[,;\t ]*(?=\n)', text):  # Excel's way to name the separator.
         separator, text = stated[1], text[stated.end() :]
     else:

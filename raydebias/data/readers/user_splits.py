@@ -1,0 +1,83 @@
+"""The splits that a user's data has outside its label file's columns: in further tables, folders and lists."""
+
+import itertools
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from raydebias.config.sections import DataSpec, is_none
+from raydebias.data.dataset import LEFT_OUT
+from raydebias.data.listing import Listing
+from raydebias.data.readers.label_folder import not_read, with_held_out_tables
+from raydebias.data.readers.split_columns import refuse_unread_columns
+from raydebias.data.readers.split_files import ADVICE, files_near, with_found_files, with_named_file
+from raydebias.data.readers.split_folders import shared_folder, with_folder_splits
+from raydebias.data.readers.split_names import HELD_OUT, listed_split
+from raydebias.errors import InputError
+
+# The lists for such a folder lie beside it.
+_IMAGES_ALONE = re.compile(r"(jpeg)?_?(images|imgs?)", re.IGNORECASE)
+
+
+def named_split_file(spec: DataSpec) -> Path | None:
+    return Path(spec.split_file) if spec.split_file and not is_none(spec.split_file) else None
+
+
+def with_user_splits(listing: Listing, source: Path, spec: DataSpec) -> Listing:
+    named = named_split_file(spec)
+    if not listing.items or (spec.rules == 1 and not named):
+        return listing
+    folder = source if source.is_dir() else source.parent
+    files = _picture_files(listing)
+    near = [] if spec.split_file or not _lacks_a_split(listing) else _second_files(listing, files, source, spec)
+    if near and len(listing.tables) == 1 and files:
+        try:
+            listing = with_held_out_tables(listing, folder, near, spec)
+        except InputError as error:
+            raise InputError(f"{error}\n{ADVICE}") from None
+        files = _picture_files(listing)
+    if files:
+        listing = with_folder_splits(listing, files)
+    if named:
+        listing = with_named_file(listing, files, named, spec)
+    elif near and _lacks_a_split(listing):
+        listing = with_found_files(listing, files, [path for path in near if path not in listing.tables], spec)
+    if not spec.split_column and not any(item.split in HELD_OUT for item in listing.items):
+        refuse_unread_columns(listing, source)
+    outdated = {not_read(path.relative_to(folder)) for path in listing.tables if path.is_relative_to(folder)}
+    return replace(listing, notes=tuple(note for note in listing.notes if note not in outdated))
+
+
+def without_left_out(listing: Listing) -> Listing:
+    kept = [item.split != LEFT_OUT for item in listing.items]
+    if all(kept):
+        return listing
+    note = f"Images that are in none of your splits are left out: {kept.count(False):,}."
+    return replace(listing.where(kept), notes=(*listing.notes, note))
+
+
+def _lacks_a_split(listing: Listing) -> bool:
+    return not {item.split for item in listing.items} >= set(HELD_OUT)
+
+
+def _picture_files(listing: Listing) -> list[Path]:
+    """Empty unless each picture is a file."""
+    pictures = itertools.takewhile(lambda picture: isinstance(picture, Path), listing.pictures())
+    files = [picture for picture in pictures if isinstance(picture, Path)]
+    return files if len(files) == len(listing.items) else []
+
+
+def _second_files(listing: Listing, files: list[Path], source: Path, spec: DataSpec) -> list[Path]:
+    if source.is_dir():
+        # An unpacked archive has them some folders down.
+        shared = shared_folder(files) if files else source
+        folders = [source, *(folder for folder in (shared, *shared.parents) if source in folder.parents)]
+        folders += [table.parent for table in listing.tables]
+        if _IMAGES_ALONE.fullmatch(source.name):
+            folders.append(source.parent)
+    elif listed_split(source.stem) in HELD_OUT:
+        return []  # The user asks for this one split, as to evaluate on it.
+    else:
+        folders = [source.parent]
+    read = {source, *listing.tables, Path(spec.corrections or source)}
+    return [path for path in files_near(folders) if path not in read]
