@@ -35,32 +35,36 @@ def find_copies(keys: list[bytes], labels: np.ndarray, framing: Framing, spec: D
         return Copies(digests)
     # Sorted, so that the order of the listing decides nothing.
     distinct, first, rows = np.unique(keys, return_index=True, return_inverse=True)
-    # The matrices are tiny, so more threads would only spin.
-    with mapped_signatures(distinct.tolist(), framing) as signatures, threadpool_limits(1):
-        links = _links(signatures)
-    near = _connected(links, len(distinct))
-    too_large = _fills_a_class(near, labels[first])
-    notes = []
-    if too_large.any():
-        near = _cut(links, near, too_large)
-        notes.append(
-            f"Most of a class is one run of near copies, as from one video or a fixed camera ({too_large.sum():,} "
-            "images in all). The run is cut where its images differ most, so scores may be too high. "
-            "Add images from other sources."
-        )
+    with mapped_signatures(distinct.tolist(), framing) as signatures:
+        near, notes = near_sets(signatures, labels[first], asking=np.ones(len(distinct), bool))
     sets = inseparable(digests, (near[rows] + 1).tolist()).tolist()
     names = dict(sorted(zip(sets, digests, strict=True), reverse=True))  # The lowest digest of each set.
-    return Copies([names[number] for number in sets], tuple(notes))
+    return Copies([names[number] for number in sets], notes)
 
 
-def _links(signatures: np.ndarray) -> np.ndarray:
+def near_sets(signatures: np.ndarray, labels: np.ndarray, asking: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The number of each picture's set, and notes. Copies are sought of the pictures that are `asking`."""
+    with threadpool_limits(1):  # The matrices are tiny, so more threads would only spin.
+        links = _links(signatures, asking)
+    sets = _connected(links, len(signatures))
+    too_large = _fills_a_class(sets, labels)
+    if not too_large.any():
+        return sets, ()
+    note = (
+        f"Most of a class is one run of near copies, as from one video or a fixed camera ({too_large.sum():,} "
+        "images in all). The run is cut where its images differ most, so scores may be too high. "
+        "Add images from other sources."
+    )
+    return _cut(links, sets, too_large), (note,)
+
+
+def _links(signatures: np.ndarray, asking: np.ndarray) -> np.ndarray:
     """Rows (pairs, 2) that are near copies, the closest first. They are enough to connect each set."""
     count = len(signatures)
     places = placed(signatures, crop_proof_projection(signatures))
     links = np.empty((0, 2), np.intp)
     gaps = np.empty(0, np.float32)
     sets = np.arange(count)
-    asking = np.ones(count, bool)
     for _ in range(_ROUNDS):
         pairs = nearest_pairs(places, sets, asking)
         found = _compare(signatures, pairs)

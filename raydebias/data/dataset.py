@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from raydebias.data.chunks import Chunk, cut, rows_in_a_chunk
-from raydebias.data.decoding import fact_store, pixel_store, store_pixels
+from raydebias.data.decoding import fact_store, pixel_store, signature_store, store_pixels
 from raydebias.data.picture_store import content_key
 from raydebias.data.pictures import Framing, Picture
 from raydebias.pool import Pool
@@ -200,8 +200,9 @@ class Dataset:
         if not all(map(_maps, [*self.folder.glob("*.npy"), *(self._path(split, "labels") for split in SPLITS)])):
             return False
         try:
-            facts = fact_store(self.framing)
-            return not self.findings or all(key in facts for split in SPLITS for key in self.keys(split))
+            stores = (fact_store(self.framing), signature_store(self.framing))
+            keys = [key for split in SPLITS for key in self.keys(split)] if self.findings else []
+            return all(key in store for store in stores for key in keys)
         except (OSError, ValueError, EOFError):
             return False
 

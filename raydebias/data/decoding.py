@@ -76,7 +76,7 @@ def decode_new(listing: Listing, framing: Framing, pool: Pool) -> Decoded:
     pixels = pixel_store(framing)
     facts = fact_store(framing)
     signatures = signature_store(framing)
-    keys = _keys(listing)
+    keys = picture_keys(listing)
     new = [key not in facts or key not in signatures for key in keys]
 
     def chunks() -> Iterator[tuple[list[int], Chunk]]:
@@ -95,6 +95,24 @@ def decode_new(listing: Listing, framing: Framing, pool: Pool) -> Decoded:
         facts.add(found.keys, found.facts)
         meter.add(len(found.keys) + len(found.faults))
     return Decoded(np.array(keys, KEY_TYPE), dict(sorted(faults.items())), facts)
+
+
+def inspect_pictures(listing: Listing, framing: Framing) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows that can be read, the digests of their pixels, and their signatures. Nothing is stored."""
+    count = len(listing.items)
+    readable = np.ones(count, bool)
+    digests = []
+    signatures = []
+    meter = Meter("Reading images", count, quiet_seconds=1)
+    waiting = itertools.count()
+    for part in cut(listing.pictures(), rows_in_a_chunk(framing.size), as_bytes=False):
+        rows = list(itertools.islice(waiting, len(part)))
+        found = _inspect((rows, Chunk([b""] * len(part), part, framing)), Hardware())
+        readable[list(found.faults)] = False
+        digests.append(found.facts["pixels"])
+        signatures.append(found.signatures)
+        meter.add(len(part))
+    return np.flatnonzero(readable), np.concatenate(digests), np.concatenate(signatures)
 
 
 def _inspect(numbered: tuple[list[int], Chunk], hardware: Hardware) -> _Inspected:
@@ -139,7 +157,7 @@ def _decode(chunk: Chunk, hardware: Hardware) -> tuple[list[bytes], np.ndarray]:
     return chunk.keys, chunk.pixels(hardware.threads)
 
 
-def _keys(listing: Listing) -> list[bytes]:
+def picture_keys(listing: Listing) -> list[bytes]:
     """A key is a digest of the picture's file. It is remembered while the file stays untouched."""
     memory, learnt = PictureStore("keys"), {}
     keys: list[bytes] = []

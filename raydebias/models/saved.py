@@ -92,10 +92,14 @@ def load_model(path: str | os.PathLike[str]) -> SavedModel:
     return model.eval()
 
 
+def output_folder(model: Folder) -> Folder:
+    """Where a model's search is, unless the model was moved."""
+    return Folder(model.location.rsplit("/", 3)[0])
+
+
 def _with_frozen_backbone(folder: Folder, card: dict[str, Any], tensors: dict[str, Tensor]) -> SavedModel:
     """Adds the backbone's weights to `tensors`: from the model's folder, its output folder, or else from timm."""
-    out = Folder(folder.location.rsplit("/", 3)[0])
-    stored = folder.read(layout.BACKBONE) or out.read(_shared_name(card["frozen"]["digest"]))
+    stored = folder.read(layout.BACKBONE) or output_folder(folder).read(_shared_name(card["frozen"]["digest"]))
     model = SavedModel(card, pretrained=stored is None)
     encoders = list(model.encoder) if isinstance(model.encoder, SideBySide) else [model.encoder]
     for encoder in encoders:

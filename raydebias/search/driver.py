@@ -10,6 +10,7 @@ import torch
 
 from raydebias.config.plan import Plan
 from raydebias.data.dataset import Dataset
+from raydebias.data.seen import keep_pictures
 from raydebias.data.split_table import write_splits
 from raydebias.errors import InputError, RunError
 from raydebias.launch.capacity import TrialResources, this_machine
@@ -71,6 +72,7 @@ def execute(
         writer = ResultsWriter(locked, resuming.updated(manifest, prepared, inputs, command))
         for dataset in prepared.datasets.values():
             keep_rows(locked.out, dataset)
+            keep_pictures(locked.out, dataset)
         write_splits(locked.out, next(iter(prepared.datasets.values())))
         coordinator = Coordinator(plan, inputs, writer, deadline)
         try:

@@ -17,6 +17,7 @@ from raydebias.config.plan import portable_name
 from raydebias.config.sections import ProxySpec, Settings
 from raydebias.data import sources
 from raydebias.data.dataset import Dataset
+from raydebias.data.seen import save_seen
 from raydebias.methods.base import Method
 from raydebias.methods.heads import Heads
 from raydebias.methods.registry import find_method
@@ -99,7 +100,7 @@ def _train(job: Job, validation: Validation) -> Iterator[EpochResult]:
         return
     temperature = validation.temperature(trained.held_out())  # Every rank takes part in predicting.
     if validation.factory.dist.leads:
-        _save(job, validation.factory, trained, temperature)
+        _save(job, validation, trained, temperature)
     if job.kind == "final":
         _test(job, validation, trained, temperature)
 
@@ -152,7 +153,8 @@ def _train_epochs(
     return _Trained(method.model, predict, history[-1]["objective"], lambda: validation.held_out(methods))
 
 
-def _save(job: Job, factory: MethodFactory, trained: _Trained, temperature: float) -> None:
+def _save(job: Job, validation: Validation, trained: _Trained, temperature: float) -> None:
+    factory = validation.factory
     spec, info = job.spec, factory.dataset.info
     framing = factory.dataset.framing
     resize = f"crop, {framing.crop[1]}" if framing.crop else "squash, bilinear"
@@ -172,6 +174,8 @@ def _save(job: Job, factory: MethodFactory, trained: _Trained, temperature: floa
         "epoch": spec.train.epochs,
         "objective": trained.objective,
     }
+    trained_on = ~validation.rows | validation.refits
+    save_seen(job.model_folder, job.out, factory.dataset, trained_on.cpu().numpy())
     save_model(job.model_folder, trained.model, card, job.out)
 
 

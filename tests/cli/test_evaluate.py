@@ -48,7 +48,7 @@ def test_the_test_split_scores_as_it_did_in_the_search(searched, tmp_path):
 
 def test_data_without_splits_is_scored_whole_even_with_one_class(searched):
     folder, rows, _, model = searched
-    rings = [row for row in rows if row["label"] == "ring"][:30]
+    rings = [row for row in rows if row["label"] == "ring"][-30:]
     card = raydebias.evaluate(model, write_rows(folder / "rings.csv", rings, "path", "label"))
     assert [(group["label"], group["bias"], group["images"]) for group in card["groups"]] == [("ring", None, 30)]
     with pytest.raises(raydebias.InputError, match=r"does not know these classes.*star"):

@@ -1,0 +1,98 @@
+"""A model's record of the pictures that it saw, so that they never flatter its scores.
+
+A model holds digests alone. Signatures are small likenesses of the pictures, so they stay in the output folder.
+"""
+
+import io
+import zipfile
+import zlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from raydebias.data.dataset import POOLED, Dataset
+from raydebias.data.decoding import fact_store, signature_store
+from raydebias.data.picture_store import KEY_TYPE
+from raydebias.errors import InputError
+from raydebias.store import layout
+from raydebias.store.folder import Folder
+
+UNSEEN, VALIDATED, TRAINED = range(3)
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The first four have a row for each training and validation image."""
+
+    keys: np.ndarray  # Digests of the files.
+    pixels: np.ndarray  # Digests of their pixels.
+    labels: np.ndarray
+    uses: np.ndarray  # VALIDATED or TRAINED.
+    held_out: np.ndarray  # The keys of test images that share no picture or id with those.
+    fingerprint: np.ndarray  # The data's, which names its signatures.
+
+
+def keep_pictures(out: Folder, dataset: Dataset) -> None:
+    """What the records of a search's models are made from. Workers on other nodes have no store of pictures."""
+    if not dataset.findings or out.exists(_record_name(dataset.fingerprint)):
+        return
+    keys = dataset.keys(POOLED)
+    np.save(signatures := io.BytesIO(), signature_store(dataset.framing).get(keys))
+    out.write(_signatures_name(dataset.fingerprint), signatures.getvalue())
+    apart = ~np.isin(dataset.units("test"), dataset.units(POOLED))
+    seen = Seen(
+        keys=np.array(keys, KEY_TYPE),
+        pixels=fact_store(dataset.framing).get(keys)["pixels"],
+        labels=dataset.labels(POOLED).numpy(),
+        uses=np.full(len(keys), TRAINED, np.uint8),
+        held_out=np.array(dataset.keys("test"), KEY_TYPE)[apart],
+        fingerprint=np.array(dataset.fingerprint),
+    )
+    _write(out, _record_name(dataset.fingerprint), seen)
+
+
+def save_seen(model: Folder, out: Folder, dataset: Dataset, trained: np.ndarray) -> None:
+    """`trained` marks the pooled rows that the model trained on. A generated benchmark leaves no record."""
+    seen = _read(out, _record_name(dataset.fingerprint))
+    if seen:
+        uses = np.where(trained, TRAINED, VALIDATED).astype(np.uint8)
+        _write(model, layout.TRAINED_ON, replace(seen, uses=uses))
+
+
+def load_seen(model: Folder) -> Seen | None:
+    return _read(model, layout.TRAINED_ON)
+
+
+def load_signatures(out: Folder, seen: Seen) -> np.ndarray | None:
+    """One for each of its keys, where the model still lies in its output folder."""
+    name = _signatures_name(str(seen.fingerprint))
+    data = out.read(name)
+    try:
+        return None if data is None else np.load(io.BytesIO(data))
+    except (ValueError, EOFError) as error:
+        raise _damaged(out, name) from error
+
+
+def _write(folder: Folder, name: str, seen: Seen) -> None:
+    np.savez_compressed(data := io.BytesIO(), **vars(seen))
+    folder.write(name, data.getvalue())
+
+
+def _read(folder: Folder, name: str) -> Seen | None:
+    data = folder.read(name)
+    try:
+        return None if data is None else Seen(**np.load(io.BytesIO(data)))
+    except (ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        raise _damaged(folder, name) from error
+
+
+def _damaged(folder: Folder, name: str) -> InputError:
+    return InputError(f"{folder}/{name}, a record of the training images, is damaged. Restore it, or delete it.")
+
+
+def _record_name(fingerprint: str) -> str:
+    return f"{layout.ROWS}/{fingerprint}-seen.npz"
+
+
+def _signatures_name(fingerprint: str) -> str:
+    return f"{layout.ROWS}/{fingerprint}-signatures.npy"
