@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from PIL import Image
 
 from raydebias.data.grey_levels import Deep
 
-SUFFIXES = (".dcm", ".dicom")
+SUFFIXES = (".dcm", ".dicom", ".ima")
 SIGNATURE = slice(128, 132)
 # Old files have no signature, and begin with one of the first tags of group 8.
 _BARE_STARTS = tuple(bytes([8, 0, element, 0]) for element in (0x00, 0x05, 0x08, 0x16))
@@ -24,6 +25,33 @@ AIR = -1024  # In CT, anything lower is padding.
 
 def is_dicom(head: bytes) -> bool:
     return head[SIGNATURE] == b"DICM" or head.startswith(_BARE_STARTS)
+
+
+def is_dicom_file(path: Path) -> bool:
+    """Scanners also write files with no extension, or named by a dotted number. DICOMDIR is their index."""
+    if path.suffix and not path.suffix[1:].isdigit():
+        return path.suffix.lower() in SUFFIXES
+    if path.name.upper() == "DICOMDIR" or not os.path.isfile(path):  # noqa: PTH113 (never raises)
+        return False
+    try:
+        with path.open("rb") as file:
+            return file.read(SIGNATURE.stop)[SIGNATURE] == b"DICM"
+    except OSError:
+        return False
+
+
+def without_converted(images: list[Path]) -> list[Path]:
+    """Leaves out a DICOM file that is there as a picture too, in a folder of the same name. Both would be one scan."""
+    scans = set(filter(is_dicom_file, images))
+    if not scans:
+        return images
+    pictures = (path for path in images if path not in scans and "mask" not in "/".join(path.parts[-3:]).lower())
+    converted = {(path.parent.name, path.stem) for path in pictures}
+    return [
+        path
+        for path in images
+        if path not in scans or converted.isdisjoint((path.parent.name, name) for name in (path.stem, path.name))
+    ]
 
 
 @functools.cache

@@ -27,10 +27,9 @@ with contextlib.suppress(ImportError):
 # Pillow knows these too, but they are documents, data, films and icons.
 _NOT_PHOTOS = {"BUFR", "CUR", "EPS", "FLI", "GRIB", "HDF5", "ICNS", "ICO", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
 HEIC = (".heic", ".heif")
-# Without their decoders, HEIC, DICOM and AVIF are then reported as unreadable, and not passed over.
+# Without their decoders, HEIC and AVIF are then reported as unreadable, and not passed over.
 SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind not in _NOT_PHOTOS} | {
     *HEIC,
-    *dicom.SUFFIXES,
     ".avif",
 }
 _CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
@@ -91,11 +90,19 @@ def is_clutter(name: str) -> bool:
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+    return path.suffix.lower() in SUFFIXES or dicom.is_dicom_file(path)
 
 
 def image_files(folder: Path, tolerant: bool = False) -> list[Path]:
     return list(filter(is_image, all_files(folder, tolerant)))
+
+
+def images_among(files: list[Path], with_dicom: bool) -> list[Path]:
+    """One file for each image. The first rules did not know DICOM."""
+    images = list(filter(is_image, files))
+    if with_dicom:
+        return dicom.without_converted(images)
+    return [path for path in images if not dicom.is_dicom_file(path)]
 
 
 def all_files(folder: Path, tolerant: bool = False) -> list[Path]:

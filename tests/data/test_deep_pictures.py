@@ -21,7 +21,7 @@ from raydebias.data.grey_levels import FLOATS, INTEGERS, common_range
 from raydebias.data.image_formats import deep_png
 from raydebias.data.listing import Item, Listing
 from raydebias.data.memory_pictures import as_png
-from raydebias.data.pictures import Framing, decode_into, load_picture, read_header
+from raydebias.data.pictures import Framing, decode_into, image_files, images_among, load_picture, read_header
 from raydebias.data.readers.choose import list_data
 from raydebias.data.sources import prepare
 from tests.helpers import write_rows
@@ -266,6 +266,45 @@ def test_dicom_that_cannot_be_read_says_why(tmp_path):
     dicom._pydicom.cache_clear()
     with mock.patch.dict(sys.modules, pydicom=None):
         assert "pip install 'raydebias[dicom]'" in decode_into(pixels, [whole], Framing(8))[0]
+
+
+def write_all(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(encoded(TWELVE, "png") if name.endswith(".png") else scan(TWELVE))
+
+
+def names_in(folder, **settings):
+    return [item.name for item in list_data(DataSpec(source=str(folder), **settings)).items]
+
+
+def test_dicom_needs_no_extension_and_a_stored_study_goes_on_without_it(tmp_path):
+    names = ["a/1.2.840.77", "a/1.png", "b/1.dcm", "b/2.png", "b/IM0001"]
+    write_all(tmp_path, *names, "a/DICOMDIR")
+    (tmp_path / "a/README").write_text("Scans. " * 50)
+    assert names_in(tmp_path) == names
+    assert names_in(tmp_path, rules=1) == ["a/1.png", "b/2.png"]
+
+
+def test_a_scan_and_its_conversion_are_one_image(tmp_path):
+    write_all(tmp_path / "beside", "a/1.dcm", "a/1.png", "b/1.2.3", "b/1.2.3.png", "b/4.dcm")
+    assert names_in(tmp_path / "beside") == ["a/1.png", "b/1.2.3.png", "b/4.dcm"]
+    write_all(tmp_path / "masked", "train/z.dcm", "masks/train/z.png")
+    assert len(images_among(image_files(tmp_path / "masked"), with_dicom=True)) == 2
+
+
+def files_of_ids(folder, *ids, **settings):
+    table = write_rows(folder / "labels.csv", [{"id": name, "label": "a"} for name in ids])
+    return [file.relative_to(folder).as_posix() for file in list_data(DataSpec(source=str(table), **settings)).files]
+
+
+def test_an_id_finds_one_file_among_scans_and_conversions(tmp_path):
+    write_all(tmp_path, "train/x.dcm", "png/train/x.png", "train/y.dcm", "train/IM1", "scans/z.dcm", "png/z.png")
+    assert files_of_ids(tmp_path, "x", "y", "IM1") == ["png/train/x.png", "train/y.dcm", "train/IM1"]
+    assert files_of_ids(tmp_path, "/mnt/train/x.dcm") == ["train/x.dcm"]
+    assert files_of_ids(tmp_path, "z", rules=1) == ["png/z.png"]
+    with pytest.raises(InputError, match=r"fit several files(?s:.*)data\.image_folder"):
+        files_of_ids(tmp_path, "z")
 
 
 def exif(*entries):

@@ -10,7 +10,7 @@ from raydebias.config.document import BENCHMARKS, GENERATED, missing_source
 from raydebias.config.sections import DataSpec
 from raydebias.data.corrections import corrected
 from raydebias.data.listing import Item, Listing, refuse_many_rows
-from raydebias.data.pictures import all_files, is_image
+from raydebias.data.pictures import all_files, images_among
 from raydebias.data.readers import bar, dfa, lff, pacs, tables
 from raydebias.data.readers.class_folders import list_class_folders
 from raydebias.data.readers.ids import with_ids
@@ -97,8 +97,9 @@ def _list_file(path: Path, spec: DataSpec) -> Listing:
 
 def _list_folder(folder: Path, spec: DataSpec) -> Listing:
     files = all_files(folder)
-    images, others = [path for path in files if is_image(path)], [path for path in files if not is_image(path)]
+    images = images_among(files, with_dicom=spec.rules > 1)
     refuse_many_rows(len(images), folder)
+    others = sorted(set(files) - set(images), key=str)
     others = [path for path in others if not is_own_file(path) and str(path) != spec.corrections]
     if spec.layout == "auto" and (listing := _list_other_layout(folder, images, others, _of_labels(spec))):
         return with_user_splits(listing, folder, spec)
@@ -116,7 +117,7 @@ def _list_folder(folder: Path, spec: DataSpec) -> Listing:
 def _ignored(folder: Path, others: list[Path]) -> list[str]:
     kinds = Counter(path.suffix.lower() or "with no extension" for path in others)
     counts = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds.most_common(12))
-    notes = [f"These files are not images that can be read, and are ignored: {counts}."] * bool(kinds)
+    notes = [f"These files are not read as images, and are ignored: {counts}."] if kinds else []
     beside = (path for path in sorted(folder.parent.glob("*")) if path.suffix.lower() in tables.SUFFIXES)
     if usual := [path.name for path in beside if USUAL_NAME.search(path.stem) and not is_own_file(path)]:
         notes.append(f"{usual[0]} beside {folder.name}/ is not read. If it holds the labels, give it as --data.")

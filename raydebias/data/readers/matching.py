@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from raydebias.data.listing import refuse
-from raydebias.data.pictures import image_files
+from raydebias.data.pictures import image_files, images_among
 from raydebias.data.readers.split_names import split_in
 
 
@@ -19,16 +19,20 @@ def folded(text: str) -> str:
 class FileMatcher:
     """Paths start from `base`. Failing that, a file of that name or id is sought below `root`."""
 
-    def __init__(self, base: Path, root: Path) -> None:
+    def __init__(self, base: Path, root: Path, with_dicom: bool) -> None:
         self.base = base
         self.root = root
+        self.with_dicom = with_dicom
 
     @cached_property
     def _index(self) -> dict[str, list[Path]]:
         index = defaultdict(list)
-        for path in image_files(self.root, tolerant=True):
-            for key in (path.name, path.stem):
-                index[folded(key)].append(path)
+        files = image_files(self.root, tolerant=True)
+        for path in files:
+            index[folded(path.name)].append(path)
+        for path in images_among(files, self.with_dicom):
+            if path.suffix:
+                index[folded(path.stem)].append(path)
         return index
 
     @cached_property
