@@ -39,6 +39,8 @@ def print_audit(found: "Audit", out: Folder) -> None:
 
 
 def print_evaluation(card: dict[str, Any]) -> None:
+    from raydebias.report.scorecard import group_name
+
     def score(found: dict[str, Any]) -> str:
         return "{:.1f} ({:.1f} to {:.1f})".format(*(100 * value for value in (found["accuracy"], *found["interval"])))
 
@@ -50,5 +52,5 @@ def print_evaluation(card: dict[str, Any]) -> None:
     _note_the_rest(len(groups))
     click.echo(f"\nAccuracy: {score(card)} on {card['images']:,} images.")
     click.echo(f"Mean over groups: {100 * card['group_mean_accuracy']:.1f}.")
-    click.echo(f"Worst group: {' with '.join(filter(None, [worst['label'], worst['bias']]))}, {score(worst)}.")
+    click.echo(f"Worst group: {group_name(worst, card)}, {score(worst)}.")
     click.echo("\n".join([*card["warnings"], f"\nPage: {card['page']}, beside {layout.EVALUATION}"]))

@@ -70,13 +70,7 @@ def measure_gain(out: Folder, base: ResultRow, rival: ResultRow, proxy: ProxySum
     changes = (other["predictions"] == labels).astype(float) - (test["predictions"] == labels)
     known = test["bias"] >= 0
     if known.sum() >= min(len(known) / 2, ENOUGH_KNOWN):
-        groups = (labels * (test["bias"].max() + 1) + test["bias"])[known]
-        sizes = np.bincount(np.unique(np.stack([groups, units[known]]), axis=1)[0])
-        worst = (100 * row.column("test_worst_group_accuracy") for row in (base, rival))
-        where = "in mean test accuracy over the {} groups of class and bias value, and the worst group goes from "
-        where = (where + "{:.1f} to {:.1f}").format(np.count_nonzero(sizes), *worst)
-        enough = bool(sizes[sizes > 0].min() >= FEWEST_IMAGES)
-        return Gain(*paired_interval(changes[known], groups, units[known]), where, enough)
+        return _over_groups(test, other, changes)
     if not proxy.evidence:
         where = f"in class-balanced accuracy on the {len(labels):,} test images"
         return Gain(*paired_interval(changes, labels, units), where, len(np.unique(units)) >= FEWEST_IMAGES)
@@ -86,6 +80,25 @@ def measure_gain(out: Folder, base: ResultRow, rival: ResultRow, proxy: ProxySum
     cost, enough = float(changes[~hard].mean()), len(np.unique(units[hard])) >= FEWEST_IMAGES
     where = _on_subset(False, int(hard.sum()), int((~hard).sum()), cost)
     return Gain(points, low, high, where, enough, balance * points + (1 - balance) * cost <= 0)
+
+
+def _over_groups(test: dict[str, np.ndarray], other: dict[str, np.ndarray], changes: np.ndarray) -> Gain:
+    """A class's images with no bias value are a group too. A few of them count only for the worst group."""
+    labels = test["labels"]
+    units = test["units"]
+    (_, values), groups = np.unique([labels, test["bias"]], axis=1, return_inverse=True)
+    sizes = np.bincount(np.unique([groups, units], axis=1)[0])
+    counted = (values >= 0) | (sizes >= FEWEST_IMAGES)
+    before, after = (
+        100 * np.min(np.bincount(groups, run["predictions"] == labels) / np.bincount(groups)) for run in (test, other)
+    )
+    where = (
+        f"in mean test accuracy over the {counted.sum()} groups of class and bias value, "
+        f"and the worst group goes from {before:.1f} to {after:.1f}"
+    )
+    rows = counted[groups]
+    enough = bool(sizes[counted].min() >= FEWEST_IMAGES)
+    return Gain(*paired_interval(changes[rows], groups[rows], units[rows]), where, enough)
 
 
 def _on_subset(labelled: bool, count: int, others: int, change: float) -> str:

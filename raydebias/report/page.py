@@ -10,6 +10,7 @@ from raydebias.config.sections import DataSpec
 from raydebias.report import formats, plots
 from raydebias.report.comparison import comparisons
 from raydebias.report.render import render
+from raydebias.report.scorecard import NO_VALUE
 from raydebias.report.summary import Entry, Summary
 from raydebias.report.verdict import verdicts
 from raydebias.store import layout
@@ -67,12 +68,11 @@ def group_table(entry: Entry, info: DatasetSummary) -> dict[str, Any] | None:
         for label, bias, size, right in row.test_groups or ():
             scores.setdefault((label, bias), []).append(right / size)
     columns = sorted({bias for _, bias in scores})
+    rest = NO_VALUE if len(columns) > 1 else "all"
     rows = [
         (info.classes[label], [fmean(scores[label, bias]) if (label, bias) in scores else None for bias in columns])
         for label in sorted({label for label, _ in scores})
     ]
     return (
-        {"columns": [info.bias_values[bias] if bias >= 0 else "all" for bias in columns], "rows": rows}
-        if rows
-        else None
+        {"columns": [info.bias_values[bias] if bias >= 0 else rest for bias in columns], "rows": rows} if rows else None
     )

@@ -133,8 +133,8 @@ class Summary:
         info = self.dataset(entry)
         groups: list[list[int]] = next((row.test_groups for row in entry.finals if row.test_groups), [])
         classes, values = info.classes, info.bias_values
-        sizes = {(classes[label], values[bias]): size for label, bias, size, _ in groups if bias >= 0}
-        return thin_groups(sizes, classes, values) if sizes else []
+        sizes = {(classes[label], values[bias] if bias >= 0 else None): size for label, bias, size, _ in groups}
+        return thin_groups(sizes, classes, values) if any(value for _, value in sizes) else []
 
     def warnings(self) -> list[str]:
         if self.manifest.command == "train":  # A search says this in its verdict.

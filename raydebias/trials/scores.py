@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from raydebias.data.dataset import Dataset, Split
@@ -22,13 +23,14 @@ def per_image(predictions: Tensor, confidence: Tensor, test: Split, hard: Tensor
 
 def test_scores(predictions: Tensor, test: Split, hard: Tensor, dataset: Dataset) -> dict[str, Any]:
     correct, subsets = predictions == test.labels, {"hard": hard, "easy": ~hard}
-    groups = [] if test.bias is None else group_counts(correct, test.labels, test.bias)
+    bias = torch.full_like(test.labels, -1) if test.bias is None else test.bias
+    # Shifted by one, so that a class's images with no bias value are a group too.
+    shifted = group_counts(correct, test.labels, bias + 1)
+    counted = [(label, value - 1, size, right) for label, value, size, right in shifted]
+    groups = [] if test.bias is None else counted
     if test.bias is not None and dataset.has_bias("train"):
         conflicting = dataset.conflicting(test.labels, test.bias)
         subsets |= {"conflicting": conflicting, "aligned": ~conflicting & (test.bias >= 0)}
-    by_class = [
-        (label, -1, size, right) for label, _, size, right in group_counts(correct, test.labels, test.labels * 0)
-    ]
     return {
         "test_accuracy": share(correct),
         "test_worst_group_accuracy": min((right / size for _, _, size, right in groups), default=None),
@@ -37,7 +39,7 @@ def test_scores(predictions: Tensor, test: Split, hard: Tensor, dataset: Dataset
         **{f"test_{name}_accuracy": share(correct[mask]) for name, mask in subsets.items()},
         **{f"test_{name}_images": int(mask.sum()) for name, mask in subsets.items()},
         "predicted_classes": len(predictions.unique()),
-        "test_groups": groups or by_class,
+        "test_groups": counted,
     }
 
 
