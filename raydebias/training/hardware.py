@@ -62,6 +62,11 @@ def precision_on(precision: str, device: torch.device) -> str:
     return "bf16" if any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_tile"))) else "fp32"
 
 
+def full_precision(precision: str) -> str:
+    """For test images. A saved model never runs in bf16, and its scores must be those that it will have."""
+    return "fp64" if precision == "fp64" else "fp32"
+
+
 def with_precision(train: TrainSpec, device: torch.device) -> TrainSpec:
     return train.model_copy(update={"precision": precision_on(train.precision, device)})
 

@@ -32,7 +32,7 @@ from raydebias.store import layout
 from raydebias.training import checkpoint
 from raydebias.training.diagnostics import diagnose
 from raydebias.training.factory import MethodFactory
-from raydebias.training.hardware import describe_device, with_precision
+from raydebias.training.hardware import describe_device, full_precision, with_precision
 from raydebias.training.loop import train_epoch
 from raydebias.trials.failure import Printed, failure
 from raydebias.trials.heads import pick_heads, starting_heads
@@ -149,8 +149,15 @@ def _train_epochs(
             saved = time.monotonic()
         yield epoch if index else dataclasses.replace(epoch, picture=_picture(method.run.shown), note=note)
     # The last epoch gives both the score and the weights: picking the best epoch would fit the noise.
-    predict = functools.partial(method.run.predict, method.model)
+    predict = functools.partial(_predict_as_saved, method)
     return _Trained(method.model, predict, history[-1]["objective"], lambda: validation.held_out(methods))
+
+
+def _predict_as_saved(method: Method, inputs: Tensor) -> Tensor:
+    """Once training is over. The model's encoder takes its precision from the run."""
+    run = method.run
+    run.train = run.train.model_copy(update={"precision": full_precision(run.train.precision)})
+    return run.predict(method.model, inputs)
 
 
 def _save(job: Job, validation: Validation, trained: _Trained, temperature: float) -> None:

@@ -151,7 +151,8 @@ def test_only_new_pictures_are_encoded_unless_weights_or_precision_change(tmp_pa
     save_noise(tmp_path / "cat/new.png", 6000)
     (tmp_path / "cat/0.png").rename(tmp_path / "dog/was-a-cat.png")
     assert count()[0] == 1
-    assert count("bf16")[0] == 21 and not torch.equal(count("bf16")[1], count()[1])
+    tested = prepare(DataSpec(source=str(tmp_path))).info["sizes"]["test"]  # These stay in fp32.
+    assert count("bf16")[0] == 21 - tested and not torch.equal(count("bf16")[1], count()[1])
     backbone = FrozenBackbone(pretrained, (3, 8, 8), None)
     next(backbone.encoder.parameters()).add_(0.1)
     assert count()[0] == 21
