@@ -32,7 +32,7 @@ class Scored(NamedTuple):
 def choose_scored(model: SavedModel, spec: DataSpec) -> Scored:
     if spec.source in GENERATED:
         return Scored(_generated_test(spec), _STATEMENTS["test"])
-    listing = list_data(spec)
+    listing = list_data(spec, to_train=False)
     if not listing.items:
         raise InputError(f"{spec.source} lists no images.")
     present = {item.split for item in listing.items}

@@ -307,6 +307,8 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
         (["Effusion|Mass", "Mass | Nodule"], "Effusion|Mass"),
         (["Effusion", "Mass", "Effusion, Mass"], "Effusion, Mass"),
         (["Effusion", "Mass", "Mass;Effusion"], "Mass;Effusion"),
+        (["haze", "road", "water", "haze road", "road water", "haze road water"], "haze road"),
+        (["sea", "lion", "sea lion"], None),
         (["animal|cat", "animal|dog", "plant|fern"], None),
         (["crane", "crane, bird", "|"], None),
     ],
@@ -353,7 +355,7 @@ def test_too_many_classes_and_too_large_a_table_are_refused(tmp_path):
     with pytest.raises(InputError, match="10,001 classes, and the limit is 10,000"):
         listed(path)
     os.truncate(path, tables.MAX_BYTES + 1)
-    with pytest.raises(InputError, match="larger than 500 MB"):
+    with pytest.raises(InputError, match="larger than 250 MB"):
         listed(path)
 
 

@@ -148,6 +148,7 @@ def test_a_column_of_another_name_gives_the_splits(tmp_path, columns, expected, 
         {"where": cells("train", "spare", "test")},
         {"is_valid": cells(True, False, True)},
         {"split1": SPLITS, "split2": SPLITS[::-1]},
+        {"set": SPLITS, "split": UNSPLIT},
     ],
 )
 def test_an_unclear_column_is_refused_with_the_setting(tmp_path, columns):
@@ -227,6 +228,31 @@ def test_a_second_file_may_place_patients(tmp_path, write):
     assert splits(tmp_path / "labels.csv") == SPLITS
 
 
+def test_a_list_of_patients_need_not_say_what_it_lists(tmp_path):
+    dataset(tmp_path, patient_id=[f"P{n // 2}" for n in range(20)])
+    lines(tmp_path / "test.txt", ["P8", "P9"])
+    assert splits(tmp_path) == NO_VAL
+    (tmp_path / "test.txt").unlink()
+    lines(tmp_path / "test.csv", ["file,patient_id", "new1.png,P8", "new2.png,P9"])
+    assert splits(tmp_path / "labels.csv") == UNSPLIT
+
+
+def test_a_list_may_name_the_folders_of_videos(tmp_path):
+    for n in range(20):
+        save_noise(tmp_path / ("cat", "dog")[n // 2 % 2] / f"clip{n // 2}/{n}.png", n)
+    lines(tmp_path / "testlist.txt", ["cat/clip8.avi", "dog/clip9.avi"])
+    assert splits(tmp_path) == NO_VAL
+
+
+def test_data_that_is_only_scored_gets_no_other_images_and_no_refusal(tmp_path):
+    rows = dataset(tmp_path, table=None, fold=[n % 5 for n in range(20)])
+    write_rows(tmp_path / "new.csv", of(rows, "train"))
+    write_rows(tmp_path / "test.csv", of(rows, "test"))
+    lines(tmp_path / "splits.npy", [])
+    listing = list_data(DataSpec(source=str(tmp_path / "new.csv")), to_train=False)
+    assert [(item.name, item.split) for item in listing.items] == [(row["path"], "") for row in of(rows, "train")]
+
+
 @pytest.mark.parametrize("first", ["train.csv", "labels.csv"])
 def test_label_files_beside_the_given_one_are_its_held_out_splits(tmp_path, first):
     rows = dataset(tmp_path, table=None)
@@ -246,6 +272,7 @@ def test_label_files_beside_the_given_one_are_its_held_out_splits(tmp_path, firs
         lists("{}.txt", "{path}", train="train"),
         lists("{}.txt", "{path}", test_1="val", test_2="test"),
         lists("{}.mat", "", splits="test"),
+        lists("{}.yaml", "- {path}", splits="test"),
     ],
 )
 def test_an_unclear_second_file_is_refused_with_the_setting(tmp_path, write):

@@ -59,25 +59,25 @@ def takes_bias_ratio(spec: DataSpec) -> bool:
     return spec.source in GENERATED or (spec.source not in BENCHMARKS and len(dfa.dfa_ratios(Path(spec.source))) > 1)
 
 
-def list_data(spec: DataSpec) -> Listing:
-    listing = _list_source(spec)
+def list_data(spec: DataSpec, to_train: bool = True) -> Listing:
+    listing = _list_source(spec, to_train)
     refuse_many_rows(len(listing.items), spec.source)
     if spec.rules > 1:
-        refuse_joined_labels(listing, spec.source)
+        refuse_joined_labels(listing, listing.tables[0] if len(listing.tables) == 1 else spec.source)
         listing = with_ids(listing, spec)
     if spec.corrections:
         listing = corrected(listing, Path(spec.corrections), marks_confirm=spec.rules == 1)
     return only_labelled(without_left_out(listing), spec)
 
 
-def _list_source(spec: DataSpec) -> Listing:
+def _list_source(spec: DataSpec, to_train: bool) -> Listing:
     if spec.source == "pacs":
         return pacs.list_pacs(spec.folder)
     path = locate(spec)
     try:
         if path.is_dir():
-            return _list_folder(path, spec)
-        return with_user_splits(_list_file(path, _of_labels(spec)), path, spec)
+            return _list_folder(path, spec, to_train)
+        return with_user_splits(_list_file(path, _of_labels(spec)), path, spec, to_train)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
 
@@ -95,21 +95,21 @@ def _list_file(path: Path, spec: DataSpec) -> Listing:
     return list_label_file(path, spec)
 
 
-def _list_folder(folder: Path, spec: DataSpec) -> Listing:
+def _list_folder(folder: Path, spec: DataSpec, to_train: bool) -> Listing:
     files = all_files(folder)
     images = images_among(files, with_dicom=spec.rules > 1)
     refuse_many_rows(len(images), folder)
     others = sorted(set(files) - set(images), key=str)
     others = [path for path in others if not is_own_file(path) and str(path) != spec.corrections]
     if spec.layout == "auto" and (listing := _list_other_layout(folder, images, others, _of_labels(spec))):
-        return with_user_splits(listing, folder, spec)
+        return with_user_splits(listing, folder, spec, to_train)
     if spec.column("group") or spec.bias_column or spec.label_column:
         raise InputError(f"A column is named under data, but no label file in {folder} is read.")
     try:
         listing = list_class_folders(folder, images, spec.layout)
     except InputError as error:
         raise InputError(" ".join([str(error), *_ignored(folder, others)])) from None
-    listing = with_user_splits(listing, folder, spec)
+    listing = with_user_splits(listing, folder, spec, to_train)
     notes = _ignored(folder, [path for path in others if path not in listing.tables])
     return replace(listing, notes=(*listing.notes, *notes))
 

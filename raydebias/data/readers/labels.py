@@ -59,16 +59,20 @@ def refuse_many_classes(labels: Sequence[str], what: str) -> None:
 
 def refuse_joined_labels(listing: Listing, where: object) -> None:
     labels = {item.label for item in listing.items}
-    joined = _joined_by_bars(labels)
-    # A class's own name may hold these, so each part must be a class too.
-    for label in labels:
-        parts = {part.strip() for part in re.split(r"[,;+&/]", label)} - {""}
-        if len(parts) > 1 and parts <= labels:
-            joined.add(label)
+    joined = _joined_by_bars(labels) | _made_of_classes(labels, r"[,;+&/]")
+    spaced = _made_of_classes(labels, " ")
+    if len(spaced) >= max(3, len(labels) / 4):  # A few are names, as `sea lion` is beside `sea` and `lion`.
+        joined |= spaced
     items = (item for item in listing.items if item.label in joined)
     faults = (f"{f'line {item.line}' if item.line else item.name}: {several_labels(item.label)}" for item in items)
     advice = "Give each image one label, or leave these out. If such a label is one class, name it another way."
     refuse(f"{where} has rows that cannot be used:", faults, advice)
+
+
+def _made_of_classes(labels: set[str], separator: str) -> set[str]:
+    """A class's own name may hold the separator, so each part must be a class too."""
+    parts = {label: {part.strip() for part in re.split(separator, label)} - {""} for label in labels}
+    return {label for label, names in parts.items() if len(names) > 1 and names <= labels}
 
 
 def _joined_by_bars(labels: set[str]) -> set[str]:

@@ -140,7 +140,10 @@ def _from_flags(columns: Mapping[str, list[str]], where: object, named: bool) ->
 
 def _unclear(name: str, values: set[str], where: object) -> InputError:
     shown = ", ".join(repr(value[:40]) for value in sorted(values)[:5])
+    remedy = "write train, val, test or left out in every row"
+    if all(map(exact_split, values)):
+        remedy = f"add --set data.split_column={name}"
     return InputError(
         f"The column '{name}' of {where} seems to hold splits, but has {shown}, so test images might train. "
-        f"If it holds splits, write train, val, test or left out in every row. {_PASS_OVER}"
+        f"If it holds splits, {remedy}. {_PASS_OVER}"
     )

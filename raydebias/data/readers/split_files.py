@@ -26,7 +26,7 @@ ADVICE = (
 )
 _LIST_FOLDERS = re.compile(r".*splits?|meta(data)?|.*lists?|image_?sets|annotations?|partitions?", re.IGNORECASE)
 _OUTPUTS = re.compile(r"submission|result|predict|logs?\b|loss|history|metric|score|output", re.IGNORECASE)
-_BINARY = (".npy", ".npz", ".pkl", ".parquet")
+_UNREADABLE = (".npy", ".npz", ".pkl", ".pickle", ".parquet", ".yaml", ".yml")
 Claims = dict[int, str]  # A split for some rows of a listing.
 
 
@@ -36,7 +36,7 @@ def files_near(folders: Iterable[Path]) -> list[Path]:
     for folder in dict.fromkeys(folders):
         for path in folder.glob("*"):
             found += [*path.glob("*"), *path.glob("*/*")] if _LIST_FOLDERS.fullmatch(path.name) else [path]
-    known = (path for path in found if path.suffix.lower() in (*READABLE, *OPAQUE, *_BINARY))
+    known = (path for path in found if path.suffix.lower() in (*READABLE, *OPAQUE, *_UNREADABLE))
     wanted = (path for path in known if not _OUTPUTS.search(path.stem) and not is_clutter(path.name))
     return sorted({path for path in wanted if path.is_file() and not is_own_file(path)})
 
@@ -64,8 +64,8 @@ def with_named_file(listing: Listing, files: list[Path], place: Path, spec: Data
     return _finished(replace(listing, items=items), claims, list(found))
 
 
-def with_found_files(listing: Listing, files: list[Path], near: list[Path], spec: DataSpec) -> Listing:
-    """They only ever hold more images out. An unclear one is refused unless the test split is known without it."""
+def with_found_files(listing: Listing, files: list[Path], near: list[Path], spec: DataSpec, to_train: bool) -> Listing:
+    """They only ever hold more images out. An unclear one is refused where a test split would be cut."""
     known = {item.split for item in listing.items}
     index = ImageIndex(listing, files)
     stems = {file.stem for file in files} if len(near) > MOST_TABLES else set()  # Each image's own notes.
@@ -76,7 +76,7 @@ def with_found_files(listing: Listing, files: list[Path], near: list[Path], spec
         claims = _merged(found)
         _check_coverage(listing, claims, list(found))
     except InputError as error:
-        if "test" in known:
+        if "test" in known or not to_train:
             return listing
         raise InputError(f"{error} {ADVICE}") from None
     items = list(listing.items)
@@ -90,7 +90,7 @@ def with_found_files(listing: Listing, files: list[Path], near: list[Path], spec
 def _may_hold_splits(path: Path) -> bool:
     suffix = path.suffix.lower()
     if listed_split(path.stem):
-        return suffix not in _BINARY
+        return suffix not in _UNREADABLE
     if names_splits(path.stem):
         return True
     if suffix not in SUFFIXES:

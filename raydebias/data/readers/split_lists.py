@@ -5,16 +5,17 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Listing, clean
+from raydebias.data.pictures import is_image
 from raydebias.data.readers.columns import PATH_NAMES, squeezed
 from raydebias.data.readers.ids import is_id_name
 from raydebias.data.readers.matching import folded
 from raydebias.data.readers.split_columns import found_splits, names_splits, table_splits
-from raydebias.data.readers.split_names import listed_split, most_held_out, split_value, words_in
+from raydebias.data.readers.split_names import listed_split, most_held_out, split_in, split_value, words_in
 from raydebias.data.readers.tables import SUFFIXES, read_rows, refuse_large
 from raydebias.errors import InputError
 from raydebias.store.tables import unguarded
@@ -58,6 +59,20 @@ class ImageIndex:
             rows[clean(item.extra[at])].append(row)
         return lambda cell: rows.get(clean(cell), []) if cell else []
 
+    def by_folder(self) -> Lookup:
+        """For the folder of one patient or video. A list may name the video's file."""
+        rows = defaultdict(list)
+        for row, (item, file) in enumerate(zip(self.listing.items, self.files, strict=True)):
+            name = file.parent.name
+            if name and clean(name) != item.label and not split_in(name):
+                rows[folded(name)].append(row)
+
+        def lookup(cell: str) -> list[int]:
+            named = PurePosixPath(folded(cell))
+            return rows.get(named.name) or rows.get(named.stem, [])
+
+        return lookup if len(rows) > 1 else lambda _: []
+
 
 def _shared_end(folders: list[str], parts: tuple[str, ...]) -> int:
     pairs = list(zip(reversed(folders), map(folded, reversed(parts)), strict=False))
@@ -70,7 +85,8 @@ def read_splits(path: Path, index: ImageIndex, spec: DataSpec) -> dict[int, str]
     width = max(map(len, rows), default=0)
     columns = [[row[at] if at < len(row) else "" for row in rows] for at in range(width)]
     by_id = _id_column(path, columns, index)
-    key = by_id or _image_column(columns, index)
+    by_image = None if by_id else _best_column(columns, index.rows)
+    key = by_id or by_image or _unnamed_id_column(columns, index)
     if key is None:
         if len(rows) > 1 and names_splits(path.stem) and not listed_split(path.stem):
             raise InputError(f"{path} seems to hold splits, but names none of the images.")
@@ -84,7 +100,7 @@ def read_splits(path: Path, index: ImageIndex, spec: DataSpec) -> dict[int, str]
     }
     claims: dict[int, str] = {}
     for cell, split in zip(columns[at][start:], _splits(path, others, len(rows) - start, spec), strict=True):
-        for row in lookup(cell) if by_id else _one_image(path, cell, split, index):
+        for row in _one_image(path, cell, split, index) if by_image else lookup(cell):
             claims[row] = most_held_out([claims.get(row, ""), split]) or split
     return claims
 
@@ -129,14 +145,29 @@ def _id_column(path: Path, columns: list[list[str]], index: ImageIndex) -> tuple
     return None
 
 
-def _image_column(columns: list[list[str]], index: ImageIndex) -> tuple[int, Lookup] | None:
+def _unnamed_id_column(columns: list[list[str]], index: ImageIndex) -> tuple[int, Lookup] | None:
+    """For a list of patients or videos that does not say so."""
+    if any(is_image(Path(column[-1])) for column in columns):
+        return None  # It lists other images, which may share patients or folders' names with these.
+    names = index.listing.extra_columns
+    lookups = [index.by_column(extra) for extra, name in enumerate(names) if is_id_name(name)]
+    for lookup in (*lookups, index.by_folder()):
+        key = _best_column(columns, lookup)
+        found = [bool(lookup(cell)) for cell in columns[key[0]]] if key else []
+        if found and 2 * sum(found) >= len(found):
+            return key
+    return None
+
+
+def _best_column(columns: list[list[str]], lookup: Lookup) -> tuple[int, Lookup] | None:
+    """The one in which `lookup` finds the most."""
     hits = []
     for at, column in enumerate(columns):
         # Small numbers are the ids of many images, and also the epochs of a log and the labels of a list.
         numbers = squeezed(column[0]) in PATH_NAMES or (at == 0 and (len(columns) == 1 or column[0].isdecimal()))
         cells = {cell for cell in column if numbers or not cell.isdecimal()}
-        hits.append(sum(bool(index.rows(cell)) for cell in cells))
-    return (hits.index(max(hits)), index.rows) if any(hits) else None
+        hits.append(sum(bool(lookup(cell)) for cell in cells))
+    return (hits.index(max(hits)), lookup) if any(hits) else None
 
 
 def _rows(path: Path, index: ImageIndex) -> list[list[str]]:

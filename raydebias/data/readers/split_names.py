@@ -45,7 +45,8 @@ def exact_split(name: str) -> str:
 
 def listed_split(name: str) -> str:
     """The one split that a file of this name lists. train_val_list is for training, and train_test_split for none."""
-    splits = {_WORDS[word] for word in words_in(name) if word in _WORDS}
+    words = (word.removesuffix("list") for word in words_in(name))
+    splits = {_WORDS[word] for word in words if word in _WORDS}
     if splits == {"train", "val"}:
         return "train"
     return splits.pop().replace(UNLABELLED, "") if len(splits) == 1 else ""

@@ -13,7 +13,7 @@ from raydebias.data.pictures import is_image
 from raydebias.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx")
-MAX_BYTES = 500 * 10**6
+MAX_BYTES = 250 * 10**6
 Rows = Iterator[tuple[int, list[str]]]
 
 

@@ -23,14 +23,15 @@ def named_split_file(spec: DataSpec) -> Path | None:
     return Path(spec.split_file) if spec.split_file and not is_none(spec.split_file) else None
 
 
-def with_user_splits(listing: Listing, source: Path, spec: DataSpec) -> Listing:
+def with_user_splits(listing: Listing, source: Path, spec: DataSpec, to_train: bool) -> Listing:
+    """Data that is only scored gets no images from other tables, and no splits are cut from it."""
     named = named_split_file(spec)
     if not listing.items or (spec.rules == 1 and not named):
         return listing
     folder = source if source.is_dir() else source.parent
     files = _picture_files(listing)
     near = [] if spec.split_file or not _lacks_a_split(listing) else _second_files(listing, files, source, spec)
-    if near and len(listing.tables) == 1 and files:
+    if to_train and near and len(listing.tables) == 1 and files:
         try:
             listing = with_held_out_tables(listing, folder, near, spec)
         except InputError as error:
@@ -41,9 +42,10 @@ def with_user_splits(listing: Listing, source: Path, spec: DataSpec) -> Listing:
     if named:
         listing = with_named_file(listing, files, named, spec)
     elif near and _lacks_a_split(listing):
-        listing = with_found_files(listing, files, [path for path in near if path not in listing.tables], spec)
-    if not spec.split_column and not any(item.split in HELD_OUT for item in listing.items):
-        refuse_unread_columns(listing, source)
+        unread = [path for path in near if path not in listing.tables]
+        listing = with_found_files(listing, files, unread, spec, to_train)
+    if to_train and not spec.split_column and not any(item.split in HELD_OUT for item in listing.items):
+        refuse_unread_columns(listing, listing.tables[0] if listing.tables else source)
     outdated = {not_read(path.relative_to(folder)) for path in listing.tables if path.is_relative_to(folder)}
     return replace(listing, notes=tuple(note for note in listing.notes if note not in outdated))
 
