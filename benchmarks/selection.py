@@ -15,9 +15,10 @@ from raydebias.api import plan_search
 from raydebias.data import sources
 from raydebias.data.batches import as_float
 from raydebias.parallel import DistContext
-from raydebias.selection.proxies import chosen_proxy, load_proxy
+from raydebias.selection.proxies import load_proxy
 from raydebias.selection.validation import Validation
 from raydebias.store import layout
+from raydebias.store.output import existing_manifest
 from raydebias.store.tables import Row, encode_csv
 from raydebias.training.factory import MethodFactory
 
@@ -30,10 +31,11 @@ def scored_trials(space: str, out: str, overrides: list[str]) -> list[Row]:
     output, rows = raydebias.Output(out), []
     for study in plan.studies:
         dataset = sources.prepare(study.data)
-        spec, dist = chosen_proxy(study.proxy, study.model), DistContext()
-        proxy = load_proxy(folder / layout.PROXIES / output.study["studies"][study.name]["proxy"], spec, dist)
+        entry = existing_manifest(folder).studies[study.name]
+        spec, dist = entry.proxy_spec, DistContext()
+        proxy = load_proxy(folder / layout.PROXIES / entry.proxy, spec, dist)
         validation = Validation(
-            MethodFactory(dataset, study.model, dist, pooled=True), proxy, spec, seed=plan.search.seed
+            MethodFactory(dataset, entry.model, dist, pooled=True), proxy, spec, seed=plan.search.seed
         )
         test, scored = dataset.unseal_test(), validation.scored.take(torch.arange(len(validation.scored)))
         val_images, test_images = (as_float(images, torch.float32) for images in (scored, test.inputs))

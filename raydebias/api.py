@@ -59,9 +59,14 @@ def _override(document: Document, overrides: Overrides | None, options: dict[str
 
 
 def _plan(document: Document, manifest: Manifest | None = None) -> Plan:
+    from raydebias.data.readers.choose import takes_bias_ratio
     from raydebias.trials.catalog import MethodCatalog
 
-    return make_plan(document, MethodCatalog(), manifest.defaults if manifest else None)
+    plan = make_plan(document, MethodCatalog(), manifest.defaults if manifest else None)
+    # The papers' spaces vary a ratio that a user's photos do not have.
+    if not takes_bias_ratio(plan.studies[0].data) and document.drop_shipped_axis("data.bias_ratio"):
+        return _plan(document, manifest)
+    return plan
 
 
 def _out(out: PathLike | None, name: str) -> Folder:

@@ -34,8 +34,8 @@ ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "raydebias"]
 TINY = {
     "data": {"max_images": 300, "bias_ratio": 0.9},
-    "proxy": {"epochs": 1},
-    "train": {"epochs": 3, "batch_size": 64, "lr": {"low": 1e-4, "high": 1e-2, "log": True}},
+    "proxy": {"epochs": 1, "scored_on": "val", "screen_labels": False},
+    "train": {"epochs": 3, "min_steps": 1, "batch_size": 64, "lr": {"low": 1e-4, "high": 1e-2, "log": True}},
     "methods": {"erm": {}},
     "search": {"trials": 3, "final_seeds": 1, "concurrency": 1},
 }
@@ -43,7 +43,8 @@ TINY = {
 
 def space_file(folder, **sections):
     """TINY, with `methods` replaced and other sections updated."""
-    tree = TINY | {name: (TINY.get(name, {}) if name != "methods" else {}) | keys for name, keys in sections.items()}
+    tiny = TINY | {"proxy": {}} if sections.get("model", {}).get("pretrained") else TINY  # Ridge refuses GCE's keys.
+    tree = tiny | {name: (tiny.get(name, {}) if name != "methods" else {}) | keys for name, keys in sections.items()}
     (path := Path(folder) / "space.yaml").write_text(json.dumps(tree))
     return path
 
@@ -120,7 +121,7 @@ def build(name, params=None, dist=None, dataset=None, backbone="mlp", seed=0, **
     """A method on small data. The true colours stand in for the proxy's predictions."""
     method = find_method(name)
     factory = MethodFactory(dataset or digits(), ModelSpec(backbone=backbone), dist or DistContext())
-    train = TrainSpec(**{"epochs": 2, "batch_size": 64, "precision": "fp32"} | train)
+    train = TrainSpec(**{"epochs": 2, "min_steps": 1, "batch_size": 64, "precision": "fp32"} | train)
     return factory.build(method, method.Config(**params or {}), train, seed, factory.train.bias)
 
 

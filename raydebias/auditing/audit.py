@@ -20,20 +20,20 @@ from raydebias.data.dataset import SPLITS, Dataset
 from raydebias.errors import RunError
 from raydebias.launch.addresses import job_address
 from raydebias.launch.cluster import Cluster
-from raydebias.models.choice import describe_model, fitted_model
+from raydebias.models.choice import describe_model
 from raydebias.parallel import DistContext
 from raydebias.pool import Pool
 from raydebias.progress import log
 from raydebias.report.findings import STATEMENTS, describe_spread, explain
 from raydebias.report.render import render
-from raydebias.report.summary import FEW_HARD_IMAGES
+from raydebias.selection.folds import ENOUGH_HARD_IMAGES
 from raydebias.selection.pick import FEWEST_HARD_IMAGES, FOUND, shortcut_state
-from raydebias.selection.proxies import chosen_proxy
 from raydebias.store import layout, ownership
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import ProxySummary, Shortcut
 from raydebias.training.features import encoded, remembered_backbone
 from raydebias.training.hardware import choose_device
+from raydebias.trials.choices import resolve
 from raydebias.trials.known_bias import known_values, with_spread_bias
 from raydebias.trials.preparation import data_warnings, describe_data, describe_values, recipe
 
@@ -68,8 +68,7 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
         pool = Pool(device) if device.startswith("cuda") else stack.enter_context(Cluster(address, resources))
         spec, crop = recipe(study)
         dataset = inputs = sources.prepare(spec, pool, crop)
-        model = fitted_model(study.model, dataset.image_size)
-        proxy = chosen_proxy(study.proxy, model)
+        model, proxy = resolve(plan, study, dataset.image_size, "blind", {})
         log.info("Looking for a shortcut with %s.", describe_model(model))
         if model.frozen or proxy.kind == "ridge":
             inputs = encoded(dataset, remembered_backbone(dataset, model), train.precision, pool)
@@ -147,13 +146,13 @@ def _cautions(slices: Slices, suspects_list: str) -> list[str]:
     ]
     if summary.proxies:
         return cautions
-    if min(summary.hard_train, summary.hard_val) < FEWEST_HARD_IMAGES:
+    if summary.hard_train < FEWEST_HARD_IMAGES:
         cautions.append(
-            f"Too few images contradict the shortcut to search on: training and validation need {FEWEST_HARD_IMAGES} "
-            "each. Collect more like them, or raise data.val_share."
+            f"Too few images contradict the shortcut to search on: training needs {FEWEST_HARD_IMAGES}. "
+            "Collect more like them."
         )
-    elif summary.hard_val < FEW_HARD_IMAGES:
-        cautions.append("Few validation images contradict the shortcut, so the choice between close trials is noisy.")
+    elif summary.hard_train + summary.hard_val < ENOUGH_HARD_IMAGES:
+        cautions.append("Few images contradict the shortcut, so the choice between close trials is noisy.")
     return cautions
 
 

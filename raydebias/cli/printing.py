@@ -16,6 +16,7 @@ from raydebias.report.verdict import verdicts
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import appendable_folder
+from raydebias.store.manifest import read_manifest
 from raydebias.store.output import Output
 
 
@@ -36,8 +37,9 @@ def print_plan(plan: Plan, out: Folder) -> None:
             varied = key in study.cell or f"methods.{study.label}.{key}" in study.cell
             click.echo(f"  {key}: {'from the matrix' if varied else describe(node)}")
     from raydebias.search.estimate import preview
+    from raydebias.search.resuming import choices
 
-    click.echo("\n".join(["", *preview(plan)]))
+    click.echo("\n".join(["", *preview(plan, choices(read_manifest(out)))]))
 
 
 def _print_results(summary: Summary, output: Output) -> None:

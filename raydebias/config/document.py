@@ -37,6 +37,11 @@ def find_space(space: str | os.PathLike[str]) -> Path:
     raise InputError(f"No space file or shipped space is named '{space}'. {suggest(path.stem, shipped)}")
 
 
+def _is_shipped(path: Path) -> bool:
+    shipped = shipped_spaces().get(path.stem)
+    return shipped is not None and filecmp.cmp(path, shipped, shallow=False)
+
+
 def missing_source(source: str) -> str:
     return f"{source} does not exist, and is no benchmark. {suggest(Path(source).name, BENCHMARKS)}"
 
@@ -78,6 +83,7 @@ class Document:
     origin: str = ""
     lines: dict[KeyPath, int] = field(default_factory=dict)
     overridden: list[KeyPath] = field(default_factory=list)
+    shipped: bool = False  # Or a copy of one, as a job is sent.
 
     @classmethod
     def read(cls, space: str | os.PathLike[str]) -> "Document":
@@ -90,7 +96,7 @@ class Document:
         tree, lines = yamltext.parse(text, str(path))
         if not isinstance(tree, dict):
             raise InputError(f"{path}:1: a space file holds sections such as `methods:` and `search:`.")
-        document = cls(path.stem, tree, str(path), lines)
+        document = cls(path.stem, tree, str(path), lines, shipped=_is_shipped(path))
         document._normalise(path.parent)
         return document
 
@@ -103,13 +109,12 @@ class Document:
 
     @classmethod
     def retired(cls, space: str | os.PathLike[str]) -> list["Document"]:
-        """A shipped space as earlier releases had it, for the studies that they began. A job is sent a copy."""
+        """A shipped space as earlier releases had it, for the studies that they began."""
         path = find_space(space)
-        shipped = shipped_spaces().get(path.stem)
-        if shipped is None or not filecmp.cmp(path, shipped, shallow=False):
+        if not _is_shipped(path):
             return []
-        earlier = sorted(shipped.parent.glob(f"retired/{path.stem}.*.yaml"))
-        return [replace(cls.read(file), name=path.stem) for file in earlier]
+        earlier = sorted(shipped_spaces()[path.stem].parent.glob(f"retired/{path.stem}.*.yaml"))
+        return [replace(cls.read(file), name=path.stem, shipped=True) for file in earlier]
 
     def override(self, overrides: Overrides) -> None:
         """Apply a mapping, or `KEY=VALUE` strings. Relative paths start from the current folder."""
@@ -129,6 +134,14 @@ class Document:
                         self.overridden.append(assign(self.tree, f"matrix.{inner}", [item]))
             self.overridden.append(assign(self.tree, key, value))
             self._normalise(Path.cwd())
+
+    def drop_shipped_axis(self, key: str) -> bool:
+        """Take a key out of the matrix unless the user put it there, and say whether that was done."""
+        given = {("matrix",), ("matrix", key)}.intersection(self.overridden)
+        if given or not self.shipped or key not in self.tree.get("matrix", {}):
+            return False
+        del self.tree["matrix"][key]
+        return True
 
     def order_matrix(self, keys: Iterable[str]) -> None:
         """Studies are named in the matrix's order, so a resumed search must keep its first one."""

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 Objective = Literal["blind", "worst_group", "group_mean", "accuracy"]
 GROUP_OBJECTIVES = ("worst_group", "group_mean")
+GCE_FIELDS = ("epochs", "lr", "q", "folds", "batch_size", "screen_labels")  # Of the proxy section.
 Seed = Annotated[int, Field(ge=0, le=2**31)]
 
 
@@ -117,7 +118,7 @@ class ModelSpec(Settings):
 
 class TrainSpec(Settings):
     epochs: int = Field(10, ge=1, le=100_000, description="Passes over the training set")
-    min_steps: int = Field(1, ge=1, le=100_000, description="An epoch of small data repeats it to reach this")
+    min_steps: int = Field(20, ge=1, le=100_000, description="An epoch of small data repeats it to reach this")
     batch_size: int = Field(256, ge=2, le=1_000_000, description="Images in a step, over all workers")
     lr: float = Field(3e-3, gt=0, description="Peak learning rate")
     weight_decay: float = Field(0.01, ge=0, description="Decoupled for adamw, so 0 is plain Adam")
@@ -154,7 +155,7 @@ class ProxySpec(Settings):
         "auto", description="auto is ridge for a pretrained backbone, else gce"
     )
     scored_on: Literal["auto", "val", "one_fold", "all_folds"] = Field(
-        "auto", description="The images that score a run; auto is all_folds on a frozen backbone with ridge, else val"
+        "auto", description="The images that score a run; auto takes folds where val has too few hard images"
     )
     cv_folds: int = Field(5, ge=2, le=20, description="Into which the training and validation images are cut")
     batch_size: int | None = Field(None, ge=2, le=1_000_000, description="By default it suits the data and the network")
@@ -163,7 +164,9 @@ class ProxySpec(Settings):
     q: float = Field(0.7, ge=0, le=1, description="How strongly GCE favours easy images")
     folds: int = Field(2, ge=2, le=20, description="Each image is predicted by a network that never saw it")
     guard: bool = Field(True, description="Let `blind` fall back to accuracy where no shortcut shows")
-    screen_labels: bool = Field(False, description="Leave images that look mislabelled out of the hard ones")
+    screen_labels: bool | Literal["auto"] = Field(
+        "auto", description="Leave images that look mislabelled out of the hard ones; auto where that clearly pays"
+    )
     seed: Seed = Field(0, description="Seed of the folds and the networks")
 
 

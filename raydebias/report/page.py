@@ -6,16 +6,17 @@ import shlex
 from statistics import fmean
 from typing import Any
 
-from raydebias.config.sections import DataSpec
+from raydebias.config.sections import GCE_FIELDS, DataSpec
 from raydebias.report import formats, plots
 from raydebias.report.comparison import comparisons
 from raydebias.report.render import render
 from raydebias.report.scorecard import NO_VALUE
 from raydebias.report.summary import Entry, Summary
 from raydebias.report.verdict import verdicts
+from raydebias.selection.folds import scoring_folds
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import DatasetSummary
+from raydebias.store.manifest import DatasetSummary, StudyEntry
 from raydebias.store.output import Output
 
 
@@ -52,13 +53,22 @@ def retrain_command(entry: Entry, summary: Summary) -> str:
     label = study.method.rpartition(":")[2]
     unset = DataSpec()
     values = {f"data.{key}": value for key, value in data.items() if key != "source" and value != getattr(unset, key)}
-    values |= {"model": study.model.model_dump(), "proxy": study.settings["proxy"] | {"kind": study.proxy_kind}}
+    values |= {"model": study.model.model_dump(), "proxy": _proxy_settings(study)}
     values |= {key if key == "train" else f"methods.{label}.{key}": v for key, v in study.winner.config.items()}
     values |= {"search.objective": summary.objective, "resources.cpus": space["resources"]["cpus"]}
     seed = entry.finals[0].seed if entry.finals else space["search"]["seed"]
     words = ["raydebias", "train", "--method", study.method, "--data", data["source"], "--seed", str(seed)]
     sets = (shlex.quote(f"{key}={json.dumps(value, ensure_ascii=False)}") for key, value in values.items())
     return " \\\n  --set ".join([shlex.join(words), *sets])
+
+
+def _proxy_settings(study: StudyEntry) -> dict[str, Any]:
+    spec, found = study.proxy_spec, study.proxy_summary
+    settings = spec.model_dump(exclude=set(GCE_FIELDS) if spec.kind == "ridge" else None)
+    if spec.scored_on == "auto" and found:  # However many folds scored it, a final run trains on them all.
+        in_folds = scoring_folds(spec, found.hard_train, found.hard_val, found.evidence)
+        settings["scored_on"] = "one_fold" if in_folds else "val"
+    return settings
 
 
 def group_table(entry: Entry, info: DatasetSummary) -> dict[str, Any] | None:

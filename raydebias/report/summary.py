@@ -7,13 +7,13 @@ from typing import Any
 
 from raydebias.config.ranges import describe, flatten
 from raydebias.report.scorecard import thin_groups
+from raydebias.selection.folds import ENOUGH_HARD_IMAGES, scoring_folds
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import DatasetSummary, ProxySummary, StudyEntry
 from raydebias.store.output import Output, existing_manifest
 from raydebias.store.rows import ResultRow, StudyRow, TrialRow
 from raydebias.store.tables import Row
 
-FEW_HARD_IMAGES = 100
 BIAS_MARK, COLLAPSE_MARK, FAILURE_MARK = "†", "‡", "§"
 
 
@@ -143,8 +143,8 @@ class Summary:
             return []
         gce = [(entry, proxy) for entry in self.entries if (proxy := entry.study.proxy_summary) and not proxy.proxies]
         found = {f" at {entry.cell}" if entry.cell else "": (proxy, _scored(entry, proxy)) for entry, proxy in gce}
-        few = [f"{count}{at}" for at, (proxy, count) in found.items() if proxy.evidence and count < FEW_HARD_IMAGES]
-        noisy = f"Few validation images contradict the shortcut ({'; '.join(few)}), so the pick is noisy."
+        few = [f"{count}{at}" for at, (proxy, count) in found.items() if proxy.evidence and count < ENOUGH_HARD_IMAGES]
+        noisy = f"Few of the scoring images contradict the shortcut ({'; '.join(few)}), so the pick is noisy."
         return [noisy] * bool(few) + [
             f"The proxy shows {'a weak' if proxy.evidence else 'no'} sign of a shortcut{at}, "
             f"so {1 - proxy.evidence:.0%} of the blind objective is plain accuracy."
@@ -155,10 +155,10 @@ class Summary:
 
 def _scored(entry: Entry, proxy: ProxySummary) -> int:
     """About how many hard images score a trial."""
-    settings, pooled = entry.study.settings["proxy"], proxy.hard_train + proxy.hard_val
-    if settings["scored_on"] == "one_fold":
-        return pooled // settings["cv_folds"]
-    return pooled if settings["scored_on"] == "all_folds" else proxy.hard_val
+    spec = entry.study.proxy_spec
+    if folds := scoring_folds(spec, proxy.hard_train, proxy.hard_val, proxy.evidence):
+        return (proxy.hard_train + proxy.hard_val) * folds // spec.cv_folds
+    return proxy.hard_val
 
 
 def _identity(label: str, values: Row, keys: list[str]) -> tuple[str, ...]:

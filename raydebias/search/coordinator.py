@@ -17,7 +17,6 @@ from raydebias.search.forecast import Forecast, training_progress
 from raydebias.search.journal import FileJournal
 from raydebias.search.results_writer import ResultsWriter
 from raydebias.search.study import KEPT_MODELS, STATES, Study, trial_rows
-from raydebias.selection.proxies import chosen_proxy
 from raydebias.store import layout
 from raydebias.store.manifest import Winner
 from raydebias.trials.job import EpochResult, Job, JobResult, Report
@@ -226,7 +225,7 @@ class Coordinator:
         keep_above: float | None = None,
     ) -> Job:
         entry = self.entries[spec.name]
-        proxy = chosen_proxy(spec.proxy.model_copy(update={"kind": entry.proxy_kind}), entry.model)
+        proxy = spec.proxy.model_copy(update={"kind": entry.proxy_kind, "scored_on": entry.scored_on})
         run = replace(spec.run(config, self.writer.manifest.objective, seed), model=entry.model, proxy=proxy)
         dataset, features = (each.folder.name for each in self.inputs[spec.name])
         job = Job(kind, name, run, dataset, features, entry.proxy, self.writer.out, keep_above)

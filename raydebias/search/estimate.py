@@ -12,19 +12,19 @@ from torch import nn
 
 from raydebias.config.plan import Plan, StudySpec
 from raydebias.config.ranges import corners
-from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
+from raydebias.config.sections import DataSpec, ModelSpec, ProxySpec, TrainSpec
 from raydebias.data.framing import natural_size
 from raydebias.data.readers.choose import list_data
 from raydebias.errors import InputError
 from raydebias.launch.capacity import this_machine
 from raydebias.methods.heads import Heads
 from raydebias.models.backbones import make_encoder
-from raydebias.models.choice import describe_model, fitted_model
+from raydebias.models.choice import describe_model
 from raydebias.models.classifier import two_layer_head
-from raydebias.selection.proxies import chosen_proxy
+from raydebias.selection.folds import scoring_folds
 from raydebias.selection.ridge import bank_for
 from raydebias.training.hardware import choose_device, describe_device, with_precision
-from raydebias.trials.catalog import needs_pixels
+from raydebias.trials.choices import Recorded, resolve
 from raydebias.trials.known_bias import FEWEST_MARKS
 
 # Training images, their side, and the other images, for data that is generated.
@@ -39,6 +39,7 @@ OTHER_STEP_COST, BANK_STEPS = 2.0, 0.07
 # Imports, Ray's start and the report; and the share of its schedule that the average trial runs before ASHA stops it.
 FIXED_SECONDS, UNPRUNED = 35, 0.7
 TIMED_VALUES = 2**19
+USUAL_HARD_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -50,23 +51,22 @@ class _Data:
     classes: int = 10
 
 
-def preview(plan: Plan) -> Iterator[str]:
+def preview(plan: Plan, recorded: Recorded) -> Iterator[str]:
     device = choose_device("auto" if plan.resources.gpus else "cpu")
     try:
         data = {spec: _look_at(spec) for spec in dict.fromkeys(study.data for study in plan.studies)}
     except InputError as error:
         yield f"No estimate, since the data cannot be read here: {error}"
         return
-    models = {}
-    for study in plan.studies:
-        pixels = any(needs_pixels(other) for other in plan.studies if other.cell == study.cell)
-        models[study.name] = fitted_model(study.model, data[study.data].side, pixels)
     objective = plan.search.objective
     if objective == "auto":
         objective = "group_mean" if all(each.marked for each in data.values()) else "blind"
+    models, proxies = {}, {}
+    for study in plan.studies:
+        models[study.name], proxies[study.name] = resolve(plan, study, data[study.data].side, objective, recorded)
     lines = (
         f"Resolved: {describe_model(models[study.name])}; images at {data[study.data].side}×{data[study.data].side}; "
-        f"{chosen_proxy(study.proxy, models[study.name]).kind} proxy; {objective} objective; "
+        f"{proxies[study.name].kind} proxy; {objective} objective; "
         f"{_train(study, device).precision} on {describe_device(device)}."
         for study in plan.studies
     )
@@ -80,7 +80,7 @@ def preview(plan: Plan) -> Iterator[str]:
     timer, encoding, banks, training = _Timer(device), {}, {}, 0.0
     for study in plan.studies:
         found, model, train = data[study.data], models[study.name], _train(study, device)
-        proxy, head = chosen_proxy(study.proxy, model), model.model_copy(update={"frozen": True})
+        proxy, head = proxies[study.name], model.model_copy(update={"frozen": True})
         if model.frozen or proxy.kind == "ridge":
             encoding[study.data.source, model] = (found.trained + found.others) * timer.encoding(
                 model, found.side, train
@@ -89,9 +89,10 @@ def preview(plan: Plan) -> Iterator[str]:
             bank = Heads.Config() if study.method == "heads" else bank_for(found.trained, found.classes)
             steps = BANK_STEPS * len(bank.etas) * len(bank.penalties) * found.trained * found.classes
             banks[str(study.cell), str(bank)] = steps * timer.step(head, found.side, train)
-        runs = study.budget(plan.search) * (UNPRUNED if plan.search.grace < 1 else 1)
-        runs += plan.search.final_seeds * (2 if proxy.scored_on == "one_fold" else 1)
-        training += runs * _steps(study, found, model) * timer.step(model, found.side, train) / slots
+        in_trial, in_final = _networks(study, found, proxy)
+        runs = in_trial * study.budget(plan.search) * (UNPRUNED if plan.search.grace < 1 else 1)
+        runs += in_final * plan.search.final_seeds
+        training += runs * _steps(study, found) * timer.step(model, found.side, train) / slots
     first = f", after {_spoken(sum(encoding.values()))} to encode any images that are not cached" if encoding else ""
     total = FIXED_SECONDS + sum(banks.values()) + training
     yield f"Estimated time on this machine, {slots} at a time: roughly {_spoken(total)}{first}."
@@ -118,14 +119,22 @@ def _train(study: StudySpec, device: torch.device) -> TrainSpec:
     return with_precision(TrainSpec(**next(corners(study.tree["train"]))), device)
 
 
-def _steps(study: StudySpec, data: _Data, model: ModelSpec) -> float:
-    """Of one run, in ERM steps at the first corner's batch size."""
+def _networks(study: StudySpec, data: _Data, proxy: ProxySpec) -> tuple[int, int]:
+    """How many a trial trains, and how many a final run. The hard images are not yet known, so they are guessed."""
+    share = 1 - study.data.bias_ratio if study.data.source in GENERATED else USUAL_HARD_SHARE
+    folds = scoring_folds(proxy, round(share * data.trained), round(share * data.others / 2), evidence=1)
+    if not folds:
+        return 1, 1
+    return folds + 1 if folds == proxy.cv_folds else folds, folds + 1
+
+
+def _steps(study: StudySpec, data: _Data) -> float:
+    """Of one network, in ERM steps at the first corner's batch size."""
     if study.method == "heads":
         return 0  # The proxy's job has trained the bank.
     trains = [TrainSpec(**corner) for corner in corners(study.tree["train"])]
     images = fmean(train.epochs * max(data.trained, train.min_steps * train.batch_size) for train in trains)
-    models = study.proxy.cv_folds + 1 if chosen_proxy(study.proxy, model).scored_on == "all_folds" else 1
-    return images / trains[0].batch_size * models * STEP_COSTS.get(study.method, OTHER_STEP_COST)
+    return images / trains[0].batch_size * STEP_COSTS.get(study.method, OTHER_STEP_COST)
 
 
 class _Timer:

@@ -7,7 +7,6 @@ from typing import Any
 from raydebias.config.document import PATH_KEYS
 from raydebias.config.plan import Plan, StudySpec, portable_name
 from raydebias.config.ranges import Tree, describe, is_choice, is_range, join, searched_keys
-from raydebias.config.sections import ModelSpec
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError
 from raydebias.methods.registry import code_digest
@@ -17,6 +16,7 @@ from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import Command, DatasetSummary, Manifest, StudyEntry, read_manifest
 from raydebias.store.output import Output
+from raydebias.trials.choices import Choice, Recorded
 from raydebias.trials.preparation import Inputs, Prepared
 
 PACKAGES = ("raydebias", "torch", "ray", "optuna", "timm", "numpy")
@@ -124,10 +124,9 @@ def check_data(manifest: Manifest | None, plan: Plan, datasets: dict[str, Datase
     _refuse(out, differences)
 
 
-def choices(manifest: Manifest | None) -> dict[str, tuple[ModelSpec, str]]:
-    """What `auto` stood for in each cell, by the cell's digest: the model, and the kind of proxy."""
+def choices(manifest: Manifest | None) -> Recorded:
     entries = manifest.studies.values() if manifest else ()
-    return {digest(entry.cell): (entry.model, entry.proxy_kind) for entry in entries}
+    return {digest(entry.cell): Choice(entry.model, entry.proxy_kind, entry.scored_on) for entry in entries}
 
 
 def updated(before: Manifest | None, prepared: Prepared, inputs: dict[str, Inputs], command: Command) -> Manifest:
@@ -151,6 +150,7 @@ def updated(before: Manifest | None, prepared: Prepared, inputs: dict[str, Input
         current = {
             "proxy": next(same_cell, digest(dataset.fingerprint, study.model, study.proxy)),
             "proxy_kind": prepared.proxies[study.name].kind,
+            "scored_on": prepared.proxies[study.name].scored_on,
             "label": study.label,
             "method": portable_name(study.method),
             "code": code_digest(study.method),

@@ -1,15 +1,29 @@
 """Folds that keep copies of a picture, and images with one id, together."""
 
+import math
 import warnings
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from raydebias.config.sections import ProxySpec
 from raydebias.errors import InputError
 
 # StratifiedGroupKFold takes milliseconds for each group, so single images are dealt into this many beforehand.
 BUNDLES_IN_A_FOLD = 20
+# With fewer, one image moves the blind score by about a point.
+ENOUGH_HARD_IMAGES = 100
+
+
+def scoring_folds(spec: ProxySpec, hard_train: int, hard_val: int, evidence: float) -> int:
+    """How many folds score a run, each with a network of its own. At 0 the validation split does."""
+    if spec.scored_on != "auto":
+        return {"val": 0, "one_fold": 1, "all_folds": spec.cv_folds}[spec.scored_on]
+    if not evidence or not hard_train or hard_val >= ENOUGH_HARD_IMAGES:
+        return 0
+    in_a_fold = (hard_train + hard_val) / spec.cv_folds
+    return min(math.ceil(ENOUGH_HARD_IMAGES / in_a_fold), spec.cv_folds)
 
 
 def assign_folds(labels: Tensor, units: np.ndarray, count: int, seed: int) -> Tensor:

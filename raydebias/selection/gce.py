@@ -9,7 +9,7 @@ from raydebias.config.sections import ProxySpec
 from raydebias.data.dataset import POOLED, POOLED_SPLITS, Dataset, Split
 from raydebias.maths.shortcut import balance_for, balanced_accuracy, error_odds, shortcut_evidence
 from raydebias.models.weights import pack, under_prefix, with_prefix
-from raydebias.selection.folds import assign_folds
+from raydebias.selection.folds import assign_folds, scoring_folds
 from raydebias.selection.gce_folds import cross_fit, fold_learner
 from raydebias.selection.gce_screening import screen
 from raydebias.store import layout
@@ -28,35 +28,51 @@ class GceProxy:
 
     @classmethod
     def fit(cls, factory: MethodFactory, spec: ProxySpec, precision: str = "auto") -> "GceProxy":
-        train, in_folds = factory.train, spec.scored_on in ("one_fold", "all_folds")
-        networks, held_out = cross_fit(factory, spec, precision)
-        held_out = held_out.softmax(dim=1)
+        dataset, val = factory.dataset, factory.load(factory.dataset.val)
+        networks, logits = cross_fit(factory, spec, precision)
+        held_out = logits.softmax(dim=1)
         tensors: dict[str, Tensor] = {}
         for fold, learner in enumerate(networks):
             tensors |= with_prefix(f"fold.{fold}", learner.model.state_dict())
-        odds = error_odds(held_out, train.labels.cpu())
-        # Stored, so that a later release scores a resumed study as this one did.
-        found = {
-            "odds": odds,
-            "evidence": shortcut_evidence(odds) if spec.guard else 1,
-            "balance": balance_for(len(factory.dataset.classes), in_folds),
-        }
-        tensors |= {name: torch.tensor(value, dtype=torch.float64) for name, value in found.items()}
-        proxy, val = cls(spec, precision, tensors), factory.load(factory.dataset.val)
+        proxy = cls(spec, precision, tensors)
         for name, probabilities in (("train", held_out), ("val", proxy.probabilities(factory, val))):
             confidence, predictions = probabilities.max(dim=1)
             tensors |= with_prefix(name, {"predictions": predictions, "confidence": confidence})
         if spec.screen_labels:
-            labels = factory.dataset.labels(POOLED)
-            before = proxy.for_methods(labels)
-            screened = screen(factory, spec, precision, proxy.predictions("train"), (val, proxy.predictions("val")))
-            tensors["train.predictions"], tensors["val.predictions"] = screened
-            tensors["suspects"] = proxy.for_methods(labels) != before
+            proxy._screen(factory, val)
+        proxy._weigh_evidence(held_out, dataset.labels("train"))
+        hard_train, hard_val = (int(proxy.hard(split, dataset.labels(split)).sum()) for split in POOLED_SPLITS)
+        in_folds = scoring_folds(spec, hard_train, hard_val, proxy.evidence) > 0
+        proxy._store("balance", balance_for(len(dataset.classes), in_folds))
         if in_folds:  # Each fold gets its share of each class's hard images.
-            labels, units = factory.dataset.labels(POOLED), factory.dataset.units(POOLED)
+            labels = dataset.labels(POOLED)
             strata = 2 * labels + (proxy.for_methods(labels) != labels)
-            tensors["folds"] = assign_folds(strata, units, spec.cv_folds, spec.seed)
+            tensors["folds"] = assign_folds(strata, dataset.units(POOLED), spec.cv_folds, spec.seed)
         return proxy
+
+    def _screen(self, factory: MethodFactory, val: Split) -> None:
+        """Count the images whose label looks wrong as easy, unless a person has confirmed that label."""
+        train_guesses, val_guesses = map(self.predictions, POOLED_SPLITS)
+        auto = self.spec.screen_labels == "auto"
+        screened = screen(factory, self.spec, self.precision, train_guesses, (val, val_guesses), only_if_it_pays=auto)
+        suspects = []
+        for split, agreeing in zip(POOLED_SPLITS, screened, strict=True):
+            guesses = self.predictions(split)
+            doubted = (agreeing != guesses) & ~factory.dataset.checked(split)
+            self.tensors[f"{split}.predictions"] = agreeing.where(doubted, guesses)
+            suspects.append(doubted)
+        self.tensors["suspects"] = torch.cat(suspects)
+
+    def _weigh_evidence(self, held_out: Tensor, labels: Tensor) -> None:
+        """Suspects are left out: the proxy is as sure of a wrong label's error as of a shortcut's."""
+        kept = ~self.suspects[: len(labels)]
+        odds = error_odds(held_out[kept], labels[kept])
+        self._store("odds", odds)
+        self._store("evidence", shortcut_evidence(odds) if self.spec.guard else 1)
+
+    def _store(self, name: str, value: float) -> None:
+        """So that a later release scores a resumed study as this one did."""
+        self.tensors[name] = torch.tensor(value, dtype=torch.float64)
 
     def save(self, folder: Folder) -> None:
         folder.write(layout.PROXY, pack(self.tensors, {"precision": self.precision}))
@@ -96,9 +112,8 @@ class GceProxy:
 
     def summary(self, dataset: Dataset) -> ProxySummary:
         counts = {f"hard_{split}": int(self.hard(split, dataset.labels(split)).sum()) for split in POOLED_SPLITS}
-        return ProxySummary.model_validate(
-            counts | {name: float(self.tensors[name]) for name in ("odds", "evidence", "balance")}
-        )
+        found = {name: float(self.tensors[name]) for name in ("odds", "evidence", "balance")}
+        return ProxySummary.model_validate(counts | found | {"suspects": int(self.suspects.sum())})
 
     def probabilities(self, factory: MethodFactory, split: Split) -> Tensor:
         """The mean over the folds' networks, for images that none of them saw."""

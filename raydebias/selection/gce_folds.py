@@ -51,7 +51,13 @@ def fold_learner(
 ) -> FoldLearner:
     batch_size = spec.batch_size or min(max(len(rows) // STEPS_PER_EPOCH, 16), 256)
     train = TrainSpec(
-        epochs=spec.epochs, batch_size=batch_size, lr=spec.lr, weight_decay=0, schedule=schedule, precision=precision
+        epochs=spec.epochs,
+        min_steps=1,  # The learner counts its own passes.
+        batch_size=batch_size,
+        lr=spec.lr,
+        weight_decay=0,
+        schedule=schedule,
+        precision=precision,
     )
     config = ShortcutLearner.Config(q=spec.q)
     learner = factory.build(FoldLearner, config, train, [spec.seed, "proxy", fold], factory.train.labels)

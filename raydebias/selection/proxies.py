@@ -12,16 +12,14 @@ from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.training.factory import MethodFactory
 
-GCE_FIELDS = {"epochs", "lr", "q", "folds", "batch_size", "screen_labels"}
-
 
 def chosen_proxy(spec: ProxySpec, model: ModelSpec) -> ProxySpec:
-    """The section with no `auto` left in it."""
-    set_for_gce = spec.model_dump(include=GCE_FIELDS, exclude_defaults=True)
-    usual = "ridge" if model.frozen or (model.pretrained and not set_for_gce) else "gce"
-    kind = usual if spec.kind == "auto" else spec.kind
-    scored_on = "all_folds" if kind == "ridge" and model.frozen else "val"
-    return spec.model_copy(update={"kind": kind} | ({"scored_on": scored_on} if spec.scored_on == "auto" else {}))
+    """The kind that suits the model. On frozen features folds cost little, so ridge proxies score on them all."""
+    if spec.kind == "auto":
+        spec = spec.model_copy(update={"kind": "ridge" if model.pretrained else "gce"})
+    if spec.scored_on == "auto" and spec.kind == "ridge" and model.frozen:
+        spec = spec.model_copy(update={"scored_on": "all_folds"})
+    return spec
 
 
 def sized(spec: ProxySpec, model: ModelSpec, dataset: Dataset, largest: int) -> ProxySpec:

@@ -12,6 +12,7 @@ from raydebias.errors import RunError
 from raydebias.maths import calibration
 from raydebias.maths.linear import class_weights
 from raydebias.methods.base import Method
+from raydebias.selection.folds import scoring_folds
 from raydebias.selection.gce import GceProxy
 from raydebias.selection.objectives import validate
 from raydebias.selection.ridge import RidgeProxies
@@ -33,20 +34,24 @@ class Validation:
     ) -> None:
         self.factory, self.proxy, self.spec = factory, proxy, spec
         labels = factory.train.labels
-        if spec.scored_on == "val":
-            self.folds = (torch.arange(len(labels)) < factory.dataset.info["sizes"]["train"]).long().to(labels.device)
-            self.held, self.refits = [0], False
-        else:
+        self.guesses = proxy.for_methods(labels)
+        hard = self.guesses != labels
+        in_train = torch.arange(len(labels), device=labels.device) < factory.dataset.info["sizes"]["train"]
+        wanted = scoring_folds(spec, int(hard[in_train].sum()), int(hard[~in_train].sum()), proxy.evidence)
+        self.in_folds = wanted > 0
+        if self.in_folds:
             self.folds = proxy.folds.to(labels.device)
             count = int(self.folds.max()) + 1
-            # With one fold, each final run is scored on other images than those that picked its trial.
-            self.held = [*range(count)] if spec.scored_on == "all_folds" else [seed % count]
-            self.refits = spec.scored_on == "all_folds" or kind == "final"
+            # By its seed, a final run is scored on other images than those that picked its trial.
+            self.held = sorted({(seed + step) % count for step in range(wanted)})
+            self.refits = wanted >= count or kind == "final"
+        else:
+            self.folds = in_train.long()
+            self.held, self.refits = [0], False
         self.rows = torch.isin(self.folds, self.folds.new_tensor(self.held))
         self.scored = factory.train.where(self.rows)
-        self.guesses = proxy.for_methods(labels)
         self.suspects = proxy.suspects.to(labels.device)
-        self.hard = (self.guesses != labels)[self.rows]
+        self.hard = hard[self.rows]
 
     def training_sets(self, method: type[Method]) -> list[tuple[MethodFactory, Tensor]]:
         """What to train a model on, each with the proxy's predictions. The last model is the one that ships."""

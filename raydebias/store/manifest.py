@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from raydebias.config.ranges import Tree
-from raydebias.config.sections import ModelSpec, Objective, TrainSpec
+from raydebias.config.sections import ModelSpec, Objective, ProxySpec, TrainSpec
 from raydebias.errors import InputError
 from raydebias.store import layout
 from raydebias.store.folder import Folder
@@ -77,8 +77,13 @@ class StudyEntry(Stored):
     fingerprint: str
     proxy: str
     proxy_kind: Literal["gce", "ridge"]  # What `auto` stood for.
+    scored_on: str = "auto"  # The same. It stays `auto` where the number of hard images decides.
     proxy_summary: ProxySummary | None = None
     winner: Winner | None
+
+    @property
+    def proxy_spec(self) -> ProxySpec:
+        return ProxySpec(**self.settings["proxy"] | {"kind": self.proxy_kind, "scored_on": self.scored_on})
 
 
 class Manifest(Stored):
@@ -147,18 +152,17 @@ def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
             stored["defaults"][f"data.{key}"] = value
             for settings in (stored["space"], *(entry["settings"] for entry in stored["studies"].values())):
                 settings["data"][key] = value
-        _unset_what_auto_overrode(stored)
+        _pin_proxy(stored)
         stored["format"] = 4
     return stored
 
 
-def _unset_what_auto_overrode(stored: dict[str, Any]) -> None:
-    """Up to format 3, the backbone `auto` took a false `pretrained` or `frozen` for unset."""
-    models = [stored["space"]["model"], *(entry["settings"]["model"] for entry in stored["studies"].values())]
-    if all(model["backbone"] != "auto" for model in models):
-        return
-    for key in ("pretrained", "frozen"):
-        stored["defaults"][f"model.{key}"] = None
-        for model in models:
-            if model[key] is False:
-                model[key] = None
+def _pin_proxy(stored: dict[str, Any]) -> None:
+    """Up to format 3, labels were screened only on request, and the number of hard images chose no folds."""
+    stored["defaults"].setdefault("proxy.screen_labels", False)
+    stored["space"]["proxy"].setdefault("screen_labels", False)
+    for entry in stored["studies"].values():
+        settings = entry["settings"]["proxy"]
+        settings.setdefault("screen_labels", False)
+        usual = "all_folds" if entry["proxy_kind"] == "ridge" and entry["model"]["frozen"] else "val"
+        entry["scored_on"] = usual if settings["scored_on"] == "auto" else settings["scored_on"]

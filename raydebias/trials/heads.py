@@ -39,7 +39,7 @@ def starting_heads(features: MethodFactory, run: Validation, plain: bool) -> lis
     bank, values, _ = _scored_bank(Validation(features, run.proxy, spec), config, "blind")
     allowed = (head for head, candidate in enumerate(bank.candidates) if not plain or candidate.proxy is None)
     chosen = sorted(allowed, key=lambda head: -values[head])[: 1 if plain else config.averaged]
-    if run.spec.scored_on == "val":
+    if not run.in_folds:
         bank = train_bank(features, run.folds, ~run.suspects, run.proxy.predictions, config)
     return [*bank.coefficients[chosen].mean(dim=0)[run.held + [-1] * run.refits]]
 

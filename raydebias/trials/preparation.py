@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from raydebias.config.plan import Plan, StudySpec
-from raydebias.config.ranges import corners, searched_keys
+from raydebias.config.ranges import corners
 from raydebias.config.sections import GROUP_OBJECTIVES, DataSpec, ModelSpec, Objective, ProxySpec
 from raydebias.data import sources
 from raydebias.data.dataset import POOLED, Dataset
@@ -16,24 +16,20 @@ from raydebias.data.listing import refuse
 from raydebias.data.pictures import Crop
 from raydebias.data.readers.choose import takes_bias_ratio
 from raydebias.errors import InputError
-from raydebias.methods.heads import Heads
-from raydebias.methods.registry import find_method
-from raydebias.models.choice import centre_crop, describe_model, fitted_model
+from raydebias.models.choice import centre_crop, describe_model
 from raydebias.models.frozen import FrozenBackbone
 from raydebias.models.saved import save_backbone
 from raydebias.pool import Pool
 from raydebias.progress import log
-from raydebias.selection.proxies import chosen_proxy
-from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.training.features import encoded
-from raydebias.trials.catalog import MethodCatalog, needs_pixels
+from raydebias.trials.choices import Recorded, is_heads, resolve, selects
 from raydebias.trials.known_bias import FEWEST_MARKS, is_marked, known_values, with_spread_bias
 
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
-    """The studies that can run, and by each one's name its data, model and proxy, with no `auto` left."""
+    """The studies that can run, and by each one's name its data, and its resolved model and proxy."""
 
     plan: Plan
     datasets: dict[str, Dataset]
@@ -52,8 +48,7 @@ def recipe(study: StudySpec) -> tuple[DataSpec, Crop | None]:
     return study.data, centre_crop(study.model) if study.data.resize == "crop" else None
 
 
-def prepare_data(plan: Plan, recorded: dict[str, tuple[ModelSpec, str]], pool: Pool) -> Prepared:
-    """`recorded` has what `auto` stood for in each cell of a resumed search, which outlives this release's `auto`."""
+def prepare_data(plan: Plan, recorded: Recorded, pool: Pool) -> Prepared:
     if len({study.data.bias_ratio for study in plan.studies}) > 1:
         for data in {study.data.source: study.data for study in plan.studies}.values():
             if not takes_bias_ratio(data):
@@ -67,30 +62,20 @@ def prepare_data(plan: Plan, recorded: dict[str, tuple[ModelSpec, str]], pool: P
     objective = plan.search.objective
     if objective == "auto":
         objective = "group_mean" if all(map(is_marked, prepared.values())) else "blind"
-    on_pixels = {digest(study.cell) for study in plan.studies if needs_pixels(study)}
     notes, models, proxies = [], {}, {}
     for study in plan.studies:
-        dataset, cell = prepared[recipe(study)], digest(study.cell)
+        dataset = prepared[recipe(study)]
         if not study.data.skip_unreadable:
             advice = "Mend them, or leave them out with --set data.skip_unreadable=true"
             refuse("These images cannot be read:", dataset.findings.get("unreadable", ()), advice)
         _check_bias_labels(study, dataset, objective)
-        model = (
-            recorded[cell][0] if cell in recorded else fitted_model(study.model, dataset.image_size, cell in on_pixels)
-        )
-        # A new cell takes the kind of the old ones, or one table would mix two.
-        kinds = (kind for other, kind in (recorded.get(cell, (None, "")), *recorded.values()) if other == model)
-        kind = next(kinds, "auto") if study.proxy.kind == "auto" else study.proxy.kind
-        proxy = chosen_proxy(study.proxy.model_copy(update={"kind": kind}), model)
-        for key, reason in MethodCatalog().conflicts(dataclasses.replace(study, model=model, proxy=proxy)):
-            advice = "To train it all: --set 'model={backbone: resnet18.a1_in1k, pretrained: true}'"
-            raise InputError(f"{key}: for these images `auto` is {describe_model(model)}, and {reason} {advice}")
+        model, proxy = resolve(plan, study, dataset.image_size, objective, recorded)
         notes += [
             f"{describe_data(dataset)} Model: {describe_model(model)}.",
             *describe_values(dataset),
             *data_warnings(dataset),
         ]
-        if _is_heads(study) and not (model.frozen and proxy.kind == "ridge" and proxy.scored_on == "all_folds"):
+        if is_heads(study) and not (model.frozen and proxy.kind == "ridge" and proxy.scored_on == "all_folds"):
             reason = "it needs a frozen backbone and ridge proxies, scored on all folds"
             key = "model.backbone" if not model.frozen else "proxy.kind" if proxy.kind == "gce" else "proxy.scored_on"
             if len({other.label for other in plan.studies}) == 1:
@@ -98,27 +83,18 @@ def prepare_data(plan: Plan, recorded: dict[str, tuple[ModelSpec, str]], pool: P
             notes.append(f"{study.label} is left out: {reason}.")
         else:
             models[study.name], proxies[study.name] = model, proxy
-    if plan.search.objective == "auto" and _selects(plan):
+    if plan.search.objective == "auto" and selects(plan):
         own = [dataset for dataset in prepared.values() if dataset.findings and known_values(dataset)]
         notes += [_describe_objective(objective, dataset) for dataset in own]
     for note in dict.fromkeys(notes):
         log.info("%s", note)
     studies = [
-        dataclasses.replace(study, reads_bias=objective in GROUP_OBJECTIVES) if _is_heads(study) else study
+        dataclasses.replace(study, reads_bias=objective in GROUP_OBJECTIVES) if is_heads(study) else study
         for study in plan.studies
         if study.name in models
     ]
     datasets = {study.name: prepared[recipe(study)] for study in studies}
     return Prepared(dataclasses.replace(plan, studies=studies), datasets, models, proxies, objective)
-
-
-def _is_heads(study: StudySpec) -> bool:
-    return issubclass(find_method(study.method), Heads)
-
-
-def _selects(plan: Plan) -> bool:
-    """Whether the objective chooses anything: a study, a trial or heads."""
-    return len(plan.studies) > 1 or any(searched_keys(study.tree) or _is_heads(study) for study in plan.studies)
 
 
 def _describe_objective(objective: Objective, dataset: Dataset) -> str:

@@ -3,11 +3,12 @@ import json
 import pytest
 
 import raydebias
+from raydebias import api
 from raydebias.config.sections import ModelSpec
 from raydebias.errors import InputError
 from raydebias.models.choice import DEFAULT_BACKBONE, chosen_model
 from raydebias.store import layout
-from tests.helpers import cli, shapes, write_rows
+from tests.helpers import class_folders, cli, shapes, space_file, without_ray, write_rows
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,29 @@ def test_train_takes_the_pretrained_backbone_for_photos(tmp_path, default_backbo
     assert run["test_accuracy"] == 1
 
 
-def test_the_papers_space_takes_it_too(tmp_path, default_backbone):
-    data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=10, tested=2))
-    done = cli("tune", "--space", "meta_mixup", "--data", data, "--set", "matrix={}", "--dry-run")
-    assert f"{default_backbone}, frozen and pretrained" in done.output
+@pytest.mark.slow
+@pytest.mark.parametrize("space", ["meta_mixup", "selecmix"])
+def test_a_papers_space_works_as_typed_on_photos(tmp_path, default_backbone, space):
+    data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, ratio=0.5, each=12, tested=4))
+    shorter = {"search.final_seeds": 1, "proxy.cv_folds": 2}
+    with without_ray():
+        output = raydebias.tune(space, data=data, out=tmp_path / "out", trials=1, overrides=shorter)
+    assert list(output.study["studies"]) == ["erm", space]
+    assert {study["model"]["backbone"] for study in output.study["studies"].values()} == {default_backbone}
+    assert [run["test_accuracy"] for run in output.results] == [1, 1]
+
+
+def test_only_a_shipped_matrix_of_ratios_gives_way_to_a_users_images(tmp_path):
+    class_folders(tmp_path / "pets")
+    assert len(api.plan_search("meta_mixup", None, None, None, None)[0].studies) == 6
+    assert len(api.plan_search("meta_mixup", None, tmp_path / "pets", None, None)[0].studies) == 2
+    words = ["--data", tmp_path / "pets", "--out", tmp_path / "out"]
+    typed = cli("tune", "--space", "meta_mixup", *words, "--set", "matrix.data.bias_ratio=[0.9, 0.95]")
+    written = cli("tune", "--space", space_file(tmp_path, matrix={"data.bias_ratio": [0.9, 0.95]}), *words)
+    assert all(done.exit_code == 2 and "a matrix cannot vary it" in done.output for done in (typed, written))
+
+
+def test_small_data_gets_enough_steps_by_default(tmp_path):
+    overrides = {"data.max_images": 300, "data.bias_ratio": 0.1, "proxy.epochs": 1, "proxy.screen_labels": False}
+    (run,) = raydebias.train("erm", overrides=overrides, out=tmp_path).results
+    assert run["test_accuracy"] > 0.6

@@ -156,7 +156,7 @@ def test_every_field_changes_the_run(name, params):
 
 @every_method
 def test_every_train_field_changes_the_run(name):
-    base = {"epochs": 1, "batch_size": 128, "precision": "fp32", "weight_decay": 0.1}
+    base = {"epochs": 1, "min_steps": 1, "batch_size": 128, "precision": "fp32", "weight_decay": 0.1}
     before = weights(trained(name, **base))
     for field, value in TrainSpec(**base).model_dump(exclude={"trained_blocks", "head_start"}).items():
         change = {field: 64 if field == "batch_size" else other_value(TrainSpec, field, value)}

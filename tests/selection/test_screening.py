@@ -50,7 +50,7 @@ def test_a_judges_schedule_spans_its_own_steps(images):
 
 @pytest.mark.parametrize(("kind", "sizes"), [("trial", [450]), ("final", [450, 600])])
 def test_one_fold_scores_a_run_and_a_final_run_refits_on_all(kind, sizes):
-    spec, dataset = ProxySpec(epochs=1, scored_on="one_fold", cv_folds=4), digits()
+    spec, dataset = ProxySpec(epochs=1, scored_on="one_fold", cv_folds=4, screen_labels=False), digits()
     proxy = GceProxy.fit(MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext()), spec)
     pooled = MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext(), pooled=True)
     runs = [Validation(pooled, proxy, spec, kind, seed) for seed in range(4)]
@@ -62,7 +62,7 @@ def test_one_fold_scores_a_run_and_a_final_run_refits_on_all(kind, sizes):
 def test_suspects_are_hidden_from_a_method_that_finds_conflicts_itself():
     spec, dataset = ProxySpec(scored_on="val", screen_labels=True), digits()
     guesses = {f"{split}.predictions": dataset.labels(split) for split in ("train", "val")}
-    proxy = GceProxy(spec, "fp32", guesses | {"suspects": torch.arange(600) < 20})
+    proxy = GceProxy(spec, "fp32", guesses | {"suspects": torch.arange(600) < 20, "evidence": torch.tensor(1)})
     run = Validation(MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext(), pooled=True), proxy, spec)
     assert [run.training_sets(method)[0][0].train.positions.tolist() for method in (Erm, Lff)] == [
         [*range(300)],

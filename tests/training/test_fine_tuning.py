@@ -15,7 +15,7 @@ from raydebias.models.backbones import make_encoder
 from raydebias.models.choice import fitted_model
 from raydebias.models.fine_tuning import freeze_early_blocks
 from raydebias.parallel import DistContext
-from raydebias.selection.proxies import chosen_proxy, sized
+from raydebias.selection.proxies import sized
 from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import rate_factor, train_epoch
 from tests.helpers import ROOT, build, cli, digits, search, shapes, trained, write_rows
@@ -102,7 +102,7 @@ def test_frozen_blocks_keep_their_statistics_and_a_first_stage_is_as_gentle_as_i
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scored_on", ["val", "one_fold"])
+@pytest.mark.parametrize("scored_on", ["val", "one_fold", "auto"])
 def test_fine_tuning_starts_as_the_best_frozen_head(tmp_path, pretrained, scored_on):
     data = write_rows(tmp_path / "labels.csv", shapes(tmp_path))
     still = {"epochs": 1, "lr": 1e-12, "precision": "fp32", "trained_blocks": 0}
@@ -113,7 +113,7 @@ def test_fine_tuning_starts_as_the_best_frozen_head(tmp_path, pretrained, scored
         "data": {"source": str(data), "max_images": None},
         "model": {"backbone": pretrained, "pretrained": True},
     }
-    output = search(tmp_path, **sections, proxy={"scored_on": scored_on, "epochs": 3}, methods=methods)
+    output = search(tmp_path, **sections, proxy={"scored_on": scored_on}, methods=methods)
     random, plain, best = (row["test_group_mean_accuracy"] for row in output.results)
     assert output.study["studies"]["best"]["proxy_kind"] == "ridge" and random < 0.65 and min(plain, best) > 0.9
 
@@ -125,13 +125,6 @@ def test_a_format_2_study_of_a_pretrained_network_keeps_its_gce_proxy(tmp_path, 
     assert "train.warmup: was 0.0, now 0.5" in cli(*words, "--set", "train.warmup=0.5").stderr
     assert cli(*words).exit_code == 0
     assert Output(stored / "out").study["studies"]["erm"]["proxy_summary"]["odds"] is not None
-
-
-@pytest.mark.parametrize(
-    ("given", "frozen", "kind"), [({}, False, "ridge"), ({"lr": 1}, False, "gce"), ({"lr": 1}, True, "ridge")]
-)
-def test_a_pretrained_backbone_gets_ridge_proxies_unless_gce_was_set_up(given, frozen, kind):
-    assert chosen_proxy(ProxySpec(**given), ModelSpec(pretrained=True, frozen=frozen)).kind == kind
 
 
 def test_a_deep_proxys_batch_suits_the_data_and_never_passes_the_classifiers():
