@@ -21,7 +21,7 @@ def conflicts(rows: Rows, slices: Slices) -> torch.Tensor:
 
 def write_lists(out: Folder, rows: Rows, slices: Slices, to_mark: list[int], spec: DataSpec) -> dict[str, str]:
     """Returns the name that each list got, by its usual name."""
-    kept = [path for path in (spec.source, spec.corrections) if path]
+    kept = [path for path in (spec.source, spec.corrections, spec.split_file) if path]
     if ownership.SEARCH.wrote(out):
         kept.append(str(out / layout.SPLITS))  # It says what that search trained on.
     tables = {

@@ -1,5 +1,6 @@
 """The file that `predict` or `export` writes. It may replace only what the same command wrote before."""
 
+import mmap
 import os
 import re
 from collections.abc import Iterable
@@ -10,13 +11,13 @@ from raydebias.errors import InputError
 from raydebias.serving.predict import COLUMNS
 from raydebias.store import layout
 
-HEAD_BYTES = 200
 _MODEL_FILES = (layout.MODEL_CARD, layout.WEIGHTS, layout.BACKBONE, layout.RESULT, layout.TESTED, layout.TRAINED_ON)
 _ANY_COLUMN = "|".join((*COLUMNS, "heat_map"))
-# How each command's files begin. Another column is a user's work. ONNX has its version, and then its producer.
-_BEGINNINGS = {
+_OWN_FILES = {
+    # Another column is a user's work.
     "predict": re.compile(rf"path,prediction(,({_ANY_COLUMN}))*\n".encode()),
-    "export": re.compile(rb"\x08.\x12\x07pytorch", re.DOTALL),
+    # ONNX has its version and its producer. Torch exports users' own models too, but not with our `classes`.
+    "export": re.compile(rb"\x08.\x12\x07pytorch.*\n\x07classes\x12.{1,4}\[\"", re.DOTALL),
 }
 
 
@@ -43,8 +44,9 @@ def _in_the_way(path: Path, command: str, inputs: Iterable[str]) -> str | None:
     given = (Path(place).expanduser() for place in inputs)
     if any(place.exists() and place.samefile(path) for place in given):
         return "one of the inputs"
-    with path.open("rb") as file:
-        head = file.read(HEAD_BYTES)
-    if head and not _BEGINNINGS[command].match(head):
-        return f"a file that is not as `{command}` wrote it, and would be lost"
+    if not path.stat().st_size:
+        return None
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        if not _OWN_FILES[command].match(contents):
+            return f"a file that is not as `{command}` wrote it, and would be lost"
     return None

@@ -73,7 +73,9 @@ def execute(
         for dataset in prepared.datasets.values():
             keep_rows(locked.out, dataset)
             keep_pictures(locked.out, dataset)
-        write_splits(locked.out, next(iter(prepared.datasets.values())))
+        data = plan.studies[0].data
+        given = [path for path in (data.source, data.corrections, data.split_file) if path]
+        write_splits(locked.out, next(iter(prepared.datasets.values())), given)
         coordinator = Coordinator(plan, inputs, writer, deadline)
         try:
             if not coordinator.finished:

@@ -13,7 +13,7 @@ from PIL import Image, PngImagePlugin
 from raydebias.config.sections import DataSpec
 from raydebias.data.batches import as_float
 from raydebias.data.listing import Item, Listing, refuse
-from raydebias.data.pictures import HEAT_MAP_TEXT, Framing, decode_into, image_files
+from raydebias.data.pictures import HEAT_MAP_TEXT, Framing, decode_into, image_files, is_heat_map
 from raydebias.data.readers.choose import LABEL_FILES
 from raydebias.data.readers.label_file import list_label_file
 from raydebias.data.readers.parquet import list_parquet
@@ -92,7 +92,10 @@ def predict(
 
 def _save_heat_map(pixels: torch.Tensor, folder: Path, position: int, name: str) -> Path:
     """Numbered, since images in different folders may share a name."""
-    path = folder / f"{position}-{re.sub(r'[^A-Za-z0-9_-]+', '_', Path(name).stem)[:80]}.png"
+    stem = f"{position}-{re.sub(r'[^A-Za-z0-9_-]+', '_', Path(name).stem)[:80]}"
+    path, numbers = folder / f"{stem}.png", itertools.count(2)
+    while path.is_symlink() or (path.exists() and not is_heat_map(path)):  # A picture of the user's own.
+        path = folder / f"{stem}-{next(numbers)}.png"
     folder.mkdir(parents=True, exist_ok=True)
     side = max(HEAT_MAP_SIDE, pixels.shape[-1])
     mark = PngImagePlugin.PngInfo()

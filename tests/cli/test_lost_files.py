@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import onnx
 import pytest
 
 import raydebias
@@ -68,6 +69,25 @@ def test_predictions_replace_earlier_ones_unless_those_are_read_or_annotated():
     assert "one of the inputs" in cli("predict", "model", "./p.csv", "--out", Path("p.csv").absolute()).stderr
     Path("p.csv").write_text(annotated := Path("p.csv").read_text().replace("\n", ",note\n"))
     assert cli("predict", "model", "data", "--out", "p.csv").exit_code == 2 and Path("p.csv").read_text() == annotated
+
+
+def test_an_export_replaces_an_earlier_one_but_no_other_model_from_torch():
+    for _ in range(2):
+        assert cli("export", "model", "--out", "model.onnx").exit_code == 0
+    theirs = onnx.load("model.onnx")
+    del theirs.metadata_props[:]
+    onnx.save(theirs, "model.onnx")
+    before = contents()
+    assert cli("export", "model", "--out", "model.onnx").exit_code == 2 and contents() == before
+
+
+def test_a_heat_map_replaces_an_earlier_one_but_no_picture():
+    shutil.copy("data/dog/0.png", "data/cat/0-1.png")
+    Path("data/cat/0-1-2.png").symlink_to("../dog/1.png")
+    before = contents()
+    for _ in range(2):
+        (row,) = raydebias.predict("model", "data/cat/1.png", heat_maps="data/cat")
+        assert row["heat_map"] == "data/cat/0-1-3.png" and before.items() <= contents().items()
 
 
 @pytest.mark.parametrize("command", ["train", "tune", "audit", "evaluate"])
