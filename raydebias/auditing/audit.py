@@ -25,10 +25,12 @@ from raydebias.parallel import DistContext
 from raydebias.pool import Pool
 from raydebias.progress import log
 from raydebias.report.findings import STATEMENTS, describe_spread, explain
+from raydebias.report.private_paths import private_folders
 from raydebias.report.render import render
 from raydebias.selection.folds import ENOUGH_HARD_IMAGES
 from raydebias.selection.pick import FEWEST_HARD_IMAGES, FOUND, shortcut_state
 from raydebias.store import layout, ownership
+from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import ProxySummary, Shortcut
 from raydebias.training.features import encoded, remembered_backbone
@@ -89,6 +91,7 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
     }
     to_mark = marking_order(slices, rows.labels[:judged], rows.bias[:judged] >= 0)[:MOST_TO_MARK]
     lists = write_lists(out, rows, slices, to_mark, study.data)
+    warnings = [*data_warnings(dataset), *_cautions(slices, lists[layout.SUSPECTS])]
     summary = {
         "shortcut": shortcut,
         "cues": [{"name": cue.name, "accuracy": cue.accuracy, "sentence": cue.sentence} for cue in cues],
@@ -96,14 +99,15 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
         "suspect_labels": int(slices.suspects.sum()),
         "page": f"{out}/{layout.AUDIT}",
         "lists": lists,
+        "warnings": warnings,
     }
-    warnings = [*data_warnings(dataset), *_cautions(slices, lists[layout.SUSPECTS])]
     commands = _commands(study.data.source, settings, out) if dataset.findings else []
     about, counts = " ".join([describe_data(dataset), *describe_values(dataset)[1:]]), _counts(rows, slices)
     found = Audit(plan.data_name, about, shortcut, findings, cues, warnings, counts, faults, commands, summary)
-    pictures = gallery(rows, slices, to_mark) | {"source": study.data.source, "editable": bool(commands)}
+    pictures = gallery(rows, slices, to_mark) | {"key": digest(study.data.source), "editable": bool(commands)}
+    private = private_folders([study.data.model_dump()], rows.listed_names)
     out.write_json(layout.AUDIT_SUMMARY, summary)  # First, since the folder is known by it.
-    out.write(layout.AUDIT, render("audit.html", audit=found, gallery=pictures))
+    out.write(layout.AUDIT, render("audit.html", private, audit=found, gallery=pictures))
     return found
 
 

@@ -1,11 +1,14 @@
 """The pictures on the audit's page, as the data that its script shows."""
 
+import json
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from raydebias.auditing.slices import Slices
-from raydebias.data.dataset import SPLITS, Dataset
+from raydebias.data.dataset import SPLIT_TABLE, SPLITS, Dataset
+from raydebias.report.private_paths import short_names
 from raydebias.report.render import thumbnail
 
 TO_MARK, SUSPECTS = 96, 120
@@ -27,6 +30,13 @@ class Rows:
         (split, row), dataset = self.places[number], self.dataset
         path = dataset.findings["names"][split][row] if dataset.findings else f"{split} image {row}"
         return {"path": path, "split": split, "label": dataset.classes[self.labels[number]]}
+
+    @cached_property
+    def listed_names(self) -> list[str]:
+        """Those of the images that were left out too."""
+        if not self.dataset.findings:
+            return []
+        return [line[0] for line in json.loads((self.dataset.folder / SPLIT_TABLE).read_bytes())]
 
 
 def gallery(rows: Rows, slices: Slices, to_mark: list[int]) -> dict[str, Any]:
@@ -60,14 +70,20 @@ def gallery(rows: Rows, slices: Slices, to_mark: list[int]) -> dict[str, Any]:
     shown = set(to_mark[:TO_MARK]) | {row for pairs in suspects.values() for row, _ in pairs}
     for side in (side for proxy in proxies for side in proxy["classes"]):
         shown |= {*side["follow"], *(row for row, _ in side["contradict"])}
+    short = short_names(rows.listed_names)
+    images = _images(rows, sorted(shown))
+    for image in images.values():
+        image["path"] = short.get(image["path"], image["path"])
     return {
         "classes": dataset.classes,
         "biasValues": dataset.info["bias_values"],
-        "applied": [[name, change] for name, change in dataset.findings.get("corrections", {}).items()],
+        "applied": [
+            [short.get(name, name), change] for name, change in dataset.findings.get("corrections", {}).items()
+        ],
         "toMark": to_mark[:TO_MARK],
         "suspects": suspects,
         "proxies": proxies,
-        "images": _images(rows, sorted(shown)),
+        "images": images,
     }
 
 

@@ -136,7 +136,7 @@ def _meant_as(name: str) -> str | None:
 def _changes(listing: Listing, path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> dict[int, Change]:
     """For each row of the listing that has any."""
     names = [name.casefold() for name in header]
-    places = _places(listing)
+    places = _Places(listing)
     classes = {item.label for item in listing.items} - {""}
     changes: dict[int, Change] = defaultdict(dict)
     faults = []
@@ -146,12 +146,13 @@ def _changes(listing: Listing, path: Path, header: list[str], rows: list[tuple[i
         change = {
             key: _FLAGS.get(cell.casefold(), cell) if key in _YES_OR_NO else cell for key, cell in cells.items() if cell
         }
+        found = places.find(name) if change else []
         if any(row[len(header) :]):
             faults.append(f"line {line}: more cells than the header has; put quotes around a cell with a separator")
-        elif change and (fault := _fault(name, change, _spelled(name) in places, classes)):
+        elif change and (fault := _fault(name, change, len(found), classes)):
             faults.append(f"line {line}: {fault}")
         elif change:
-            for at, (key, value) in itertools.product(places[_spelled(name)], change.items()):
+            for at, (key, value) in itertools.product(found[0], change.items()):
                 # A line that is added below an audit's list overrules the label that the list only repeats.
                 if key == "label" and changes[at].get(key) == listing.items[at].label:
                     del changes[at][key]
@@ -161,9 +162,11 @@ def _changes(listing: Listing, path: Path, header: list[str], rows: list[tuple[i
     return dict(changes)
 
 
-def _fault(name: str, change: Change, found: bool, classes: set[str]) -> str | None:
+def _fault(name: str, change: Change, found: int, classes: set[str]) -> str | None:
     if not found:
         return f"the data has no image '{name}'; write paths as to-mark.csv does"
+    if found > 1:
+        return f"several images have a path that ends in '{name}'; write paths as to-mark.csv does"
     if "label" in change and change["label"] not in classes:
         return f"'{change['label']}' is no class. {suggest(change['label'], sorted(classes))[:200]}"
     for column in _YES_OR_NO:
@@ -176,11 +179,29 @@ def _spelled(name: str) -> str:
     return os.path.normpath(unicodedata.normalize("NFC", name).replace("\\", "/").strip())
 
 
-def _places(listing: Listing) -> dict[str, list[int]]:
-    """The rows that each name stands for. A file's whole path serves too, as `predict` writes it."""
-    places = defaultdict(list)
-    files = listing.files if len(listing.files) == len(listing.items) else [None] * len(listing.items)
-    for row, (item, file) in enumerate(zip(listing.items, files, strict=True)):
-        for name in {_spelled(item.name), _spelled(str(file or item.name))}:
-            places[name].append(row)
-    return places
+class _Places:
+    """The rows that a name stands for. A file's whole path serves too, as `predict` writes it."""
+
+    def __init__(self, listing: Listing) -> None:
+        self._rows = defaultdict(list)
+        files = listing.files if len(listing.files) == len(listing.items) else [None] * len(listing.items)
+        for row, (item, file) in enumerate(zip(listing.items, files, strict=True)):
+            for name in {_spelled(item.name), _spelled(str(file or item.name))}:
+                self._rows[name].append(row)
+        self._absolute = {_spelled(item.name) for item in listing.items if item.name.startswith("/")}
+        self._by_ending: dict[int, dict[str, list[str]]] = {}
+
+    def find(self, name: str) -> list[list[int]]:
+        """The rows of up to two images that fit. The audit's page names an absolute path by its last parts."""
+        name = _spelled(name)
+        if name in self._rows:
+            return [self._rows[name]]
+        fitting = self._endings(name.count("/") + 1).get(name, [])
+        return [self._rows[whole] for whole in fitting[:2]]
+
+    def _endings(self, depth: int) -> dict[str, list[str]]:
+        if depth not in self._by_ending:
+            self._by_ending[depth] = defaultdict(list)
+            for whole in self._absolute:
+                self._by_ending[depth]["/".join(whole.split("/")[-depth:])].append(whole)
+        return self._by_ending[depth]

@@ -1,14 +1,17 @@
 """report.html, verdict.json and the table's files."""
 
+import copy
 import dataclasses
 import json
 import shlex
+from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
 from raydebias.config.sections import GCE_FIELDS, DataSpec
 from raydebias.report import formats, plots
 from raydebias.report.comparison import comparisons
+from raydebias.report.private_paths import private_folders, without_folders
 from raydebias.report.render import render
 from raydebias.report.scorecard import NO_VALUE
 from raydebias.report.summary import Entry, Summary
@@ -24,18 +27,23 @@ def write_report(output: Output) -> None:
     summary, out = Summary(output), Folder.at(output.path)
     found = verdicts(summary)
     out.write_json(layout.VERDICT, [dataclasses.asdict(verdict) for verdict in found])
+    compared = comparisons(summary)
+    private = private_folders([entry.study.settings["data"] for entry in summary.entries], _pictured(compared))
+    drawn = _for_figures(summary, private)
     methods = [
         {"label": label, "entries": entries, "figure": plots.search_panels(entries)}
         for label in summary.labels
-        for entries in [[entry for entry in summary.entries if entry.label == label]]
+        for entries in [[entry for entry in drawn.entries if entry.label == label]]
     ]
     page = render(
         "report.html",
+        private,
         summary=summary,
         finished=(out.read_json(layout.STATUS) or {}).get("state") == "finished",
         verdicts=found,
-        comparisons=comparisons(summary),
-        by_ratio=plots.accuracy_by_ratio(summary),
+        varies_paths=any(entry.cell != without_folders(entry.cell, private) for entry in summary.entries),
+        comparisons=compared,
+        by_ratio=plots.accuracy_by_ratio(drawn),
         methods=methods,
         command=lambda entry: retrain_command(entry, summary),
         groups=lambda entry: group_table(entry, summary.dataset(entry)),
@@ -43,6 +51,22 @@ def write_report(output: Output) -> None:
     out.write(layout.REPORT, page)
     for name, as_text in zip(layout.TABLES, (formats.as_markdown, formats.as_latex, formats.as_csv), strict=True):
         out.write(name, as_text(summary).encode())
+
+
+def _pictured(compared: dict[str, dict[str, Any]]) -> Iterator[str]:
+    for examples in filter(None, (cell["examples"] for cell in compared.values())):
+        for pictures in (*examples["mistakes"].values(), *examples["conflicts"]):
+            yield from (picture["path"] for picture in pictures)
+
+
+def _for_figures(summary: Summary, private: set[str]) -> Summary:
+    """Their legends name the matrix cells, which may be paths."""
+    drawn = copy.deepcopy(summary)
+    for entry in drawn.entries:
+        for key, value in entry.study.cell.items():
+            if isinstance(value, str):
+                entry.study.cell[key] = without_folders(value, private)
+    return drawn
 
 
 def retrain_command(entry: Entry, summary: Summary) -> str:

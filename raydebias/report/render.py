@@ -2,20 +2,31 @@
 
 import base64
 import io
+from collections.abc import Collection
 from typing import Any
 
 import jinja2
 import numpy as np
 from PIL import Image
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("raydebias.report"), autoescape=True, undefined=jinja2.StrictUndefined
-)
+from raydebias.report.private_paths import without_folders
 
 
-def render(template: str, **values: Any) -> bytes:
+def render(template: str, private: Collection[str], **values: Any) -> bytes:
+    """The `private` folders are cut from every value, but for one that the template escapes itself, as a command."""
+
+    def public(value: Any) -> Any:
+        is_text = type(value) is str and not value.startswith("data:image/")
+        return without_folders(value, private) if is_text else value
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("raydebias.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=public,
+    )
     # A file's name may hold bytes that are no text.
-    return _TEMPLATES.get_template(template).render(values).encode(errors="replace")
+    return templates.get_template(template).render(values).encode(errors="replace")
 
 
 def thumbnail(pixels: np.ndarray, side: int = 168) -> str:

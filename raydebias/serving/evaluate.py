@@ -11,6 +11,7 @@ from raydebias.data.pictures import load_picture
 from raydebias.data.readers.labels import distinct_names
 from raydebias.errors import InputError
 from raydebias.models.saved import SavedModel
+from raydebias.report.private_paths import private_folders
 from raydebias.report.render import render, thumbnail
 from raydebias.report.scorecard import scorecard, worst_mistakes
 from raydebias.serving.predict import model_framing, predict
@@ -50,7 +51,8 @@ def evaluate(model: SavedModel, spec: DataSpec, name: str, out: Folder, device: 
         row: thumbnail(load_picture(each, framing)) for row, each in enumerate(listing.pictures()) if row in mistakes
     }
     shown = [each | {"src": pictures[row], "caption": caption(**each)} for row, each in mistakes.items()]
-    out.write(layout.EVALUATION_PAGE, render("evaluation.html", name=name, card=card, mistakes=shown))
+    private = private_folders([spec.model_dump()], [model.location], (item.name for item in listing.items))
+    out.write(layout.EVALUATION_PAGE, render("evaluation.html", private, name=name, card=card, mistakes=shown))
     out.write_json(layout.EVALUATION, card)
     return card
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shlex
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import raydebias
-from tests.helpers import cli, shapes
+from tests.helpers import cli, read_splits, save_noise, shapes
 
 pytestmark = pytest.mark.slow
 ODD = '=</script><b>"x", y'
@@ -119,3 +120,23 @@ def test_a_suspect_label_stays_so_until_it_is_confirmed(audited, page, tmp_path,
     assert "Applied 4 corrections (labels confirmed: 2, bias values: 2)" in again.output
     suspects = {row["path"] for row in read(tmp_path / "again/suspect-labels.csv")}
     assert [path in suspects for path in paths] == [False, False, True, True]
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_marks_on_names_in_latin_1_and_on_absolute_paths_lead_back_to_their_images(page, tmp_path, absolute):
+    paths = [
+        tmp_path / label / os.fsdecode(b"fa\xe7ade \xf0\x9f\x92\x80%d.png" % n) for label in "ab" for n in range(20)
+    ]
+    for seed, path in enumerate(paths):
+        save_noise(path, seed)
+    data = (paths, [path.parent.name for path in paths]) if absolute else tmp_path
+    settings = {"model.backbone": "mlp", "proxy.epochs": 1}
+    page.goto(Path(raydebias.audit(data, overrides=settings, out=tmp_path / "out")["page"]).as_uri())
+    page.locator("#to-mark .card").first.focus()
+    page.keyboard.type("x")
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Save corrections").click()
+    download.value.save_as(saved := tmp_path / "corrections.csv")
+    raydebias.audit(data, overrides=settings | {"data.corrections": saved}, out=tmp_path / "again")
+    first = (tmp_path / "out/to-mark.csv").read_text(errors="surrogateescape").splitlines()[1].split(",")[0]
+    assert [path for path, row in read_splits(tmp_path / "again").items() if row["split"] == "left out"] == [first]

@@ -1,17 +1,20 @@
+import logging
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+import raydebias
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
 from raydebias.data import corrections
 from raydebias.data.readers.choose import list_data
 from raydebias.data.sources import prepare
 from raydebias.trials.known_bias import is_marked, with_spread_bias
-from tests.helpers import class_folders, search, shapes, write_rows
+from tests.helpers import ROOT, class_folders, cli, search, shapes, space_file, without_ray, write_rows
 
 CLEAN = "path,label,bias,exclude\ncat/0.png,dog,,\ncat/1.png,,dark,\ncat/2.png,,,yes\ncat/3.png,cat,,\n"
 
@@ -106,6 +109,35 @@ def test_too_many_corrections_are_refused_before_any_is_looked_up(tmp_path, monk
     monkeypatch.setattr(corrections, "MAX_ROWS", 3)
     with pytest.raises(InputError, match="more than 3 rows"):
         listed(tmp_path, CLEAN + "gone.png,dog\n")
+
+
+def test_an_absolute_path_may_be_named_by_last_parts_that_fit_one_image(tmp_path):
+    rows = [{"path": str(tmp_path / name), "label": name[:3]} for name in class_folders(tmp_path)]
+    spec = DataSpec(source=str(write_rows(tmp_path / "labels.csv", rows)), corrections=str(tmp_path / "fixes.csv"))
+    (tmp_path / "fixes.csv").write_text("path,label\ncat/0.png,dog\n")
+    assert list_data(spec).corrections == {str(tmp_path / "cat/0.png"): {"label": "dog"}}
+    for name, cause in (("0.png", "several images have"), ("at/0.png", "has no image")):
+        (tmp_path / "fixes.csv").write_text(f"path,label\n{name},dog\n")
+        with pytest.raises(InputError, match=cause):
+            list_data(spec)
+
+
+@pytest.mark.parametrize("command", ["audit", "train", "tune", "evaluate"])
+def test_every_command_says_how_many_corrections_it_applied(tmp_path, monkeypatch, caplog, command):
+    monkeypatch.chdir(tmp_path)
+    class_folders("data", each=20)
+    Path("fixes.csv").write_text(CLEAN)
+    quick = {"data.corrections": "fixes.csv", "model.backbone": "mlp", "proxy.epochs": 1, "train.epochs": 1}
+    overrides = {"data.corrections": "fixes.csv"} if command == "evaluate" else quick
+    space = space_file(tmp_path, search={"trials": 1})
+    model = ROOT / "tests/stored/model-1"
+    words = {"train": ["--method", "erm"], "tune": ["--space", space], "evaluate": [model]}.get(command, [])
+    said = "Applied 3 corrections (labels changed: 1, bias values: 1, images excluded: 1)."
+    sets = [f"--set={key}={value}" for key, value in overrides.items()]
+    assert said in cli(command, *words, "--data=data", "--out=out", *sets).output
+    with without_ray(), caplog.at_level(logging.INFO, "raydebias"):
+        result = getattr(raydebias, command)(*words[-1:], data="data", out="out", overrides=overrides)
+    assert said in (result["warnings"] if isinstance(result, dict) else caplog.messages)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 "use strict";
 const $ = id => document.getElementById(id);
 const data = JSON.parse($("gallery").textContent);
-const STORAGE = `raydebias marks of ${data.source}`;
+const STORAGE = `raydebias marks of ${data.key}`;
 const COLUMNS = ["label", "bias", "exclude", "confirm"];
 // Maps, since a path may be any text. A mark replaces the correction that this audit was run with.
 const applied = new Map(data.applied);
@@ -129,7 +129,10 @@ function save() {
     return /[",\n\r]/.test(guarded) ? `"${guarded.replaceAll('"', '""')}"` : guarded;
   };
   const lines = corrections().map(([path, change]) => [path, ...COLUMNS.map(column => change[column])].map(cell).join(","));
-  const file = new Blob([[`path,${COLUMNS}`, ...lines, ""].join("\n")], {type: "text/csv"});
+  // Python spells each byte of a file's name that is not UTF-8 as a lone surrogate. It is saved as that byte.
+  const pieces = [`path,${COLUMNS}`, ...lines, ""].join("\n").split(/([\udc80-\udcff])/u);
+  const parts = pieces.map((piece, at) => at % 2 ? Uint8Array.of(piece.charCodeAt(0) - 0xdc00) : piece);
+  const file = new Blob(parts, {type: "text/csv"});
   element("a", {href: URL.createObjectURL(file), download: "corrections.csv"}).click();
 }
 
