@@ -228,6 +228,20 @@ def test_a_second_file_may_place_patients(tmp_path, write):
     assert splits(tmp_path / "labels.csv") == SPLITS
 
 
+def test_an_id_is_the_same_with_a_decimal_point(tmp_path):
+    dataset(tmp_path, patient_id=[n // 2 if n % 2 else float(n // 2) for n in range(20)])
+    lines(tmp_path / "test_patients.txt", ["8", "9.0"])
+    assert splits(tmp_path) == NO_VAL
+    assert [item.group for item in list_data(DataSpec(source=str(tmp_path))).items] == [str(n // 2) for n in range(20)]
+
+
+def test_a_title_above_a_table_of_splits_is_named(tmp_path):
+    rows = dataset(tmp_path)
+    lines(tmp_path / "splits.csv", ["My splits,", "path,split", *(f"{row['path']},test" for row in rows)])
+    with pytest.raises(InputError, match="no title above it"):
+        splits(tmp_path / "labels.csv")
+
+
 def test_a_list_of_patients_need_not_say_what_it_lists(tmp_path):
     dataset(tmp_path, patient_id=[f"P{n // 2}" for n in range(20)])
     lines(tmp_path / "test.txt", ["P8", "P9"])

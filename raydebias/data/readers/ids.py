@@ -31,10 +31,10 @@ SMALL_GROUP = 30
 def with_ids(listing: Listing, spec: DataSpec) -> Listing:
     """Each item gets its id. The columns of ids leave the others, among which the audit looks for shortcuts."""
     ranks = {at: rank for at, name in enumerate(listing.extra_columns) if (rank := _rank(name)) is not None}
-    cells = {at: [_known(item.extra[at]) for item in listing.items] for at in ranks}
+    cells = {at: [known_id(item.extra[at]) for item in listing.items] for at in ranks}
     found = [at for at in ranks if _holds_ids(cells[at], ranks[at], listing)]
     if spec.column("group"):
-        listing = replace(listing, items=[item._replace(group=_known(item.group)) for item in listing.items])
+        listing = replace(listing, items=[item._replace(group=known_id(item.group)) for item in listing.items])
     elif not spec.group_column:
         repeating = [at for at in found if _repeats(cells[at])]
         repeating.sort(key=lambda at: (ranks[at], len(set(cells[at]))))
@@ -63,8 +63,12 @@ def _rank(name: str) -> int | None:
     return None
 
 
-def _known(cell: str) -> str:
-    return "" if cell.casefold() in _UNKNOWN else clean(cell)
+def known_id(cell: str) -> str:
+    """Empty for an unknown one. pandas writes 12 as 12.0 in a table that has a gap, and not in the next."""
+    if cell.casefold() in _UNKNOWN:
+        return ""
+    whole = cell.removesuffix(".0")
+    return whole if whole.isdecimal() else clean(cell)
 
 
 def _repeats(cells: list[str]) -> bool:

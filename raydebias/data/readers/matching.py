@@ -10,6 +10,7 @@ from pathlib import Path
 from raydebias.data.listing import refuse
 from raydebias.data.pictures import image_files, images_among
 from raydebias.data.readers.split_names import split_in
+from raydebias.progress import Meter
 
 
 def folded(text: str) -> str:
@@ -47,8 +48,13 @@ class FileMatcher:
 
     def match(self, names: Sequence[str], splits: Sequence[str], named: str) -> list[Path]:
         """`named` is the split in the table's name. A file not found keeps its direct path, for decoding to report."""
-        files = [*map(self.direct, names)]
-        missing = [row for row, file in enumerate(files) if not os.path.isfile(file)]  # noqa: PTH113 (never raises)
+        files, missing = [], []
+        meter = Meter("Finding images", len(names), quiet_seconds=2)
+        for row, name in enumerate(names):
+            files.append(self.direct(name))
+            if not os.path.isfile(files[row]):  # noqa: PTH113 (never raises)
+                missing.append(row)
+            meter.add(1)
         ambiguous = []
         uses = Counter(folded(name.rpartition("/")[2]) for name in set(names)) if missing else Counter()
         for row in missing:

@@ -12,7 +12,7 @@ from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Listing, clean
 from raydebias.data.pictures import is_image
 from raydebias.data.readers.columns import PATH_NAMES, squeezed
-from raydebias.data.readers.ids import is_id_name
+from raydebias.data.readers.ids import is_id_name, known_id
 from raydebias.data.readers.matching import folded
 from raydebias.data.readers.split_columns import found_splits, names_splits, table_splits
 from raydebias.data.readers.split_names import listed_split, most_held_out, split_in, split_value, words_in
@@ -56,8 +56,9 @@ class ImageIndex:
     def by_column(self, at: int) -> Lookup:
         rows = defaultdict(list)
         for row, item in enumerate(self.listing.items):
-            rows[clean(item.extra[at])].append(row)
-        return lambda cell: rows.get(clean(cell), []) if cell else []
+            rows[known_id(item.extra[at])].append(row)
+        rows.pop("", None)
+        return lambda cell: rows.get(known_id(cell), [])
 
     def by_folder(self) -> Lookup:
         """For the folder of one patient or video. A list may name the video's file."""
@@ -173,7 +174,10 @@ def _best_column(columns: list[list[str]], lookup: Lookup) -> tuple[int, Lookup]
 def _rows(path: Path, index: ImageIndex) -> list[list[str]]:
     suffix = path.suffix.lower()
     if suffix in SUFFIXES:
-        return [row for _, row in read_rows(path)]
+        rows = [row for _, row in read_rows(path)]
+        if any(cell.casefold() == "split" for row in rows[1:10] for cell in row):
+            raise InputError(f"The first row of {path} must be the header, with no title above it.")
+        return rows
     if suffix not in READABLE:
         raise InputError(f"{path} seems to hold splits, in a format that cannot be read.")
     refuse_large(path)
