@@ -1,6 +1,6 @@
 """How many near copies are found, how many distinct pictures are joined, and how the time grows.
 
-Run it alone: python benchmarks/copies.py DATA_ROOT OUT.csv [recall|distinct|NUMBER]...
+Run it alone: python benchmarks/copies.py DATA_ROOT OUT.csv [recall|frames|distinct|NUMBER]...
 Each NUMBER times that many images. Parts that OUT.csv already holds are skipped.
 Real pictures come from every second file of each set. `--half 0` takes the others, for trying thresholds.
 """
@@ -30,6 +30,9 @@ LOOK_ALIKES = {"X-rays": "xrays/images/*", "sketches": "pacs/images/sketch/*/*"}
 PHOTOS_OF_A_SET = 420
 SMALL_PICTURES = 5000
 PLANTED = 700  # Real photos, each with a copy, among the images that are timed.
+SHOTS = 200
+FRAMES = 10
+SPEEDS = (0.02, 0.05)
 FRAMING = Framing(64)
 Rows = Iterator[tuple[str, int, float]]  # A measure, the images that it counts, and its value.
 
@@ -107,6 +110,32 @@ def recall(root: Path, half: int) -> Rows:
                 yield f"share of copies joined: {edit} photos", len(part), part.mean()
 
 
+def shot(image: Image.Image, speed: float, rng: np.random.Generator) -> Iterator[bytes]:
+    """A made-up video: a camera pans, shakes and adds noise, while a subject crosses the scene.
+
+    `speed` is the share of the side that the subject moves in a frame.
+    """
+    scene = image.resize((256, 256))
+    mover = scene.crop((112, 112, 144, 144))
+    for time_step in range(FRAMES):
+        left = 8 + 5 * time_step
+        top = 32 + rng.integers(-3, 4)
+        frame = scene.rotate(rng.normal(0, 0.5), Image.Resampling.BILINEAR).crop((left, top, left + 192, top + 192))
+        frame.paste(mover, (70 - left + round(192 * speed * time_step), 132 - top))
+        noisy = np.asarray(frame) * rng.uniform(0.95, 1.05) + rng.normal(0, 4, (192, 192, 3))
+        yield jpeg(Image.fromarray(noisy.clip(0, 255).astype(np.uint8)), 75)
+
+
+def frames(root: Path, half: int) -> Rows:
+    rng = np.random.default_rng(half)
+    paths = rng.permutation(photos(root, half))[:SHOTS]
+    for speed in SPEEDS:
+        pictures = [frame for path in paths for frame in shot(Image.open(path).convert("RGB"), speed, rng)]
+        sets = sets_of(decoded(pictures)).reshape(SHOTS, FRAMES)
+        joined = sets[:, 1:] == sets[:, :-1]
+        yield f"share of frames joined with the one before: a subject moves {speed:.0%}", joined.size, joined.mean()
+
+
 def cifar(root: Path) -> list[bytes]:
     table = pq.read_table(next(root.glob("cifar10/train-*.parquet")), columns=["img"])
     return [cell["bytes"] for cell in table["img"].to_pylist()]
@@ -152,7 +181,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("root", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("parts", nargs="*", default=["recall", "distinct", "20000", "200000"])
+    parser.add_argument("parts", nargs="*", default=["recall", "frames", "distinct", "20000", "200000"])
     parser.add_argument("--half", type=int, choices=(0, 1), default=1)
     arguments = parser.parse_args()
     if not arguments.out.exists():
@@ -164,7 +193,7 @@ def main() -> None:
             if part.isdigit():
                 rows = timing(arguments.root, arguments.half, int(part))
             else:
-                rows = {"recall": recall, "distinct": distinct}[part](arguments.root, arguments.half)
+                rows = {"recall": recall, "frames": frames, "distinct": distinct}[part](arguments.root, arguments.half)
             lines = "".join(f"{part},{measure},{images},{value:.4g}\n" for measure, images, value in rows)
         print(lines, end="", flush=True)
         with arguments.out.open("a") as file:
