@@ -1,5 +1,6 @@
 """The commands. Heavy imports stay inside their bodies, so that `--help` answers at once."""
 
+import io
 import signal
 import sys
 from typing import Any
@@ -28,6 +29,8 @@ class _Commands(click.Group):
         # A machine that is being taken away sends SIGTERM, and a background job starts with SIGINT ignored.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.default_int_handler)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="surrogateescape")  # A file's name need not be UTF-8.
         try:
             with showing_progress():
                 return super().invoke(ctx)

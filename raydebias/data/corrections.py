@@ -90,7 +90,7 @@ def _describe(items: list[Item], changes: dict[int, Change], header: list[str]) 
 def _read(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The header, and the other rows with their lines."""
     try:
-        lines = read_rows(path)
+        lines = read_rows(path, any_length=True)  # Corrections have a lower limit of their own.
         header = [clean(name) for name in next(lines)[1]]
         _check_header(path, header)
         rows = list(itertools.islice(lines, MAX_ROWS + 1))

@@ -107,8 +107,21 @@ def test_unrelated_columns_are_passed_over(tmp_path):
 
 def test_too_many_corrections_are_refused_before_any_is_looked_up(tmp_path, monkeypatch):
     monkeypatch.setattr(corrections, "MAX_ROWS", 3)
+    monkeypatch.setattr("raydebias.data.listing.MAX_ROWS", 30)
     with pytest.raises(InputError, match="more than 3 rows"):
-        listed(tmp_path, CLEAN + "gone.png,dog\n")
+        listed(tmp_path, CLEAN + "gone.png,dog\n" * 40)
+
+
+def test_names_in_latin_1_are_printed_and_lead_back_from_the_audits_list(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    class_folders("data", each=20)
+    shutil.copy("data/cat/0.png", b"data/cat/fa\xe7ade.png")
+    words = ["audit", "--data=data", "--set=model.backbone=mlp", "--set=proxy.epochs=1"]
+    assert b"cat/fa\xe7ade.png" in cli(*words, "--out=out").stdout_bytes
+    header, *lines = Path("out/splits.csv").read_bytes().splitlines()
+    (line,) = (line for line in lines if line.startswith(b"cat/fa\xe7ade.png"))
+    Path("fixes.csv").write_bytes(header + b",bias\n" + line + b",dark\n")
+    assert "Applied 1 correction" in cli(*words, "--out=again", "--set=data.corrections=fixes.csv").output
 
 
 def test_an_absolute_path_may_be_named_by_last_parts_that_fit_one_image(tmp_path):

@@ -17,9 +17,9 @@ MAX_BYTES = 250 * 10**6
 Rows = Iterator[tuple[int, list[str]]]
 
 
-def read_rows(path: Path) -> Rows:
-    """The header, and then the rows that hold anything, each with its line."""
-    refuse_large(path)
+def read_rows(path: Path, any_length: bool = False) -> Rows:
+    """The header, and then the rows that hold anything, each with its line. `any_length` leaves their count free."""
+    refuse_large(path, any_length)
     try:
         rows = {".jsonl": _json_rows, ".xlsx": _workbook_rows}.get(path.suffix.lower(), _csv_rows)(path)
         filled = ((line, [cell.strip() for cell in row]) for line, row in rows if "".join(row).strip())
@@ -33,14 +33,14 @@ def read_rows(path: Path) -> Rows:
         raise not_utf8(path) from None
 
 
-def refuse_large(path: Path) -> None:
+def refuse_large(path: Path, any_length: bool = False) -> None:
     """Without parsing it, so at once."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(
             f"{path} is larger than {MAX_BYTES // 10**6:,} MB, which is the limit for a table. "
             "Delete the columns that are not needed, or keep a sample of its rows."
         )
-    if path.suffix.lower() != ".xlsx":
+    if not any_length and path.suffix.lower() != ".xlsx":
         with path.open(encoding="latin-1") as file:
             breaks = sum(text.count("\n") for text in iter(lambda: file.read(2**20), ""))
         refuse_many_rows(breaks - 1, path)
