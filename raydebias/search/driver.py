@@ -59,7 +59,7 @@ def execute(
         resuming.check_settings(manifest, plan, command, out)
         if manifest is None and not in_process:
             cluster.start()
-        prepared = prepare_data(plan, resuming.choices(manifest), cluster)
+        prepared = prepare_data(plan, resuming.choices(manifest), cluster, manifest.objective if manifest else None)
         plan = prepared.plan
         resuming.check_data(manifest, plan, prepared.datasets, out)
         inputs = model_inputs(prepared, locked.out, not manifest or manifest.spreads_bias, cluster)

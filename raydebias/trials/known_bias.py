@@ -15,7 +15,7 @@ from raydebias.selection.ridge import LAST_VIEW, view_of
 from raydebias.selection.spreading import spread
 from raydebias.store.cache import digest
 
-FEWEST_MARKS = 4  # Of each of two values.
+FEWEST_MARKS = 4  # Of each of two values, and of images whose value is not their class's commonest.
 SURE = 0.9
 THUMBNAIL = 8
 
@@ -30,7 +30,15 @@ def is_marked(dataset: Dataset) -> bool:
     found, bias = dataset.findings, dataset.bias_or_unknown(POOLED)
     names = (name for split in POOLED_SPLITS for name in found["names"][split]) if found else ()
     marked = any("bias" in found["corrections"].get(name, {}) for name in names)
-    return (marked or bool((bias < 0).any())) and int((bias[bias >= 0].bincount() >= FEWEST_MARKS).sum()) > 1
+    known = bias >= 0
+    if not marked and known.all():
+        return False
+    values, labels = bias[known], dataset.labels(POOLED)[known]
+    if (values.bincount() >= FEWEST_MARKS).sum() < 2:
+        return False
+    # Where every class has one value, the groups are the classes, and their mean rewards the shortcut.
+    usual = sum(int(values[labels == label].bincount().max()) for label in labels.unique())
+    return len(values) - usual >= FEWEST_MARKS
 
 
 def with_spread_bias(dataset: Dataset) -> Dataset:

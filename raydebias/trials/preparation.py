@@ -48,7 +48,8 @@ def recipe(study: StudySpec) -> tuple[DataSpec, Crop | None]:
     return study.data, centre_crop(study.model) if study.data.resize == "crop" else None
 
 
-def prepare_data(plan: Plan, recorded: Recorded, pool: Pool) -> Prepared:
+def prepare_data(plan: Plan, recorded: Recorded, pool: Pool, began_with: Objective | None = None) -> Prepared:
+    """A resumed search keeps the objective that it `began_with`, whatever `auto` stands for now."""
     if len({study.data.bias_ratio for study in plan.studies}) > 1:
         for data in {study.data.source: study.data for study in plan.studies}.values():
             if not takes_bias_ratio(data):
@@ -59,7 +60,7 @@ def prepare_data(plan: Plan, recorded: Recorded, pool: Pool) -> Prepared:
     prepared = {
         (spec, crop): sources.prepare(spec, pool, crop) for spec, crop in dict.fromkeys(map(recipe, plan.studies))
     }
-    objective = plan.search.objective
+    objective = began_with or plan.search.objective
     if objective == "auto":
         objective = "group_mean" if all(map(is_marked, prepared.values())) else "blind"
     notes, models, proxies = [], {}, {}
@@ -101,7 +102,10 @@ def _describe_objective(objective: Objective, dataset: Dataset) -> str:
     if objective != "blind":
         return "Your bias values steer the search. To select without them: --set search.objective=blind"
     if (dataset.bias_or_unknown(POOLED) < 0).any():
-        return f"Too few bias values are known to be used: mark at least {FEWEST_MARKS} images of each of two values."
+        return (
+            f"Too few bias values are known to be used: mark at least {FEWEST_MARKS} images of each of two values, "
+            f"and {FEWEST_MARKS} that differ in value from the others of their class."
+        )
     return "The bias column does not steer the search. To select by it: --set search.objective=group_mean"
 
 

@@ -178,6 +178,12 @@ def test_marks_on_test_images_and_very_few_marks_steer_nothing(partly_filled, tm
     assert not is_marked(prepare(DataSpec(source=str(plain), corrections=str(marks))))
 
 
+def test_marks_that_all_follow_the_class_steer_nothing(tmp_path):
+    rows = shapes(tmp_path, ratio=1, each=40)
+    blanked = [row | {"bias": ""} if at % 7 > 3 else row for at, row in enumerate(rows)]
+    assert not is_marked(prepare(DataSpec(source=str(write_rows(tmp_path / "labels.csv", blanked)))))
+
+
 def test_spread_values_serve_the_objective_and_the_methods(partly_filled, tmp_path):
     def searched(path, objective):
         sections = {"data": {"source": str(path)}, "methods": {"group_dro": {}}, "search": {"objective": objective}}
