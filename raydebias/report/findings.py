@@ -43,10 +43,11 @@ def _ridge(summary: ProxySummary) -> list[str]:
             f"{best.errors:,} of {summary.images:,} training and validation images contradict the best proxy, "
             f"and out of fold a debiased head gets {100 * best.gain:.0f} points more of them right than a plain one."
         )
-    elif summary.evidence:
+    elif best.trusted and state == CANNOT_TELL:
         sentences.append(
-            f"On the {best.errors:,} images that contradict the best proxy, a debiased head gains no more over a "
-            "plain one than chance could give: the backbone may see past any shortcut already."
+            f"On the {best.errors:,} images that the best proxy gets wrong, a debiased head gains no more over a "
+            "plain one than chance could give. So those may be merely difficult, and a shortcut that no image "
+            "contradicts would not show."
         )
     elif state == NONE:
         sentences.append(

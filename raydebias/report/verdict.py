@@ -30,7 +30,8 @@ def recommended(summary: Summary) -> dict[str, tuple[Entry, list[Entry]]]:
     for cell in summary.cells if summary.manifest.command == "tune" else ():
         if entries := [entry for entry in summary.entries if entry.cell == cell and _has_model(entry)]:
             methods, proxy = [entry.study.method for entry in entries], _proxy(entries[0])
-            found[cell] = entries[pick([*map(_score, entries)], methods, summary.objective, proxy)], entries
+            scores = [_score(entry) for entry in entries]
+            found[cell] = entries[pick(scores, methods, summary.objective, proxy, _guard(entries[0]))], entries
     return found
 
 
@@ -58,6 +59,10 @@ def best_model(entry: Entry) -> str:
 def _proxy(entry: Entry) -> ProxySummary:
     assert entry.study.proxy_summary is not None  # No model trains before it.
     return entry.study.proxy_summary
+
+
+def _guard(entry: Entry) -> bool:
+    return entry.study.settings["proxy"]["guard"]
 
 
 def best_erm(entries: list[Entry]) -> Entry | None:
@@ -99,7 +104,7 @@ def _advise(chosen: Entry, entries: list[Entry], summary: Summary) -> tuple[str,
     if chosen is erm:
         reason = f"No method beats {erm.label} on validation."
         if _score(rival) > _score(erm):
-            reason = f"With no sign of a shortcut, the lead of {rival.label} on validation is taken for chance."
+            reason = f"{rival.label} leads on validation, but that counts only where a shortcut was found."
         return "No gain: use ERM.", f"{reason} {measured}"
     if (leader := max(entries, key=_score)) is not chosen:
         measured = f"{leader.label} leads {chosen.label} on validation by less than a standard error. {measured}"

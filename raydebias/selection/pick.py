@@ -31,20 +31,35 @@ def shortcut_state(summary: ProxySummary) -> Shortcut:
     return FOUND
 
 
-def pick(scores: Sequence[float], methods: Sequence[str], objective: str, summary: ProxySummary) -> int:
+def pick(
+    scores: Sequence[float], methods: Sequence[str], objective: str, summary: ProxySummary, guard: bool = True
+) -> int:
     """The study to recommend, from each one's validation score and method.
 
-    The best of many trials is partly luck. So out of fold a plainer model stands unless it is beaten by a standard
-    error: ERM where there is nothing to debias against, and then the heads, which search nothing and include ERM's.
+    ERM is left only on evidence: a shortcut that was found or vouched for, and a method that leads it on validation.
     """
     ranked = sorted(range(len(scores)), key=lambda at: (-scores[at], methods[at] != "erm"))
-    debiasing = objective != "blind" or summary.evidence
-    if not summary.proxies:
-        return ranked[0] if debiasing else next((at for at in ranked if methods[at] == "erm"), ranked[0])
-    images = summary.hard_train + summary.hard_val if debiasing and objective != "accuracy" else summary.images
-    smoothed = (scores[ranked[0]] * images + 1) / (images + 2)
-    close = [
-        at for at in ranked if scores[ranked[0]] - scores[at] <= math.sqrt(smoothed * (1 - smoothed) / (images + 2))
-    ]
-    plain = ("heads",) if debiasing else ("erm", "heads")
-    return next((at for method in plain for at in close if methods[at] == method), ranked[0])
+    leader = ranked[0]
+    erm = next((at for at in ranked if methods[at] == "erm"), None)
+    if erm is not None and (erm == leader or keeps_erm(objective, summary, guard)):
+        return erm
+    heads = next((at for at in ranked if methods[at] == "heads"), None)
+    if heads is None or (erm is not None and scores[heads] <= scores[erm]):
+        return leader
+    # The leader's score is the best of many trials, and partly luck. That of the heads is not.
+    lead = scores[leader] - scores[heads]
+    return heads if lead <= _standard_error(scores[leader], objective, summary) else leader
+
+
+def keeps_erm(objective: str, summary: ProxySummary, guard: bool) -> bool:
+    """Whether the blind score has nothing to go on. A lead in it may then come from more of the shortcut."""
+    if objective != "blind":
+        return False
+    return not summary.evidence or (guard and shortcut_state(summary) != FOUND)
+
+
+def _standard_error(score: float, objective: str, summary: ProxySummary) -> float:
+    on_all_images = objective == "accuracy" or (objective == "blind" and not summary.evidence)
+    images = summary.images if on_all_images else summary.hard_train + summary.hard_val
+    smoothed = (score * images + 1) / (images + 2)
+    return math.sqrt(smoothed * (1 - smoothed) / (images + 2))

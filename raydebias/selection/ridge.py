@@ -15,6 +15,7 @@ from raydebias.models.weights import pack
 from raydebias.selection import trust
 from raydebias.selection.folds import assign_folds
 from raydebias.selection.objectives import worst_side_accuracy
+from raydebias.selection.pick import FOUND
 from raydebias.selection.suspects import LabelJudge
 from raydebias.store import layout
 from raydebias.store.folder import Folder
@@ -60,21 +61,19 @@ class RidgeProxies:
                 others = scores.scatter(1, labels[:, None], -torch.inf).max(dim=1).values
                 margins.append(scores.gather(1, labels[:, None]).squeeze(1) - others)
                 refits.append(coefficients[-1])
-        guesses = torch.stack(predictions)
-        found = trust.assess(
-            train_bank(factory, folds, kept, guesses, bank_for(len(labels), classes)), guesses, labels, kept, classes
-        )
-        # Where no head gains on any proxy's errors, the most accurate one shows users most.
-        ranks = [(each.trusted, each.z, each.learnable if each.z > 0 else each.accuracy) for each in found]
-        best = ranks.index(max(ranks))
+        depths = torch.arange(len(names), device=labels.device) // len(PENALTIES)
+        guesses = trust.Guesses(torch.stack(predictions), torch.stack(margins), depths)
+        bank = train_bank(factory, folds, kept, guesses.classes, bank_for(len(labels), classes))
+        found = trust.assess(bank, guesses, labels, kept, classes)
+        best = trust.best_proxy(found)
         shallow = len(found) > len(PENALTIES) and trust.tells_class(found[0].accuracy, labels, classes)
-        shortcut, debias = trust.judge(shallow, found[best], len(labels))
+        shortcut = trust.judge(shallow, found, len(labels))
         if large := is_large(len(labels), classes):
             best = trust.nearest_to_shortcut(found, best)
         about = {
             "shortcut": shortcut,
             "shallow": shallow,
-            "evidence": float(found[best].errors > 0 and (debias or not spec.guard)),
+            "evidence": float(found[best].errors > 0 and (shortcut == FOUND or not spec.guard)),
             "best": best,
             # Weak proxies' errors favour ERM. They steady the score of small data, and large data does without them.
             "scored_by_best": large,
@@ -83,7 +82,7 @@ class RidgeProxies:
                 for (view, penalty), each in zip(names, found, strict=True)
             ],
         }
-        return cls(folds, ~kept, guesses, torch.stack(margins), refits[best], judge.held_out.argmax(dim=1), about)
+        return cls(folds, ~kept, guesses.classes, guesses.margins, refits[best], judge.held_out.argmax(dim=1), about)
 
     def save(self, folder: Folder) -> None:
         tensors = {name: value for name, value in vars(self).items() if name != "about"}
@@ -96,6 +95,11 @@ class RidgeProxies:
     @property
     def trusted(self) -> list[int]:
         return [index for index, proxy in enumerate(self.about["proxies"]) if proxy["trusted"]]
+
+    @property
+    def outdone(self) -> list[int]:
+        """Those that may hold the true cue. A head that is trained against one leans on the shortcut."""
+        return [index for index, proxy in enumerate(self.about["proxies"]) if proxy.get("outdone")]
 
     def for_methods(self, labels: Tensor) -> Tensor:
         """The best proxy's predictions. It agrees with every suspect label, so that none is weighted up."""

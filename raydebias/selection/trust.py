@@ -16,6 +16,10 @@ from raydebias.training.heads import Bank
 LEARNABLE = 0.7
 # In standard errors: a gain that confirms what the first layer shows; one that raises a doubt; one that stands alone.
 CONFIRMING, DOUBTFUL, DECISIVE = 2, 3, 4
+# The share of a proxy's errors that an earlier, more accurate one may get right. Past it, they are no conflicts.
+OUTDONE = 0.6
+# A proxy this accurate, and this sure of this many errors, follows a cue that those images contradict.
+ACCURATE, SURE, FEWEST_ERRORS = 0.9, 0.6, 10
 # With fewer images, a shortcut that 5% contradict would leave too few conflicts to see.
 FEWEST_IMAGES = 200
 
@@ -29,15 +33,33 @@ class Assessment:
     learnable: float
     gain: float  # On its errors, of the head that does best on both sides, over the best ERM head.
     z: float  # That gain in standard errors, or 0 where it costs more on the rest.
+    sureness: float = 0  # Its median margin on its errors, over that on the rest.
+    outdone: bool = False  # An earlier layer does better, so this one may hold the true cue.
 
     @property
     def trusted(self) -> bool:
-        return self.learnable > LEARNABLE and (self.learnable - 0.5) * 2 * math.sqrt(self.errors) > CONFIRMING
+        learnt = self.learnable > LEARNABLE and (self.learnable - 0.5) * 2 * math.sqrt(self.errors) > CONFIRMING
+        return learnt and not self.outdone
+
+    @property
+    def contradicted(self) -> bool:
+        """Difficult images lie near a proxy's boundary, and conflicts as far from it as any others."""
+        return self.trusted and self.accuracy >= ACCURATE and self.errors >= FEWEST_ERRORS and self.sureness >= SURE
 
 
-def assess(bank: Bank, guesses: Tensor, labels: Tensor, kept: Tensor, classes: int) -> list[Assessment]:
-    """`guesses` has a row for each proxy."""
+@dataclass(frozen=True)
+class Guesses:
+    """Out of fold, with a row for each proxy."""
+
+    classes: Tensor
+    margins: Tensor  # The label's score less the best other class's.
+    depths: Tensor  # Each proxy's view, counted from the pixels.
+
+
+def assess(bank: Bank, proxies: Guesses, labels: Tensor, kept: Tensor, classes: int) -> list[Assessment]:
+    guesses = proxies.classes
     errors, weights = (guesses != labels) & kept, judging_weights(labels, kept, classes).double()
+    accuracies = 1 - errors.double() @ weights
     preferred, right = [], []
     for logits in bank.each_held_out():
         preferred.append(((logits.gather(1, labels[:, None]) > logits.gather(1, guesses.T)).T & errors).sum(dim=1))
@@ -54,9 +76,42 @@ def assess(bank: Bank, guesses: Tensor, labels: Tensor, kept: Tensor, classes: i
         net, head = (changes @ (on_errors + on_rest)).max(dim=0)
         gains = changes[head] * on_errors
         z = float(gains.sum() / gains.norm().clamp(min=1e-12)) if net > 0 else 0.0
-        accuracy = 1 - float(errors[proxy].double() @ weights)
-        found.append(Assessment(accuracy, int(errors[proxy].sum()), learnable, float(gains.sum()), z))
+        better = (proxies.depths < proxies.depths[proxy]) & (accuracies > accuracies[proxy])
+        found.append(
+            Assessment(
+                accuracy=float(accuracies[proxy]),
+                errors=int(errors[proxy].sum()),
+                learnable=learnable,
+                gain=float(gains.sum()),
+                z=z,
+                sureness=sureness(proxies.margins[proxy, kept]),
+                outdone=is_outdone(errors[proxy], errors[better]),
+            )
+        )
     return found
+
+
+def sureness(margins: Tensor) -> float:
+    wrong, right = margins[margins < 0], margins[margins > 0]
+    if not len(wrong) or not len(right):
+        return 0.0
+    return float(-wrong.median() / right.median())
+
+
+def is_outdone(errors: Tensor, others: Tensor) -> bool:
+    """Whether one of `others`, which has a row of errors for each proxy, gets most of these errors right."""
+    mended = (errors & ~others).sum(dim=1)
+    return bool((mended > OUTDONE * errors.sum()).any())
+
+
+def best_proxy(found: list[Assessment]) -> int:
+    """The trusted one with the clearest gain. Where no head gains, the most accurate one shows users most."""
+
+    def rank(at: int) -> tuple[bool, bool, float, float]:
+        each = found[at]
+        return not each.outdone, each.trusted, each.z, each.learnable if each.z > 0 else each.accuracy
+
+    return max(range(len(found)), key=rank)
 
 
 def nearest_to_shortcut(found: list[Assessment], otherwise: int) -> int:
@@ -71,14 +126,13 @@ def tells_class(accuracy: float, labels: Tensor, classes: int) -> bool:
     return accuracy > (1 + chance) / 2
 
 
-def judge(shallow: bool, best: Assessment, images: int) -> tuple[Shortcut, bool]:
-    """Whether there is a shortcut, and whether to select against one.
-
-    `shallow` says that the first layer's colours and textures tell the class.
-    """
-    z = best.z * best.trusted
+def judge(shallow: bool, found: list[Assessment], images: int) -> Shortcut:
+    """`shallow` says that the first layer's colours and textures tell the class."""
+    z = max((each.z for each in found if each.trusted), default=0)
     if z >= (CONFIRMING if shallow else DECISIVE):
-        return FOUND, True
-    if shallow or z >= DOUBTFUL:
-        return CANNOT_TELL, best.trusted
-    return CANNOT_TELL if images < FEWEST_IMAGES else NONE, False
+        return FOUND
+    if shallow and any(each.contradicted for each in found):
+        return FOUND
+    if shallow or z >= DOUBTFUL or images < FEWEST_IMAGES:
+        return CANNOT_TELL
+    return NONE

@@ -125,6 +125,13 @@ def test_an_interrupted_trial_resumes_all_its_folds(searched, pretrained, tmp_pa
     assert outcomes(resumed) == outcomes(unbroken) and picks(resumed)[0][1] == "best-trials/selecmix/trial-0"
 
 
+def test_a_shortcut_that_no_image_contradicts_leaves_erm_standing(tmp_path, pretrained):
+    data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, ratio=1, grain=170))
+    output = frozen(tmp_path, pretrained, data, methods={"erm": {}, "heads": {}})
+    assert picks(output) == [("erm", output.results[0]["model"], "cannot tell")]
+    assert output.study["studies"]["erm"]["proxy_summary"]["evidence"] == 0
+
+
 def test_wrong_labels_alone_are_no_shortcut(tmp_path, pretrained):
     data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, ratio=0.5, wrong=15))
     output = frozen(tmp_path, pretrained, data, methods={"erm": {}, "heads": {}})

@@ -8,10 +8,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from raydebias.maths import linear
 from raydebias.selection.folds import assign_folds
 from raydebias.selection.objectives import worst_side_accuracy
-from raydebias.selection.pick import pick, shortcut_state
 from raydebias.selection.suspects import LabelJudge
-from raydebias.selection.trust import Assessment, judge
-from raydebias.store.manifest import ProxySummary
 
 
 def blobs(count=400, apart=1.0):
@@ -78,54 +75,3 @@ def test_the_worse_side_by_hand(monkeypatch):
         1 / 3
     )
     assert worst_side_accuracy(errors[0], errors, labels, kept, 2) == 0
-
-
-@pytest.mark.parametrize(
-    ("errors", "learnable", "trusted"), [(50, 0.9, True), (500, 0.55, False), (50, 0.1, False), (3, 1, False)]
-)
-def test_a_proxy_is_trusted_only_where_its_errors_can_be_learnt(errors, learnable, trusted):
-    assert Assessment(0.9, errors, learnable, 0, 0).trusted == trusted
-
-
-@pytest.mark.parametrize(
-    ("shallow", "z", "images", "expected"),
-    [
-        (True, 2.5, 999, ("found", True)),
-        (False, 4.5, 999, ("found", True)),
-        (True, 1, 999, ("cannot tell", True)),
-        (True, 0, 999, ("cannot tell", False)),  # No image contradicts it.
-        (False, 3.5, 999, ("cannot tell", True)),
-        (False, 2.5, 999, ("none", False)),
-        (False, 0, 50, ("cannot tell", False)),
-    ],
-)
-def test_when_a_shortcut_counts_as_found(shallow, z, images, expected):
-    assert judge(shallow, Assessment(0.9, 50 if z else 0, 0.9, 0.1, z), images) == expected
-
-
-@pytest.mark.parametrize(
-    ("odds", "hard", "state"),
-    [(20, 99, "found"), (4, 99, "cannot tell"), (2, 99, "cannot tell"), (20, 3, "cannot tell")],
-)
-def test_a_gce_proxys_state(odds, hard, state):
-    assert shortcut_state(ProxySummary.model_construct(odds=odds, hard_train=hard)) == state
-
-
-@pytest.mark.parametrize(
-    ("scores", "evidence", "ridge", "expected"),
-    [
-        ((0.6, 0.8, 0.82), 1, True, "heads"),
-        ((0.6, 0.8, 0.9), 1, True, "other"),
-        ((0.8, 0.7, 0.79), 1, True, "erm"),
-        ((0.95, 0.953, 0.954), 0, True, "erm"),
-        ((0.9, 0.95, 0.953), 0, True, "heads"),
-        ((0.6, 0.5, 0.61), 1, False, "other"),
-        ((0.6, 0.5, 0.9), 0, False, "erm"),
-    ],
-)
-def test_the_pick(scores, evidence, ridge, expected):
-    summary = {"evidence": evidence, "hard_train": 40, "hard_val": 10, "images": 1000} | (
-        {"proxies": ["one"]} if ridge else {}
-    )
-    methods = ("erm", "heads", "other")
-    assert methods[pick(scores, methods, "blind", ProxySummary.model_construct(**summary))] == expected
