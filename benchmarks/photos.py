@@ -1,8 +1,9 @@
 """Runs `raydebias tune --space own_images` on real photos with the bias column withheld, and scores its pick.
 
-Usage: python benchmarks/photos.py DATA_ROOT WORK_FOLDER [accuracy|marks|cues|time]...
+Usage: python benchmarks/photos.py DATA_ROOT WORK_FOLDER [accuracy|safety|marks|cues|time]...
 
 DATA_ROOT holds bar/, and pacs/tasks/ and dogs_cats/tasks/ with label files named <name>-<kind>-<draw>.csv.
+`safety` takes every WORK_FOLDER/tasks/<name>-<draw>/labels.csv, such as those of tagged.py.
 The same command again goes on where it stopped. Each part writes WORK_FOLDER/photos_<part>.csv.
 """
 
@@ -106,6 +107,17 @@ def accuracy(root: Path, work: Path) -> list[Row]:
         return list(pool.map(lambda job: search(*job), jobs))
 
 
+def safety(root: Path, work: Path) -> list[Row]:
+    """Tasks whose shortcut few or no images contradict. Draw 0 sets the rules, so it is left out."""
+    jobs = []
+    for path in sorted(work.glob("tasks/*-[1-9]/labels.csv")):
+        name, rows = path.parent.name, read_task(path)
+        columns = tuple(column for column in rows[0] if column != "bias")
+        jobs.append((name, write_task(work / f"withheld/{name}.csv", rows, columns), rows, work))
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda job: search(*job), jobs))
+
+
 def times(root: Path, work: Path) -> list[Row]:
     """A search with nothing cached but the download, and an audit after corrections. Run nothing else beside it."""
     data = write_task(work / "withheld/four-biased-0.csv", read_task(tasks(root)["four-biased-0"]))
@@ -200,7 +212,7 @@ def print_means(rows: list[Row]) -> None:
         )
 
 
-PARTS = {"accuracy": accuracy, "marks": marks, "cues": cues, "time": times}
+PARTS = {"accuracy": accuracy, "safety": safety, "marks": marks, "cues": cues, "time": times}
 
 if __name__ == "__main__":
     root, work = (Path(path).resolve() for path in sys.argv[1:3])

@@ -67,8 +67,9 @@ class RidgeProxies:
         found = trust.assess(bank, guesses, labels, kept, classes)
         best = trust.best_proxy(found)
         shallow = len(found) > len(PENALTIES) and trust.tells_class(found[0].accuracy, labels, classes)
-        shortcut = trust.judge(shallow, found, len(labels))
-        if large := is_large(len(labels), classes):
+        large = is_large(len(labels), classes)
+        shortcut = trust.judge(shallow, found, len(labels), large)
+        if large:
             best = trust.nearest_to_shortcut(found, best)
         about = {
             "shortcut": shortcut,

@@ -16,6 +16,8 @@ from raydebias.training.heads import Bank
 LEARNABLE = 0.7
 # In standard errors: a gain that confirms what the first layer shows; one that raises a doubt; one that stands alone.
 CONFIRMING, DOUBTFUL, DECISIVE = 2, 3, 4
+# On large data, a gain of a few points passes any test, and a head can buy it by leaning on the shortcut more.
+LEAST_GAIN = 0.1
 # The share of a proxy's errors that an earlier, more accurate one may get right. Past it, they are no conflicts.
 OUTDONE = 0.6
 # A proxy this accurate, and this sure of this many errors, follows a cue that those images contradict.
@@ -126,13 +128,14 @@ def tells_class(accuracy: float, labels: Tensor, classes: int) -> bool:
     return accuracy > (1 + chance) / 2
 
 
-def judge(shallow: bool, found: list[Assessment], images: int) -> Shortcut:
+def judge(shallow: bool, found: list[Assessment], images: int, large: bool = False) -> Shortcut:
     """`shallow` says that the first layer's colours and textures tell the class."""
-    z = max((each.z for each in found if each.trusted), default=0)
-    if z >= (CONFIRMING if shallow else DECISIVE):
+    trusted = [each for each in found if each.trusted]
+    gaining = [each for each in trusted if each.gain >= LEAST_GAIN or not large]
+    if any(each.z >= (CONFIRMING if shallow else DECISIVE) for each in gaining):
         return FOUND
     if shallow and any(each.contradicted for each in found):
         return FOUND
-    if shallow or z >= DOUBTFUL or images < FEWEST_IMAGES:
+    if shallow or any(each.z >= DOUBTFUL for each in trusted) or images < FEWEST_IMAGES:
         return CANNOT_TELL
     return NONE

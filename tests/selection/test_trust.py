@@ -55,6 +55,12 @@ def test_when_a_shortcut_counts_as_found(shallow, found, images, expected):
     assert judge(shallow, [found], images) == expected
 
 
+@pytest.mark.parametrize(("gain", "expected"), [(0.03, "cannot tell"), (0.24, "found")])
+@pytest.mark.parametrize("shallow", [False, True])
+def test_on_large_data_a_small_gain_shows_no_shortcut(shallow, gain, expected):
+    assert judge(shallow, [proxy(z=5, gain=gain)], 20_000, large=True) == expected
+
+
 def test_large_data_takes_the_most_accurate_proxy_whose_gain_is_confirmed():
     weak, near, unconfirmed, untrusted = proxy(0.6, 30), proxy(0.97, 5), proxy(0.98, 1), proxy(0.99, 9, learnable=0.5)
     assert nearest_to_shortcut([weak, near, unconfirmed, untrusted], otherwise=0) == 1
