@@ -25,7 +25,7 @@ def audited(tmp_path_factory, pretrained):
     with (folder / "labels.csv").open("w", newline="") as file:
         (writer := csv.DictWriter(file, ["path", "label", "split"], extrasaction="ignore")).writeheader()
         writer.writerows(rows)
-    settings = {"model.backbone": pretrained, "model.input_size": 32}
+    settings = {"model.backbone": pretrained, "model.input_size": 32, "data.copies": "exact"}
     return folder, raydebias.audit(folder / "labels.csv", overrides=settings, out=folder / "out")
 
 

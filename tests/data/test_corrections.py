@@ -161,7 +161,7 @@ def partly_filled(tmp_path):
 
 
 def test_known_values_are_spread(partly_filled):
-    full, part = (prepare(DataSpec(source=str(path))) for path in partly_filled)
+    full, part = (prepare(DataSpec(source=str(path), copies="exact")) for path in partly_filled)
     filled = with_spread_bias(part)
     assert (is_marked(full), is_marked(part)) == (False, True) and filled.info["spread"]["known"] == 86
     assert (
@@ -187,7 +187,7 @@ def test_marks_that_all_follow_the_class_steer_nothing(tmp_path):
 def test_spread_values_serve_the_objective_and_the_methods(partly_filled, tmp_path):
     def searched(path, objective):
         sections = {"data": {"source": str(path)}, "methods": {"group_dro": {}}, "search": {"objective": objective}}
-        return search(tmp_path / f"{path.stem}-{objective}", **sections)
+        return search(tmp_path / f"{path.stem}-{objective}", model={"backbone": "mlp"}, **sections)
 
     full, part = partly_filled
     outputs = searched(full, "group_mean"), searched(part, "auto"), searched(full, "auto")
