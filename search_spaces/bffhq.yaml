@@ -5,6 +5,7 @@ data:
 model:
   backbone: resnet18
 proxy:
+  kind: gce  # Also with pretrained weights.
   epochs: 6
   guard: false  # The shortcut is there by construction.
 train:

@@ -6,6 +6,7 @@ data:
 model:
   backbone: resnet18
 proxy:
+  kind: gce  # Also with pretrained weights.
   epochs: 8
   guard: false  # The shortcut is there by construction.
 train:

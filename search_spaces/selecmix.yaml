@@ -15,7 +15,6 @@ methods:
       weight_decay: {low: 1e-2, high: 1, log: true}
     temperature: {low: 0.05, high: 1, log: true}
     q: {low: 0, high: 1}
-    pool: {low: 256, high: 1536, log: true}  # The more conflicts there are, the smaller it should be.
     mixing:
       choices:
         - {kind: uniform, upper: {low: 0.2, high: 0.8}}

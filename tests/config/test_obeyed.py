@@ -97,3 +97,11 @@ def test_a_stored_study_resumes_with_settings_that_were_ignored(tmp_path, defaul
     assert cli("tune", "--space", tmp_path / "space.yaml", "--out", output.path, "--dry-run").exit_code == 0
     summary = Summary(Output(output.path))
     assert "screen_labels" not in retrain_command(summary.entries[0], summary)
+
+
+@pytest.mark.parametrize("space", ["corrupted_cifar10", "bffhq", "label_noise", "waterbirds"])
+def test_a_shipped_space_takes_pretrained_weights(space):
+    plan, _ = api.plan_search(space, None, None, None, {"model": TRAINED})
+    study = plan.studies[0]
+    _, proxy = resolve(plan, study, 32, "blind", {})
+    assert proxy.kind == ("ridge" if space == "label_noise" else "gce")
