@@ -252,7 +252,7 @@ def _model(model: Any) -> "SavedModel":
 def evaluate(
     model: Any, data: Any, *, overrides: Overrides | None = None, out: PathLike | None = None, device: str = "auto"
 ) -> dict[str, Any]:
-    """Score a model on the data's test split, or on all of it where it has none. Returns what evaluation.json holds."""
+    """Score a model on unseen images, of the test split if there is one. Returns what evaluation.json holds."""
     from raydebias.serving.evaluate import evaluate
 
     loaded = _model(model)

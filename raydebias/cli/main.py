@@ -135,7 +135,7 @@ def audit(**options: Any) -> None:
 @click.option("--out", metavar="DIR", help="Default: a folder named after the data, under runs.")
 @device_option
 def evaluate(**options: Any) -> None:
-    """Score a model by class and group: on the data's test split, or on all of it where it has no splits."""
+    """Score a model by class and group: on the images that it has not seen, of the test split if there is one."""
     from raydebias import api
     from raydebias.cli.lists import print_evaluation
 

@@ -18,8 +18,8 @@ from raydebias.store.folder import Folder
 
 _STATEMENTS = {
     "test": "The test split is scored.",
-    "val": "There are no held-out test images, so the validation split is scored.",
-    None: "There are no held-out test or validation images, so the whole source is scored.",
+    "val": "There is no test split to score, so the validation split is scored.",
+    None: "All images are scored.",
 }
 
 
@@ -55,7 +55,8 @@ def _unseen(model: SavedModel, seen: Seen, listing: Listing, splits: list[str | 
         part = _part(listing, split)
         uses, notes = find_overlap(model, seen, part, spec)
         if (uses == UNSEEN).any():
-            return _keeping(_noted(part, *notes), uses == UNSEEN, _STATEMENTS[split])
+            statement = _STATEMENTS[split] if split else "The images that the model has not seen are scored."
+            return _keeping(_noted(part, *notes), uses == UNSEEN, statement)
     if (uses == VALIDATED).any():
         statement = "The model has seen all these images. Those that only picked it are scored, which flatters it."
         return _keeping(_noted(part, *notes), uses == VALIDATED, statement)
@@ -70,7 +71,7 @@ def _keeping(listing: Listing, kept: np.ndarray, statement: str) -> Scored:
     left_out = np.flatnonzero(~kept)
     if len(left_out):
         statement += (
-            f" Left out: {len(left_out):,} of its {len(kept):,} images, since they, their copies or their ids "
+            f" Left out: {len(left_out):,} of {len(kept):,} images, since they, their copies or their ids "
             "were among the model's training and validation images."
         )
     return Scored(listing.where(kept.tolist()), statement, len(left_out))

@@ -13,7 +13,7 @@ from raydebias.data.description import data_warnings
 from raydebias.data.listing import Item, Listing
 from raydebias.data.pictures import Framing
 from raydebias.pool import Pool
-from tests.helpers import shapes
+from tests.helpers import cli, shapes
 
 
 def jpeg(image, quality=90):
@@ -179,6 +179,12 @@ def test_resized_copies_share_a_split_and_are_listed(tmp_path):
     found = sources.prepare(DataSpec(source=str(tmp_path / "data"), image_size=16)).findings["duplicates"]
     assert [len(copies) for copies in found] == [3] * 40
     assert all(len({copy["split"] for copy in copies}) == 1 for copies in found)
+    settings = ("--set=data.image_size=16", "--set=proxy.epochs=1")
+    printed = cli("audit", "--data", tmp_path / "data", "--out", tmp_path / "out", *settings).stdout
+    first = " = ".join(f"{copy['name']} ({copy['split']})" for copy in found[0])
+    for text in (printed, (tmp_path / "out/audit.html").read_text(encoding="utf-8")):
+        assert "Sets of duplicates: 40" in text
+        assert first in text
 
 
 def test_near_copies_with_two_labels_are_kept_and_named(tmp_path):

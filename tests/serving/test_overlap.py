@@ -56,7 +56,7 @@ def test_on_its_own_folder_the_held_out_images_are_scored(trained, tmp_path):
         assert (card["images"], card["left_out"], card["accuracy"]) == (tested, COUNT - tested, accuracy)
     printed = cli("evaluate", model, "--data", data, "--out", tmp_path / "scores").stdout
     page = (tmp_path / "scores/evaluation.html").read_text(encoding="utf-8")
-    assert all(f"Left out: {COUNT - tested} of its {COUNT} images" in text for text in (printed, page))
+    assert all(f"Left out: {COUNT - tested} of {COUNT} images" in text for text in (printed, page))
 
 
 def test_edited_copies_are_left_out_and_new_pictures_are_not(trained, tmp_path):
