@@ -122,7 +122,7 @@ def _range(listing: Listing, rows: list[int], kind: str, page: int | None) -> Ra
     sample = (picture for row, picture in enumerate(listing.pictures()) if row in chosen)
     store = PictureStore("extremes", page or 1)
     meter = Meter("Measuring grey levels", len(chosen), quiet_seconds=1)
-    extremes = []
+    extremes: list[Range] = []
     with ThreadPoolExecutor(THREADS) as pool:
         for part in cut(sample, 2 * THREADS, as_bytes=False):
             found = _remembered(store, _EXTREMES, part, lambda picture: read_deep(picture, page).extremes(), pool.map)

@@ -148,10 +148,10 @@ def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["format"] == 3:
         # A study goes on reading and splitting its images as it began to.
         pinned = {"copies": "exact", "grey_levels": "full", "page": 1, "rules": 1, "overlap": "keep"}
-        for key, value in pinned.items():
-            stored["defaults"][f"data.{key}"] = value
+        for key, kept in pinned.items():
+            stored["defaults"][f"data.{key}"] = kept
             for settings in (stored["space"], *(entry["settings"] for entry in stored["studies"].values())):
-                settings["data"][key] = value
+                settings["data"][key] = kept
         _pin_proxy(stored)
         stored["format"] = 4
     return stored

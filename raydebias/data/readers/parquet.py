@@ -62,7 +62,8 @@ def _picture(cell: Any, folder: Path) -> Picture:
 
 
 def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool = True) -> Listing:
-    items, faults, image_columns = [], [], []
+    items: list[Item] = []
+    faults, image_columns = [], []
     others: list[str] | None = None
     notes: tuple[str, ...] = ()
     for path in files:
