@@ -4,21 +4,28 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import ray
 
 import raydebias
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
 from raydebias.data.picture_store import PictureStore
 from raydebias.data.sources import prepare
+from raydebias.launch import request
+from raydebias.launch.remote_dataset import RemoteDataset
+from raydebias.parallel import DistContext
 from raydebias.store import cache
 from raydebias.store.cache_limit import using_the_cache
-from tests.helpers import class_folders, started
+from raydebias.store.folder import Folder
+from tests.helpers import ROOT, class_folders, started
 
 QUICK = {"model.backbone": "mlp", "proxy.epochs": 1, "train.epochs": 1}
 ENTRY_BYTES = 1000
+DRIVER = "ab" * 28  # A node's id.
 
 
 @pytest.fixture(autouse=True)
@@ -90,6 +97,20 @@ def test_another_commands_entry_stays_until_that_command_is_dead():
     with using_the_cache():
         entry("mine")
     assert not theirs.exists() and not running.exists()
+
+
+@pytest.mark.parametrize("node", [DRIVER, "cd" * 28], ids=["driver", "another"])
+def test_a_job_trims_the_cache_of_a_node_that_has_no_command(monkeypatch, node):
+    unused = entry("unused", used=1)
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: node))
+    monkeypatch.setattr(request, "run_job", lambda job, dist: iter(["report"]))
+    job = SimpleNamespace(out=Folder.at(ROOT / "tests/stored/study-3/out"))
+    datasets = {cache.digest("fetched"): RemoteDataset(DRIVER, {})}
+    resources = SimpleNamespace(cpus=1, device="cpu")
+    reports = request.run_request(request.JobRequest(job, datasets, resources), DistContext)
+    assert next(reports) == "report"
+    reports.close()
+    assert Path("cache/data", *datasets).exists() and unused.exists() == (node == DRIVER)
 
 
 def test_a_users_files_in_the_caches_folder_stay():
