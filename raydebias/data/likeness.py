@@ -41,7 +41,7 @@ def corners(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     slopes = np.gradient(ours, axis=(1, 2))
     other_slopes = np.gradient(theirs, axis=(1, 2))
     (vertical, falling), (rising, horizontal) = ([_cells(one * other) for other in other_slopes] for one in slopes)
-    energy = _cells(sum(slope**2 for slope in (*slopes, *other_slopes))) / 2
+    energy = _cells(np.square([*slopes, *other_slopes]).sum(axis=0)) / 2
     floor = 0.1 + 0.001 * energy.mean(axis=(1, 2), keepdims=True)
     spread = 4 * vertical.clip(0) * horizontal.clip(0) - (falling + rising) ** 2
     return (spread.clip(0) / (energy + floor) ** 2).sum(axis=(1, 2))

@@ -36,7 +36,7 @@ def choose_scored(model: SavedModel, spec: DataSpec) -> Scored:
     if not listing.items:
         raise InputError(f"{spec.source} lists no images.")
     present = {item.split for item in listing.items}
-    splits = [*(name for name in ("test", "val") if name in present), None]
+    splits: list[str | None] = [*(name for name in ("test", "val") if name in present), None]
     if spec.overlap == "keep":
         note = "Under data.overlap=keep, any images that the model trained on are scored too, and flatter it."
     elif model.location and (seen := load_seen(Folder(model.location))):
