@@ -360,3 +360,10 @@ def test_the_test_split_has_no_say_in_the_model(tmp_path):
         assert sum(row["split"] == "test" for row in read_splits(out).values()) == count
         weights.append((out / "models/erm/seed-0/model.safetensors").read_bytes())
     assert weights[0] == weights[1]
+
+
+@pytest.mark.parametrize("other", ["draw-2.csv", "split_2.csv"])
+def test_another_way_to_split_the_same_images_changes_nothing(tmp_path, other):
+    rows = dataset(tmp_path, split=NO_VAL)
+    write_rows(tmp_path / other, [row | {"split": split} for row, split in zip(rows, NO_VAL[::-1], strict=True)])
+    assert splits(tmp_path / "labels.csv") == NO_VAL

@@ -69,10 +69,15 @@ def with_found_files(listing: Listing, files: list[Path], near: list[Path], spec
     known = {item.split for item in listing.items}
     index = ImageIndex(listing, files)
     stems = {file.stem for file in files} if len(near) > MOST_TABLES else set()  # Each image's own notes.
-    paths = itertools.islice((path for path in near if path.stem not in stems), MOST_TABLES)
+    near = [path for path in near if path.stem not in stems]
+    if "test" in known:
+        # Beside data that has a test split, a table under any other name is another way to split it.
+        near = [path for path in near if listed_split(path.stem) or names_splits(path.stem)]
+    paths = near[:MOST_TABLES]
     try:
         wanted = (path for path in paths if _may_hold_splits(path) and not _is_of_other_images(path, known))
         found = {path: claims for path in wanted if (claims := read_splits(path, index, spec))}
+        found = {path: claims for path, claims in found.items() if not _trains_on_test(listing, claims)}
         claims = _merged(found)
         _check_coverage(listing, claims, list(found))
     except InputError as error:
@@ -85,6 +90,11 @@ def with_found_files(listing: Listing, files: list[Path], near: list[Path], spec
     if not any(new.split in HELD_OUT and new.split != old.split for old, new in zip(listing.items, items, strict=True)):
         return listing
     return _finished(replace(listing, items=items), claims, list(found))
+
+
+def _trains_on_test(listing: Listing, claims: Claims) -> bool:
+    """Such a file is of another way to split the same images."""
+    return any(split == "train" and listing.items[row].split == "test" for row, split in claims.items())
 
 
 def _may_hold_splits(path: Path) -> bool:
