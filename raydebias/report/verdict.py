@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from raydebias.report.findings import STATEMENTS, describe_spread, explain
 from raydebias.report.gain import measure_gain
 from raydebias.report.summary import Entry, Summary
-from raydebias.selection.pick import pick, shortcut_state
+from raydebias.selection.pick import keeps_erm, pick, shortcut_state
 from raydebias.store import layout
 from raydebias.store.manifest import ProxySummary, Shortcut
 from raydebias.store.rows import ResultRow
@@ -103,8 +103,10 @@ def _advise(chosen: Entry, entries: list[Entry], summary: Summary) -> tuple[str,
     measured = f"Against {erm.label}, {rival.label} scores {gain}." if gain else "No test images compare the methods."
     if chosen is erm:
         reason = f"No method beats {erm.label} on validation."
-        if _score(rival) > _score(erm):
+        if _score(rival) > _score(erm) and keeps_erm(summary.objective, proxy, _guard(erm)):
             reason = f"{rival.label} leads on validation, but that counts only where a shortcut was found."
+        elif _score(rival) > _score(erm):
+            reason = f"{rival.label} leads {erm.label} on validation by less than a standard error."
         return "No gain: use ERM.", f"{reason} {measured}"
     if (leader := max(entries, key=_score)) is not chosen:
         measured = f"{leader.label} leads {chosen.label} on validation by less than a standard error. {measured}"

@@ -41,14 +41,14 @@ def pick(
     ranked = sorted(range(len(scores)), key=lambda at: (-scores[at], methods[at] != "erm"))
     leader = ranked[0]
     erm = next((at for at in ranked if methods[at] == "erm"), None)
-    if erm is not None and (erm == leader or keeps_erm(objective, summary, guard)):
+    if erm is not None and keeps_erm(objective, summary, guard):
         return erm
-    heads = next((at for at in ranked if methods[at] == "heads"), None)
-    if heads is None or (erm is not None and scores[heads] <= scores[erm]):
+    if not summary.proxies:
         return leader
-    # The leader's score is the best of many trials, and partly luck. That of the heads is not.
-    lead = scores[leader] - scores[heads]
-    return heads if lead <= _standard_error(scores[leader], objective, summary) else leader
+    # The leader's score is the best of many trials, and partly luck. So a plainer model stands if it is close.
+    least = scores[leader] - _standard_error(scores[leader], objective, summary)
+    plain = [at for at in ranked if methods[at] in ("erm", "heads") and scores[at] >= least]
+    return plain[0] if plain else leader
 
 
 def keeps_erm(objective: str, summary: ProxySummary, guard: bool) -> bool:

@@ -9,7 +9,8 @@ METHODS = ("erm", "heads", "other")
 
 
 def picked(scores, objective="blind", guard=True, methods=METHODS, **found):
-    summary = {"evidence": 1, "hard_train": 40, "hard_val": 10, "images": 1000, "shortcut": "found"} | found
+    summary = {"evidence": 1, "hard_train": 40, "hard_val": 10, "images": 1000, "shortcut": "found"}
+    summary |= {"proxies": ["one"]} | found
     return methods[pick(scores, methods, objective, ProxySummary.model_construct(**summary), guard)]
 
 
@@ -29,10 +30,11 @@ def test_a_gce_proxys_state(odds, hard, state):
         ((0.6, 0.8, 0.9), "other"),
         ((0.8, 0.79, 0.7), "erm"),
         ((0.8, 0.8, 0.8), "erm"),
-        ((0.8, 0.79, 0.81), "other"),
+        ((0.8, 0.79, 0.81), "erm"),
+        ((0.8, 0.79, 0.9), "other"),
     ],
 )
-def test_the_heads_win_a_close_race_but_never_against_erm(scores, objective, expected):
+def test_the_better_of_erm_and_the_heads_wins_a_close_race(scores, objective, expected):
     assert picked(scores, objective) == expected
 
 
@@ -49,6 +51,10 @@ def test_the_heads_win_a_close_race_but_never_against_erm(scores, objective, exp
 def test_without_a_shortcut_no_blind_lead_unseats_erm(found):
     assert picked((0.6, 0.99, 0.9), **found) == "erm"
     assert picked((0.6, 0.99, 0.9), "group_mean", **found) == "heads"
+
+
+def test_with_a_gce_proxy_that_shows_a_shortcut_the_leader_wins():
+    assert picked((0.6, 0.61), methods=("erm", "other"), proxies=[], shortcut=None, odds=20) == "other"
 
 
 def test_a_user_may_vouch_for_the_shortcut():
