@@ -11,7 +11,9 @@ from raydebias.auditing.cues import find_cues
 from raydebias.config.sections import DataSpec
 from raydebias.data.dataset import POOLED
 from raydebias.data.description import data_warnings
+from raydebias.data.listing import Item, Listing
 from raydebias.data.readers.choose import list_data
+from raydebias.data.readers.ids import with_ids
 from raydebias.data.sources import prepare
 from raydebias.selection.folds import assign_folds
 from tests.helpers import class_folders, cli, read_splits, save_noise, search, space_file, write_rows
@@ -80,6 +82,13 @@ def test_ids_can_be_turned_off(table, tmp_path):
         {"subject_id": lambda n: n // 6, "label": lambda n: f"person {n // 6}"},
         {"pose_id": lambda n: n // 4, "split": lambda n: "train" if n % 4 else "test"},
         {"grid": lambda n: n // 3},
+        {"plant_name": lambda n: n % 4},
+        {"scene_id": lambda n: n % 3},
+        {"animal_name": lambda n: n % 3},
+        {"plant_name": lambda n: n % 12, "label": lambda n: f"disease {n % 24}"},
+        {"plant": lambda n: n % 12, "label": lambda n: f"disease {n % 24}"},
+        {"scene_name": lambda n: n % 12, "split": lambda n: "train" if n < 96 else "test"},
+        {"visit_no": lambda n: n % 3, "patient_id": lambda n: n},
     ],
 )
 def test_a_kind_of_image_is_no_id(table, columns):
@@ -100,6 +109,22 @@ def test_a_kind_of_image_is_no_id(table, columns):
 def test_several_and_unknown_ids(table, columns, ids):
     groups = [item.group for item in list_data(table(columns)).items]
     assert len(set(groups) - {""}) == ids and groups[:7] == ["0"] * 6 + ["1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "spanning"),
+    [("subject", 26, True), ("group", 26, True), ("group", 10, True), ("subject", 26, False), ("video_id", 4, True)],
+)
+def test_a_few_ids_with_many_images_in_many_classes(name, count, spanning):
+    ids = [str(n // 40) for n in range(40 * count)]
+    items = [Item(f"{n}.png", str((n if spanning else n // 40) % 10), extra=(cell,)) for n, cell in enumerate(ids)]
+    listing = with_ids(Listing(items, lambda: iter(()), [], extra_columns=(name,)), DataSpec())
+    assert [item.group for item in listing.items] == ids
+
+
+def test_many_visits_of_patients_with_one_image_each_join_none(table):
+    listing = list_data(table({"visit_no": lambda n: max(n % 24, 12), "patient_id": lambda n: n}))
+    assert not any(item.group for item in listing.items)
 
 
 @pytest.mark.parametrize("setting", [None, "none", "patient_id"])

@@ -15,13 +15,15 @@ _OCCASIONS = (
     "video|clip|sequence|seq|track|burst|session|visit|plant|scene"
 )
 _ID = "id|ids|uid|uuid|no|nr|num|number|code|key|idx|index|name"
+# Other occasions may be a kind or a count, as `plant_name`, `scene_id` and `visit_no` often are.
+_SURE_OCCASIONS = "(lesion|specimen|slide|wsi|video|clip|burst|track|instance)(ids?|uu?id)|(slide|wsi|video|clip)name"
 # Their ids name a kind of image, which the audit should weigh as a shortcut.
 _KINDS = re.compile(
     "class|label|categor|target|species|breed|type|attr|bias|domain|env|source|site|hospital|cent(er|re)|"
     "camera|device|scanner|background|place|colou?r|style|fold|split"
 )
 _UNKNOWN = {"-", "-1", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "missing"}
-PERSON, OCCASION, POSSIBLE = range(3)
+PERSON, OCCASION, LIKELY_PERSON, LIKELY_OCCASION, POSSIBLE = range(5)
 FEWEST_IDS = 3
 # A column such as `group` may instead hold a value for each pair of class and background.
 FEWEST_POSSIBLE_IDS = 10
@@ -37,6 +39,10 @@ def with_ids(listing: Listing, spec: DataSpec) -> Listing:
         listing = replace(listing, items=[item._replace(group=known_id(item.group)) for item in listing.items])
     elif not spec.group_column:
         repeating = [at for at in found if _repeats(cells[at])]
+        if any(ranks[at] == PERSON and all(cells[at]) for at in found if at not in repeating):
+            # Each person has one image, so a visit that many images share is only a count.
+            counts = [at for at in repeating if ranks[at] == LIKELY_OCCASION and _is_large(cells[at])]
+            repeating = [at for at in repeating if at not in counts]
         repeating.sort(key=lambda at: (ranks[at], len(set(cells[at]))))
         listing = _grouped(listing, {listing.extra_columns[at]: cells[at] for at in repeating})
     named = clean(spec.column("group")).casefold()
@@ -52,11 +58,15 @@ def _rank(name: str) -> int | None:
     """How surely a column's name stands for ids. None where it does not."""
     words = words_in(name)
     joined = "".join(words)
+    if re.fullmatch(f"{_PEOPLE}|.*animal(name|code)", joined) and joined not in ("patient", "participant"):
+        return LIKELY_PERSON
     if re.fullmatch(f".*({_PEOPLE})({_ID})|patient|participant|pid|mrn", joined):
         return PERSON
-    if re.fullmatch(f".*({_OCCASIONS})({_ID})", joined):
+    if re.fullmatch(f".*({_SURE_OCCASIONS})", joined):
         return OCCASION
-    if re.fullmatch(f"{_PEOPLE}|{_OCCASIONS}|groups?({_ID})?", joined):
+    if re.fullmatch(f"{_OCCASIONS}|.*({_OCCASIONS})({_ID})", joined):
+        return LIKELY_OCCASION
+    if re.fullmatch(f"groups?({_ID})?", joined):
         return POSSIBLE
     if words[-1:] in (["id"], ["uid"], ["uuid"]) and not _KINDS.search(joined):
         return POSSIBLE
@@ -80,17 +90,23 @@ def _holds_ids(cells: list[str], rank: int, listing: Listing) -> bool:
     filled = [(cell, item) for cell, item in zip(cells, listing.items, strict=True) if cell]
     count = len({cell for cell, _ in filled})
     classes = len({item.label for _, item in filled})
-    if count == classes == len({(cell, item.label) for cell, item in filled}):
+    in_one_class = count == len({(cell, item.label) for cell, item in filled})
+    if in_one_class and count == classes:
         return False  # The class under another name, as where people are to be recognised.
-    if rank != POSSIBLE:
+    if rank in (PERSON, OCCASION):
         return count >= FEWEST_IDS
-    if count < FEWEST_POSSIBLE_IDS or count <= len({(item.label, item.bias) for _, item in filled}):
+    if count < FEWEST_POSSIBLE_IDS:
         return False
+    pairs = len({(item.label, item.bias) for _, item in filled})
+    if pairs == len({(cell, item.label, item.bias) for cell, item in filled}):
+        return False  # It follows from the class and the bias, as a crop does from its disease.
     held_out = {cell for cell, item in filled if item.split in ("val", "test")}
     training = [cell for cell, item in filled if item.split not in ("val", "test")]
     if 2 * sum(cell in held_out for cell in training) > len(training):
         return False  # The user's own splits pay it no heed.
-    return count > classes * max(classes, 4) or len(filled) <= SMALL_GROUP * count
+    if rank != POSSIBLE or not in_one_class:
+        return True
+    return count > pairs and (count > classes * max(classes, 4) or len(filled) <= SMALL_GROUP * count)
 
 
 def _grouped(listing: Listing, columns: dict[str, list[str]]) -> Listing:
@@ -103,7 +119,7 @@ def _grouped(listing: Listing, columns: dict[str, list[str]]) -> Listing:
     for name in others:
         joined = _joined(groups, [f"{name} {cell}" if cell else "" for cell in columns[name]])
         # Lesions or visits that are numbered anew for each patient would join all patients.
-        if joined != groups and _largest(joined) <= max(_largest(groups), len(groups) / 10):
+        if joined != groups and (_largest(joined) <= _largest(groups) or not _is_large(joined)):
             used.append(name)
             groups = joined
     items = [item._replace(group=group) for item, group in zip(listing.items, groups, strict=True)]
@@ -123,6 +139,10 @@ def _joined(groups: list[str], others: list[str]) -> list[str]:
 
 def _largest(groups: list[str]) -> int:
     return max(Counter(filter(None, groups)).values())
+
+
+def _is_large(groups: list[str]) -> bool:
+    return _largest(groups) > len(groups) / 10
 
 
 def _without_columns(listing: Listing, dropped: list[int]) -> Listing:
