@@ -51,15 +51,17 @@ def choose_scored(model: SavedModel, spec: DataSpec) -> Scored:
 
 def _unseen(model: SavedModel, seen: Seen, listing: Listing, splits: list[str | None], spec: DataSpec) -> Scored:
     """From the first split that has any. Images that only validated the model are the last resort."""
+    # On all splits at once, since it is the training rows that say which ids the model saw.
+    uses, notes = find_overlap(model, seen, listing, spec)
+    listing = _noted(listing, *notes)
     for split in splits:
-        part = _part(listing, split)
-        uses, notes = find_overlap(model, seen, part, spec)
-        if (uses == UNSEEN).any():
+        unseen = uses[_in_split(listing, split)] == UNSEEN
+        if unseen.any():
             statement = _STATEMENTS[split] if split else "The images that the model has not seen are scored."
-            return _keeping(_noted(part, *notes), uses == UNSEEN, statement)
+            return _keeping(_part(listing, split), unseen, statement)
     if (uses == VALIDATED).any():
         statement = "The model has seen all these images. Those that only picked it are scored, which flatters it."
-        return _keeping(_noted(part, *notes), uses == VALIDATED, statement)
+        return _keeping(listing, uses == VALIDATED, statement)
     raise InputError(
         f"The model trained on all {len(uses):,} images of {spec.source}, on copies of them, or on their ids, "
         "so none is left to score. Give it other images. To score these though it flatters the model: "
@@ -78,7 +80,11 @@ def _keeping(listing: Listing, kept: np.ndarray, statement: str) -> Scored:
 
 
 def _part(listing: Listing, split: str | None) -> Listing:
-    return listing.where([split in (None, item.split) for item in listing.items])
+    return listing.where(_in_split(listing, split))
+
+
+def _in_split(listing: Listing, split: str | None) -> list[bool]:
+    return [split in (None, item.split) for item in listing.items]
 
 
 def _noted(listing: Listing, *notes: str) -> Listing:

@@ -92,6 +92,20 @@ def test_a_new_image_of_a_trained_id_is_left_out(trained, tmp_path):
     assert (card["images"], card["left_out"]) == (1, 2)
 
 
+@pytest.mark.parametrize("split", ["test", "val"])
+def test_a_held_out_image_of_a_trained_id_is_left_out(trained, tmp_path, split):
+    data, model, _, paths = trained
+    write_pictures(tmp_path, (100, 102))
+    rows = [
+        {"path": str(data / paths["train"][0]), "label": "a", "id": "p1", "split": "train"},
+        {"path": "a/100.png", "label": "a", "id": "p1", "split": split},
+        {"path": "a/102.png", "label": "a", "id": "p2", "split": split},
+        {"path": "a/deleted.png", "label": "a", "id": "p3", "split": "train"},
+    ]
+    card = raydebias.evaluate(model, write_rows(tmp_path / "labels.csv", rows), overrides={"data.group_column": "id"})
+    assert (card["images"], card["left_out"]) == (1, 1)
+
+
 def test_training_images_alone_are_refused_unless_they_are_kept(trained, tmp_path):
     data, model, _, paths = trained
     copy_into(tmp_path, data, paths["train"])
