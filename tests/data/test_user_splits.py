@@ -200,6 +200,8 @@ SECOND_FILES = [
     (lists("meta/{}.txt", "/home/zoe/{path} 1", test="test"), NO_VAL),
     (lists("{}.csv", "{path}", test="test"), NO_VAL),
     (lists("{}.txt", "{path}", train="train", test="test"), cells("train", "left out", "test")),
+    (lists("blossom_catalog_{}.txt", "{path}", test="test"), NO_VAL),
+    (table("hair_loss_splits.csv", "path", "split", SPLITS), SPLITS),
     (as_json, SPLITS),
     (numbered_lines, SPLITS),
 ]
@@ -273,7 +275,7 @@ def test_label_files_beside_the_given_one_are_its_held_out_splits(tmp_path, firs
     for name, split in ((first, "train"), ("valid.csv", "val"), ("test.csv", "test")):
         write_rows(tmp_path / name, of(rows, split))
     assert splits(tmp_path / first) == SPLITS
-    assert len(splits(tmp_path / "valid.csv")) == 4
+    assert len(list_data(DataSpec(source=str(tmp_path / "valid.csv")), to_train=False).items) == 4
     write_rows(tmp_path / first, rows)
     assert splits(tmp_path / first) == SPLITS
 
@@ -367,3 +369,39 @@ def test_another_way_to_split_the_same_images_changes_nothing(tmp_path, other):
     rows = dataset(tmp_path, split=NO_VAL)
     write_rows(tmp_path / other, [row | {"split": split} for row, split in zip(rows, NO_VAL[::-1], strict=True)])
     assert splits(tmp_path / "labels.csv") == NO_VAL
+
+
+@pytest.mark.parametrize("home", ["annotations", "labels/v2"])
+@pytest.mark.parametrize("pattern", ["{}.txt", "splits/{}.txt", "images/{}.txt"])
+def test_lists_are_found_in_the_folder_that_labels_and_images_share(tmp_path, home, pattern):
+    rows = dataset(tmp_path, table=None)
+    (tmp_path / home).mkdir(parents=True)
+    path = write_rows(tmp_path / home / "labels.csv", [row | {"path": tmp_path / row["path"]} for row in rows])
+    lists(pattern, "{path}", test="test")(tmp_path, rows)
+    assert splits(path) == NO_VAL
+
+
+def test_a_table_named_for_a_held_out_split_gets_its_lists_in_training(tmp_path):
+    rows = dataset(tmp_path, table="dev.csv")
+    lists("{}.txt", "{path}", test="test")(tmp_path, rows)
+    assert splits(tmp_path / "dev.csv") == NO_VAL
+    scored = list_data(DataSpec(source=str(tmp_path / "dev.csv")), to_train=False)
+    assert not any(item.split for item in scored.items)
+    (tmp_path / "test.txt").unlink()
+    lists("{}.txt", "{path}", dev="train val test")(tmp_path, rows)
+    assert splits(tmp_path / "dev.csv") == UNSPLIT
+
+
+@pytest.mark.parametrize("name", ["test_scores.txt", "testPredictions.txt", "val_losses.txt", "test_log_2.txt"])
+def test_a_programs_output_is_no_list(tmp_path, name):
+    lines(tmp_path / name, [row["path"] for row in of(dataset(tmp_path), "test")])
+    assert splits(tmp_path / "labels.csv") == UNSPLIT
+
+
+def test_a_test_table_that_shares_a_row_with_training_stays_whole(tmp_path):
+    rows = dataset(tmp_path, table=None)
+    write_rows(tmp_path / "train.csv", rows[:17])
+    write_rows(tmp_path / "test.csv", rows[16:])
+    names = prepare(DataSpec(source=str(tmp_path / "train.csv"))).findings["names"]
+    assert names["test"] == [row["path"] for row in rows[16:]]
+    assert {*names["train"], *names["val"]} == {row["path"] for row in rows[:16]}

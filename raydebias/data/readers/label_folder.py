@@ -43,8 +43,8 @@ def with_held_out_tables(listing: Listing, folder: Path, near: list[Path], spec:
     for path in near:
         if listed_split(path.stem) in lacking and _is_label_file(path, _header(table), spec):
             part = list_label_file(path, spec, root=folder)
-            # One that repeats images of the first table is only a list, and is read as such.
-            if files.isdisjoint(map(os.path.normpath, part.files)):
+            # One that adds no image to the first table is only a list, and is read as such.
+            if not files.issuperset(map(os.path.normpath, part.files)):
                 parts[path] = part
     if len(parts) == 1:
         return listing

@@ -15,7 +15,7 @@ from raydebias.data.readers.columns import PATH_NAMES, squeezed
 from raydebias.data.readers.label_search import MOST_TABLES, OPAQUE
 from raydebias.data.readers.split_columns import flagged_split, names_splits
 from raydebias.data.readers.split_lists import READABLE, ImageIndex, read_splits
-from raydebias.data.readers.split_names import HELD_OUT, exact_split, listed_split, most_held_out, split_in
+from raydebias.data.readers.split_names import HELD_OUT, exact_split, listed_split, most_held_out, split_in, words_in
 from raydebias.data.readers.tables import SUFFIXES, read_rows
 from raydebias.errors import InputError
 from raydebias.store.layout import is_own_file
@@ -25,7 +25,9 @@ ADVICE = (
     "a CSV with path and split is always clear. To pass over such files, add --set data.split_file=none"
 )
 _LIST_FOLDERS = re.compile(r".*splits?|meta(data)?|.*lists?|image_?sets|annotations?|partitions?", re.IGNORECASE)
-_OUTPUTS = re.compile(r"submission|result|predict|logs?\b|loss|history|metric|score|output", re.IGNORECASE)
+_OUTPUTS = re.compile(
+    r"(train|val|test|sample)?(submission|result|predict(ed|ion)?|log|loss(es)?|history|metric|score|output)s?"
+)
 _UNREADABLE = (".npy", ".npz", ".pkl", ".pickle", ".parquet", ".yaml", ".yml")
 Claims = dict[int, str]  # A split for some rows of a listing.
 
@@ -37,8 +39,14 @@ def files_near(folders: Iterable[Path]) -> list[Path]:
         for path in folder.glob("*"):
             found += [*path.glob("*"), *path.glob("*/*")] if _LIST_FOLDERS.fullmatch(path.name) else [path]
     known = (path for path in found if path.suffix.lower() in (*READABLE, *OPAQUE, *_UNREADABLE))
-    wanted = (path for path in known if not _OUTPUTS.search(path.stem) and not is_clutter(path.name))
+    wanted = (path for path in known if not _is_output(path) and not is_clutter(path.name))
     return sorted({path for path in wanted if path.is_file() and not is_own_file(path)})
+
+
+def _is_output(path: Path) -> bool:
+    """As test_scores.csv is, but not blossom_test.txt or hair_loss_splits.csv."""
+    words = words_in(path.stem)
+    return any(map(_OUTPUTS.fullmatch, words)) and words[-1] not in ("split", "splits")
 
 
 def holds_only_splits(path: Path) -> bool:

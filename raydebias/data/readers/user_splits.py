@@ -1,6 +1,7 @@
 """The splits that a user's data has outside its label file's columns: in further tables, folders and lists."""
 
 import itertools
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +31,10 @@ def with_user_splits(listing: Listing, source: Path, spec: DataSpec, to_train: b
         return listing
     folder = source if source.is_dir() else source.parent
     files = _picture_files(listing)
-    near = [] if spec.split_file or not _lacks_a_split(listing) else _second_files(listing, files, source, spec)
+    of_one_split = source.is_file() and listed_split(source.stem) in HELD_OUT
+    near = []
+    if not spec.split_file and _lacks_a_split(listing) and (to_train or not of_one_split):
+        near = _second_files(listing, files, source, spec)
     if to_train and near and len(listing.tables) == 1 and files:
         try:
             listing = with_held_out_tables(listing, folder, near, spec)
@@ -43,7 +47,10 @@ def with_user_splits(listing: Listing, source: Path, spec: DataSpec, to_train: b
         listing = with_named_file(listing, files, named, spec)
     elif near and _lacks_a_split(listing):
         unread = [path for path in near if path not in listing.tables]
-        listing = with_found_files(listing, files, unread, spec, to_train)
+        found = with_found_files(listing, files, unread, spec, to_train)
+        # A list may only repeat that all of val.csv is held out, though the user asks to train on it.
+        if not of_one_split or any(item.split in ("", "train") for item in found.items):
+            listing = found
     if to_train and not spec.split_column and not any(item.split in HELD_OUT for item in listing.items):
         refuse_unread_columns(listing, listing.tables[0] if listing.tables else source)
     outdated = {not_read(path.relative_to(folder)) for path in listing.tables if path.is_relative_to(folder)}
@@ -71,15 +78,20 @@ def _picture_files(listing: Listing) -> list[Path]:
 
 def _second_files(listing: Listing, files: list[Path], source: Path, spec: DataSpec) -> list[Path]:
     if source.is_dir():
-        # An unpacked archive has them some folders down.
-        shared = shared_folder(files) if files else source
-        folders = [source, *(folder for folder in (shared, *shared.parents) if source in folder.parents)]
+        folders = _down_to(source, shared_folder(files) if files else source)
         folders += [table.parent for table in listing.tables]
         if _IMAGES_ALONE.fullmatch(source.name):
             folders.append(source.parent)
-    elif listed_split(source.stem) in HELD_OUT:
-        return []  # The user asks for this one split, as to evaluate on it.
     else:
-        folders = [source.parent]
-    read = {source, *listing.tables, Path(spec.corrections or source)}
-    return [path for path in files_near(folders) if path not in read]
+        home = Path(os.path.abspath(source.parent))  # noqa: PTH100 (links stay as they are in the images' paths)
+        shared = shared_folder(files) if files else home
+        # Any higher, the folder that they share is no longer the dataset's own.
+        top = next((folder for folder in (home, *home.parents[:2]) if shared.is_relative_to(folder)), home)
+        folders = [home, *_down_to(top, shared)]
+    read = {os.path.realpath(path) for path in (source, *listing.tables, spec.corrections or source)}
+    return [path for path in files_near(folders) if os.path.realpath(path) not in read]
+
+
+def _down_to(top: Path, images: Path) -> list[Path]:
+    """An unpacked archive has its lists some folders down."""
+    return [top, *(folder for folder in (images, *images.parents) if top in folder.parents)]
