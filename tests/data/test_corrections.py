@@ -98,6 +98,14 @@ def test_a_misspelt_column_is_named(tmp_path, column, meant):
         listed(tmp_path, f"path,label,{column}\ncat/0.png,,yes\n")
 
 
+@pytest.mark.parametrize("column", ["checked", "new_label", "drop"])
+def test_a_stored_study_passes_over_a_look_alike_column(tmp_path, column):
+    class_folders(tmp_path / "data")
+    path = write_rows(tmp_path / "edits.csv", [{"path": "cat/0.png", "label": "dog", column: "yes"}])
+    listing = list_data(DataSpec(source=str(tmp_path / "data"), corrections=str(path), rules=1))
+    assert listing.corrections == {"cat/0.png": {"label": "dog"}}
+
+
 def test_unrelated_columns_are_passed_over(tmp_path):
     own = "notes, reviewer, date, old label, exclude_reason, id, width, source"
     listing = listed(tmp_path, f"path,label,split,prediction,confidence,group,{own}\ncat/0.png,dog{',x' * 12}\n")

@@ -66,7 +66,7 @@ def list_data(spec: DataSpec, to_train: bool = True) -> Listing:
         refuse_joined_labels(listing, listing.tables[0] if len(listing.tables) == 1 else spec.source)
         listing = with_ids(listing, spec)
     if spec.corrections:
-        listing = corrected(listing, Path(spec.corrections), marks_confirm=spec.rules == 1)
+        listing = corrected(listing, Path(spec.corrections), first_rules=spec.rules == 1)
     return only_labelled(without_left_out(listing), spec)
 
 
