@@ -33,6 +33,12 @@ def write_list(out: Folder, name: str, data: bytes, kept: Sequence[str] = ()) ->
     return chosen
 
 
+def record_unedited(out: Folder, name: str, data: bytes) -> None:
+    """For a list that was written before there was a record, and is known to be as it was."""
+    digests = (out.read_json(layout.LISTS) or {}).get("digests", {})
+    out.write_json(layout.LISTS, {"digests": digests | {name: [_digest(data)]}})
+
+
 def _names(name: str) -> Iterator[str]:
     yield name
     for number in itertools.count(2):

@@ -1,5 +1,6 @@
 """No command destroys a file that it did not write."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -138,6 +139,17 @@ def test_an_audit_that_kept_no_digests_is_known_and_its_lists_stay():
     Path("out/contradicting.csv").write_text("path,label\ncat/0.png,dog\n")
     assert call("audit", "out")["lists"]["contradicting.csv"] == "contradicting-2.csv"
     assert Path("out/contradicting.csv").read_text() == "path,label\ncat/0.png,dog\n"
+
+
+@pytest.mark.parametrize(("mark", "name"), [("", "to-mark.csv"), ("dark", "to-mark-2.csv")])
+def test_an_older_audits_list_to_mark_is_replaced_only_if_unedited(mark, name):
+    written = "path,label,bias\ncat/0.png,cat,"
+    digest = hashlib.blake2b(written.encode(), digest_size=12).hexdigest()
+    Path("out").mkdir()
+    Path("out/audit.json").write_text(json.dumps({"shortcut": "none", "cues": [], "to_mark_digest": digest}))
+    Path("out/to-mark.csv").write_text(written + mark)
+    assert call("audit", "out")["lists"]["to-mark.csv"] == name
+    assert (Path("out/to-mark.csv").read_text() == written + mark) == bool(mark)
 
 
 def test_an_edited_list_stays_and_the_new_one_is_written_beside_it():
