@@ -24,9 +24,8 @@ from tests.helpers import ROOT, class_folders, cli, save_noise, shapes, space_fi
 def searched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("evaluate")
     data = write_rows(folder / "labels.csv", rows := shapes(folder, grain=60))
-    space = space_file(
-        folder, data={"source": str(data)}, methods={"erm": {}, "group_dro": {}}, search={"objective": "group_mean"}
-    )
+    sections = {"methods": {"erm": {}, "group_dro": {}}, "search": {"objective": "group_mean"}}
+    space = space_file(folder, data={"source": str(data)}, model={"backbone": "mlp"}, **sections)
     assert cli("tune", "--space", space, "--out", folder / "out", "--set", "train.precision=fp32").exit_code == 0
     run = raydebias.Output(folder / "out").results[0]
     return folder, rows, run, folder / "out" / run["model"]

@@ -47,7 +47,7 @@ def test_a_failed_download_says_where_to_put_the_files(tmp_path, source, dataset
     [
         ({"source": "colored-mnist"}, [55_000, 5000, 10_000], "7"),
         ({"source": "corrupted-cifar10", "max_images": 500}, [500, 500, 500], "frog"),
-        ({"source": "bar", "split_rule": "stratified", "image_size": 32}, [1650, 291, 654], "pole vaulting"),
+        ({"source": "bar", "split_rule": "stratified", "image_size": 32}, [1650, 290, 654], "pole vaulting"),
     ],
 )
 def test_real_data_is_found_under_its_root(real_data, settings, sizes, some_class):

@@ -18,8 +18,10 @@ def searched(tmp_path_factory):
     rows = shapes(folder, ratio=0.5, each=60, tested=24)
     for row in rows[-24:]:
         row |= {"bias": "", "label": "bar"}
-    data = {"source": str(write_rows(folder / "labels.csv", rows))}
-    return folder, search(folder, data=data, search={"trials": 1}, train={"epochs": 30, "lr": 1e-3})
+    data = {"source": str(write_rows(folder / "labels.csv", rows)), "copies": "exact"}
+    return folder, search(
+        folder, data=data, model={"backbone": "mlp"}, search={"trials": 1}, train={"epochs": 30, "lr": 1e-3}
+    )
 
 
 def test_the_results_and_the_report_cover_the_rest(searched):

@@ -45,7 +45,8 @@ def test_the_test_set_changes_the_headline_and_never_the_model(output, winner, h
 def test_empty_and_tiny_groups_are_named(tmp_path):
     rows = shapes(tmp_path, each=20, tested=10)
     rows = [row for row in rows if (row["split"], row["label"], row["bias"]) != ("test", "ring", "red")]
-    (verdict,) = verdicts(Summary(search(tmp_path, data={"source": str(write_rows(tmp_path / "labels.csv", rows))})))
+    data = {"source": str(write_rows(tmp_path / "labels.csv", rows))}
+    (verdict,) = verdicts(Summary(search(tmp_path, data=data, model={"backbone": "mlp"})))
     assert "no image of ring with red" in verdict.detail and "bar with blue (5)" in verdict.detail
     assert (
         verdict.headline.startswith("Use erm")

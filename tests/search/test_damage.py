@@ -91,7 +91,8 @@ def test_audit_tries_its_output_folder_first(tmp_path, cache):
     class_folders(tmp_path / "images")
     with mock.patch("tempfile.TemporaryFile", side_effect=OSError(errno.EROFS, "Read-only file system")):
         result = cli("audit", "--data", tmp_path / "images", "--out", tmp_path / "out")
-    assert result.exit_code == 2 and "Read-only" in result.stderr and not cache.exists()
+    assert result.exit_code == 2 and "Read-only" in result.stderr
+    assert [path.name for path in cache.iterdir()] == ["running"]  # No image was read.
 
 
 def test_a_refused_resume_says_what_changed(tmp_path):

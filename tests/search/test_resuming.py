@@ -161,7 +161,7 @@ def test_a_second_search_on_one_folder_is_refused(tmp_path):
 class TestStoredFormats:
     """tests/stored/ holds an interrupted study and a model of each format. They are never rewritten."""
 
-    @pytest.fixture(params=range(1, layout.STUDY_FORMAT))
+    @pytest.fixture(params=range(1, layout.STUDY_FORMAT + 1))
     def stored(self, request, tmp_path):
         return shutil.copytree(ROOT / f"tests/stored/study-{request.param}", tmp_path / "study")
 
@@ -203,7 +203,7 @@ class TestStoredFormats:
         splits = Counter(row["split"] for row in read_splits(stored / "out").values())
         assert splits == {"train": 35, "val": 6, "test": 9, "left out": 1}
 
-    @pytest.mark.parametrize("version", range(1, layout.MODEL_FORMAT))
+    @pytest.mark.parametrize("version", range(1, layout.MODEL_FORMAT + 1))
     def test_a_model_gives_its_stored_logits(self, version):
         folder = ROOT / f"tests/stored/model-{version}"
         model = load_model(folder)
