@@ -38,16 +38,18 @@ def _ridge(summary: ProxySummary) -> list[str]:
     if len({proxy.view for proxy in summary.proxies}) > 1:
         only = "" if summary.shallow else "only "
         sentences.append(f"Colour and texture alone tell the class in {only}{first.accuracy:.0%} of images.")
-    if state == FOUND:
+    if state == FOUND and round(100 * best.gain) <= 0:
+        sentences.append("A proxy is as sure of its errors as of its other answers, which is the sign of a shortcut.")
+    elif state == FOUND:
         sentences.append(
             f"{best.errors:,} of {summary.images:,} training and validation images contradict the best proxy, "
             f"and out of fold a debiased head gets {100 * best.gain:.0f} points more of them right than a plain one."
         )
     elif best.trusted and state == CANNOT_TELL:
         sentences.append(
-            f"On the {best.errors:,} images that the best proxy gets wrong, a debiased head gains no more over a "
-            "plain one than chance could give. So those may be merely difficult, and a shortcut that no image "
-            "contradicts would not show."
+            f"On the {best.errors:,} images that the best proxy gets wrong, a debiased head gains too little over a "
+            "plain one to show a shortcut. They may be merely difficult, and a shortcut that no image contradicts "
+            "would not show."
         )
     elif state == NONE:
         sentences.append(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from raydebias.report.findings import STATEMENTS, describe_spread, explain
 from raydebias.report.gain import measure_gain
 from raydebias.report.summary import Entry, Summary
-from raydebias.selection.pick import keeps_erm, pick, shortcut_state
+from raydebias.selection.pick import CANNOT_TELL, keeps_erm, pick, shortcut_state
 from raydebias.store import layout
 from raydebias.store.manifest import ProxySummary, Shortcut
 from raydebias.store.rows import ResultRow
@@ -93,6 +93,14 @@ def _judge(chosen: Entry, entries: list[Entry], summary: Summary) -> Verdict:
     return Verdict(chosen.cell, chosen.label, best_model(chosen), state, headline, detail, reads_bias)
 
 
+def _way_to_vouch(proxy: ProxySummary, erm: Entry, summary: Summary) -> list[str]:
+    """Only where the guard kept a search from a proxy that it could have used."""
+    usable = any(each.trusted for each in proxy.proxies) if proxy.proxies else proxy.hard_train > 0
+    if usable and _guard(erm) and summary.objective == "blind" and shortcut_state(proxy) == CANNOT_TELL:
+        return ["If you know that there is a shortcut, search again with --set proxy.guard=false and another --out."]
+    return []
+
+
 def _advise(chosen: Entry, entries: list[Entry], summary: Summary) -> tuple[str, str]:
     erm, others = best_erm(entries), [entry for entry in entries if entry.study.method != "erm"]
     if erm is None or not others:
@@ -107,7 +115,7 @@ def _advise(chosen: Entry, entries: list[Entry], summary: Summary) -> tuple[str,
             reason = f"{rival.label} leads on validation, but that counts only where a shortcut was found."
         elif _score(rival) > _score(erm):
             reason = f"{rival.label} leads {erm.label} on validation by less than a standard error."
-        return "No gain: use ERM.", f"{reason} {measured}"
+        return "No gain: use ERM.", " ".join([reason, measured, *_way_to_vouch(proxy, erm, summary)])
     if (leader := max(entries, key=_score)) is not chosen:
         measured = f"{leader.label} leads {chosen.label} on validation by less than a standard error. {measured}"
     if gain and gain.enough and gain.low > 0 and not gain.outweighed:

@@ -74,6 +74,7 @@ def test_with_no_shortcut_the_verdict_is_erm(tmp_path, noise):
     )
     result, model, erm = tune(tmp_path / "images", tmp_path / "out")
     assert "No gain: use ERM" in result.stdout and model == str(erm)
+    assert "proxy.guard=false" in result.stdout
 
 
 def test_photos_get_a_frozen_backbone_that_ships_whole(tmp_path, default_backbone):
