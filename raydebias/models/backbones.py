@@ -14,6 +14,8 @@ from raydebias.models.hub import cached_weights, first_line
 
 BUILT_IN = ("mlp", "convnet")
 MLP_WIDTH = 100
+# Up to here, a network that halves the side five times has one pixel left before its last stride.
+TINY_SIDE = 16
 
 
 class Normalize(nn.Module):
@@ -91,6 +93,19 @@ def trains_channels_last(encoder: nn.Module) -> bool:
     )
 
 
+def _drop_strides_over_one_pixel(network: nn.Module) -> None:
+    """There a stride changes nothing, but with one, oneDNN's bf16 gradient reads memory that it never wrote."""
+    for layer in network.modules():
+        if not isinstance(layer, nn.Conv2d) or layer.stride == (1, 1):
+            continue
+        if layer.padding == tuple((side - 1) // 2 for side in layer.kernel_size):
+            layer.register_forward_pre_hook(functools.partial(_choose_stride, layer.stride))
+
+
+def _choose_stride(usual: tuple[int, ...], layer: nn.Conv2d, inputs: tuple[Tensor, ...]) -> None:
+    layer.stride = (1, 1) if inputs[0].shape[-2:] == (1, 1) else usual
+
+
 @functools.cache
 def own_size_needed(name: str, side: int, pretrained: bool) -> int | None:
     """A timm network's own side, if it cannot run at `side` or its weights do not fit there."""
@@ -136,6 +151,8 @@ def _timm_encoder(name: str, shape: Sequence[int], pretrained: bool, side: int |
                 f"If the download is damaged, delete {Path(cached['file']).resolve()} to have it fetched again."
             ) from error
         raise RunError(f"Cannot download the pretrained weights of {name}: {first_line(error)}") from error
+    if max(size) <= TINY_SIDE:
+        _drop_strides_over_one_pixel(network)
     config = network.pretrained_cfg
     features = getattr(network, "head_hidden_size", None) or network.num_features
     return nn.Sequential(Normalize(config["mean"], config["std"], side), network), features

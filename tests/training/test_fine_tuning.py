@@ -83,6 +83,15 @@ def test_only_the_last_blocks_train(name, count, parts):
     assert {".".join(key[: 2 if key[0] == "blocks" else 1]) for key in training} == parts
 
 
+def test_a_tiny_image_meets_no_stride_over_one_pixel_and_gives_the_same_features():
+    tiny, usual = (make_encoder("resnet18", (3, side, side))[0].eval() for side in (16, 64))
+    usual.load_state_dict(tiny.state_dict())
+    for side, stride in ((16, (1, 1)), (64, (2, 2))):
+        images = torch.rand(2, 3, side, side)
+        assert torch.allclose(tiny(images), usual(images), atol=1e-5)
+        assert tiny[1].layer4[0].conv1.stride == stride
+
+
 def test_frozen_blocks_keep_their_statistics_and_a_first_stage_is_as_gentle_as_its_run(pretrained):
     factory, stages = MethodFactory(digits(40), ModelSpec(backbone=pretrained, pretrained=True), DistContext()), []
     train = TrainSpec(epochs=1, lr=1e-3, backbone_lr_scale=0.01, trained_blocks=1)
