@@ -107,6 +107,7 @@ def group_table(entry: Entry, info: DatasetSummary) -> dict[str, Any] | None:
         (info.classes[label], [fmean(scores[label, bias]) if (label, bias) in scores else None for bias in columns])
         for label in sorted({label for label, _ in scores})
     ]
-    return (
-        {"columns": [info.bias_values[bias] if bias >= 0 else rest for bias in columns], "rows": rows} if rows else None
-    )
+    if not rows:
+        return None
+    names = [info.bias_values[bias] if bias >= 0 else rest for bias in columns]
+    return {"columns": names, "rows": rows}

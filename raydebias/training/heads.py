@@ -27,12 +27,8 @@ class Bank:
     features: Tensor
     folds: Tensor
 
-    def held_out(self, *chosen: int) -> Tensor:
-        """Each image's logits under the mean of some heads, from the fold that did not train on it."""
-        return out_of_fold(self.features, self.coefficients[list(chosen)].mean(dim=0), self.folds)
-
     def each_held_out(self) -> Iterator[Tensor]:
-        """`held_out` of every head in turn. Many share one pass over the features, which costs more than they do."""
+        """Each head's logits, out of fold. Many share one pass over the features, which costs more than they do."""
         classes = self.coefficients.shape[-1]
         for heads in self.coefficients.split(max(linear.LOGIT_VALUES // (len(self.features) * classes), 1)):
             yield from out_of_fold(self.features, heads.movedim(0, 2).flatten(2), self.folds).split(classes, dim=1)

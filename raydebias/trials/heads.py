@@ -13,7 +13,7 @@ from raydebias.selection.objectives import validate
 from raydebias.selection.ridge import RidgeProxies, bank_for
 from raydebias.selection.validation import Validation
 from raydebias.training.factory import MethodFactory
-from raydebias.training.heads import Bank, outside_folds, train_bank
+from raydebias.training.heads import Bank, out_of_fold, outside_folds, train_bank
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,14 @@ class _ScoredBank:
         scores = self.scores[:, fold].tolist()
         return sorted(self.allowed, key=lambda head: -scores[head])[:count]
 
+    def averaged(self, count: int, fold: int) -> Tensor:
+        """One head, which a fold's images neither trained nor helped to choose."""
+        return self.bank.coefficients[self.best(count, fold), fold].mean(dim=0)
+
     def held_out(self, count: int) -> Tensor:
-        """Each image's logits, from heads that it neither trained nor helped to choose."""
-        folds = self.bank.folds
-        logits = self.bank.held_out(*self.best(count))
-        for fold in folds.unique().tolist():
-            logits[folds == fold] = self.bank.held_out(*self.best(count, fold))[folds == fold]
-        return logits
+        """Each image's logits, from its fold's averaged head."""
+        heads = [self.averaged(count, fold) for fold in range(int(self.bank.folds.max()) + 1)]
+        return out_of_fold(self.bank.features, torch.stack(heads), self.bank.folds)
 
 
 def _scored_bank(
@@ -75,7 +76,7 @@ def starting_heads(features: MethodFactory, run: Validation, plain: bool) -> lis
         bank = train_bank(features, run.folds, ~run.suspects, run.proxy.predictions, config)
         return [bank.coefficients[scored.best(count), 0].mean(dim=0)]
     folds = run.held + [-1] * run.refits
-    return [scored.bank.coefficients[scored.best(count, fold), fold].mean(dim=0) for fold in folds]
+    return [scored.averaged(count, fold) for fold in folds]
 
 
 def pick_heads(
