@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from raydebias.auditing.cues import Cue, find_cues
 from raydebias.auditing.gallery import Rows, gallery
 from raydebias.auditing.lists import conflicts, write_lists
 from raydebias.auditing.slices import Slices, find_slices, marking_order
@@ -27,6 +26,7 @@ from raydebias.progress import log
 from raydebias.report.findings import STATEMENTS, describe_spread, explain
 from raydebias.report.private_paths import private_folders
 from raydebias.report.render import render
+from raydebias.selection.cues import Cue, find_cues
 from raydebias.selection.folds import ENOUGH_HARD_IMAGES
 from raydebias.selection.pick import FEWEST_HARD_IMAGES, FOUND, shortcut_state
 from raydebias.store import layout, ownership
@@ -84,9 +84,9 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
     shortcut, findings = _findings(cues, slices.summary)
     if known_values(dataset) > 1 and (spread := with_spread_bias(inputs).info.get("spread")):
         findings.append(describe_spread(spread))
-    copies = dataset.findings.get("duplicates", [])
+    copies = dataset.inventory.get("duplicates", [])
     faults = {
-        "Unreadable files": dataset.findings.get("unreadable", []),
+        "Unreadable files": dataset.inventory.get("unreadable", []),
         "Sets of duplicates": [" = ".join(f"{c['name']} ({c['split']})" for c in same) for same in copies],
     }
     to_mark = marking_order(slices, rows.labels[:judged], rows.bias[:judged] >= 0)[:MOST_TO_MARK]
@@ -101,7 +101,7 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
         "lists": lists,
         "warnings": warnings,
     }
-    commands = _commands(study.data.source, settings, out) if dataset.findings else []
+    commands = _commands(study.data.source, settings, out) if dataset.inventory else []
     about, counts = " ".join([describe_data(dataset), *describe_values(dataset)[1:]]), _counts(rows, slices)
     found = Audit(plan.data_name, about, shortcut, findings, cues, warnings, counts, faults, commands, summary)
     pictures = gallery(rows, slices, to_mark) | {"key": digest(study.data.source), "editable": bool(commands)}

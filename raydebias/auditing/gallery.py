@@ -28,13 +28,13 @@ class Rows:
 
     def describe(self, number: int) -> dict[str, str]:
         (split, row), dataset = self.places[number], self.dataset
-        path = dataset.findings["names"][split][row] if dataset.findings else f"{split} image {row}"
+        path = dataset.inventory["names"][split][row] if dataset.inventory else f"{split} image {row}"
         return {"path": path, "split": split, "label": dataset.classes[self.labels[number]]}
 
     @cached_property
     def listed_names(self) -> list[str]:
         """Those of the images that were left out too."""
-        if not self.dataset.findings:
+        if not self.dataset.inventory:
             return []
         return [line[0] for line in json.loads((self.dataset.folder / SPLIT_TABLE).read_bytes())]
 
@@ -78,7 +78,7 @@ def gallery(rows: Rows, slices: Slices, to_mark: list[int]) -> dict[str, Any]:
         "classes": dataset.classes,
         "biasValues": dataset.info["bias_values"],
         "applied": [
-            [short.get(name, name), change] for name, change in dataset.findings.get("corrections", {}).items()
+            [short.get(name, name), change] for name, change in dataset.inventory.get("corrections", {}).items()
         ],
         "toMark": to_mark[:TO_MARK],
         "suspects": suspects,

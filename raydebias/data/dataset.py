@@ -26,7 +26,7 @@ from raydebias.pool import Pool
 from raydebias.store import cache
 
 INFO = "dataset.json"
-FINDINGS = "findings.json"
+INVENTORY = "inventory.json"
 SPLIT_TABLE = "splits.json"
 SPLITS = ("train", "val", "test")
 LEFT_OUT = "left out"  # As a split's name: listed, and in no split.
@@ -97,9 +97,9 @@ class Dataset:
         return Framing.from_record(self.info)
 
     @cached_property
-    def findings(self) -> dict[str, Any]:
+    def inventory(self) -> dict[str, Any]:
         """File names, duplicates and unreadable files. A generated benchmark has none."""
-        path = self.folder / FINDINGS
+        path = self.folder / INVENTORY
         return json.loads(path.read_bytes()) if path.exists() else {}
 
     def has_bias(self, split: str) -> bool:
@@ -144,7 +144,7 @@ class Dataset:
             return
         framing, size = self.framing, size or rows_in_a_chunk(self.image_size)
         parts = [rows[start : start + size] for start in range(0, len(rows), size)]
-        if not self.findings:
+        if not self.inventory:
             for pixels in (self.inputs(split)[part].numpy() for part in parts):
                 yield Chunk([*map(content_key, pixels)], pixels, framing)
             return
@@ -181,7 +181,7 @@ class Dataset:
 
     def _gather(self, split: str, path: Path, pool: Pool) -> None:
         pixels = allocate(path, (len(self.labels(split)), *self.info["shape"]), np.uint8)
-        if not self.findings:
+        if not self.inventory:
             np.concatenate([self.inputs(part).numpy() for part in _parts(split)], out=pixels)
             return
         store = pixel_store(self.framing)
@@ -192,7 +192,7 @@ class Dataset:
 
     def files(self) -> dict[str, Path]:
         """All that another machine needs, by the name that it has there."""
-        inputs = {f"{split}-inputs.npy": self.gather(split) for split in (POOLED, "test") if self.findings}
+        inputs = {f"{split}-inputs.npy": self.gather(split) for split in (POOLED, "test") if self.inventory}
         return {path.name: path for path in self.folder.iterdir()} | inputs
 
     def is_whole(self) -> bool:
@@ -201,7 +201,7 @@ class Dataset:
             return False
         try:
             stores = (fact_store(self.framing), signature_store(self.framing))
-            keys = [key for split in SPLITS for key in self.keys(split)] if self.findings else []
+            keys = [key for split in SPLITS for key in self.keys(split)] if self.inventory else []
             return all(key in store for store in stores for key in keys)
         except (OSError, ValueError, EOFError):
             return False

@@ -20,7 +20,7 @@ def describe_values(dataset: Dataset) -> list[str]:
     lines = []
     columns = {"Classes": (dataset.classes, dataset.labels), "Bias values": (dataset.info["bias_values"], dataset.bias)}
     for title, (names, read) in columns.items():
-        if dataset.findings and names:
+        if dataset.inventory and names:
             values = torch.cat([part for part in map(read, SPLITS) if part is not None] or [torch.tensor([-1])])
             counts = torch.bincount(values + 1, minlength=len(names) + 1)[1:].tolist()
             shown = range(len(names))
@@ -32,7 +32,7 @@ def describe_values(dataset: Dataset) -> list[str]:
 
 
 def data_warnings(dataset: Dataset) -> list[str]:
-    found = dataset.findings
+    found = dataset.inventory
     sets = found.get("duplicates", [])
 
     def differing(key: str) -> list[str]:

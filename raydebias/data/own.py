@@ -76,7 +76,7 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
         writer.add_checked(split, np.array([items[row].checked for row in rows]))
         names[split] = [items[row].name for row in rows]
         extras[split] = [items[row].extra for row in rows] if listing.extra_columns else []
-    findings = {
+    inventory = {
         "unreadable": unreadable,
         "duplicates": [_describe(rows, items, splits) for rows in _sharing(pictures)],
         "straddling_ids": [groups[rows[0]] for rows in _sharing(groups) if len(set(splits[rows]) - {LEFT_OUT}) > 1],
@@ -87,7 +87,7 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
         "extra": extras,
         "corrections": listing.corrections,
     }
-    writer.add_findings(findings)
+    writer.add_inventory(inventory)
     absent = [*(listing.items[row] for row in decoded.faults), *listing.left_out]
     writer.add_split_table(split_lines(items, placed, units, absent))
     by_pixels = listing.pictures if spec.split_rule == "stratified" else None

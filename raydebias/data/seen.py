@@ -34,7 +34,7 @@ class Seen:
 
 def keep_pictures(out: Folder, dataset: Dataset) -> None:
     """What the records of a search's models are made from. Workers on other nodes have no store of pictures."""
-    if not dataset.findings or out.exists(_record_name(dataset.fingerprint)):
+    if not dataset.inventory or out.exists(_record_name(dataset.fingerprint)):
         return
     keys = dataset.keys(POOLED)
     np.save(signatures := io.BytesIO(), signature_store(dataset.framing).get(keys))

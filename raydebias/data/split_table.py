@@ -38,6 +38,6 @@ def encode_splits(dataset: Dataset) -> bytes:
 
 def write_splits(out: Folder, dataset: Dataset, kept: Sequence[str] = ()) -> str | None:
     """Returns the list's name. A generated benchmark has no files to list."""
-    if not dataset.findings:
+    if not dataset.inventory:
         return None
     return write_list(out, layout.SPLITS, encode_splits(dataset), kept)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from raydebias.data.dataset import FINDINGS, INFO, SPLIT_TABLE, SPLITS, Dataset, allocate
+from raydebias.data.dataset import INFO, INVENTORY, SPLIT_TABLE, SPLITS, Dataset, allocate
 from raydebias.data.pictures import Framing, Picture
 
 
@@ -38,8 +38,8 @@ class DatasetWriter:
         if bias is not None and (bias >= 0).any():
             np.save(self.folder / f"{split}-bias.npy", bias.astype(np.int64))
 
-    def add_findings(self, findings: dict[str, Any]) -> None:
-        (self.folder / FINDINGS).write_text(json.dumps(findings), encoding="utf-8")
+    def add_inventory(self, inventory: dict[str, Any]) -> None:
+        (self.folder / INVENTORY).write_text(json.dumps(inventory), encoding="utf-8")
 
     def add_split_table(self, lines: list[tuple[str, str, str, str]]) -> None:
         (self.folder / SPLIT_TABLE).write_text(json.dumps(lines), encoding="utf-8")

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from raydebias.errors import RunError
-from raydebias.models.stages import stages_of
+from raydebias.models.blocks import blocks_of
 
 
 def freeze_early_blocks(encoder: nn.Module, trained: int) -> None:
-    """Leave only the last `trained` of the stages that timm lists, and what follows them."""
-    if not (stages := stages_of(encoder)):
+    """Leave only the last `trained` of the blocks that timm lists, and what follows them."""
+    if not (blocks := blocks_of(encoder)):
         raise RunError("train.trained_blocks: timm lists no blocks for this backbone.")
-    if trained < len(stages):
+    if trained < len(blocks):
         modules = list(encoder.modules())
-        last = modules.index(list(stages[-trained - 1].module.modules())[-1])
+        last = modules.index(list(blocks[-trained - 1].module.modules())[-1])
         for module in modules[: last + 1]:
             for parameter in module.parameters(recurse=False):
                 parameter.requires_grad_(False)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from raydebias.models.backbones import make_encoder
-from raydebias.models.stages import Stage, stages_of
+from raydebias.models.blocks import Block, blocks_of
 
 # How far through the network each view is taken: blocks 0, 2, 5 and 8 of 12. The first see colour and texture.
 DEPTHS = (0, 0.2, 0.45, 0.7)
@@ -54,14 +54,14 @@ class FrozenBackbone:
         """The features, and for each view the mean and spread of its layer's channels over the picture."""
         views: dict[str, Tensor] = {}
 
-        def summarise(stage: Stage, module: nn.Module, inputs: Any, output: Any) -> None:
-            if (places := stage.places(output)) is not None:
+        def summarise(block: Block, module: nn.Module, inputs: Any, output: Any) -> None:
+            if (places := block.places(output)) is not None:
                 mean = (places := places.float()).mean(dim=1, keepdim=True)
-                views[stage.name] = torch.cat([mean[:, 0], (places - mean).square_().mean(dim=1).sqrt()], dim=1)
+                views[block.name] = torch.cat([mean[:, 0], (places - mean).square_().mean(dim=1).sqrt()], dim=1)
 
-        stages = stages_of(self.encoder)
-        chosen = sorted({round(depth * (len(stages) - 1)) for depth in DEPTHS}) if stages else []
-        hooks = [stages[at].module.register_forward_hook(functools.partial(summarise, stages[at])) for at in chosen]
+        blocks = blocks_of(self.encoder)
+        chosen = sorted({round(depth * (len(blocks) - 1)) for depth in DEPTHS}) if blocks else []
+        hooks = [blocks[at].module.register_forward_hook(functools.partial(summarise, blocks[at])) for at in chosen]
         try:
             return self.encoder(images).float(), views
         finally:

@@ -25,7 +25,7 @@ def _rows(dataset: Dataset) -> dict[str, Any]:
 
 def keep_rows(out: Folder, dataset: Dataset) -> None:
     """Of a user's data, which alone can change under one name."""
-    if dataset.findings and not out.exists(name := f"{layout.ROWS}/{dataset.fingerprint}.npz"):
+    if dataset.inventory and not out.exists(name := f"{layout.ROWS}/{dataset.fingerprint}.npz"):
         np.savez_compressed(data := io.BytesIO(), **_rows(dataset))
         out.write(name, data.getvalue())
 
@@ -33,7 +33,7 @@ def keep_rows(out: Folder, dataset: Dataset) -> None:
 def describe_change(out: Folder, fingerprint: str, before: DatasetSummary, dataset: Dataset) -> str:
     """Of format 1's data, `before` is all that is known."""
     now, found = dataset.info, []
-    if stored := dataset.findings and out.read(f"{layout.ROWS}/{fingerprint}.npz"):
+    if stored := dataset.inventory and out.read(f"{layout.ROWS}/{fingerprint}.npz"):
         old, new = dict(np.load(io.BytesIO(stored))), _rows(dataset)
         _, was, kept = np.intersect1d(old["keys"], new["keys"], return_indices=True)
         counts = {name: int((old[name][was] != new[name][kept]).sum()) for name in ("label", "bias value", "split")}

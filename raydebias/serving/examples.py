@@ -42,7 +42,7 @@ def _examples(out: Folder, models: dict[str, str], dataset: Dataset) -> dict[str
     images = dataset.pixels("test", [*rows, *(row for listed in worst.values() for row in listed)])
 
     def shown(row: int, pixels: np.ndarray, text: str) -> dict[str, str]:
-        path = dataset.findings["names"]["test"][row] if dataset.findings else f"test image {row}"
+        path = dataset.inventory["names"]["test"][row] if dataset.inventory else f"test image {row}"
         return {"path": path, "src": thumbnail(pixels), "caption": text}
 
     mistakes = {

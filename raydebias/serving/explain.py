@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from raydebias.models.blocks import blocks_of
 from raydebias.models.saved import SavedModel
-from raydebias.models.stages import stages_of
 
 # A transformer's last blocks have moved the evidence into the class token already.
 TRANSFORMER_DEPTH = 0.75
@@ -19,23 +19,23 @@ HEAT = torch.tensor([255.0, 40.0, 0.0]).view(3, 1, 1)
 def heat_maps(model: SavedModel, images: Tensor) -> Tensor:
     """From 0 to 1, as (image, height, width): activation times gradient (HiResCAM; Draelos and Carin, 2020)."""
     images = images.detach().clone().requires_grad_()
-    stages, seen = stages_of(model.encoder), []
-    depth = TRANSFORMER_DEPTH if stages and stages[0].prefix_tokens else 1
-    stage = stages[round(depth * (len(stages) - 1))] if stages else None
+    blocks, seen = blocks_of(model.encoder), []
+    depth = TRANSFORMER_DEPTH if blocks and blocks[0].prefix_tokens else 1
+    block = blocks[round(depth * (len(blocks) - 1))] if blocks else None
 
     def keep(module: Any, inputs: Any, output: Any) -> None:
         seen.append(output)
 
-    hook = stage.module.register_forward_hook(keep) if stage else None
+    hook = block.module.register_forward_hook(keep) if block else None
     try:
         logits = model(images)
     finally:
         if hook:
             hook.remove()
     lead = (logits.max(dim=1).values - logits.mean(dim=1)).sum()
-    places = stage.places(seen[0]) if stage and seen else None
-    if stage and places is not None and (side := math.isqrt(places.shape[1])) ** 2 == places.shape[1]:
-        gradient = stage.places(torch.autograd.grad(lead, seen[0])[0])
+    places = block.places(seen[0]) if block and seen else None
+    if block and places is not None and (side := math.isqrt(places.shape[1])) ** 2 == places.shape[1]:
+        gradient = block.places(torch.autograd.grad(lead, seen[0])[0])
         assert gradient is not None
         heat = (places * gradient).sum(dim=2).view(-1, 1, side, side)
     else:

@@ -27,7 +27,7 @@ def known_values(dataset: Dataset) -> int:
 
 def is_marked(dataset: Dataset) -> bool:
     """Whether someone gave enough bias values to be used: marks, or a column that is filled in part."""
-    found, bias = dataset.findings, dataset.bias_or_unknown(POOLED)
+    found, bias = dataset.inventory, dataset.bias_or_unknown(POOLED)
     names = (name for split in POOLED_SPLITS for name in found["names"][split]) if found else ()
     marked = any("bias" in found["corrections"].get(name, {}) for name in names)
     known = bias >= 0

@@ -68,7 +68,7 @@ def prepare_data(plan: Plan, recorded: Recorded, pool: Pool, began_with: Objecti
         dataset = prepared[recipe(study)]
         if not study.data.skip_unreadable:
             advice = "Mend them, or leave them out with --set data.skip_unreadable=true"
-            refuse("These images cannot be read:", dataset.findings.get("unreadable", ()), advice)
+            refuse("These images cannot be read:", dataset.inventory.get("unreadable", ()), advice)
         _check_bias_labels(study, dataset, objective)
         model, proxy = resolve(plan, study, dataset.image_size, objective, recorded)
         notes += [
@@ -85,7 +85,7 @@ def prepare_data(plan: Plan, recorded: Recorded, pool: Pool, began_with: Objecti
         else:
             models[study.name], proxies[study.name] = model, proxy
     if plan.search.objective == "auto" and selects(plan):
-        own = [dataset for dataset in prepared.values() if dataset.findings and known_values(dataset)]
+        own = [dataset for dataset in prepared.values() if dataset.inventory and known_values(dataset)]
         notes += [_describe_objective(objective, dataset) for dataset in own]
     for note in dict.fromkeys(notes):
         log.info("%s", note)

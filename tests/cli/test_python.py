@@ -56,7 +56,7 @@ def test_every_form_of_one_data_set_is_one_source(data):
 
 def test_the_pixels_and_names_arrive():
     dataset = prepare(DataSpec(source=as_source(Pets())))
-    row = int(dataset.findings["names"]["train"][0].rpartition(" ")[2]) - 1
+    row = int(dataset.inventory["names"]["train"][0].rpartition(" ")[2]) - 1
     assert dataset.classes == ["cat", "dog"] and np.array_equal(dataset.train.inputs[0].permute(1, 2, 0), IMAGES[row])
 
 

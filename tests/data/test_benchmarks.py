@@ -53,4 +53,4 @@ def test_a_failed_download_says_where_to_put_the_files(tmp_path, source, dataset
 def test_real_data_is_found_under_its_root(real_data, settings, sizes, some_class):
     dataset = prepare(DataSpec(root=str(real_data), **settings))
     assert list(dataset.info["sizes"].values()) == sizes and some_class in dataset.classes
-    assert not dataset.findings.get("unreadable")
+    assert not dataset.inventory.get("unreadable")

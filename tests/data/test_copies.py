@@ -176,7 +176,7 @@ def test_resized_copies_share_a_split_and_are_listed(tmp_path):
         image.save(folder / f"{number}.jpg", quality=95)
         image.save(folder / f"{number}-worse.jpg", quality=70)
         image.resize((64, 64)).save(folder / f"{number}-smaller.jpg")
-    found = sources.prepare(DataSpec(source=str(tmp_path / "data"), image_size=16)).findings["duplicates"]
+    found = sources.prepare(DataSpec(source=str(tmp_path / "data"), image_size=16)).inventory["duplicates"]
     assert [len(copies) for copies in found] == [3] * 40
     assert all(len({copy["split"] for copy in copies}) == 1 for copies in found)
     settings = ("--set=data.image_size=16", "--set=proxy.epochs=1")

@@ -23,7 +23,7 @@ def table(source, corrections=None):
     """Each image's split, label, bias value, and whether a person checked it."""
     dataset = prepare(DataSpec(source=str(source), corrections=corrections and str(corrections)))
     found, values = {}, [*dataset.info["bias_values"], ""]
-    for split, names in dataset.findings["names"].items():
+    for split, names in dataset.inventory["names"].items():
         bias = dataset.bias(split) if dataset.has_bias(split) else [-1] * len(names)
         for name, label, value, checked in zip(names, dataset.labels(split), bias, dataset.checked(split), strict=True):
             found[name] = (split, dataset.classes[label], values[value], bool(checked))

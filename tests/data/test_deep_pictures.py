@@ -178,12 +178,12 @@ def test_images_that_are_cut_as_held_out_have_no_say_in_the_range(tmp_path):
     for row in rows:
         Image.fromarray(rng.integers(0, 1024, (8, 8), np.uint16)).save(tmp_path / row["path"])
     spec = DataSpec(source=str(write_rows(tmp_path / "labels.csv", rows)), group_column="id")
-    names = prepare(spec).findings["names"]
+    names = prepare(spec).inventory["names"]
     for name in names["val"] + names["test"]:
         Image.fromarray(rng.integers(0, 4096, (8, 8), np.uint16)).save(tmp_path / name)
     assert choose_framing(list_data(spec), spec, None).levels == ((INTEGERS, (0, 4095)),)
     dataset = prepare(spec)
-    assert dataset.findings["names"] == names
+    assert dataset.inventory["names"] == names
     assert dataset.framing.levels == ((INTEGERS, (0, 1023)),) and dataset.train.inputs.max() == 255
 
 
@@ -218,7 +218,7 @@ def test_a_model_repeats_its_range_and_page_on_one_image(tmp_path):
     with pytest.raises(InputError, match=r"(?s)^60 files have several pages.*data\.page"):
         prepare(DataSpec(source=str(tmp_path / "data"), skip_unreadable=True))
     dataset = prepare(DataSpec(source=str(tmp_path / "data"), page=2))
-    assert "0 to 4,095" in dataset.findings["notes"][0]
+    assert "0 to 4,095" in dataset.inventory["notes"][0]
     settings = {"data.page": 2, "train.epochs": 30, "proxy.epochs": 1}
     raydebias.train("erm", data=tmp_path / "data", out=tmp_path / "out", overrides=settings)
     model = raydebias.load_model(tmp_path / "out/models/erm/seed-0")

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from raydebias import InputError
-from raydebias.auditing.cues import find_cues
 from raydebias.config.sections import DataSpec
 from raydebias.data.dataset import POOLED
 from raydebias.data.description import data_warnings
@@ -15,6 +14,7 @@ from raydebias.data.listing import Item, Listing
 from raydebias.data.readers.choose import list_data
 from raydebias.data.readers.ids import with_ids
 from raydebias.data.sources import prepare
+from raydebias.selection.cues import find_cues
 from raydebias.selection.folds import assign_folds
 from tests.helpers import class_folders, cli, read_splits, save_noise, search, space_file, write_rows
 
@@ -43,7 +43,7 @@ def table(tmp_path, images):
 
 
 def split_of(dataset):
-    return {name: split for split, names in dataset.findings["names"].items() for name in names}
+    return {name: split for split, names in dataset.inventory["names"].items() for name in names}
 
 
 def places_of_threes(names, places):
@@ -138,7 +138,7 @@ def test_the_audit_weighs_a_site_but_no_id(table, setting):
 def test_an_id_in_two_splits_stays_in_the_held_out_one(table):
     held_out = {0: "test", 1: "val", 3: "val", 6: "test", 9: "val"}
     dataset = prepare(table({"patient_id": lambda n: n // 3, "split": lambda n: held_out.get(n, "train")}))
-    names = dataset.findings["names"]
+    names = dataset.inventory["names"]
     assert names["test"] == ["0.png", "6.png"] and names["val"] == ["3.png", "9.png"]
     assert names["train"] == [f"{number}.png" for number in range(12, COUNT)]
     _, training, validation = data_warnings(dataset)
@@ -160,7 +160,7 @@ def test_a_validation_split_that_copies_the_test_split_is_cut_anew(tmp_path):
     class_folders(tmp_path / "train")
     class_folders(tmp_path / "test", each=3, first_seed=100)
     shutil.copytree(tmp_path / "test", tmp_path / "val")
-    names = prepare(DataSpec(source=str(tmp_path))).findings["names"]
+    names = prepare(DataSpec(source=str(tmp_path))).inventory["names"]
     assert len(names["test"]) == 6 and {name.partition("/")[0] for name in names["val"]} == {"train"}
 
 

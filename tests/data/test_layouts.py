@@ -366,7 +366,7 @@ def test_file_names_in_latin_1_work_in_the_tables_that_we_write(tmp_path):
     (table := tmp_path / "splits.csv").write_bytes(encode_splits(first))
     assert b"fa\xe7ade/0.png,fa\xe7ade," in table.read_bytes()
     for keys in ({"corrections": str(table)}, {"split_file": str(table), "seed": 1}):
-        assert prepare(DataSpec(source=str(tmp_path / "data"), **keys)).findings["names"] == first.findings["names"]
+        assert prepare(DataSpec(source=str(tmp_path / "data"), **keys)).inventory["names"] == first.inventory["names"]
     assert [item.name for item in listed(table, image_folder=str(tmp_path / "data")).items] == names
     (tmp_path / "data" / odd).rename(tmp_path / "data/façade")
     with pytest.raises(InputError, match="not UTF-8"):

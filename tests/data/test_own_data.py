@@ -22,7 +22,7 @@ def load(path, **settings):
 
 
 def split_of(dataset):
-    return {name: split for split, names in dataset.findings["names"].items() for name in names}
+    return {name: split for split, names in dataset.inventory["names"].items() for name in names}
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_stratified_splits_are_cut_by_class_with_a_seed(tmp_path):
     dataset = load(tmp_path, split_rule="stratified")
     splits = (dataset.train, dataset.val, dataset.unseal_test())
     assert [split.labels.bincount().tolist() for split in splits] == [[14, 14], [3, 3], [3, 3]]
-    name = dataset.findings["names"]["val"][0]
+    name = dataset.inventory["names"]["val"][0]
     assert np.array_equal(dataset.val.inputs[0], np.asarray(Image.open(tmp_path / name)).transpose(2, 0, 1))
     assert split_of(load(tmp_path, seed=1, split_rule="stratified")) != split_of(dataset)
 
@@ -74,7 +74,7 @@ def test_copies_and_ids_stay_on_one_side(tmp_path, rows):
         dataset = load(path, group_column="patient", seed=seed)
         sides = [split_of(dataset)[name] for name, _ in rows]
         assert sides[::2] == sides[1::2] and len(set(sides[:4])) == 1 and len(set(sides)) == 3
-        assert len(dataset.findings["duplicates"][0]) == 4
+        assert len(dataset.inventory["duplicates"][0]) == 4
 
 
 def test_a_picture_that_is_kept_in_training_and_test_is_reported(tmp_path):

@@ -27,7 +27,7 @@ def load(path, **settings):
     """The dataset, each image's split, and how many images were decoded for it."""
     with mock.patch.object(pictures, "load_picture", wraps=pictures.load_picture) as decode:
         dataset = prepare(DataSpec(source=str(path), **settings))
-    splits = {name: split for split, names in dataset.findings["names"].items() for name in names}
+    splits = {name: split for split, names in dataset.inventory["names"].items() for name in names}
     return dataset, splits, decode.call_count
 
 
@@ -67,7 +67,7 @@ def test_an_edited_file_is_read_again(tmp_path):
     load(images)
     pixels = save_noise(images / "cat/0.png", 99)
     dataset, splits, decoded = load(images)
-    row = dataset.findings["names"][splits["cat/0.png"]].index("cat/0.png")
+    row = dataset.inventory["names"][splits["cat/0.png"]].index("cat/0.png")
     assert decoded == 1 and np.array_equal(dataset.inputs(splits["cat/0.png"])[row], pixels)
 
 
@@ -89,7 +89,7 @@ def test_an_array_larger_than_memory_opens(tmp_path):
 def test_a_planted_ratio_thins_training_and_leaves_the_test_set(tmp_path, ratio):
     path = write_rows(tmp_path / "labels.csv", shapes(tmp_path, ratio=0.5))
     whole, planted = load(path)[0], load(path, planted_ratio=ratio)[0]
-    assert planted.findings["names"]["test"] == whole.findings["names"]["test"]
+    assert planted.inventory["names"]["test"] == whole.inventory["names"]["test"]
     assert sorted(planted.info["usual_bias"]) == [0, 1]
     labels, conflicting = planted.labels("train"), planted.conflicting(planted.labels("train"), planted.bias("train"))
     for label in range(2):
@@ -122,7 +122,7 @@ def test_pacs_takes_the_style_as_the_bias_value(tmp_path):
 def test_large_pictures_keep_no_pixels_until_a_network_trains_on_them(tmp_path):
     class_folders(images := tmp_path / "images")
     dataset, splits, _ = load(images, image_size=64)
-    name = dataset.findings["names"]["train"][1]
+    name = dataset.inventory["names"]["train"][1]
     assert np.array_equal(dataset.pixels("train", [1])[1], pictures.load_picture(images / name, pictures.Framing(64)))
     assert not list(tmp_path.glob("cache/pictures/pixels-*"))
     assert np.array_equal(dataset.train.inputs[1], pictures.load_picture(images / name, pictures.Framing(64)))

@@ -58,7 +58,7 @@ def lines(path, texts):
 @pytest.mark.parametrize("pattern", ["{split}/{n}.png", "images/{split}/{n}.png", "{label}/{split}/{n}.png"])
 def test_folders_under_one_label_file_are_the_splits(tmp_path, pattern, source, rule):
     rows = dataset(tmp_path, pattern)
-    names = prepare(DataSpec(source=str(tmp_path / source), split_rule=rule)).findings["names"]
+    names = prepare(DataSpec(source=str(tmp_path / source), split_rule=rule)).inventory["names"]
     assert names == {split: [row["path"] for row in of(rows, split)] for split in ("train", "val", "test")}
 
 
@@ -335,7 +335,7 @@ def test_our_own_table_of_splits_gives_them_again(tmp_path):
     first = prepare(DataSpec(source=str(tmp_path / "data")))
     (tmp_path / "splits.csv").write_bytes(encode_splits(first))
     again = prepare(DataSpec(source=str(tmp_path / "data"), seed=5, split_file=str(tmp_path / "splits.csv")))
-    assert again.findings["names"] == first.findings["names"]
+    assert again.inventory["names"] == first.inventory["names"]
 
 
 def test_the_first_rules_read_none_of_these(tmp_path):
@@ -402,6 +402,6 @@ def test_a_test_table_that_shares_a_row_with_training_stays_whole(tmp_path):
     rows = dataset(tmp_path, table=None)
     write_rows(tmp_path / "train.csv", rows[:17])
     write_rows(tmp_path / "test.csv", rows[16:])
-    names = prepare(DataSpec(source=str(tmp_path / "train.csv"))).findings["names"]
+    names = prepare(DataSpec(source=str(tmp_path / "train.csv"))).inventory["names"]
     assert names["test"] == [row["path"] for row in rows[16:]]
     assert {*names["train"], *names["val"]} == {row["path"] for row in rows[:16]}

@@ -53,7 +53,7 @@ class BiasLabels(Settings):
     kind: Literal["bias_labels"] = "bias_labels"
 
 
-class ByProxy(Settings):
+class ProxyAsAuxiliary(Settings):
     """No auxiliary model: images are alike where the bias proxy gives them one class."""
 
     kind: Literal["proxy"] = "proxy"
@@ -67,7 +67,7 @@ class SelectiveMixingConfig(Settings):
     )
     negatives: float = Field(0.5, ge=0, le=1, description="Share of pools that pair negatives, not positives")
     mixing: Mixing = Field(Uniform(upper=0.5), description="λ, the weight of the image against its partner")
-    auxiliary: First | Joint | BiasLabels | ByProxy = Field(First(), description="What judges similarity")
+    auxiliary: First | Joint | BiasLabels | ProxyAsAuxiliary = Field(First(), description="What judges similarity")
 
 
 class SelectiveMixer(nn.Module):
@@ -86,9 +86,9 @@ class SelectiveMixer(nn.Module):
             self.encoder = run.classifier(EMBEDDING_SIZE, auxiliary.backbone)
             self.optimizer = run.optimizer(self.encoder, lr=auxiliary.lr, kind=auxiliary.optimizer)
         else:
-            self.embeddings = F.one_hot(run.proxy_predictions if isinstance(auxiliary, ByProxy) else run.bias).to(
-                run.dtype
-            )
+            self.embeddings = F.one_hot(
+                run.proxy_predictions if isinstance(auxiliary, ProxyAsAuxiliary) else run.bias
+            ).to(run.dtype)
 
     def batches(self) -> Iterator[Batch]:
         """Shuffled batches. Each run of `pool` images is paired within itself just before it is needed."""
@@ -130,7 +130,7 @@ class SelectiveMixer(nn.Module):
             embeddings = self.embeddings[pool]
         positive = run.rng.random() >= self.config.negatives
         candidates = embeddings
-        if isinstance(self.config.auxiliary, BiasLabels | ByProxy):
+        if isinstance(self.config.auxiliary, BiasLabels | ProxyAsAuxiliary):
             # Labels tie, and the first of equals would be everyone's partner.
             candidates = embeddings + run.tensor(run.rng.uniform(0, 0.1, tuple(embeddings.shape)))
         index, found = contradicting_partners(embeddings, labels, candidates, labels, run.classes, positive)

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from sklearn.tree import DecisionTreeClassifier
 
-from raydebias.auditing.measures import measures
 from raydebias.data.dataset import POOLED, POOLED_SPLITS, Dataset
 from raydebias.data.decoding import fact_store
 from raydebias.data.listing import clean
+from raydebias.data.measures import measures
 from raydebias.data.readers.split_names import split_in
 from raydebias.maths import linear
 
@@ -53,7 +53,7 @@ def find_cues(dataset: Dataset, folds: np.ndarray) -> list[Cue]:
 def _columns(dataset: Dataset) -> Iterator[tuple[str, np.ndarray]]:
     """Each cue's values: numbers as (image, dimension), or one text for each image."""
     yield from measures(dataset, POOLED_SPLITS).items()
-    if not (found := dataset.findings):
+    if not (found := dataset.inventory):
         return
     facts = fact_store(dataset.framing).get(dataset.keys(POOLED))
     width, height = (np.log(facts[side].astype(float)) for side in ("width", "height"))

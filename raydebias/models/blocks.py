@@ -1,18 +1,18 @@
-"""The stages of a timm network, and their outputs as features of places in the picture."""
+"""The blocks of a timm network, and their outputs as features of places in the picture."""
 
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 
-class Stage(NamedTuple):
+class Block(NamedTuple):
     name: str
     module: nn.Module
     channels: int
     prefix_tokens: int  # Class and register tokens, which belong to no place.
 
     def places(self, output: Any) -> Tensor | None:
-        """The stage's output, or its gradient, as (image, place, channel). None where it has no such form."""
+        """The block's output, or its gradient, as (image, place, channel). None where it has no such form."""
         if (
             not isinstance(output, Tensor)
             or output.ndim < 3
@@ -24,12 +24,12 @@ class Stage(NamedTuple):
         return (output.movedim(1, -1) if output.shape[1] == self.channels else output).flatten(1, -2)
 
 
-def stages_of(encoder: nn.Module) -> list[Stage]:
+def blocks_of(encoder: nn.Module) -> list[Block]:
     """From first to last. The MLP and the small convolutional network list none."""
     network = next((module for module in encoder.modules() if hasattr(module, "feature_info")), None)
     if network is None:
         return []
     listed: Any = getattr(network.feature_info, "info", network.feature_info)
     modules, prefix = dict(network.named_modules()), getattr(network, "num_prefix_tokens", 0)
-    found = (stage for stage in listed if stage["module"] in modules)
-    return [Stage(stage["module"], modules[stage["module"]], stage["num_chs"], prefix) for stage in found]
+    found = (block for block in listed if block["module"] in modules)
+    return [Block(block["module"], modules[block["module"]], block["num_chs"], prefix) for block in found]

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageDraw
 
-from raydebias.auditing.cues import find_cues
 from raydebias.config.sections import DataSpec
 from raydebias.data.sources import prepare
+from raydebias.selection.cues import find_cues
 from tests.helpers import write_rows
 
 
