@@ -6,9 +6,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from raydebias.config.ranges import Tree
-from raydebias.config.sections import ModelSpec, Objective, ProxySpec, TrainSpec
+from raydebias.config.sections import ModelSpec, Objective, ProxySpec
 from raydebias.errors import InputError
-from raydebias.store import layout
+from raydebias.store import layout, migrations
 from raydebias.store.folder import Folder
 
 Command = Literal["tune", "train"]
@@ -109,7 +109,7 @@ def read_manifest(out: Folder) -> Manifest | None:
     try:
         stored = json.loads(data)
         layout.check_format(stored, layout.STUDY_FORMAT, f"The study in {out}")
-        return Manifest(**_migrated(stored))
+        return Manifest(**migrations.study(stored))
     except InputError:
         raise
     except ValidationError as error:
@@ -125,44 +125,3 @@ def remedy(out: Folder) -> str:
     if out.exists(layout.STUDY_BACKUP):
         return f"Copy {layout.STUDY_BACKUP} to {layout.STUDY}, and the search goes on."
     return f"Restore it from a backup, or use another --out. The models under {layout.MODELS}/ still work."
-
-
-def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
-    if stored["format"] == 1:
-        # What format 1 always did is now a setting, whose default differs.
-        for section, key, value in (("data", "split_rule", "stratified"), ("proxy", "kind", "gce")):
-            stored["defaults"][f"{section}.{key}"] = value
-            for settings in (stored["space"], *(entry["settings"] for entry in stored["studies"].values())):
-                settings[section][key] = value
-        stored |= {"format": 2, "spreads_bias": False, "objective": stored["space"]["search"]["objective"]}
-    if stored["format"] == 2:
-        for entry in stored["studies"].values():
-            settings, kind = entry["settings"], entry["settings"]["proxy"]["kind"]
-            entry["proxy_kind"] = kind if kind != "auto" else "ridge" if entry["model"]["frozen"] else "gce"
-            # Without the later keys, a change to one of them would not be seen as a change.
-            settings["data"].setdefault("resize", "squash")
-            settings["proxy"] |= {"scored_on": "auto", "batch_size": None}
-            for method in settings["methods"].values():
-                method["train"] = TrainSpec().model_dump() | method["train"]
-        stored["format"] = 3
-    if stored["format"] == 3:
-        # A study goes on reading and splitting its images as it began to.
-        pinned = {"copies": "exact", "grey_levels": "full", "page": 1, "rules": 1, "overlap": "keep"}
-        for key, kept in pinned.items():
-            stored["defaults"][f"data.{key}"] = kept
-            for settings in (stored["space"], *(entry["settings"] for entry in stored["studies"].values())):
-                settings["data"][key] = kept
-        _pin_proxy(stored)
-        stored["format"] = 4
-    return stored
-
-
-def _pin_proxy(stored: dict[str, Any]) -> None:
-    """Up to format 3, labels were screened only on request, and the number of hard images chose no folds."""
-    stored["defaults"].setdefault("proxy.screen_labels", False)
-    stored["space"]["proxy"].setdefault("screen_labels", False)
-    for entry in stored["studies"].values():
-        settings = entry["settings"]["proxy"]
-        settings.setdefault("screen_labels", False)
-        usual = "all_folds" if entry["proxy_kind"] == "ridge" and entry["model"]["frozen"] else "val"
-        entry["scored_on"] = usual if settings["scored_on"] == "auto" else settings["scored_on"]

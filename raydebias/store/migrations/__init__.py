@@ -1,0 +1,25 @@
+"""Brings what earlier releases stored up to the current format, as it is read. Nothing else knows of an old format.
+
+Each file takes one format to the next, and has a function for each kind of record that changed in that step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from raydebias.store.migrations import format_1, format_2, format_3
+
+Record = dict[str, Any]
+
+
+def study(record: Record) -> Record:
+    """study.json."""
+    return _migrated(record, {1: format_1.study, 2: format_2.study, 3: format_3.study})
+
+
+def _migrated(record: Record, steps: dict[int, Callable[[Record], None]]) -> Record:
+    """`steps` holds, for each format, the function that changes a record of it into one of the next."""
+    for version, step in steps.items():
+        if record["format"] <= version:
+            step(record)
+            record["format"] = version + 1
+    return record
