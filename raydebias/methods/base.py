@@ -66,5 +66,8 @@ class Method(nn.Module):
 class Stage(Method):
     """A first stage: trained by the same loop, and kept only for its outputs."""
 
+    # With the run's seed, this gives the stage its random numbers. A class that states none has its name for one.
+    seed_key: ClassVar[str]
+
     def outputs(self) -> Tensors:
         raise NotImplementedError

@@ -7,7 +7,7 @@ from raydebias.config.sections import Settings
 from raydebias.data.batches import Batch
 from raydebias.methods.context import TrainContext
 from raydebias.methods.erm import Erm
-from raydebias.methods.parts.stages import ShortcutLearner
+from raydebias.methods.parts.stages import ShortcutStage
 
 
 class Jtt(Erm):
@@ -26,7 +26,7 @@ class Jtt(Erm):
 
     def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
-        logits = run.first_stage(ShortcutLearner, ShortcutLearner.Config(), epochs=config.first_epochs)["logits"]
+        logits = run.first_stage(ShortcutStage, ShortcutStage.Config(), epochs=config.first_epochs)["logits"]
         self.errors = logits.argmax(dim=1) != run.labels
 
     def batches(self) -> Iterator[Batch]:

@@ -10,7 +10,7 @@ from raydebias.config.sections import ProxySpec, TrainSpec
 from raydebias.data.batches import Batch
 from raydebias.data.dataset import Split
 from raydebias.maths.weighting import boost_for
-from raydebias.methods.parts.stages import ShortcutLearner
+from raydebias.methods.parts.stages import ShortcutStage
 from raydebias.selection.folds import assign_folds
 from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch
@@ -25,7 +25,7 @@ def deep_batch_size(images: int) -> int:
     return min(max(images // (2 * DEEP_STEPS_PER_EPOCH), 16), 256)
 
 
-class FoldLearner(ShortcutLearner):
+class FoldLearner(ShortcutStage):
     """Trains on `rows` alone, without copying their images."""
 
     rows: Tensor
@@ -59,7 +59,7 @@ def fold_learner(
         schedule=schedule,
         precision=precision,
     )
-    config = ShortcutLearner.Config(q=spec.q)
+    config = ShortcutStage.Config(q=spec.q)
     learner = factory.build(FoldLearner, config, train, [spec.seed, "proxy", fold], factory.train.labels)
     learner.rows = rows.to(factory.dist.device)
     steps = DEEP_STEPS_PER_EPOCH if spec.batch_size else STEPS_PER_EPOCH

@@ -96,7 +96,7 @@ class MethodFactory:
     def _first_stage(
         self, stage: type[Stage], config: Settings, train: TrainSpec, seed: Any, proxy_predictions: Tensor
     ) -> Tensors:
-        seed = [seed, stage.__name__]
+        seed = [seed, vars(stage).get("seed_key", stage.__name__)]
 
         def compute() -> bytes:
             method = self.build(stage, config, train, seed, proxy_predictions)

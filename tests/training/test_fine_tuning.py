@@ -10,7 +10,7 @@ import raydebias
 from raydebias import InputError, Output
 from raydebias.config.sections import ModelSpec, ProxySpec, TrainSpec
 from raydebias.methods.erm import Erm
-from raydebias.methods.parts.stages import ShortcutLearner
+from raydebias.methods.parts.stages import ShortcutStage
 from raydebias.models.backbones import make_encoder
 from raydebias.models.choice import fitted_model
 from raydebias.models.fine_tuning import freeze_early_blocks
@@ -101,7 +101,7 @@ def test_frozen_blocks_keep_their_statistics_and_a_first_stage_is_as_gentle_as_i
     after = method.model.encoder[1].state_dict()
     assert {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])} == {"layer4"}
 
-    class Noting(ShortcutLearner):
+    class Noting(ShortcutStage):
         def outputs(self):
             stages.append(self.run.train)
             return {}

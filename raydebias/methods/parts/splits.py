@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from raydebias.config.sections import Settings
 from raydebias.errors import RunError
 from raydebias.methods.context import TrainContext
-from raydebias.methods.parts.stages import ShortcutLearner
+from raydebias.methods.parts.stages import ShortcutStage
 
 
 def _least_confident(logits: Tensor, labels: Tensor, gamma: float) -> Tensor:
@@ -31,7 +31,7 @@ class ByConfidence(Settings):
     epochs: int = Field(1, ge=1, le=10_000)
 
     def unbiased(self, run: TrainContext, gamma: float) -> Tensor:
-        logits = run.first_stage(ShortcutLearner, ShortcutLearner.Config(q=0.7), epochs=self.epochs)["logits"]
+        logits = run.first_stage(ShortcutStage, ShortcutStage.Config(q=0.7), epochs=self.epochs)["logits"]
         return _least_confident(logits, run.labels, gamma)
 
 
@@ -53,8 +53,8 @@ class ByAccuracy(Settings):
     max_epochs: int = Field(10, ge=1, le=10_000, description="Split here if γ has not been reached")
 
     def unbiased(self, run: TrainContext, gamma: float) -> Tensor:
-        config = ShortcutLearner.Config(stop_at=gamma, check_every=self.check_every)
-        logits = run.first_stage(ShortcutLearner, config, epochs=self.max_epochs)["logits"]
+        config = ShortcutStage.Config(stop_at=gamma, check_every=self.check_every)
+        logits = run.first_stage(ShortcutStage, config, epochs=self.max_epochs)["logits"]
         wrong = logits.argmax(dim=1) != run.labels
         return wrong if 0 < wrong.sum() < run.size else _least_confident(logits, run.labels, gamma)
 

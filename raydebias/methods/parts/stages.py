@@ -17,7 +17,7 @@ from raydebias.models.classifier import Classifier
 EMBEDDING_SIZE = 128
 
 
-class ShortcutLearner(Stage):
+class ShortcutStage(Stage):
     """Trains with GCE, or plain cross-entropy at q = 0, and gives its logits for the training set."""
 
     class Config(Settings):
@@ -25,6 +25,7 @@ class ShortcutLearner(Stage):
         stop_at: float | None = Field(None, description="Stop at this training accuracy")
         check_every: int | None = Field(None, description="Steps between checks, besides each epoch's end")
 
+    seed_key = "ShortcutLearner"  # Another key would change every run that has this stage.
     row_wise = True
 
     def batches(self) -> Iterator[Batch]:
@@ -57,6 +58,7 @@ class ContrastiveEncoder(Stage):
         q: float
         backbone: str | None = None
 
+    seed_key = "ContrastiveEncoder"
     row_wise = True
 
     def make_model(self) -> Classifier:
