@@ -1,5 +1,7 @@
 """Plain numbers about each picture's pixels, computed once for each picture."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,12 +14,10 @@ from raydebias.progress import Meter
 REGIONS = ("of the whole picture", "at the centre", "at the border")
 CORNERS = ("top left", "top right", "bottom left", "bottom right")
 CELLS = 7  # A corner is a quarter of the side, seen as this many cells each way.
+IN_A_REGION = {"brightness": 1, "colour": 2, "saturation": 1}
+# How many numbers each measure has.
 WIDTHS = {
-    **{
-        f"{what} {where}": width
-        for where in REGIONS
-        for what, width in (("brightness", 1), ("colour", 2), ("saturation", 1))
-    },
+    **{f"{what} {where}": width for where in REGIONS for what, width in IN_A_REGION.items()},
     "sharpness": 1,
     **{f"a mark in the {corner} corner": 4 * CELLS**2 for corner in CORNERS},
 }
@@ -25,36 +25,85 @@ WIDTHS = {
 OPPONENTS = torch.tensor([[0.299, 0.587, 0.114], [1, -1, 0], [0.5, 0.5, -1]])
 # Raise this whenever a picture would give other numbers.
 VERSION = 1
+BATCH_PIXELS = 2**18  # Few enough to stay in a CPU's cache.
 
 
-def measures(dataset: Dataset, splits: tuple[str, ...]) -> dict[str, np.ndarray]:
-    store, parts = PictureStore("measures", *dataset.framing.key, WIDTHS, VERSION), []
-    for split in splits:
-        keys = dataset.keys(split)
-        new = [row for row, key in enumerate(keys) if key not in store]
-        meter = Meter("Measuring images", len(new), 1)
-        for chunk in dataset.chunks(split, new):
-            parts_of_chunk = torch.from_numpy(chunk.pixels()).split(8)
-            store.add(chunk.keys, torch.cat([_measure(part / 255) for part in parts_of_chunk]).numpy())
-            meter.add(len(chunk.keys))
-        parts.append(store.get(keys))
-    return dict(zip(WIDTHS, np.split(np.concatenate(parts), np.cumsum([*WIDTHS.values()])[:-1], axis=1), strict=True))
+def measures(
+    dataset: Dataset, splits: tuple[str, ...], rows: Sequence[int] | np.ndarray | None = None
+) -> dict[str, np.ndarray]:
+    """Of a dataset of pixels, not of features. `rows` are rising, and count through the splits in their order."""
+    sizes = [dataset.info["sizes"][split] for split in splits]
+    wanted = np.arange(sum(sizes)) if rows is None else np.asarray(rows)
+    measure = _of_user_pictures if dataset.inventory else _of_generated
+    parts = []
+    start = 0
+    for split, size in zip(splits, sizes, strict=True):
+        in_split = wanted[(wanted >= start) & (wanted < start + size)] - start
+        if len(in_split):
+            parts.append(measure(dataset, split, in_split.tolist()))
+        start += size
+    ends = np.cumsum(list(WIDTHS.values()))
+    columns = np.split(np.concatenate(parts), ends[:-1], axis=1)
+    return dict(zip(WIDTHS, columns, strict=True))
+
+
+def _of_generated(dataset: Dataset, split: str, rows: list[int]) -> np.ndarray:
+    """Nothing is stored: these small pictures are quicker to measure than to look up."""
+    return _in_batches(dataset.inputs(split)[rows])
+
+
+def _of_user_pictures(dataset: Dataset, split: str, rows: list[int]) -> np.ndarray:
+    store = PictureStore("measures", *dataset.framing.key, WIDTHS, VERSION)
+    keys = dataset.keys(split)
+    new = [row for row in rows if keys[row] not in store]
+    meter = Meter("Measuring images", len(new), quiet_seconds=1)
+    for chunk in dataset.chunks(split, new):
+        store.add(chunk.keys, _in_batches(torch.from_numpy(chunk.pixels())))
+        meter.add(len(chunk.keys))
+    return store.get([keys[row] for row in rows])
+
+
+def _in_batches(pixels: Tensor) -> np.ndarray:
+    batch_size = max(BATCH_PIXELS // pixels.shape[-1] ** 2, 1)
+    return torch.cat([_measure(batch / 255) for batch in pixels.split(batch_size)]).numpy()
 
 
 def _measure(images: Tensor) -> Tensor:
-    side, colours = images.shape[-1], torch.einsum("oc,nchw->nohw", OPPONENTS, images)
+    """The numbers of each image, in the order of WIDTHS."""
+    colours = torch.einsum("oc,nchw->nohw", OPPONENTS, images)
     highest = images.amax(dim=1, keepdim=True)
-    planes = torch.cat([colours, (highest - images.amin(dim=1, keepdim=True)) / highest.clamp(min=0.05)], dim=1)
+    lowest = images.amin(dim=1, keepdim=True)
+    saturation = (highest - lowest) / highest.clamp(min=0.05)
+    edges = _edges(colours[:, :1])
+    means = _region_means(torch.cat([colours, saturation], dim=1))
+    sharpness = edges.mean(dim=(2, 3))
+    corners = _corners(torch.cat([colours, edges], dim=1))
+    return torch.cat([means, sharpness, *corners], dim=1)
+
+
+def _edges(grey: Tensor) -> Tensor:
+    """The size of the Laplacian."""
+    padded = F.pad(grey, (1, 1, 1, 1), mode="replicate")
+    around = padded[..., :-2, 1:-1] + padded[..., 2:, 1:-1] + padded[..., 1:-1, :-2] + padded[..., 1:-1, 2:]
+    return (around - 4 * grey).abs()
+
+
+def _region_means(planes: Tensor) -> Tensor:
+    side = planes.shape[-1]
     inward = torch.minimum(torch.arange(side), torch.arange(side).flip(0))
     depth = torch.minimum(inward[:, None], inward).flatten()
     masks = torch.stack([depth >= 0, depth >= side // 3, depth < side // 8]).float()
-    means = (planes.flatten(2) @ (masks / masks.sum(dim=1, keepdim=True)).T).mT.flatten(1)
-    grey = F.pad(colours[:, :1], (1, 1, 1, 1), mode="replicate")
-    edges = (
-        grey[..., :-2, 1:-1] + grey[..., 2:, 1:-1] + grey[..., 1:-1, :-2] + grey[..., 1:-1, 2:] - 4 * colours[:, :1]
-    ).abs()
-    ends, planes = (slice(None, side // 4), slice(-(side // 4), None)), torch.cat([colours, edges], dim=1)
-    cells = (F.adaptive_avg_pool2d(planes[..., down, across], CELLS) for down in ends for across in ends)
-    # Without the corner's mean, so that a plain background is no mark.
-    corners = ((each - each.mean(dim=(2, 3), keepdim=True)).flatten(1) for each in cells)
-    return torch.cat([means, edges.mean(dim=(2, 3)), *corners], dim=1)
+    weights = masks / masks.sum(dim=1, keepdim=True)
+    return (planes.flatten(2) @ weights.T).mT.flatten(1)
+
+
+def _corners(planes: Tensor) -> list[Tensor]:
+    quarter = planes.shape[-1] // 4
+    ends = (slice(None, quarter), slice(-quarter, None))
+    corners = []
+    for down in ends:
+        for across in ends:
+            cells = F.adaptive_avg_pool2d(planes[..., down, across], CELLS)
+            # Without the corner's mean, so that a plain background is no mark.
+            corners.append((cells - cells.mean(dim=(2, 3), keepdim=True)).flatten(1))
+    return corners
