@@ -15,10 +15,11 @@ from raydebias.data.batches import Batch, BiasBatch, as_float
 from raydebias.data.dataset import Split
 from raydebias.data.loading import Loader, one_ahead
 from raydebias.errors import RunError
-from raydebias.methods.optimizer import Optimizer, Rates
+from raydebias.methods.optimizer import Optimizer, ParameterGroup
+from raydebias.models.average import WeightAverage
 from raydebias.models.backbones import make_encoder, trains_channels_last
 from raydebias.models.classifier import Classifier, two_layer_head
-from raydebias.models.fine_tuning import freeze_early_blocks, hold_batch_norm, undecayed
+from raydebias.models.fine_tuning import decay_groups, freeze_early_blocks, hold_batch_norm
 from raydebias.parallel import DistContext
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
@@ -40,12 +41,12 @@ class TrainContext:
     conflicting: Tensor | None = None  # Whether each image truly contradicts the shortcut; as for bias.
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
     step: int = 0
-    own_steps: int | None = None  # In a pass, for a learner that does not go over the whole training set.
+    own_steps: int | None = None  # In a pass, for a method that does not go over the whole training set.
     optimizers: list[Optimizer] = field(default_factory=list)
     logged: dict[str, list[Tensor]] = field(default_factory=dict)
     shown: Tensor | None = None
     row_wise: bool = False  # The method's own flag.
-    average: Tensors = field(default_factory=dict)  # Of the classifier's weights, for `train.average`.
+    average: WeightAverage | None = None  # Of the classifier's weights, for `train.average`.
     backbone_parameters: set[Tensor] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -67,8 +68,10 @@ class TrainContext:
 
     @property
     def steps_per_pass(self) -> int:
-        # Never so many that a batch would hold one image.
-        return self.own_steps or max(1, min(math.ceil(self.size / self.train.batch_size), self.size // 2))
+        if self.own_steps:
+            return self.own_steps
+        steps = math.ceil(self.size / self.train.batch_size)
+        return max(1, min(steps, self.size // 2))  # Never so many that a batch would hold one image.
 
     @property
     def passes(self) -> int:
@@ -136,7 +139,8 @@ class TrainContext:
 
     def classifier(self, outputs: int | None = None, backbone: str | None = None) -> Classifier:
         """A new network as the `model` section describes it, or with another backbone from scratch."""
-        return self.wrap(*self.encoder(backbone), outputs)
+        encoder, features = self.encoder(backbone)
+        return self.wrap(encoder, features, outputs)
 
     def encoder(self, backbone: str | None = None) -> tuple[nn.Module, int]:
         """A new encoder for `wrap`, and its number of features."""
@@ -168,22 +172,33 @@ class TrainContext:
 
     def optimizer(self, *modules: nn.Module, lr: float | None = None, kind: str | None = None) -> Optimizer:
         """An optimiser as the `train` section describes it. The loop schedules and checkpoints it."""
-        train, network = self.train, nn.ModuleList(modules)
-        spared = set() if train.decay_norms else undecayed(network)
+        network = nn.ModuleList(modules)
+        groups = self._parameter_groups(network, lr or self.train.lr)
+        optimizer = Optimizer(network.parameters(), kind or self.train.optimizer, groups)
+        self.optimizers.append(optimizer)
+        return optimizer
 
-        def rates(parameter: Tensor) -> Rates:
-            scale = train.backbone_lr_scale if parameter in self.backbone_parameters else 1
-            return scale * (lr or train.lr), 0 if parameter in spared else train.weight_decay
-
-        self.optimizers.append(Optimizer(network.parameters(), kind or train.optimizer, rates))
-        return self.optimizers[-1]
+    def _parameter_groups(self, network: nn.Module, lr: float) -> list[ParameterGroup]:
+        """One for each weight decay and learning rate."""
+        groups = []
+        for group in decay_groups(network, self.train.weight_decay, self.train.decay_norms):
+            backbone = [parameter for parameter in group["params"] if parameter in self.backbone_parameters]
+            others = [parameter for parameter in group["params"] if parameter not in self.backbone_parameters]
+            if backbone:
+                groups.append(group | {"params": backbone, "lr": self.train.backbone_lr_scale * lr})
+            if others:
+                groups.append(group | {"params": others, "lr": lr})
+        return groups
 
     @torch.no_grad()
     def predict(self, network: nn.Module, inputs: Tensor | Split | None = None) -> Tensor:
         """A network's outputs in evaluation mode for stored inputs: by default the whole training set."""
-        values = EVALUATION_VALUES * (1 if self.dist.device.type == "cpu" else 4)
+        values = EVALUATION_VALUES
+        if self.dist.device.type != "cpu":
+            values *= 4
         rows = max(values // self.split.inputs[0].numel(), self.train.batch_size)
-        inputs = self.split if inputs is None else inputs
+        if inputs is None:
+            inputs = self.split
         chunks = inputs.split(rows) if isinstance(inputs, Tensor) else inputs.chunks(rows)
         training = network.training
         network.eval()

@@ -1,53 +1,63 @@
-"""AdamW and SGD, through torch.optim's fused functions.
+"""torch's AdamW or SGD, with what the loop and the checkpoint need of it."""
 
-Its classes would import torch's compiler, which takes seconds in each worker.
-"""
-
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
-from torch.optim.sgd import sgd
 
-Rates = tuple[float, float]  # The peak learning rate, and the weight decay.
+ParameterGroup = dict[str, Any]  # As torch.optim takes it: `params`, `lr` and `weight_decay`.
 
 
 class Optimizer:
     """Opaque to methods: they name it in an Update, and the loop steps it."""
 
-    def __init__(self, parameters: Iterable[Tensor], kind: str, rates: Callable[[Tensor], Rates]) -> None:
+    def __init__(self, parameters: Iterable[Tensor], kind: str, groups: list[ParameterGroup]) -> None:
+        """`groups` divide those of `parameters` that train. A checkpoint lists them in the order of `parameters`."""
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        self.kind = kind
-        self.groups: dict[Rates, list[int]] = {}
-        for slot, parameter in enumerate(self.parameters):
-            self.groups.setdefault(rates(parameter), []).append(slot)
         self.batches = 0  # Whose gradients have added up since the last step.
-        # The kernels need state that is laid out like its parameter, so a checkpoint is copied into these.
-        names = ["momentum_buffer"] if kind == "sgd" else ["exp_avg", "exp_avg_sq"]
-        self.state = {name: [torch.zeros_like(parameter) for parameter in self.parameters] for name in names}
-        if kind != "sgd":
-            self.state["step"] = [torch.zeros((), device=parameter.device) for parameter in self.parameters]
+        groups = groups or [{"params": []}]  # torch refuses no groups, which is what a frozen encoder has.
+        self.inner: torch.optim.Optimizer
+        if kind == "sgd":
+            self.inner = torch.optim.SGD(groups, momentum=0.9, fused=True)
+        else:
+            self.inner = torch.optim.AdamW(groups, fused=True)
+        self._peak_rates = [group["lr"] for group in self.inner.param_groups]
+        # The fused kernels need state that is laid out like its parameter, so a checkpoint is copied into this.
+        for parameter in self.parameters:
+            self.inner.state[parameter] = _first_state(parameter, kind)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {f"{slot}.{name}": tensor for name, each in self.state.items() for slot, tensor in enumerate(each)}
+        found = {}
+        for slot, parameter in enumerate(self.parameters):
+            for name, tensor in self.inner.state[parameter].items():
+                found[f"{slot}.{name}"] = tensor
+        return found
+
+    def gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
     def drop_subnormals(self) -> None:
         """A dead unit's momentum decays until rounding holds it just above zero, where Intel's CPUs are slow."""
         for tensor in self.tensors().values():
             tensor.masked_fill_(tensor.abs() < torch.finfo(tensor.dtype).tiny, 0)
 
-    @torch.no_grad()
+    def zero_grad(self) -> None:
+        self.inner.zero_grad()
+
     def step(self, factor: float) -> None:
-        """One step at `factor` times the peak learning rates. A parameter with no gradient is left alone."""
+        """One step at `factor` times the peak learning rates."""
         self.batches = 0
-        for (lr, decay), slots in self.groups.items():
-            found = {slot: gradient for slot in slots if (gradient := self.parameters[slot].grad) is not None}
-            parameters, *state = ([each[slot] for slot in found] for each in (self.parameters, *self.state.values()))
-            shared: dict[str, Any] = {"lr": lr * factor, "weight_decay": decay, "maximize": False, "fused": True}
-            if self.kind == "sgd":
-                sgd(parameters, [*found.values()], [*state[0]], momentum=0.9, dampening=0, nesterov=False, **shared)
-            else:
-                shared |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-                adamw(parameters, [*found.values()], state[0], state[1], [], state[2], **shared)
+        for group, peak in zip(self.inner.param_groups, self._peak_rates, strict=True):
+            group["lr"] = peak * factor
+        self.inner.step()
+
+
+def _first_state(parameter: Tensor, kind: str) -> dict[str, Tensor]:
+    if kind == "sgd":
+        return {"momentum_buffer": torch.zeros_like(parameter)}
+    return {
+        "exp_avg": torch.zeros_like(parameter),
+        "exp_avg_sq": torch.zeros_like(parameter),
+        "step": torch.zeros((), device=parameter.device),
+    }

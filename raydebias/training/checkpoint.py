@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from raydebias.methods.base import Method
+from raydebias.models.average import WeightAverage
 from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
 from raydebias.store import layout
 from raydebias.store.folder import Folder
@@ -19,7 +20,8 @@ def save(methods: Sequence[Method], history: list[dict[str, Any]], folder: Folde
     tensors: dict[str, Tensor] = {}
     for place, method in _places(methods):
         tensors |= with_prefix(f"{place}method", method.state_dict())
-        tensors |= with_prefix(f"{place}average", method.run.average)
+        if method.run.average is not None:
+            tensors |= with_prefix(f"{place}average", method.run.average.tensors())
         for index, optimizer in enumerate(method.run.optimizers):
             tensors |= with_prefix(f"{place}optimizer.{index}", optimizer.tensors())
     folder.write(layout.CHECKPOINT, pack(tensors, {"format": layout.STUDY_FORMAT, "history": history}))
@@ -35,13 +37,23 @@ def restore(methods: Sequence[Method], folder: Folder) -> list[dict[str, Any]]:
     layout.check_format(record, layout.STUDY_FORMAT, f"{folder}/{layout.CHECKPOINT}")
     for place, method in _places(methods):
         method.load_state_dict(under_prefix(f"{place}method", tensors))
-        average = under_prefix(f"{place}average", tensors)
-        method.run.average = {name: tensor.to(dist.device) for name, tensor in average.items()}
+        means = under_prefix(f"{place}average", tensors)
+        if means:
+            method.run.average = WeightAverage(method.model)
+            _fill(method.run.average.tensors(), means)
         for index, optimizer in enumerate(method.run.optimizers):
-            for key, tensor in optimizer.tensors().items():
-                tensor.copy_(tensors[f"{place}optimizer.{index}.{key}"])
+            _fill(optimizer.tensors(), under_prefix(f"{place}optimizer.{index}", tensors))
     return record["history"]
 
 
+def _fill(targets: dict[str, Tensor], stored: dict[str, Tensor]) -> None:
+    for name, tensor in targets.items():
+        tensor.copy_(stored[name])
+
+
 def _places(methods: Sequence[Method]) -> list[tuple[str, Method]]:
-    return [*((f"fold.{fold}.", method) for fold, method in enumerate(methods[:-1])), ("", methods[-1])]
+    """Each method, with the prefix of its tensors' names."""
+    *folds, shipped = methods
+    places = [(f"fold.{fold}.", method) for fold, method in enumerate(folds)]
+    places.append(("", shipped))
+    return places

@@ -47,7 +47,8 @@ class MethodFactory:
         """A factory whose methods train on some of this one's rows."""
         part = copy.copy(self)
         part.train = self.train.where(mask)
-        part.stage_curves, part._rows = [], self._rows[mask.cpu()]
+        part.stage_curves = []
+        part._rows = self._rows[mask.cpu()]
         return part
 
     def cached(self, about: Any, tensors: Iterable[Tensor], compute: Callable[[], bytes]) -> bytes:
@@ -102,7 +103,8 @@ class MethodFactory:
             method = self.build(stage, config, train, seed, proxy_predictions)
             curves = []
             for epoch in range(train.epochs):
-                logged = {f"stage/{name}": mean for name, mean in train_epoch(method, epoch, seed).items()}
+                means = train_epoch(method, epoch, seed)
+                logged = {f"stage/{name}": mean for name, mean in means.items()}
                 curves.append(logged | diagnose(method, self.train, self.dataset))
                 if method.finished:
                     break
@@ -117,10 +119,10 @@ class MethodFactory:
 def _stage_settings(train: TrainSpec, model: ModelSpec, changes: dict[str, Any]) -> TrainSpec:
     """A first stage takes from its run only what it must, so that trials share it."""
     settings = {"lr": 1e-3, "weight_decay": 0, "schedule": "constant"}
-    settings |= train.model_dump(include={"batch_size", "min_steps", "precision", "accumulate"}) | changes
+    settings |= train.model_dump(include={"batch_size", "min_steps", "precision", "accumulate"})
+    settings |= changes
     if model.pretrained and not model.frozen:  # No faster than in the run, or the stage wipes out the weights.
         scale = min(train.lr * train.backbone_lr_scale / TrainSpec(**settings).lr, 1)
-        settings = (
-            train.model_dump(include={"warmup", "clip", "trained_blocks"}) | {"backbone_lr_scale": scale} | settings
-        )
+        inherited = train.model_dump(include={"warmup", "clip", "trained_blocks"})
+        settings = inherited | {"backbone_lr_scale": scale} | settings
     return TrainSpec(**settings)

@@ -21,8 +21,11 @@ def choose_device(wanted: str) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.device_count()):
         return torch.device("cpu")
     device = torch.device("cuda" if wanted == "auto" else wanted)
-    if not (fault := _fault(device)):
-        return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+    fault = _fault(device)
+    if not fault:
+        if device.index is None:
+            return torch.device("cuda", torch.cuda.current_device())
+        return device
     if wanted != "auto":
         raise InputError(f"A GPU was asked for, and {fault}")
     _warn_once(f"Using the CPU, since {fault}")
@@ -31,17 +34,22 @@ def choose_device(wanted: str) -> torch.device:
 
 def _fault(device: torch.device) -> str | None:
     """torch counts cards that it has no driver or no kernels for, so only running one tells."""
-    if (device.index or 0) >= (cards := torch.cuda.device_count()):
-        built = "" if torch.version.cuda else " This torch was built without CUDA."
-        return f"this machine has {f'only cuda:0 to cuda:{cards - 1}' if cards else 'no GPU'}.{built}"
+    cards = torch.cuda.device_count()
+    if (device.index or 0) >= cards:
+        fault = f"this machine has only cuda:0 to cuda:{cards - 1}." if cards else "this machine has no GPU."
+        if not torch.version.cuda:
+            fault += " This torch was built without CUDA."
+        return fault
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.ones(1, device=device).add(1).item()
     except (RuntimeError, AssertionError) as error:
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        first_line = str(error).strip().partition("\n")[0]
+        cause = first_line.partition(". ")[0].rstrip(".")
         if "out of memory" in cause:
             return "the GPU's memory is full. nvidia-smi shows what holds it."
-        needs = REQUIREMENTS.get(str(torch.version.cuda).partition(".")[0], f"a driver for CUDA {torch.version.cuda}")
+        major = str(torch.version.cuda).partition(".")[0]
+        needs = REQUIREMENTS.get(major, f"a driver for CUDA {torch.version.cuda}")
         return (
             f"torch {torch.__version__} cannot use this machine's GPU: {cause}. It needs {needs}. "
             "Update the driver, or install the build of torch for an older CUDA."
@@ -58,8 +66,11 @@ def precision_on(precision: str, device: torch.device) -> str:
     if precision != "auto":
         return precision
     if device.type == "cuda":
-        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
-    return "bf16" if any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_tile"))) else "fp32"
+        has_bf16 = torch.cuda.get_device_capability(device)[0] >= 8
+    else:
+        capabilities = torch.cpu.get_capabilities()
+        has_bf16 = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_tile"))
+    return "bf16" if has_bf16 else "fp32"
 
 
 def full_precision(precision: str) -> str:

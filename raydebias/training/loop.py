@@ -1,16 +1,18 @@
 """The one training loop."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from raydebias.data.batches import Batch
 from raydebias.errors import RunError
 from raydebias.methods.base import Method, Update
 from raydebias.methods.context import TrainContext
 from raydebias.methods.optimizer import Optimizer
+from raydebias.models.average import WeightAverage
 from raydebias.store.cache import digest
 
 # The mean of the weights is taken over about this many steps, evenly spread.
@@ -28,10 +30,12 @@ def train_epoch(method: Method, epoch: int, seed: Any) -> dict[str, float]:
     """Train for epoch number `epoch`, from 0, and return the means of what was logged."""
     run = method.run
     reseed(run, seed, epoch)
-    run.step, run.logged, run.shown = epoch * run.steps_per_pass * run.passes, {}, None
+    run.step = epoch * run.steps_per_pass * run.passes
+    run.logged = {}
+    run.shown = None
     method.train()
     factor = rate_factor(run)
-    for batch in (batch for _ in range(run.passes) if not method.finished for batch in method.batches()):
+    for batch in _epochs_batches(method):
         factor = rate_factor(run)
         for update in method.updates(batch):
             _apply(update, run, factor)
@@ -41,8 +45,8 @@ def train_epoch(method: Method, epoch: int, seed: Any) -> dict[str, float]:
         run.step += 1
     run.loader.pending.clear()
     _flush(run, factor)
-    if run.average and epoch + 1 == run.train.epochs:
-        method.model.load_state_dict(run.average, strict=False)
+    if run.average is not None and epoch + 1 == run.train.epochs:
+        method.model.load_state_dict(run.average.tensors(), strict=False)
     run.dist.average_batch_norm(method)
     for optimizer in run.optimizers:
         optimizer.drop_subnormals()
@@ -54,19 +58,32 @@ def train_epoch(method: Method, epoch: int, seed: Any) -> dict[str, float]:
     return means
 
 
+def _epochs_batches(method: Method) -> Iterator[Batch]:
+    for _ in range(method.run.passes):
+        if method.finished:
+            return
+        yield from method.batches()
+
+
 def rate_factor(run: TrainContext) -> float:
     """The share of the peak learning rate at this step."""
-    falling = (1 + math.cos(math.pi * run.progress)) / 2 if run.train.schedule == "cosine" else 1
-    return falling * min((run.step + 1) / max(run.train.warmup * run.steps, 1), 1)
+    warm_up_steps = max(run.train.warmup * run.steps, 1)
+    factor = min((run.step + 1) / warm_up_steps, 1)
+    if run.train.schedule == "cosine":
+        factor *= (1 + math.cos(math.pi * run.progress)) / 2
+    return factor
 
 
 def _apply(update: Update, run: TrainContext, factor: float) -> None:
+    parameters = []
     for optimizer in update.optimizers:
-        for parameter in () if optimizer.batches else optimizer.parameters:
-            parameter.grad = None
+        if optimizer.batches == 0:
+            optimizer.zero_grad()
         optimizer.batches += 1
-    update.loss.backward(inputs=[parameter for optimizer in update.optimizers for parameter in optimizer.parameters])
-    _step([optimizer for optimizer in update.optimizers if optimizer.batches == run.train.accumulate], run, factor)
+        parameters += optimizer.parameters
+    update.loss.backward(inputs=parameters)
+    due = [optimizer for optimizer in update.optimizers if optimizer.batches == run.train.accumulate]
+    _step(due, run, factor)
     run.log(update.name, update.loss)
 
 
@@ -76,11 +93,16 @@ def _flush(run: TrainContext, factor: float) -> None:
 
 
 def _step(optimizers: Sequence[Optimizer], run: TrainContext, factor: float) -> None:
-    parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
-    run.dist.average(parameter.grad for parameter in parameters if parameter.grad is not None)
-    for optimizer in (optimizer for optimizer in optimizers if optimizer.batches > 1):
-        for gradient in (parameter.grad for parameter in optimizer.parameters if parameter.grad is not None):
-            gradient /= optimizer.batches
+    parameters = []
+    gradients = []
+    for optimizer in optimizers:
+        parameters += optimizer.parameters
+        gradients += optimizer.gradients()
+    run.dist.average(gradients)
+    for optimizer in optimizers:
+        if optimizer.batches > 1:
+            for gradient in optimizer.gradients():
+                gradient /= optimizer.batches
     if run.train.clip and parameters:
         torch.nn.utils.clip_grad_norm_(parameters, run.train.clip)
     for optimizer in optimizers:
@@ -89,10 +111,11 @@ def _step(optimizers: Sequence[Optimizer], run: TrainContext, factor: float) -> 
 
 def _add_to_average(method: Method) -> None:
     run = method.run
-    span, left = math.ceil(run.train.average * run.steps), run.steps - 1 - run.step
+    span = math.ceil(run.train.average * run.steps)
     stride = max(span // AVERAGED_STEPS, 1)
-    if 0 <= left < span and left % stride == 0:
-        for name, tensor in method.model.state_dict().items():
-            if tensor.is_floating_point():
-                mean = run.average[name] if name in run.average else run.average.setdefault(name, tensor.clone())
-                mean.lerp_(tensor, 1 / ((span - 1 - left) // stride + 1))
+    steps_left = run.steps - 1 - run.step
+    if not 0 <= steps_left < span or steps_left % stride != 0:
+        return
+    if run.average is None:
+        run.average = WeightAverage(method.model)
+    run.average.add(earlier=(span - 1 - steps_left) // stride)

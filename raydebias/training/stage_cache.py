@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 import safetensors
 from safetensors import SafetensorError
@@ -20,14 +21,10 @@ def cached(key: str, dist: DistContext, compute: Callable[[], bytes]) -> bytes:
     """`compute()`, which all ranks must run together, or what it gave before."""
     path = cache.cache_root() / KIND / f"{key}.safetensors"
     # A leader waiting for a lock would time its other ranks out; a group computes again instead.
-    with cache.lock(KIND, key[:2]) if dist.size == 1 else contextlib.nullcontext():
-        data = None
-        with contextlib.suppress(FileNotFoundError, SafetensorError):  # A damaged entry is computed again.
-            if dist.leads:
-                safetensors.deserialize(stored := path.read_bytes())
-                data = stored
-                os.utime(path)
-        if (data := dist.from_leader(data)) is not None:
+    lock = cache.lock(KIND, key[:2]) if dist.size == 1 else contextlib.nullcontext()
+    with lock:
+        data = dist.from_leader(_read(path) if dist.leads else None)
+        if data is not None:
             return data
         data = compute()
         if dist.leads:
@@ -35,6 +32,17 @@ def cached(key: str, dist: DistContext, compute: Callable[[], bytes]) -> bytes:
                 write_whole(path, data)
             _evict()
         return data
+
+
+def _read(path: Path) -> bytes | None:
+    """None where the entry is missing or damaged, so that it is computed again."""
+    try:
+        data = path.read_bytes()
+        safetensors.deserialize(data)
+        os.utime(path)
+    except (FileNotFoundError, SafetensorError):
+        return None
+    return data
 
 
 def _evict() -> None:

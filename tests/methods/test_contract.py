@@ -119,6 +119,7 @@ def test_resumed_equals_uninterrupted(name, params, tmp_path):
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_a_resnet_resumes_with_its_running_statistics(optimizer, tmp_path):
     options = {"backbone": "test_resnet", "optimizer": optimizer, "dataset": digits(60), "batch_size": 30}
+    options["average"] = 0.8
     first, second = build("erm", **options), build("erm", **options)
     train_epoch(first, 0, 0)
     checkpoint.save([first], [], Folder.at(tmp_path))

@@ -64,9 +64,10 @@ def test_the_model_is_the_mean_of_the_last_steps_weights():
 def test_the_backbone_has_its_own_rate_and_norms_and_tokens_no_decay():
     method = build("erm", backbone="test_vit", lr=0.5, weight_decay=0.1, backbone_lr_scale=0.25, decay_norms=False)
     names = {parameter: name for name, parameter in method.model.named_parameters()}
-    rates = {
-        names[method.optimizer.parameters[at]]: key for key, slots in method.optimizer.groups.items() for at in slots
-    }
+    rates = {}
+    for group in method.optimizer.inner.param_groups:
+        for parameter in group["params"]:
+            rates[names[parameter]] = (group["lr"], group["weight_decay"])
     assert (rates["head.0.weight"], rates["head.0.bias"]) == ((0.5, 0.1), (0.5, 0))
     assert rates["encoder.1.blocks.0.mlp.fc1.weight"] == (0.125, 0.1)
     assert rates["encoder.1.norm.weight"] == rates["encoder.1.pos_embed"] == (0.125, 0)
