@@ -12,7 +12,8 @@ from raydebias.data.pictures import Framing, Picture, decode_into
 from raydebias.errors import InputError
 
 # A chunk is what an interruption can lose. Its files and its pixels each take about this much at most.
-MOST_BYTES, MOST_ROWS = 2**24, 1024
+MOST_BYTES = 2**24
+MOST_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -22,16 +23,12 @@ class Chunk:
     framing: Framing
     digests: Sequence[bytes] = ()  # Of the pixels, as they were first decoded.
 
-    def decode(self, threads: int | None = None) -> tuple[np.ndarray, dict[int, str]]:
-        """The pixels, and the fault of each row that has none."""
-        if isinstance(self.pictures, np.ndarray):
-            return self.pictures, {}
-        pixels = np.zeros((len(self.keys), 3, self.framing.size, self.framing.size), np.uint8)
-        return pixels, decode_into(pixels, self.pictures, self.framing, threads)
-
     def pixels(self, threads: int | None = None) -> np.ndarray:
         """Of pictures that were read before. The cache must not hold a newer picture under an older one's key."""
-        pixels, _ = self.decode(threads)
+        if isinstance(self.pictures, np.ndarray):
+            return self.pictures
+        pixels = np.zeros((len(self.keys), 3, self.framing.size, self.framing.size), np.uint8)
+        decode_into(pixels, self.pictures, self.framing, threads)
         for picture, image, digest in zip(self.pictures, pixels, self.digests, strict=False):
             if content_key(image) != digest:
                 name = picture if isinstance(picture, Path) else "An image"
@@ -52,9 +49,16 @@ def cut(pictures: Iterable[Picture], rows: int, as_bytes: bool) -> Iterator[list
             with contextlib.suppress(OSError, ValueError):  # Decoding names the file's fault.
                 picture = picture.read_bytes()
         part.append(picture)
-        size += 0 if isinstance(picture, Path) else len(picture) if isinstance(picture, bytes) else picture.nbytes
+        size += _bytes_in_memory(picture)
         if len(part) == rows or size > MOST_BYTES:
             yield part
-            part, size = [], 0
+            part = []
+            size = 0
     if part:
         yield part
+
+
+def _bytes_in_memory(picture: Picture) -> int:
+    if isinstance(picture, Path):
+        return 0
+    return len(picture) if isinstance(picture, bytes) else picture.nbytes

@@ -1,26 +1,32 @@
 """Gives each listed picture its key, and decodes those that the store lacks."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from raydebias.data.chunks import Chunk, cut, rows_in_a_chunk
 from raydebias.data.listing import Listing
 from raydebias.data.picture_store import KEY_TYPE, PictureStore, content_key
-from raydebias.data.pictures import Framing, decode_into, file_stamp, read_header
-from raydebias.data.signatures import SIGNATURE, SIGNED_FROM, SMALLEST_SIGNED, signature
+from raydebias.data.pictures import Framing, Picture, decode_picture, file_stamp, framed, read_each, read_header
+from raydebias.data.signatures import SIGNATURE, SIGNATURE_VERSION, SIGNED_FROM, SMALLEST_SIGNED, signature
 from raydebias.pool import Hardware, Pool
 from raydebias.progress import Meter
 from raydebias.store import cache
+from raydebias.store.cache_limit import limit_bytes
 
-# Pictures up to this side keep their pixels at once. Larger ones do only for a network that trains on them.
-THUMBNAIL_SIDE = 32
+# Decoded pixels are kept, so that no later step decodes again, while they fit in this share of the cache's limit
+# and of the free disk. Past it, they are kept only for a network that trains on them.
+PIXEL_SHARE = 0.25
+THUMBNAIL_SIDE = 32  # Pictures up to this side always keep their pixels.
 SECONDS_FOR_A_PICTURE = 2e-3
 # The digest of a picture's pixels, which exact copies share; their highest value; and what its file's header says.
 FACTS = np.dtype(
@@ -39,13 +45,19 @@ class Decoded:
 
 
 @dataclass(frozen=True)
-class _Inspected:
-    """What a chunk's readable pictures gave, and the faults of its other rows."""
+class _Part:
+    rows: list[int]  # In the listing.
+    pictures: list[Picture]
 
-    keys: list[bytes]
+
+@dataclass(frozen=True)
+class _Inspected:
+    """What a part's readable rows gave, and the faults of its other rows."""
+
+    rows: list[int]
     facts: np.ndarray
     signatures: np.ndarray
-    thumbnails: np.ndarray | None
+    pixels: np.ndarray | None
     faults: dict[int, str]
 
 
@@ -54,7 +66,7 @@ def fact_store(framing: Framing) -> PictureStore:
 
 
 def signature_store(framing: Framing) -> PictureStore:
-    return PictureStore("signatures", *framing.key, SIGNATURE.descr)
+    return PictureStore("signatures", *framing.key, SIGNATURE.descr, SIGNATURE_VERSION)
 
 
 @contextlib.contextmanager
@@ -77,73 +89,94 @@ def decode_new(listing: Listing, framing: Framing, pool: Pool) -> Decoded:
     facts = fact_store(framing)
     signatures = signature_store(framing)
     keys = picture_keys(listing)
-    new = [key not in facts or key not in signatures for key in keys]
-
-    def chunks() -> Iterator[tuple[list[int], Chunk]]:
-        waiting, pictures = itertools.compress(itertools.count(), new), itertools.compress(listing.pictures(), new)
-        for part in cut(pictures, rows_in_a_chunk(framing.size), not pool.one_machine) if any(new) else ():
-            rows = list(itertools.islice(waiting, len(part)))
-            yield rows, Chunk([keys[row] for row in rows], part, framing)
-
+    is_new = [key not in facts or key not in signatures for key in keys]
+    count = sum(is_new)
     faults: dict[int, str] = {}
-    meter = Meter("Reading images", sum(new))
-    for found in pool.map(_inspect, chunks(), sum(new) * SECONDS_FOR_A_PICTURE):
-        faults |= found.faults
-        if found.thumbnails is not None:
-            pixels.add(found.keys, found.thumbnails)
-        signatures.add(found.keys, found.signatures)
-        facts.add(found.keys, found.facts)
-        meter.add(len(found.keys) + len(found.faults))
+    if count:
+        work = functools.partial(_inspect, framing=framing, with_pixels=_has_room(pixels, count, framing.size))
+        parts = _parts(listing, is_new, framing, as_bytes=not pool.one_machine)
+        meter = Meter("Reading images", count)
+        for found in pool.map(work, parts, count * SECONDS_FOR_A_PICTURE):
+            read_keys = [keys[row] for row in found.rows]
+            if found.pixels is not None:
+                pixels.add(read_keys, found.pixels)
+            signatures.add(read_keys, found.signatures)
+            facts.add(read_keys, found.facts)
+            faults |= found.faults
+            meter.add(len(found.rows) + len(found.faults))
     return Decoded(np.array(keys, KEY_TYPE), dict(sorted(faults.items())), facts)
+
+
+def _has_room(store: PictureStore, count: int, side: int) -> bool:
+    """For the pixels of `count` more pictures."""
+    if side <= THUMBNAIL_SIDE:
+        return True
+    each = 3 * side**2
+    within_limit = (len(store) + count) * each <= PIXEL_SHARE * limit_bytes()
+    return within_limit and count * each <= PIXEL_SHARE * shutil.disk_usage(cache.cache_root()).free
+
+
+def _parts(listing: Listing, wanted: Sequence[bool], framing: Framing, as_bytes: bool) -> Iterator[_Part]:
+    rows = itertools.compress(itertools.count(), wanted)
+    pictures = itertools.compress(listing.pictures(), wanted)
+    for part in cut(pictures, rows_in_a_chunk(framing.size), as_bytes):
+        yield _Part(list(itertools.islice(rows, len(part))), part)
 
 
 def inspect_pictures(listing: Listing, framing: Framing) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows that can be read, the digests of their pixels, and their signatures. Nothing is stored."""
     count = len(listing.items)
-    readable = np.ones(count, bool)
+    rows = []
     digests = []
     signatures = []
     meter = Meter("Reading images", count, quiet_seconds=1)
-    waiting = itertools.count()
-    for part in cut(listing.pictures(), rows_in_a_chunk(framing.size), as_bytes=False):
-        rows = list(itertools.islice(waiting, len(part)))
-        found = _inspect((rows, Chunk([b""] * len(part), part, framing)), Hardware())
-        readable[list(found.faults)] = False
+    for part in _parts(listing, [True] * count, framing, as_bytes=False):
+        found = _inspect(part, Hardware(), framing, with_pixels=False)
+        rows += found.rows
         digests.append(found.facts["pixels"])
         signatures.append(found.signatures)
-        meter.add(len(part))
-    return np.flatnonzero(readable), np.concatenate(digests), np.concatenate(signatures)
+        meter.add(len(part.rows))
+    return np.array(rows, np.intp), np.concatenate(digests), np.concatenate(signatures)
 
 
-def _inspect(numbered: tuple[list[int], Chunk], hardware: Hardware) -> _Inspected:
-    rows, chunk = numbered
-    pixels, failed = chunk.decode(hardware.threads)
-    read = [at for at in range(len(rows)) if at not in failed]
-    found = [(content_key(pixels[at]), pixels[at].max(), *read_header(chunk.pictures[at])) for at in read]
-    facts = np.array(found, FACTS)
+def _inspect(part: _Part, hardware: Hardware, framing: Framing, with_pixels: bool) -> _Inspected:
+    count = len(part.rows)
+    pixels = np.zeros((count, 3, framing.size, framing.size), np.uint8)
+    facts = np.zeros(count, FACTS)
+    signatures = np.zeros(count, SIGNATURE)
+
+    def read(at: int) -> None:
+        picture = part.pictures[at]
+        image = decode_picture(picture, framing)
+        pixels[at] = framed(image, framing)
+        width, height, file_format, camera = read_header(picture)
+        facts[at] = (content_key(pixels[at]), pixels[at].max(), width, height, file_format, camera)
+        longer_side = max(width, height)
+        if longer_side < SMALLEST_SIGNED:
+            return
+        if framing.crop or framing.size < min(longer_side, SIGNED_FROM):
+            signatures[at] = signature(_pixels_to_sign(picture, image, longer_side, framing))
+        else:
+            signatures[at] = signature(pixels[at])
+
+    failed = read_each(part.pictures, read, hardware.threads)
+    good = [at for at in range(count) if at not in failed]
     return _Inspected(
-        keys=[chunk.keys[at] for at in read],
-        facts=facts,
-        signatures=_signatures(chunk, pixels, read, facts, hardware),
-        thumbnails=pixels[read] if chunk.framing.size <= THUMBNAIL_SIDE else None,
-        faults={rows[at]: fault for at, fault in failed.items()},
+        rows=[part.rows[at] for at in good],
+        facts=facts[good],
+        signatures=signatures[good],
+        pixels=pixels[good] if with_pixels else None,
+        faults={part.rows[at]: fault for at, fault in failed.items()},
     )
 
 
-def _signatures(chunk: Chunk, pixels: np.ndarray, read: list[int], facts: np.ndarray, hardware: Hardware) -> np.ndarray:
-    """Of the rows that were `read`. Pixels that are cropped or much smaller than their file are decoded again."""
-    images = [pixels[at] for at in read]
-    sides = np.maximum(facts["width"], facts["height"])
-    too_small = chunk.framing.size < np.minimum(sides, SIGNED_FROM)
-    lacking = np.flatnonzero(too_small | bool(chunk.framing.crop))
-    again = np.zeros((len(lacking), 3, SIGNED_FROM, SIGNED_FROM), np.uint8)
-    uncropped = chunk.framing._replace(size=SIGNED_FROM, crop=None)
-    decode_into(again, [chunk.pictures[read[at]] for at in lacking], uncropped, hardware.threads)
-    for at, image in zip(lacking, again, strict=True):
-        images[at] = image
-    signatures = np.array([signature(image) for image in images], SIGNATURE)
-    signatures[sides < SMALLEST_SIGNED] = 0
-    return signatures
+def _pixels_to_sign(picture: Picture, image: Image.Image, longer_side: int, framing: Framing) -> np.ndarray:
+    """For a picture whose own pixels are cropped, or too few. `image` is the picture as it was decoded for them."""
+    whole = framing._replace(size=SIGNED_FROM, crop=None)
+    was_reduced = max(image.size) < longer_side
+    if was_reduced and min(image.size) < SIGNED_FROM:  # A JPEG that is read for a side under 32.
+        image = decode_picture(picture, whole)
+    return framed(image, whole)
 
 
 def store_pixels(chunks: Iterable[Chunk], count: int, store: PictureStore, pool: Pool) -> None:
@@ -159,19 +192,25 @@ def _decode(chunk: Chunk, hardware: Hardware) -> tuple[list[bytes], np.ndarray]:
 
 def picture_keys(listing: Listing) -> list[bytes]:
     """A key is a digest of the picture's file. It is remembered while the file stays untouched."""
-    memory, learnt = PictureStore("keys"), {}
+    memory = PictureStore("keys")
     keys: list[bytes] = []
-    remembered = {}
+    remembered = {}  # Stamps by row. Their keys are fetched together, at the end.
+    learnt = {}  # Keys by stamp.
     meter = Meter("Looking for new images", len(listing.items), quiet_seconds=1)
     for row, picture in enumerate(listing.pictures()):
         if isinstance(picture, np.ndarray):
             key = content_key(str(picture.shape).encode() + picture.tobytes())
         elif isinstance(picture, bytes):
             key = content_key(picture)
-        elif (stamp := content_key(ascii((str(picture), file_stamp(picture))).encode())) in memory:
-            key, remembered[row] = b"", stamp
-        elif key := _file_key(picture):
-            learnt[stamp] = key
+        else:
+            stamp = stamp_key(picture)
+            if stamp in memory:
+                remembered[row] = stamp
+                key = b""
+            else:
+                key = _file_key(picture)
+                if key:
+                    learnt[stamp] = key
         keys.append(key)
         meter.add(1)
     memory.add(list(learnt), np.array(list(learnt.values()), KEY_TYPE))
@@ -179,6 +218,11 @@ def picture_keys(listing: Listing) -> list[bytes]:
         for row, key in zip(remembered, memory.get(list(remembered.values())).tolist(), strict=True):
             keys[row] = key
     return keys
+
+
+def stamp_key(path: Path) -> bytes:
+    """A name for a file as it is now, found without reading it."""
+    return content_key(ascii((str(path), file_stamp(path))).encode())
 
 
 def _file_key(path: Path) -> bytes:

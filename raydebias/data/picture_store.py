@@ -30,7 +30,8 @@ class PictureStore:
         for path in sorted(self.folder.glob("*.keys.npy")):
             shard = path.name.partition(".")[0]
             try:
-                keys, _ = np.load(path), self._values(shard)
+                keys = np.load(path)
+                self._values(shard)
             except (OSError, ValueError, EOFError):  # A damaged shard's pictures count as new.
                 continue
             self._note(shard, keys.tolist())
@@ -38,13 +39,17 @@ class PictureStore:
     def __contains__(self, key: bytes) -> bool:
         return key in self._places
 
+    def __len__(self) -> int:
+        return len(self._places)
+
     def add(self, keys: Sequence[bytes], values: np.ndarray) -> None:
         if not len(keys):
             return
         shard = uuid.uuid4().hex
         # The keys come last, so that a shard is whole once it can be found.
         for name, array in (("values", values), ("keys", np.array(keys, KEY_TYPE))):
-            np.save(data := io.BytesIO(), array)
+            data = io.BytesIO()
+            np.save(data, array)
             with cache.naming_the_cache():
                 write_whole(self.folder / f"{shard}.{name}.npy", data.getvalue())
         self._note(shard, keys)
@@ -58,8 +63,10 @@ class PictureStore:
             shard, row = self._places[key]
             wanted[shard].append((position, row))
         for shard, pairs in wanted.items():
-            values, (positions, rows) = self._values(shard), np.array(pairs).T
-            out = np.empty((len(keys), *values.shape[1:]), values.dtype) if out is None else out
+            values = self._values(shard)
+            if out is None:
+                out = np.empty((len(keys), *values.shape[1:]), values.dtype)
+            positions, rows = np.array(pairs).T
             out[positions] = values[rows]
         assert out is not None
         return out

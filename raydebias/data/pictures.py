@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from raydebias.store import layout
 
 Picture = Path | bytes | np.ndarray
 Crop = tuple[float, str]  # The share of the shorter side that is kept, and Pillow's filter by name.
+_WHOLE: Crop = (1, "bilinear")
 MAX_PIXELS = 150_000_000
 with contextlib.suppress(ImportError):
     from pillow_heif import register_heif_opener
@@ -244,18 +245,26 @@ def _deep_values(image: Image.Image, picture: Picture, frame: int) -> Deep:
 
 
 def load_picture(picture: Picture, framing: Framing) -> np.ndarray:
-    """uint8 pixels (3, size, size). Without a crop the whole picture is kept, so other shapes are squashed."""
-    size = framing.size
-    share, resampling = framing.crop or (1, "bilinear")
-    image = _upright_rgb(picture, framing, round(2 * size / share))
-    width, height = image.size
-    side = min(width, height) * share
-    box = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2) if framing.crop else None
-    square = image.resize((size, size), Image.Resampling[resampling.upper()], box)
+    """uint8 pixels (3, size, size)."""
+    return framed(decode_picture(picture, framing), framing)
+
+
+def framed(image: Image.Image, framing: Framing) -> np.ndarray:
+    """A decoded picture's pixels. Without a crop the whole picture is kept, so other shapes are squashed."""
+    share, resampling = framing.crop or _WHOLE
+    box = None
+    if framing.crop:
+        width, height = image.size
+        side = min(width, height) * share
+        box = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
+    square = image.resize((framing.size, framing.size), Image.Resampling[resampling.upper()], box)
     return np.asarray(square).transpose(2, 0, 1)
 
 
-def _upright_rgb(picture: Picture, framing: Framing, least_side: int) -> Image.Image:
+def decode_picture(picture: Picture, framing: Framing) -> Image.Image:
+    """Whole, upright and in RGB, with at least twice the detail that the framing needs, where the file has it."""
+    share, _ = framing.crop or _WHOLE
+    least_side = round(2 * framing.size / share)
     frame = _frame(picture, framing.page)
     with _opened(picture, frame) as source:
         if isinstance(source, dicom.Scan):
@@ -291,18 +300,27 @@ def decode_into(
     pixels: np.ndarray, pictures: Sequence[Picture], framing: Framing, threads: int | None = None
 ) -> dict[int, str]:
     """Fill `pixels` (N, 3, size, size) in parallel, and return the fault of each row that stays unfilled."""
-    faults: dict[int, str] = {}
 
-    def decode(part: list[tuple[int, Picture]]) -> None:
-        for row, picture in part:
+    def fill(row: int) -> None:
+        pixels[row] = load_picture(pictures[row], framing)
+
+    return read_each(pictures, fill, threads)
+
+
+def read_each(pictures: Sequence[Picture], read: Callable[[int], None], threads: int | None = None) -> dict[int, str]:
+    """Call `read` with each picture's row, in parallel, and return the fault of each row for which it fails."""
+    faults: dict[int, str] = {}
+    count = threads or THREADS
+
+    def read_share(first: int) -> None:
+        for row in range(first, len(pictures), count):
             try:
-                pixels[row] = load_picture(picture, framing)
+                read(row)
             except UnidentifiedImageError:
-                faults[row] = _unidentified(picture)
+                faults[row] = _unidentified(pictures[row])
             except Exception as error:  # Decoders raise many kinds on damaged files.
                 faults[row] = getattr(error, "strerror", None) or str(error)
 
-    numbered, count = list(enumerate(pictures)), threads or THREADS
     with ThreadPoolExecutor(count) as pool:
-        list(pool.map(decode, (numbered[start::count] for start in range(count))))
+        list(pool.map(read_share, range(count)))
     return dict(sorted(faults.items()))

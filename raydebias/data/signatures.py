@@ -7,6 +7,7 @@ SIDE = 32
 CHROMA_SIDE = 8
 SIGNED_FROM = 2 * SIDE  # Pixels of this side or more give the same signature, to within a grey level or two.
 SMALLEST_SIGNED = 16  # Smaller pictures are alike by chance. Their signature is blank, and matches none.
+SIGNATURE_VERSION = 2  # Raise this whenever a picture would give another signature.
 SIGNATURE = np.dtype([("grey", "u1", (SIDE, SIDE)), ("chroma", "u1", (2, CHROMA_SIDE, CHROMA_SIDE))])
 
 

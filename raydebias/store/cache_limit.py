@@ -26,7 +26,7 @@ _COMMAND_PREFIX = "command-"
 @contextlib.contextmanager
 def using_the_cache() -> Iterator[None]:
     """Keeps what is used inside it from being removed, and at its end removes the oldest of the rest."""
-    limit = _limit_bytes()
+    limit = limit_bytes()
     with contextlib.ExitStack() as stack:
         # Whatever needs to write to the cache names the fault itself, and some commands never do.
         with contextlib.suppress(OSError), cache.usage_lock():
@@ -38,7 +38,7 @@ def using_the_cache() -> Iterator[None]:
         yield
 
 
-def _limit_bytes() -> float:
+def limit_bytes() -> float:
     text = os.environ.get("RAYDEBIAS_CACHE_GB") or str(DEFAULT_GB)
     if not re.fullmatch(r"\d*\.?\d+", text.strip()):
         raise InputError(f"RAYDEBIAS_CACHE_GB is the cache's size in gigabytes, such as {DEFAULT_GB}, not '{text}'.")

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageFile
 
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
@@ -262,7 +262,7 @@ def test_values_are_printed_with_their_counts(tmp_path):
 @pytest.mark.parametrize("rows", [40, 5000])
 def test_ids_and_missing_paths_are_refused_before_decoding(tmp_path, rows):
     save_noise(tmp_path / "0.png", 0)
-    with mock.patch.object(pictures, "load_picture") as decode:
+    with mock.patch.object(ImageFile.ImageFile, "load") as decode:
         for cells, cause in (
             (lambda n: ("0.png", n), "look like ids"),
             (lambda n: (f"x/{n}.jpg", n % 2), "column 'path'"),

@@ -7,11 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
-from raydebias.data import pictures
 from raydebias.data.description import data_warnings
 from raydebias.data.sources import prepare
 from tests.helpers import class_folders, save_noise, search
@@ -48,7 +47,7 @@ def test_stratified_splits_are_cut_by_class_with_a_seed(tmp_path):
 def test_decoding_happens_once(tmp_path):
     class_folders(tmp_path)
     first = load(tmp_path)
-    with mock.patch.object(pictures, "load_picture", side_effect=AssertionError):
+    with mock.patch.object(ImageFile.ImageFile, "load", side_effect=AssertionError):
         assert load(tmp_path, skip_unreadable=True) == first
 
 

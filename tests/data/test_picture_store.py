@@ -1,21 +1,23 @@
 """Each picture is decoded once, and its split is its own."""
 
+import contextlib
 import shutil
 from collections import Counter
 from unittest import mock
 
 import numpy as np
 import pytest
+from PIL import Image, ImageFile
 
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
 from raydebias.data import pictures
 from raydebias.data.dataset import map_array
-from raydebias.data.decoding import fact_store
+from raydebias.data.decoding import fact_store, pixel_store, signature_store
 from raydebias.data.pictures import Framing
 from raydebias.data.planting import planted_values
 from raydebias.data.sources import prepare
-from tests.helpers import class_folders, save_noise, shapes, write_rows
+from tests.helpers import class_folders, cli, save_noise, shapes, write_rows
 
 
 @pytest.fixture(autouse=True)
@@ -23,12 +25,60 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RAYDEBIAS_CACHE", str(tmp_path / "cache"))
 
 
+@contextlib.contextmanager
+def counted_decodes():
+    """How often Pillow decodes each file, whoever asks it to."""
+    decodes = []
+    decode = ImageFile.ImageFile.load
+
+    def counting(image):
+        if image.tile:  # Empty once it is decoded.
+            decodes.append(image.filename)
+        return decode(image)
+
+    with mock.patch.object(ImageFile.ImageFile, "load", counting):
+        yield decodes
+
+
 def load(path, **settings):
     """The dataset, each image's split, and how many images were decoded for it."""
-    with mock.patch.object(pictures, "load_picture", wraps=pictures.load_picture) as decode:
+    with counted_decodes() as decodes:
         dataset = prepare(DataSpec(source=str(path), **settings))
     splits = {name: split for split, names in dataset.inventory["names"].items() for name in names}
-    return dataset, splits, decode.call_count
+    return dataset, splits, len(decodes)
+
+
+def photos(folder):
+    names = [folder / f"{'ab'[number % 2]}/{number}.jpg" for number in range(24)]
+    for seed, name in enumerate(names):
+        pixels = save_noise(name, seed).transpose(1, 2, 0)
+        Image.fromarray(pixels).resize((300, 200), Image.Resampling.BICUBIC).save(name)
+    return sorted(map(str, names))
+
+
+@pytest.mark.parametrize(("backbone", "side"), [("pretrained", 64), ("mlp", 32)])
+def test_an_audit_and_then_a_search_decode_each_photo_once(tmp_path, request, backbone, side):
+    names = photos(tmp_path / "images")
+    if backbone == "pretrained":
+        backbone = request.getfixturevalue("pretrained")
+    common = ["--data", tmp_path / "images", "--set", f"model.backbone={backbone}", "--set", f"data.image_size={side}"]
+    short = ["--set", "search.trials=1", "--set", "search.final_seeds=1", "--set", "train.epochs=1"]
+    with counted_decodes() as decodes:
+        audit = cli("audit", *common, "--out", tmp_path / "audit")
+        search = cli("tune", "--space", "own_images", *common, *short, "--out", tmp_path / "search")
+    assert (audit.exit_code, search.exit_code) == (0, 0), audit.output + search.output
+    assert sorted(decodes) == names
+
+
+def test_a_crop_and_its_whole_pictures_signature_come_from_one_decode(tmp_path):
+    names = photos(tmp_path / "images")
+    spec = DataSpec(source=str(tmp_path / "images"), image_size=64)
+    with counted_decodes() as decodes:
+        cropped = prepare(spec, crop=(0.5, "bicubic"))
+    assert sorted(decodes) == names
+    keys = cropped.keys("train")
+    ours, whole = (signature_store(each.framing).get(keys)["grey"].astype(int) for each in (cropped, prepare(spec)))
+    assert np.abs(ours - whole).max() <= 2
 
 
 def test_only_new_pictures_are_decoded_and_no_other_moves(tmp_path):
@@ -119,7 +169,20 @@ def test_pacs_takes_the_style_as_the_bias_value(tmp_path):
     assert (info["classes"], info["bias_values"]) == (["cat", "dog"], ["photo", "sketch"])
 
 
-def test_large_pictures_keep_no_pixels_until_a_network_trains_on_them(tmp_path):
+def test_kept_pixels_stay_within_their_share_of_the_cache_over_several_datasets(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYDEBIAS_CACHE_GB", "0.0015")  # A quarter of it holds 30 of these pictures.
+    for first_seed in (0, 100):
+        class_folders(tmp_path / str(first_seed), first_seed=first_seed)
+        load(tmp_path / str(first_seed), image_size=64)
+    assert len(pixel_store(Framing(64))) == 20
+
+
+@pytest.mark.parametrize("short_of", ["cache", "disk"])
+def test_without_room_no_pixels_are_kept_until_a_network_trains_on_them(tmp_path, monkeypatch, short_of):
+    if short_of == "cache":
+        monkeypatch.setenv("RAYDEBIAS_CACHE_GB", "0.0005")
+    else:
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: mock.Mock(free=500_000))
     class_folders(images := tmp_path / "images")
     dataset, splits, _ = load(images, image_size=64)
     name = dataset.inventory["names"]["train"][1]

@@ -124,7 +124,7 @@ def test_two_nodes_share_the_encoding_and_the_second_fetches_no_pixels(tmp_path,
     ):
         wait_for(lambda: all(titled(node.pid, "ray::_Worker.run") for node in (head, second)) or process.poll())
         assert process.wait() == 0, process.stdout.read()
-    assert not [*tmp_path.glob("*/pictures/pixels-*"), *tmp_path.glob("*/pixels")]
+    assert not [*tmp_path.glob("second/pictures/pixels-*"), *tmp_path.glob("*/pixels")]
     assert [np.load(path).ndim for path in tmp_path.glob("second/data/*/*-inputs.npy")] == [2, 2]
 
 
