@@ -79,6 +79,8 @@ def test_the_temperature_undoes_overconfidence():
     logits = 2 * torch.randn(4000, 3, generator=generator)
     labels = torch.multinomial(logits.softmax(dim=1), 1, generator=generator)[:, 0]
     assert temperature(4 * logits, labels, torch.ones(4000)) == pytest.approx(4, rel=0.1)
+    found = temperature(logits, labels, torch.ones(4000))
+    assert temperature(1.03 * logits, labels, torch.ones(4000)) == pytest.approx(1.03 * found, rel=0.005)
     flawless = 20 * torch.eye(2).repeat(5, 1)
     assert (flawless / temperature(flawless, flawless.argmax(dim=1), torch.ones(10))).softmax(dim=1).max() < 0.97
 
