@@ -58,7 +58,9 @@ class DistContext:
     def own_rows(self, rows: int) -> slice | list[int]:
         """Those that `map_rows` reads. BatchNorm needs two, and a rank with none must still join the backward pass."""
         start, stop = self._share(rows)
-        return slice(start, stop) if stop - start > 1 or self.size == 1 else [start % rows, (start + 1) % rows]
+        if stop - start > 1 or self.size == 1:
+            return slice(start, stop)
+        return [start % rows, (start + 1) % rows]
 
     def map_rows(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         """`function(inputs)`, with each rank computing its own rows."""
@@ -71,7 +73,8 @@ class DistContext:
 
     def average(self, tensors: Iterable[Tensor]) -> None:
         """Replace each tensor by its mean over the ranks, in one exchange."""
-        if self.size == 1 or not (tensors := list(tensors)):
+        tensors = list(tensors)
+        if self.size == 1 or not tensors:
             return
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
         _exchange(distributed.all_reduce, flat)

@@ -32,4 +32,6 @@ class Pool:
         self, work: Callable[[Chunk, Hardware], Result], chunks: Iterable[Chunk], seconds: float, network: bool = False
     ) -> Iterator[Result]:
         """The results in any order. `seconds` is roughly what one core would take, and a `network` can use a GPU."""
-        return (work(chunk, Hardware(device=self.device if network else "cpu")) for chunk in chunks)
+        for chunk in chunks:
+            device = self.device if network else "cpu"
+            yield work(chunk, Hardware(device=device))

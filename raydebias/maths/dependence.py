@@ -9,10 +9,12 @@ def hsic(first: Tensor, second: Tensor, sigma: float) -> Tensor:
     count = len(first)
     if count < 4:
         return (first.sum() + second.sum()) * 0
-    left, right = (_rbf_without_diagonal(rows, sigma) for rows in (first, second))
-    sums = left.sum(dim=0), right.sum(dim=0)
-    total = (left * right).sum() + sums[0].sum() * sums[1].sum() / ((count - 1) * (count - 2))
-    return (total - 2 * sums[0] @ sums[1] / (count - 2)) / (count * (count - 3))
+    left = _rbf_without_diagonal(first, sigma)
+    right = _rbf_without_diagonal(second, sigma)
+    left_sums = left.sum(dim=0)
+    right_sums = right.sum(dim=0)
+    total = (left * right).sum() + left_sums.sum() * right_sums.sum() / ((count - 1) * (count - 2))
+    return (total - 2 * left_sums @ right_sums / (count - 2)) / (count * (count - 3))
 
 
 def _rbf_without_diagonal(rows: Tensor, sigma: float) -> Tensor:
@@ -26,22 +28,26 @@ def entanglement_terms(vectors: Tensor, labels: Tensor, bias: Tensor) -> tuple[T
 
     The mean |cos| within a bias value, and the mean of (1 − cos) / 2 within a class across bias values.
     """
-    cosines, same_bias = vectors @ vectors.T, bias[:, None] == bias
+    cosines = vectors @ vectors.T
+    same_bias = bias[:, None] == bias
     across = (labels[:, None] == labels) & ~same_bias
     within = same_bias.fill_diagonal_(False)
-    return (
-        (cosines.abs() * within).sum() / within.sum().clamp(min=1),
-        ((1 - cosines) / 2 * across).sum() / across.sum().clamp(min=1),
-    )
+    together = (cosines.abs() * within).sum() / within.sum().clamp(min=1)
+    apart = ((1 - cosines) / 2 * across).sum() / across.sum().clamp(min=1)
+    return together, apart
 
 
 def co_occurrence(images: Tensor, levels: int) -> Tensor:
     """For each image, the soft share of each pair of grey levels among horizontal neighbours, flattened."""
     grey = images.mean(dim=1, keepdim=True) * (levels - 1)
     centres = torch.arange(levels, dtype=grey.dtype, device=grey.device).view(1, -1, 1, 1)
-    left, right = (
-        (side - centres).abs_().neg_().add_(1).relu_().flatten(2) for side in (grey[..., :-1], grey[..., 1:])
-    )
+
+    def memberships(side: Tensor) -> Tensor:
+        """max(1 − |grey − level|, 0), in place, as (image, level, pixel)."""
+        return (side - centres).abs_().neg_().add_(1).relu_().flatten(2)
+
+    left = memberships(grey[..., :-1])
+    right = memberships(grey[..., 1:])
     return (left @ right.mT).flatten(1) / left.shape[2]
 
 

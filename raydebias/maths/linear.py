@@ -14,8 +14,8 @@ STEPS = 40
 CURVATURE = 0.35
 # Heads are trained in as few groups as keep their logits under this many values.
 LOGIT_VALUES = 2**24
-# Features are worked on in blocks of this many rows, so that only one whole copy of them is ever made.
-BLOCK = 2**14
+# Features are worked on in chunks of this many rows, so that only one whole copy of them is ever made.
+CHUNK = 2**14
 
 
 def class_weights(labels: Tensor, used: Tensor, classes: int) -> Tensor:
@@ -28,29 +28,35 @@ def class_weights(labels: Tensor, used: Tensor, classes: int) -> Tensor:
 
 def judging_weights(labels: Tensor, used: Tensor, classes: int) -> Tensor:
     """As `class_weights`, but a class of a few images fades out: out of fold it is wrong whatever the model."""
-    sizes = torch.bincount(labels, minlength=classes)[labels].view(-1, *[1] * (used.ndim - 1))
+    sizes = torch.bincount(labels, minlength=classes)[labels]
+    if used.ndim == 2:
+        sizes = sizes[:, None]
     weights = class_weights(labels, used, classes) * (sizes / FULL_CLASS).clamp(max=1).square()
     return weights / weights.sum(dim=0).clamp(min=1e-12)
 
 
-def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    return zip(*(tensor.split(BLOCK) for tensor in tensors), strict=True)
+def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(tensor.split(CHUNK) for tensor in tensors), strict=True)
 
 
 def ridge(features: Tensor, labels: Tensor, weights: Tensor, classes: int, penalties: Sequence[float]) -> Tensor:
     """Least-squares classifiers of standardised features, as (penalty, feature, class). The last feature is 1."""
     mean = weights @ features
     centred = features - mean
-    spread = torch.stack([share @ rows.square() for share, rows in _blocks(weights, centred)]).sum(dim=0).sqrt()
+    squares = [share @ rows.square() for share, rows in _chunks(weights, centred)]
+    spread = torch.stack(squares).sum(dim=0).sqrt()
     scale = torch.where(spread > 1e-6 * spread.max(), 1 / spread, 0)
     weighted = centred.mul_(scale).mul_(weights.sqrt()[:, None])
     targets = F.one_hot(labels, classes).to(features.dtype)
-    gram, moments = weighted.T @ weighted, weighted.T @ (targets * weights.sqrt()[:, None])
+    gram = weighted.T @ weighted
+    moments = weighted.T @ (targets * weights.sqrt()[:, None])
     identity = torch.eye(len(gram), device=gram.device)
     slopes = torch.stack([torch.linalg.solve(gram + penalty * identity, moments) for penalty in penalties])
     slopes *= scale[:, None]
     # Equal intercepts, or under a heavy penalty the largest class would always win. One with no weight never does.
-    return torch.cat([slopes, (-mean @ slopes - 1e6 * (weights @ targets == 0))[:, None]], dim=1)
+    intercepts = -mean @ slopes
+    intercepts -= torch.where(weights @ targets == 0, 1e6, 0.0)
+    return torch.cat([slopes, intercepts[:, None]], dim=1)
 
 
 def apply(features: Tensor, coefficients: Tensor) -> Tensor:
@@ -69,23 +75,26 @@ def logistic_heads(
     mean = features.mean(dim=0)
     inputs = F.pad(features, (0, 1), value=1)
     centred = inputs[:, :-1].sub_(mean)
-    centred *= (scale := 1 / centred.norm(dim=1).mean().clamp(min=1e-12))
+    scale = 1 / centred.norm(dim=1).mean().clamp(min=1e-12)
+    centred *= scale
     # In the eigenbasis each direction can take its own step size, which makes a few dozen steps enough.
-    grams = [rows.T @ (rows * share) for rows, share in _blocks(centred, weights.mean(dim=1, keepdim=True))]
+    grams = [rows.T @ (rows * share) for rows, share in _chunks(centred, weights.mean(dim=1, keepdim=True))]
     variances, basis = torch.linalg.eigh(torch.stack(grams).sum(dim=0).double())
     basis = basis.to(inputs.dtype)
-    for rows in centred.split(BLOCK):
+    for rows in centred.split(CHUNK):
         rows.copy_(rows @ basis)
     variances = F.pad(variances.clamp(min=0).to(inputs.dtype), (0, 1), value=1)
     at_once = max(LOGIT_VALUES // (weights.numel() * offsets.shape[-1]), 1)
     parts = zip(offsets.split(at_once), groups.split(at_once), penalties.split(at_once), strict=True)
-    trained, meter = [], Meter("Training heads", len(penalties), quiet_seconds=2)
+    trained = []
+    meter = Meter("Training heads", len(penalties), quiet_seconds=2)
     for part in parts:
         trained.append(_descend(inputs, variances, labels, weights, *part))
         meter.add(len(trained[-1]))
     found = torch.cat(trained)
     slopes = scale * basis @ found[..., :-1, :]
-    return torch.cat([slopes, found[..., -1:, :] - (mean @ slopes)[..., None, :]], dim=-2)
+    intercepts = found[..., -1:, :] - (mean @ slopes)[..., None, :]
+    return torch.cat([slopes, intercepts], dim=-2)
 
 
 def _descend(
@@ -98,14 +107,18 @@ def _descend(
     penalties: Tensor,
 ) -> Tensor:
     """Nesterov's method. Rows come last, so that the softmax runs along whole vectors of them."""
-    heads, classes = len(penalties), offsets.shape[-1]
+    heads = len(penalties)
+    classes = offsets.shape[-1]
     shifts = offsets[torch.arange(heads)[:, None], groups].mT[:, None].contiguous()
-    targets, weights = F.one_hot(labels, classes).T.to(inputs.dtype).contiguous(), weights.T[:, None].contiguous()
+    targets = F.one_hot(labels, classes).T.to(inputs.dtype).contiguous()
+    weights = weights.T[:, None].contiguous()
     decay = F.pad(penalties.view(-1, 1, 1, 1).expand(-1, 1, 1, len(variances) - 1), (0, 1))
     rates = 1 / (CURVATURE * variances + decay)
-    current = ahead = inputs.new_zeros(heads, len(weights), classes, len(variances))
+    current = inputs.new_zeros(heads, len(weights), classes, len(variances))
+    ahead = current
     for step in range(STEPS):
         errors = (ahead @ inputs.T).add_(shifts).softmax(dim=2).sub_(targets).mul_(weights)
         following = ahead - rates * (errors @ inputs + decay * ahead)
-        current, ahead = following, following + step / (step + 3) * (following - current)
+        ahead = following + step / (step + 3) * (following - current)
+        current = following
     return current.mT

@@ -14,7 +14,8 @@ def generalized_cross_entropy(logits: Tensor, labels: Tensor, q: float) -> Tenso
 def mixed_cross_entropy(logits: Tensor, first: Tensor, second: Tensor, weight: Tensor) -> Tensor:
     """Cross-entropy against `weight` of the first labels and the rest of the second."""
     log_p = logits.log_softmax(dim=1)
-    on_first, on_second = (log_p.gather(1, labels[:, None]).squeeze(1) for labels in (first, second))
+    on_first = log_p.gather(1, first[:, None]).squeeze(1)
+    on_second = log_p.gather(1, second[:, None]).squeeze(1)
     return -torch.lerp(on_second, on_first, weight).mean()
 
 

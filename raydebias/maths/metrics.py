@@ -17,7 +17,8 @@ def group_counts(correct: Tensor, labels: Tensor, bias: Tensor) -> list[tuple[in
     width = int(bias.max()) + 1
     groups, index, sizes = (labels * width + bias)[known].unique(return_inverse=True, return_counts=True)
     right = torch.bincount(index[correct[known]], minlength=len(groups))
-    return [
-        (*divmod(group, width), size, hits)
-        for group, size, hits in zip(groups.tolist(), sizes.tolist(), right.tolist(), strict=True)
-    ]
+    counts = []
+    for group, size, hits in zip(groups.tolist(), sizes.tolist(), right.tolist(), strict=True):
+        label, value = divmod(group, width)
+        counts.append((label, value, size, hits))
+    return counts

@@ -16,17 +16,21 @@ def contradicting_partners(
     # The mask is built once for each class and copied, which is far quicker than comparing every pair.
     same = torch.arange(classes, device=labels.device)[:, None] == pool_labels
     masks = torch.where(same == positive, 0, -torch.inf).to(embeddings.dtype)
-    scores = masks.index_select(0, labels).addmm_(embeddings, pool_embeddings.T, alpha=-1 if positive else 1)
+    sign = -1 if positive else 1
+    scores = masks.index_select(0, labels).addmm_(embeddings, pool_embeddings.T, alpha=sign)
     # NumPy's argmax is vectorised, and torch's on the CPU is not.
     indices = torch.from_numpy(scores.numpy().argmax(axis=1)) if scores.is_cpu else scores.argmax(dim=1)
     return indices, scores.gather(1, indices[:, None]).squeeze(1).isfinite()
 
 
-def pool_for(hard: Tensor, classes: int) -> int:
-    """A pool with one hard image of each class. A smaller one often has none, and a larger one wastes most."""
-    return min(max(round(classes * len(hard) / max(int(hard.sum()), 1)), 2), LARGEST_AUTO_POOL)
+def pool_for(conflicts: Tensor, classes: int) -> int:
+    """A pool with one conflict of each class. A smaller one often has none, and a larger one wastes most."""
+    count = max(int(conflicts.sum()), 1)
+    pool = round(classes * len(conflicts) / count)
+    return min(max(pool, 2), LARGEST_AUTO_POOL)
 
 
 def mix(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:
     """Row by row, `weight` of the first and the rest of the second."""
-    return torch.lerp(second, first, weight.to(first.dtype).view(-1, *[1] * (first.ndim - 1)))
+    shape = (-1,) + (1,) * (first.ndim - 1)
+    return torch.lerp(second, first, weight.to(first.dtype).view(shape))

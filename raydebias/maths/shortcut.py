@@ -6,31 +6,39 @@ import torch
 from torch import Tensor
 
 # The odds at which evidence starts and at which it is full. docs/selection.md has what they were set on.
-DIFFICULT_ODDS, SHORTCUT_ODDS = 3.5, 8.0
+DIFFICULT_ODDS = 3.5
+SHORTCUT_ODDS = 8.0
 
-# Hard images are few, so their accuracy is noisy and may not count for more than this.
+# Conflicts are few, so their accuracy is noisy and may not count for more than this.
 MAX_BALANCE = 0.7
 MAX_BALANCE_IN_FOLDS = 0.9  # Folds hold several times as many as a validation split.
 
 
 def balance_for(classes: int, in_folds: bool = False) -> float:
-    """The weight of the hard images: their share if the shortcut told nothing about the class."""
-    return min(1 - 1 / classes, MAX_BALANCE_IN_FOLDS if in_folds else MAX_BALANCE)
+    """The weight of the conflicts: their share if the shortcut told nothing about the class."""
+    most = MAX_BALANCE_IN_FOLDS if in_folds else MAX_BALANCE
+    return min(1 - 1 / classes, most)
 
 
-def balanced_accuracy(correct: Tensor, labels: Tensor, hard: Tensor, balance: float, classes: int) -> float:
-    """Accuracy with `balance` of the weight on the hard images, while each class keeps its share of the whole.
+def balanced_accuracy(correct: Tensor, labels: Tensor, conflicts: Tensor, balance: float, classes: int) -> float:
+    """Accuracy with `balance` of the weight on the conflicts, while each class keeps its share of the whole.
 
-    Otherwise, where one class has all the hard images, always predicting that class would win.
+    Otherwise, where one class has all the conflicts, always predicting that class would win.
     """
-    cells = labels * 2 + hard
-    sizes, hits = (
-        torch.bincount(part, minlength=2 * classes).view(-1, 2).cpu().double() for part in (cells, cells[correct])
-    )
+    cells = labels * 2 + conflicts.long()
+
+    def table(counted: Tensor) -> Tensor:
+        """For each class, how many are not conflicts, and how many are."""
+        return torch.bincount(counted, minlength=2 * classes).view(-1, 2).cpu().double()
+
+    sizes = table(cells)
+    hits = table(cells[correct])
     shares = sizes.sum(dim=1) / len(labels)
-    on_hard = torch.minimum(balance * sizes[:, 1] / sizes[:, 1].sum().clamp(min=1), (1 - 1 / classes) * shares)
-    on_hard = torch.where(sizes[:, 0] > 0, on_hard, shares)
-    return float((torch.stack([shares - on_hard, on_hard], dim=1) * hits / sizes.clamp(min=1)).sum())
+    wanted = balance * sizes[:, 1] / sizes[:, 1].sum().clamp(min=1)
+    on_conflicts = torch.minimum(wanted, (1 - 1 / classes) * shares)
+    on_conflicts = torch.where(sizes[:, 0] > 0, on_conflicts, shares)
+    weights = torch.stack([shares - on_conflicts, on_conflicts], dim=1)
+    return float((weights * hits / sizes.clamp(min=1)).sum())
 
 
 def error_odds(probabilities: Tensor, labels: Tensor) -> float:
@@ -40,13 +48,16 @@ def error_odds(probabilities: Tensor, labels: Tensor) -> float:
     often. A shortcut's errors lie far from it, among images on which the proxy is otherwise reliable.
     """
     best, choices = probabilities.clamp(min=1e-30).log().topk(2, dim=1)
-    margins, right = best[:, 0] - best[:, 1], choices == labels[:, None]
+    margins = best[:, 0] - best[:, 1]
+    right = choices == labels[:, None]
     if right[:, 0].all():
         return 0.0
-    first, second = right[margins <= margins[~right[:, 0]].quantile(0.75)].sum(dim=0).tolist()
+    error_margins = margins[~right[:, 0]]
+    first, second = right[margins <= error_margins.quantile(0.75)].sum(dim=0).tolist()
     return first / (second + 2)  # So that a handful of errors proves little.
 
 
 def shortcut_evidence(odds: float) -> float:
     """From 0, no sign of a shortcut, to 1."""
-    return min(math.log(max(odds / DIFFICULT_ODDS, 1)) / math.log(SHORTCUT_ODDS / DIFFICULT_ODDS), 1.0)
+    excess = math.log(max(odds / DIFFICULT_ODDS, 1))
+    return min(excess / math.log(SHORTCUT_ODDS / DIFFICULT_ODDS), 1.0)

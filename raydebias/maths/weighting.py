@@ -8,10 +8,12 @@ def pair_counts(first: Tensor, second: Tensor, rows: int, columns: int) -> Tenso
     return torch.bincount(first * columns + second, minlength=rows * columns).view(rows, columns).double()
 
 
-def boost_for(hard: Tensor, share: float) -> float:
-    """How many times as often as the others the hard images must be drawn, to make up at least `share`."""
-    count = int(hard.sum())
-    return max(share / (1 - share) * (len(hard) - count) / count, 1) if count else 1
+def boost_for(conflicts: Tensor, share: float) -> float:
+    """How many times as often as the others the conflicts must be drawn, to make up at least `share`."""
+    count = int(conflicts.sum())
+    if count == 0:
+        return 1
+    return max(share / (1 - share) * (len(conflicts) - count) / count, 1)
 
 
 def log_class_given(predictions: Tensor, labels: Tensor, classes: int, smoothing: float, boost: float = 1) -> Tensor:
@@ -40,14 +42,16 @@ def repair_objective(mass: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     shares = mass / mass.sum()
     loss = -(shares * logits.log_softmax(dim=1)).sum()
     classes = shares.sum(dim=0)
-    return loss, 1 + loss / (classes * classes.clamp(min=1e-300).log()).sum()
+    entropy = -(classes * classes.clamp(min=1e-300).log()).sum()
+    return loss, 1 - loss / entropy
 
 
 @torch.enable_grad()
 def repair_weights(labels: Tensor, bias: Tensor, steps: int, lr: float) -> Tensor:
     """Each image's REPAIR weight. Images of one class and bias value get equal gradients, so they share one."""
     counts = pair_counts(bias, labels, int(bias.max()) + 1, int(labels.max()) + 1)
-    omega, logits = (torch.zeros_like(counts, requires_grad=True) for _ in range(2))
+    omega = torch.zeros_like(counts, requires_grad=True)
+    logits = torch.zeros_like(counts, requires_grad=True)
     optimizer = torch.optim.Adam([omega, logits], lr)
     for _ in range(steps):
         loss, shown = repair_objective(counts * omega.sigmoid(), logits)

@@ -35,18 +35,21 @@ class Dfa(Method):
         self.difficulty = Difficulty(config.momentum, run)
 
     def make_model(self) -> Classifier:
-        (intrinsic, size), (bias, _) = self.run.encoder(), self.run.encoder()
+        intrinsic, size = self.run.encoder()
+        bias, _ = self.run.encoder()
         return self.run.wrap(SideBySide([intrinsic, bias]), 2 * size)
 
     def updates(self, batch: Batch) -> Iterator[Update]:
-        run, labels = self.run, batch.labels
+        run = self.run
+        labels = batch.labels
         intrinsic, bias = self.model.features(batch.inputs).chunk(2, dim=1)
         logits, biased_logits = self._heads(intrinsic, bias)
         weights = self.difficulty.weights(batch, biased_logits, logits)
         loss = self._loss(logits, biased_logits, labels, labels, weights)
         if run.progress >= self.config.swap_after:
             donors = run.tensor(run.rng.permutation(len(labels)))
-            swapped = self._loss(*self._heads(intrinsic, bias[donors]), labels, labels[donors], weights)
+            logits, biased_logits = self._heads(intrinsic, bias[donors])
+            swapped = self._loss(logits, biased_logits, labels, labels[donors], weights)
             loss = loss + self.config.swap_weight * swapped
         yield Update(loss, self.optimizer, self.biased_optimizer)
 

@@ -25,6 +25,7 @@ class EnD(Method):
     def updates(self, batch: Batch) -> Iterator[Update]:
         # The head's hidden layer, which is trained under a frozen backbone too.
         hidden = self.model.head[:-1](self.model.features(batch.inputs))
-        together, apart = entanglement_terms(F.normalize(hidden, dim=1), batch.labels, self.run.bias[batch.rows])
+        vectors = F.normalize(hidden, dim=1)
+        together, apart = entanglement_terms(vectors, batch.labels, self.run.bias[batch.rows])
         loss = F.cross_entropy(self.model.head[-1](hidden), batch.labels)
         yield Update(loss + self.config.alpha * together + self.config.beta * apart, self.optimizer)

@@ -31,9 +31,12 @@ class Hex(Method):
         self.texture_optimizer = run.optimizer(self.texture)
 
     def updates(self, batch: Batch) -> Iterator[Update]:
-        first, rest = self.model.head[0], self.model.head[1:]
+        first = self.model.head[0]
+        rest = self.model.head[1:]
         features = self.model.features(batch.inputs)
-        texture = self.texture(co_occurrence(batch.inputs.to(self.run.dtype), self.config.levels).sqrt())
-        joint, alone = (rest(first(given) + texture) for given in (features, torch.zeros_like(features[:1])))
+        grey_pairs = co_occurrence(batch.inputs.to(self.run.dtype), self.config.levels)
+        texture = self.texture(grey_pairs.sqrt())
+        joint = rest(first(features) + texture)
+        alone = rest(first(torch.zeros_like(features[:1])) + texture)
         loss = F.cross_entropy(residual(joint, alone, self.config.ridge), batch.labels)
         yield Update(loss, self.optimizer, self.texture_optimizer)

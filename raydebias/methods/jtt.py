@@ -30,7 +30,8 @@ class Jtt(Erm):
         self.errors = logits.argmax(dim=1) != run.labels
 
     def batches(self) -> Iterator[Batch]:
-        return self.run.batches(self.run.weighted(1 + (self.config.upweight - 1) * self.errors))
+        weights = 1 + (self.config.upweight - 1) * self.errors.float()
+        return self.run.batches(self.run.weighted(weights))
 
     def diagnostics(self) -> dict[str, Any]:
         return {"unbiased": self.errors}

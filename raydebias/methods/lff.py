@@ -26,7 +26,8 @@ class Lff(Method):
         self.difficulty = Difficulty(config.momentum, run)
 
     def updates(self, batch: Batch) -> Iterator[Update]:
-        biased_logits, logits = self.biased_model(batch.inputs), self.model(batch.inputs)
+        biased_logits = self.biased_model(batch.inputs)
+        logits = self.model(batch.inputs)
         weights = self.difficulty.weights(batch, biased_logits, logits)
         biased_loss = generalized_cross_entropy(biased_logits, batch.labels, self.config.gce_q).mean()
         yield Update(biased_loss, self.biased_optimizer, name="biased_loss")

@@ -28,15 +28,16 @@ class LogitAdjust(Method):
 
     def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
-        self.hard = run.proxy_predictions != run.labels
-        self.boost = boost_for(self.hard, config.hard_share)
+        self.conflicts = run.proxy_predictions != run.labels
+        self.boost = boost_for(self.conflicts, config.hard_share)
         prior = log_class_given(run.proxy_predictions, run.labels, run.classes, config.smoothing, self.boost)
         self.offsets = (config.eta * prior).to(run.dtype)
 
     def batches(self) -> Iterator[Batch]:
         if self.boost == 1:
             return super().batches()
-        return self.run.batches(self.run.weighted(torch.where(self.hard, self.boost, 1.0)))
+        weights = torch.where(self.conflicts, self.boost, 1.0)
+        return self.run.batches(self.run.weighted(weights))
 
     def updates(self, batch: Batch) -> Iterator[Update]:
         logits = self.model(batch.inputs) + self.offsets[self.run.proxy_predictions[batch.rows]]

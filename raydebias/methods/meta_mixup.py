@@ -66,7 +66,8 @@ class MetaMixup(Method):
     def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)
         self.in_unbiased = config.split.unbiased(run, config.gamma)
-        self.biased, self.unbiased = (mask.nonzero().squeeze(1) for mask in (~self.in_unbiased, self.in_unbiased))
+        self.biased = (~self.in_unbiased).nonzero().squeeze(1)
+        self.unbiased = self.in_unbiased.nonzero().squeeze(1)
         if not len(self.biased):
             raise RunError("The split left no biased images: there are too few in each class for this gamma.")
         if isinstance(config.pairs, ContradictingPairs) and config.zeta:
@@ -84,16 +85,17 @@ class MetaMixup(Method):
             yield self.run.batch(rows)
 
     def updates(self, batch: Batch) -> Iterator[Update]:
-        config, head = self.config, self.model.head
+        config = self.config
         features = self.model.features(batch.inputs)
-        loss = weighted = self._weighted_loss(features, batch.labels)
+        weighted = self._weighted_loss(features, batch.labels)
+        loss = weighted
         if config.zeta:
             inputs, first, second, mix_weight = self._mixed()
             reaches_backbone = config.mixed_loss_reaches == "backbone"
             with torch.set_grad_enabled(reaches_backbone):
                 mixed_features = self.model.features(inputs)
             inner = weighted if reaches_backbone else self._weighted_loss(features.detach(), batch.labels)
-            logits = after_inner_step(head, inner, config.inner_lr, mixed_features)
+            logits = after_inner_step(self.model.head, inner, config.inner_lr, mixed_features)
             mixed_loss = mixed_cross_entropy(logits, first, second, mix_weight)
             self.run.log("mixed_loss", mixed_loss)
             loss = weighted + config.zeta * mixed_loss  # Equation 5
@@ -112,29 +114,43 @@ class MetaMixup(Method):
 
     def _draw_step(self) -> tuple[Tensor, Pairs | None]:
         rows = self.run.prefetch(torch.cat([self._draw(self.biased), self._draw(self.unbiased)]))
-        return rows, self._draw_pairs() if self.config.zeta else None
+        pairs = self._draw_pairs() if self.config.zeta else None
+        return rows, pairs
 
     def _draw_pairs(self) -> Pairs:
-        run, config = self.run, self.config
+        run = self.run
+        config = self.config
         if config.mixed_sets == "unmixed":
-            rows = run.prefetch(run.tensor(run.rng.integers(run.size, size=min(run.train.batch_size, run.size))))
+            drawn = run.rng.integers(run.size, size=min(run.train.batch_size, run.size))
+            rows = run.prefetch(run.tensor(drawn))
             return Pairs(rows, None, rows, torch.ones_like(rows, dtype=run.dtype))
-        first = labelled = self._draw(self.unbiased if config.mixed_sets == "unbiased" else self.biased)
+        first = self._draw(self.unbiased if config.mixed_sets == "unbiased" else self.biased)
         second = self._draw(self.biased if config.mixed_sets == "biased" else self.unbiased)
+        labelled = first
         if isinstance(config.pairs, ContradictingPairs):
-            sides = (self.embeddings[first], run.labels[first], self.embeddings[second], run.labels[second])
-            index, found = contradicting_partners(*sides, run.classes, positive=run.rng.random() < 0.5)
-            second = labelled = torch.where(found, second[index], second)
+            second = self._partners(first, second)
+            labelled = second
         weight = run.tensor(config.mixing.draw(run.rng, len(first)))
         return Pairs(run.prefetch(first), run.prefetch(second), labelled, weight)
+
+    def _partners(self, rows: Tensor, pool: Tensor) -> Tensor:
+        """Each row's SelecMix partner from the pool, or else the row of the pool that was drawn beside it."""
+        run = self.run
+        positive = run.rng.random() < 0.5
+        index, found = contradicting_partners(
+            self.embeddings[rows], run.labels[rows], self.embeddings[pool], run.labels[pool], run.classes, positive
+        )
+        return torch.where(found, pool[index], pool)
 
     def _mixed(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Fresh mixtures (equation 4): inputs, both labels, and the weight of the first."""
         assert self.pairs is not None
-        run, (first, second, labelled, weight) = self.run, self.pairs
+        run = self.run
+        first, second, labelled, weight = self.pairs
         if second is None:
             return run.inputs(first), run.labels[first], run.labels[first], weight
-        images, partners = run.inputs(first), run.inputs(second)
+        images = run.inputs(first)
+        partners = run.inputs(second)
         mixed = mix(images, partners, weight)
         run.show(images, partners, mixed)
         return mixed, run.labels[labelled], run.labels[second], weight

@@ -19,7 +19,8 @@ class Mixup(Method):
         alpha: float = Field(0.4, gt=0, description="λ follows Beta(α, α)")
 
     def updates(self, batch: Batch) -> Iterator[Update]:
-        run, count = self.run, len(batch.rows)
+        run = self.run
+        count = len(batch.rows)
         order = run.tensor(run.rng.permutation(count))
         mix_weight = run.tensor(run.rng.beta(self.config.alpha, self.config.alpha, count))
         partners = batch.inputs[order]

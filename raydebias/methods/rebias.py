@@ -33,13 +33,13 @@ class ReBias(Method):
         self.biased_optimizer = run.optimizer(self.biased_model)
 
     def updates(self, batch: Batch) -> Iterator[Update]:
-        config, networks = self.config, (self.model, self.biased_model)
-        hidden = [network.head[:-1](network.features(batch.inputs)) for network in networks]
-        loss, biased_loss = (
-            F.cross_entropy(network.head[-1](units), batch.labels)
-            for network, units in zip(networks, hidden, strict=True)
-        )
-        main, texture = (F.normalize(units - units.mean(dim=0), dim=1) for units in hidden)
+        config = self.config
+        hidden = self.model.head[:-1](self.model.features(batch.inputs))
+        biased_hidden = self.biased_model.head[:-1](self.biased_model.features(batch.inputs))
+        loss = F.cross_entropy(self.model.head[-1](hidden), batch.labels)
+        biased_loss = F.cross_entropy(self.biased_model.head[-1](biased_hidden), batch.labels)
+        main = F.normalize(hidden - hidden.mean(dim=0), dim=1)
+        texture = F.normalize(biased_hidden - biased_hidden.mean(dim=0), dim=1)
         biased_loss = biased_loss - config.biased_weight * hsic(main.detach(), texture, config.sigma)
         yield Update(biased_loss, self.biased_optimizer, name="biased_loss")
         yield Update(loss + config.weight * hsic(main, texture.detach(), config.sigma), self.optimizer)

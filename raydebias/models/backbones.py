@@ -52,10 +52,16 @@ def backbone_fault(name: str, pretrained: bool) -> str | None:
     architecture, _, tag = name.partition(".")
     if not timm.is_model(architecture):
         near = suggest(architecture, [*BUILT_IN, *timm.list_models()])
-        return f"'{name}' is not mlp, convnet or a timm model. {near if len(near) < 100 else ''}".strip()
+        fault = f"'{name}' is not mlp, convnet or a timm model."
+        if len(near) < 100:  # Otherwise it lists them all.
+            fault += f" {near}"
+        return fault.strip()
     weights = timm.list_pretrained(f"{architecture}.*")
     if (tag and name not in weights) or (pretrained and not weights):
-        return f"timm has no weights named '{name}'. {suggest(name, weights) if weights else ''}".strip()
+        fault = f"timm has no weights named '{name}'."
+        if weights:
+            fault += f" {suggest(name, weights)}"
+        return fault.strip()
     return None
 
 
@@ -65,7 +71,8 @@ def make_encoder(
     """The encoder for images of `shape` (channels, height, width), and its number of features."""
     if name == "mlp":
         # With the head's hidden layer these are the papers' three hidden layers of 100.
-        first, second = nn.Linear(math.prod(shape), MLP_WIDTH), nn.Linear(MLP_WIDTH, MLP_WIDTH)
+        first = nn.Linear(math.prod(shape), MLP_WIDTH)
+        second = nn.Linear(MLP_WIDTH, MLP_WIDTH)
         return nn.Sequential(nn.Flatten(), first, nn.ReLU(), second, nn.ReLU()), MLP_WIDTH
     if name == "convnet":
         return convnet(shape[0], (32, 64, 128), kernel=3), 128
@@ -88,9 +95,10 @@ def trains_channels_last(encoder: nn.Module) -> bool:
     buffer: https://github.com/uxlfoundation/oneDNN/issues/6035. ReBias, RepVGG, MobileOne and FastViT start with one.
     """
     convolutions = [module for module in encoder.modules() if isinstance(module, nn.Conv2d)]
-    return bool(convolutions) and not any(
-        layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 16 for layer in convolutions
-    )
+    for layer in convolutions:
+        if layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 16:
+            return False
+    return bool(convolutions)
 
 
 def _drop_strides_over_one_pixel(network: nn.Module) -> None:
@@ -112,7 +120,10 @@ def own_size_needed(name: str, side: int, pretrained: bool) -> int | None:
     import timm
 
     config = timm.get_pretrained_cfg(name)
-    if not config or side == (own := config.input_size[-1]):
+    if not config:
+        return None
+    own = config.input_size[-1]
+    if side == own:
         return None
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         try:
@@ -122,10 +133,13 @@ def own_size_needed(name: str, side: int, pretrained: bool) -> int | None:
             return own
         if not (pretrained and config.fixed_input_size):
             return None
-        usual = dict(_timm_encoder(name, (3, own, own), False, None)[0].named_parameters())
-    # timm resamples position embeddings as it loads, and no other weights.
-    changed = (key for key, value in resized.named_parameters() if key not in usual or value.shape != usual[key].shape)
-    return own if any("pos" not in key for key in changed) else None
+        usual, _ = _timm_encoder(name, (3, own, own), False, None)
+    usual_shapes = {key: value.shape for key, value in usual.named_parameters()}
+    for key, value in resized.named_parameters():
+        # timm resamples position embeddings as it loads, and no other weights.
+        if "pos" not in key and value.shape != usual_shapes.get(key):
+            return own
+    return None
 
 
 def _timm_encoder(name: str, shape: Sequence[int], pretrained: bool, side: int | None) -> tuple[nn.Module, int]:
@@ -133,7 +147,9 @@ def _timm_encoder(name: str, shape: Sequence[int], pretrained: bool, side: int |
 
     architecture = timm.get_pretrained_cfg(name)
     size = (side, side) if side else tuple(shape[1:])
-    sized: dict[str, Any] = {"img_size": size} if architecture and architecture.fixed_input_size else {}
+    sized: dict[str, Any] = {}
+    if architecture and architecture.fixed_input_size:
+        sized["img_size"] = size
     cached = cached_weights(name) if pretrained else {}
     try:
         network: Any = timm.create_model(name, pretrained, pretrained_cfg_overlay=cached, num_classes=0, **sized)

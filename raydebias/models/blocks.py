@@ -13,15 +13,15 @@ class Block(NamedTuple):
 
     def places(self, output: Any) -> Tensor | None:
         """The block's output, or its gradient, as (image, place, channel). None where it has no such form."""
-        if (
-            not isinstance(output, Tensor)
-            or output.ndim < 3
-            or self.channels not in (output.shape[1], output.shape[-1])
-        ):
+        if not isinstance(output, Tensor) or output.ndim < 3:
             return None
         if output.ndim == 3 and output.shape[-1] == self.channels:
             return output[:, self.prefix_tokens :]
-        return (output.movedim(1, -1) if output.shape[1] == self.channels else output).flatten(1, -2)
+        if output.shape[1] == self.channels:
+            return output.movedim(1, -1).flatten(1, -2)
+        if output.shape[-1] == self.channels:
+            return output.flatten(1, -2)
+        return None
 
 
 def blocks_of(encoder: nn.Module) -> list[Block]:
@@ -30,6 +30,11 @@ def blocks_of(encoder: nn.Module) -> list[Block]:
     if network is None:
         return []
     listed: Any = getattr(network.feature_info, "info", network.feature_info)
-    modules, prefix = dict(network.named_modules()), getattr(network, "num_prefix_tokens", 0)
-    found = (block for block in listed if block["module"] in modules)
-    return [Block(block["module"], modules[block["module"]], block["num_chs"], prefix) for block in found]
+    modules = dict(network.named_modules())
+    prefix_tokens = getattr(network, "num_prefix_tokens", 0)
+    blocks = []
+    for block in listed:
+        name = block["module"]
+        if name in modules:
+            blocks.append(Block(name, modules[name], block["num_chs"], prefix_tokens))
+    return blocks

@@ -1,5 +1,6 @@
 """What `auto` stands for in the model section."""
 
+import math
 import re
 
 from raydebias.config.sections import ModelSpec
@@ -10,6 +11,7 @@ AUTO = "auto"
 DEFAULT_BACKBONE = "vit_small_patch14_reg4_dinov2.lvd142m"
 # A pretrained network sees too few patches of a smaller image, so that is enlarged.
 SMALLEST_INPUT = 168
+LARGEST_INPUT = 1024
 # Smaller images are digits and icons, not photos.
 SMALLEST_PHOTO = 32
 # Up to here the MLP also stands in where settings need pixels, which a frozen backbone does not give.
@@ -23,19 +25,37 @@ def chosen_model(model: ModelSpec, image_size: int, needs_pixels: bool = False) 
         if small and True not in (model.pretrained, model.frozen):
             return model.model_copy(update={"backbone": "mlp", "pretrained": False, "frozen": False})
         _check_frozen_is_allowed(model)
-        backbone, pretrained, frozen = DEFAULT_BACKBONE, True, True
+        backbone = DEFAULT_BACKBONE
+        pretrained = True
+        frozen = True
     else:
         backbone = model.backbone
-        pretrained = not backbone_fault(backbone, True) if model.pretrained == AUTO else bool(model.pretrained)
-        frozen = pretrained and not needs_pixels if model.frozen == AUTO else bool(model.frozen)
-    enlarged = frozen and AUTO in (model.backbone, model.frozen) and image_size < SMALLEST_INPUT
-    input_size = model.input_size or (SMALLEST_INPUT if enlarged else None)
-    # A vision transformer would ignore the rows and columns that fill no whole patch.
-    if (patch := re.search(r"_(?:patch|p)(\d+)", backbone)) and (side := input_size or image_size) % int(patch[1]):
-        input_size = min(side + -side % int(patch[1]), 1024 - 1024 % int(patch[1]))
+        pretrained = bool(model.pretrained)
+        if model.pretrained == AUTO:
+            pretrained = backbone_fault(backbone, pretrained=True) is None
+        frozen = bool(model.frozen)
+        if model.frozen == AUTO:
+            frozen = pretrained and not needs_pixels
+    input_size = model.input_size
+    frozen_by_default = frozen and AUTO in (model.backbone, model.frozen)
+    if input_size is None and frozen_by_default and image_size < SMALLEST_INPUT:
+        input_size = SMALLEST_INPUT
+    side = input_size or image_size
+    whole_side = _in_whole_patches(backbone, side)
+    if whole_side != side:
+        input_size = whole_side
     return model.model_copy(
         update={"backbone": backbone, "pretrained": pretrained, "frozen": frozen, "input_size": input_size}
     )
+
+
+def _in_whole_patches(backbone: str, side: int) -> int:
+    """A vision transformer would ignore the rows and columns that fill no whole patch."""
+    named = re.search(r"_(?:patch|p)(\d+)", backbone)
+    if not named:
+        return side
+    patch = int(named[1])
+    return patch * min(math.ceil(side / patch), LARGEST_INPUT // patch)
 
 
 def _check_frozen_is_allowed(model: ModelSpec) -> None:
@@ -59,9 +79,12 @@ def fitted_model(model: ModelSpec, image_size: int, needs_pixels: bool = False) 
     side = chosen.input_size or image_size
     if chosen.backbone in (*BUILT_IN, DEFAULT_BACKBONE):
         return chosen
-    if (own := own_size_needed(chosen.backbone, side, bool(chosen.pretrained))) and model.input_size:
+    own = own_size_needed(chosen.backbone, side, bool(chosen.pretrained))
+    if own is None:
+        return chosen
+    if model.input_size:
         raise InputError(f"model.input_size: {chosen.backbone} cannot take {side}×{side}. Its own size is {own}.")
-    return chosen.model_copy(update={"input_size": own}) if own else chosen
+    return chosen.model_copy(update={"input_size": own})
 
 
 def centre_crop(model: ModelSpec) -> tuple[float, str]:
@@ -69,11 +92,19 @@ def centre_crop(model: ModelSpec) -> tuple[float, str]:
     import timm
 
     config = timm.get_pretrained_cfg(DEFAULT_BACKBONE if model.backbone == AUTO else model.backbone)
-    return (min(config.crop_pct, 1.0), config.interpolation) if config else (1.0, "bilinear")
+    if not config:
+        return 1.0, "bilinear"
+    return min(config.crop_pct, 1.0), config.interpolation
 
 
 def describe_model(model: ModelSpec) -> str:
-    start = "frozen and pretrained" if model.frozen else "pretrained" if model.pretrained else "from scratch"
-    return f"{model.backbone}, {start}" + (
-        f", resizing images to {model.input_size}×{model.input_size}" if model.input_size else ""
-    )
+    if model.frozen:
+        start = "frozen and pretrained"
+    elif model.pretrained:
+        start = "pretrained"
+    else:
+        start = "from scratch"
+    text = f"{model.backbone}, {start}"
+    if model.input_size:
+        text += f", resizing images to {model.input_size}×{model.input_size}"
+    return text

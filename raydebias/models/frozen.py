@@ -20,6 +20,13 @@ def magnitude(encoder: nn.Module) -> float:
     return sum(float(tensor.double().abs().sum()) for tensor in encoder.state_dict().values())
 
 
+def _viewed(blocks: list[Block]) -> list[Block]:
+    if not blocks:
+        return []
+    positions = {round(depth * (len(blocks) - 1)) for depth in DEPTHS}
+    return [blocks[position] for position in sorted(positions)]
+
+
 @dataclass
 class FrozenBackbone:
     """Loaded on first use."""
@@ -34,7 +41,8 @@ class FrozenBackbone:
     @functools.cached_property
     def encoder(self) -> nn.Module:
         with torch.random.fork_rng(devices=[]):  # Loading must not move a run's random numbers.
-            return make_encoder(self.name, self.shape, True, self.input_size)[0].eval().requires_grad_(False)
+            encoder, _ = make_encoder(self.name, self.shape, True, self.input_size)
+        return encoder.eval().requires_grad_(False)
 
     @functools.cached_property
     def facts(self) -> dict[str, Any]:
@@ -55,13 +63,17 @@ class FrozenBackbone:
         views: dict[str, Tensor] = {}
 
         def summarise(block: Block, module: nn.Module, inputs: Any, output: Any) -> None:
-            if (places := block.places(output)) is not None:
-                mean = (places := places.float()).mean(dim=1, keepdim=True)
-                views[block.name] = torch.cat([mean[:, 0], (places - mean).square_().mean(dim=1).sqrt()], dim=1)
+            places = block.places(output)
+            if places is None:
+                return
+            places = places.float()
+            mean = places.mean(dim=1, keepdim=True)
+            spread = (places - mean).square_().mean(dim=1).sqrt()
+            views[block.name] = torch.cat([mean[:, 0], spread], dim=1)
 
-        blocks = blocks_of(self.encoder)
-        chosen = sorted({round(depth * (len(blocks) - 1)) for depth in DEPTHS}) if blocks else []
-        hooks = [blocks[at].module.register_forward_hook(functools.partial(summarise, blocks[at])) for at in chosen]
+        hooks = []
+        for block in _viewed(blocks_of(self.encoder)):
+            hooks.append(block.module.register_forward_hook(functools.partial(summarise, block)))
         try:
             return self.encoder(images).float(), views
         finally:

@@ -48,7 +48,8 @@ def _check_hub_answers(name: str, repository: str, revision: str | None, file: s
     except EntryNotFoundError:  # The hub is there, and may have them under the other name.
         return
     except Exception as error:  # The hub's own errors, and those of its HTTP client.
-        if getattr(getattr(error, "response", None), "status_code", None) == _TOO_MANY_REQUESTS:
+        response = getattr(error, "response", None)
+        if getattr(response, "status_code", None) == _TOO_MANY_REQUESTS:
             return  # A cluster's nodes all ask at once, and the download waits its turn.
         raise RunError(
             f"The pretrained weights of {name} are not on this machine, and {constants.ENDPOINT} does not give them: "

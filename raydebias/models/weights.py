@@ -23,7 +23,9 @@ def pack(tensors: Mapping[str, Tensor], record: Any = None) -> bytes:
 def unpack(data: bytes) -> tuple[dict[str, Tensor], Any]:
     tensors = safetensors.torch.load(data)
     record = tensors.pop(_RECORD, None)
-    return tensors, None if record is None else json.loads(record.numpy().tobytes())
+    if record is None:
+        return tensors, None
+    return tensors, json.loads(record.numpy().tobytes())
 
 
 def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

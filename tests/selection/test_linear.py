@@ -17,9 +17,9 @@ def blobs(count=400, apart=1.0):
     return 5 + torch.randn(count, 8, generator=generator) + apart * torch.eye(3, 8)[labels], labels
 
 
-@pytest.mark.parametrize("block", [70, linear.BLOCK])
-def test_ridge_is_scikit_learns(monkeypatch, block):
-    monkeypatch.setattr(linear, "BLOCK", block)
+@pytest.mark.parametrize("chunk", [70, linear.CHUNK])
+def test_ridge_is_scikit_learns(monkeypatch, chunk):
+    monkeypatch.setattr(linear, "CHUNK", chunk)
     features, labels = blobs()
     weights = linear.class_weights(labels, torch.arange(400) >= 40, 3)
     (found,) = linear.apply(features, linear.ridge(features, labels, weights, 3, [2.0]))
@@ -46,7 +46,7 @@ def test_each_head_is_the_logistic_regression_that_it_would_be_alone(monkeypatch
             found = (linear.apply(features, heads[head, column]) + offsets[head]).softmax(dim=1)
             assert np.allclose(found, expected, atol=0.01)
     monkeypatch.setattr(linear, "LOGIT_VALUES", 1)
-    monkeypatch.setattr(linear, "BLOCK", 70)
+    monkeypatch.setattr(linear, "CHUNK", 70)
     assert torch.allclose(linear.logistic_heads(features, labels, *settings), heads, atol=1e-4)
 
 

@@ -1,5 +1,7 @@
 """LfF's relative difficulty: how much harder an image is for the biased network than for the debiased one."""
 
+import math
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -31,11 +33,16 @@ class Difficulty(nn.Module):
 
     @torch.no_grad()
     def weights(self, batch: Batch, biased_logits: Tensor, logits: Tensor) -> Tensor:
-        losses = torch.stack([F.cross_entropy(x, batch.labels, reduction="none") for x in (biased_logits, logits)])
-        before = self.averages[:, batch.rows]
-        self.averages[:, batch.rows] = now = torch.where(before > 0, torch.lerp(losses, before, self.momentum), losses)
         run = self.run
-        if run.step % run.steps_per_pass % -(-run.steps_per_pass // SCANNED_BATCHES) == 0:
+        biased_losses = F.cross_entropy(biased_logits, batch.labels, reduction="none")
+        debiased_losses = F.cross_entropy(logits, batch.labels, reduction="none")
+        losses = torch.stack([biased_losses, debiased_losses])
+        before = self.averages[:, batch.rows]
+        now = torch.where(before > 0, torch.lerp(losses, before, self.momentum), losses)
+        self.averages[:, batch.rows] = now
+        step_in_pass = run.step % run.steps_per_pass
+        steps_between_scans = math.ceil(run.steps_per_pass / SCANNED_BATCHES)
+        if step_in_pass % steps_between_scans == 0:
             self.largest = class_maxima(self.averages, run.labels, torch.zeros_like(self.largest))
         else:
             self.largest = class_maxima(now, batch.labels, self.largest)

@@ -21,7 +21,10 @@ from raydebias.models.backbones import backbone_fault
 
 
 def _check_backbone(name: str | None) -> str | None:
-    if name is not None and (fault := backbone_fault(name, pretrained=False)):
+    if name is None:
+        return None
+    fault = backbone_fault(name, pretrained=False)
+    if fault:
         raise ValueError(fault)
     return name
 
@@ -63,7 +66,7 @@ class SelectiveMixingConfig(Settings):
     temperature: float = Field(0.2, ge=0.001, description="τ of the contrastive loss")
     q: float = Field(0.7, ge=0, le=1, description="How strongly GSC favours easy pairs; 0 is plain SC")
     pool: Annotated[int, Field(ge=2, le=65536)] | Literal["auto"] = Field(
-        "auto", description="Images among which a partner is sought; auto suits the share of hard images"
+        "auto", description="Images among which a partner is sought; auto suits the share of conflicts"
     )
     negatives: float = Field(0.5, ge=0, le=1, description="Share of pools that pair negatives, not positives")
     mixing: Mixing = Field(Uniform(upper=0.5), description="λ, the weight of the image against its partner")
@@ -76,7 +79,11 @@ class SelectiveMixer(nn.Module):
         self.config = config
         self.run = run
         self.partners = torch.arange(run.size, device=run.dist.device)  # Rewritten before each use.
-        self.pool = pool_for(run.proxy_predictions != run.labels, run.classes) if config.pool == "auto" else config.pool
+        if config.pool == "auto":
+            conflicts = run.proxy_predictions != run.labels
+            self.pool = pool_for(conflicts, run.classes)
+        else:
+            self.pool = config.pool
         auxiliary = config.auxiliary
         if isinstance(auxiliary, First):
             stage = ContrastiveEncoder.Config(temperature=config.temperature, q=config.q, backbone=auxiliary.backbone)
@@ -85,16 +92,17 @@ class SelectiveMixer(nn.Module):
         elif isinstance(auxiliary, Joint):
             self.encoder = run.classifier(EMBEDDING_SIZE, auxiliary.backbone)
             self.optimizer = run.optimizer(self.encoder, lr=auxiliary.lr, kind=auxiliary.optimizer)
+        elif isinstance(auxiliary, ProxyAsAuxiliary):
+            self.embeddings = F.one_hot(run.proxy_predictions).to(run.dtype)
         else:
-            self.embeddings = F.one_hot(
-                run.proxy_predictions if isinstance(auxiliary, ProxyAsAuxiliary) else run.bias
-            ).to(run.dtype)
+            self.embeddings = F.one_hot(run.bias).to(run.dtype)
 
     def batches(self) -> Iterator[Batch]:
         """Shuffled batches. Each run of `pool` images is paired within itself just before it is needed."""
         run = self.run
         steps = list(run.shuffled())
-        pools = iter(torch.cat(steps).tensor_split(max(1, round(run.size / self.pool))))
+        pool_count = max(1, round(run.size / self.pool))
+        pools = iter(torch.cat(steps).tensor_split(pool_count))
         paired = 0
         for rows in one_ahead(map(run.prefetch, steps)):
             while paired < len(rows):
@@ -112,9 +120,11 @@ class SelectiveMixer(nn.Module):
 
     def mixed(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each image mixed with its partner, and the partner's label."""
-        run, rows = self.run, self.partners[batch.rows]
+        run = self.run
+        rows = self.partners[batch.rows]
         partners = run.inputs(rows)
-        mixed = mix(batch.inputs, partners, run.tensor(self.config.mixing.draw(run.rng, len(rows))))
+        weight = run.tensor(self.config.mixing.draw(run.rng, len(rows)))
+        mixed = mix(batch.inputs, partners, weight)
         run.show(batch.inputs, partners, mixed)
         return mixed, run.labels[rows]
 
@@ -123,7 +133,8 @@ class SelectiveMixer(nn.Module):
 
     @torch.no_grad()
     def _pair(self, pool: Tensor) -> None:
-        run, labels = self.run, self.run.labels[pool]
+        run = self.run
+        labels = run.labels[pool]
         if isinstance(self.config.auxiliary, Joint):
             embeddings = F.normalize(run.predict(self.encoder, run.split.take(pool)), dim=1)
         else:

@@ -20,7 +20,8 @@ def _least_confident(logits: Tensor, labels: Tensor, gamma: float) -> Tensor:
     for label in labels.unique():
         rows = (labels == label).nonzero().squeeze(1)
         count = max(1, round((1 - gamma) * len(rows)))
-        unbiased[rows[losses[rows].argsort(descending=True, stable=True)[:count]]] = True
+        worst_first = losses[rows].argsort(descending=True, stable=True)
+        unbiased[rows[worst_first[:count]]] = True
     return unbiased
 
 
@@ -41,8 +42,10 @@ class ByProxy(Settings):
     kind: Literal["proxy"] = "proxy"
 
     def unbiased(self, run: TrainContext, gamma: float) -> Tensor:
-        wrong = run.proxy_predictions != run.labels
-        return wrong if 0 < wrong.sum() < run.size else ByConfidence().unbiased(run, gamma)
+        conflicts = run.proxy_predictions != run.labels
+        if 0 < conflicts.sum() < run.size:
+            return conflicts
+        return ByConfidence().unbiased(run, gamma)
 
 
 class ByAccuracy(Settings):
@@ -56,11 +59,13 @@ class ByAccuracy(Settings):
         config = ShortcutStage.Config(stop_at=gamma, check_every=self.check_every)
         logits = run.first_stage(ShortcutStage, config, epochs=self.max_epochs)["logits"]
         wrong = logits.argmax(dim=1) != run.labels
-        return wrong if 0 < wrong.sum() < run.size else _least_confident(logits, run.labels, gamma)
+        if 0 < wrong.sum() < run.size:
+            return wrong
+        return _least_confident(logits, run.labels, gamma)
 
 
 class ByOracle(Settings):
-    """An ablation that reads bias labels: U is the images that truly contradict the shortcut."""
+    """An ablation that reads bias labels: U is the true conflicts."""
 
     kind: Literal["oracle"] = "oracle"
 
@@ -77,7 +82,9 @@ class AtRandom(Settings):
     kind: Literal["random"] = "random"
 
     def unbiased(self, run: TrainContext, gamma: float) -> Tensor:
-        return run.tensor(run.rng.permutation(run.size) >= min(max(round(gamma * run.size), 1), run.size - 1))
+        biased = round(gamma * run.size)
+        biased = min(max(biased, 1), run.size - 1)  # Neither set may be empty.
+        return run.tensor(run.rng.permutation(run.size) >= biased)
 
 
 SplitRule = ByProxy | ByConfidence | ByAccuracy | ByOracle | AtRandom

@@ -29,14 +29,23 @@ class ShortcutStage(Stage):
     row_wise = True
 
     def batches(self) -> Iterator[Batch]:
-        run, every = self.run, self.config.check_every
         for count, batch in enumerate(super().batches(), 1):
             yield batch
-            if self.config.stop_at and (count == run.steps_per_pass or (every and run.step % every == 0)):
-                correct = run.predict(self.model).argmax(dim=1) == run.labels
-                if correct.float().mean() >= self.config.stop_at:
-                    self.finished = True
-                    return
+            if self._check_is_due(count) and self._accuracy() >= self.config.stop_at:
+                self.finished = True
+                return
+
+    def _check_is_due(self, steps_in_pass: int) -> bool:
+        if not self.config.stop_at:
+            return False
+        if steps_in_pass == self.run.steps_per_pass:
+            return True
+        every = self.config.check_every
+        return bool(every) and self.run.step % every == 0
+
+    def _accuracy(self) -> Tensor:
+        correct = self.run.predict(self.model).argmax(dim=1) == self.run.labels
+        return correct.float().mean()
 
     def updates(self, batch: Batch) -> Iterator[Update]:
         losses = generalized_cross_entropy(self.model(batch.inputs), batch.labels, self.config.q)
