@@ -84,9 +84,10 @@ class DataSpec(Settings):
     overlap: Literal["leave_out", "keep"] = Field(
         "leave_out", description="What becomes of training images whose picture or id your held-out splits have too"
     )
-    rules: int = Field(
-        2, ge=1, le=2, description="Edition of the rules that find splits and ids; a stored study keeps its own"
+    find_splits: bool = Field(
+        True, description="Also seek splits in other columns, in second files, and in the paths of a label file"
     )
+    dicom: bool = Field(True, description="Whether DICOM files count as images")
     copies: Literal["near", "exact"] = Field("near", description="Which copies of a picture are kept in one split")
     page: int | None = Field(None, ge=1, description="Which page to read of files that have several, from 1")
     grey_levels: Literal["auto", "full"] = Field(

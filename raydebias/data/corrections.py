@@ -46,15 +46,13 @@ _LOOK_ALIKES = {
 _REMARKS = re.compile(r"old|orig(inal)?|prev(ious)?|predicted|(note|comment|reason|remark)s?|by|date")
 
 
-def corrected(listing: Listing, path: Path, first_rules: bool = False) -> Listing:
-    """By the first rules, a bias value confirms its label, and any unknown column is passed over."""
-    header, rows = _read(path, first_rules)
+def corrected(listing: Listing, path: Path, resumed: bool = False) -> Listing:
+    header, rows = _read(path)
+    if not resumed:
+        _refuse_look_alikes(path, header)
     changes = _changes(listing, path, header, rows)
     kept = [changes.get(row, {}).get("exclude") != "yes" for row in range(len(listing.items))]
     items = [_changed(item, changes[row]) if row in changes else item for row, item in enumerate(listing.items)]
-    if first_rules:
-        for row in (row for row, change in changes.items() if "bias" in change):
-            items[row] = items[row]._replace(checked=True)
     applied = {listing.items[row].name: change for row, change in changes.items()}
     notes = (*listing.notes, _describe(listing.items, changes, header))
     return dataclasses.replace(listing, items=items, corrections=applied, notes=notes).where(kept)
@@ -88,12 +86,12 @@ def _describe(items: list[Item], changes: dict[int, Change], header: list[str]) 
     return note
 
 
-def _read(path: Path, first_rules: bool) -> tuple[list[str], list[tuple[int, list[str]]]]:
+def _read(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The header, and the other rows with their lines."""
     try:
         lines = read_rows(path, any_length=True)  # Corrections have a lower limit of their own.
         header = [clean(name) for name in next(lines)[1]]
-        _check_header(path, header, first_rules)
+        _check_header(path, header)
         rows = list(itertools.islice(lines, MAX_ROWS + 1))
     except OSError as error:
         raise InputError(f"Cannot read data.corrections, {path}: {error.strerror}.") from None
@@ -105,15 +103,19 @@ def _read(path: Path, first_rules: bool) -> tuple[list[str], list[tuple[int, lis
     return header, rows
 
 
-def _check_header(path: Path, header: list[str], first_rules: bool) -> None:
+def _refuse_look_alikes(path: Path, header: list[str]) -> None:
+    meant = {name: _meant_as(name) for name in header if name.casefold() not in (*COLUMNS, *_LISTED)}
+    refuse(
+        f"{path} has columns that look like corrections, but would not be applied:",
+        [f"'{name}': did you mean '{column}'?" for name, column in meant.items() if column],
+        "The columns are path, label, bias, exclude and confirm. Rename yours to one of them, or delete it.",
+    )
+
+
+def _check_header(path: Path, header: list[str]) -> None:
     known = [name.casefold() for name in header if name.casefold() in COLUMNS]
-    if "path" in known and not first_rules:
-        meant = {name: _meant_as(name) for name in header if name.casefold() not in (*COLUMNS, *_LISTED)}
-        refuse(
-            f"{path} has columns that look like corrections, but would not be applied:",
-            [f"'{name}': did you mean '{column}'?" for name, column in meant.items() if column],
-            "The columns are path, label, bias, exclude and confirm. Rename yours to one of them, or delete it.",
-        )
+    if "path" in known and len(known) == 1:  # The likely cause says more.
+        _refuse_look_alikes(path, header)
     if "path" not in known or len(known) < 2 or len(set(known)) < len(known):
         raise InputError(
             f"{path} needs a header with path and any of label, bias, exclude and confirm, each once. "

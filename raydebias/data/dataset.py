@@ -28,6 +28,7 @@ from raydebias.store import cache
 INFO = "dataset.json"
 INVENTORY = "inventory.json"
 SPLIT_TABLE = "splits.json"
+ROW_TABLE = "rows.npz"
 SPLITS = ("train", "val", "test")
 LEFT_OUT = "left out"  # As a split's name: listed, and in no split.
 # As a split's name: the training rows followed by the validation rows.

@@ -70,14 +70,13 @@ def describe_levels(framing: Framing) -> tuple[str, ...]:
 
 def natural_size(listing: Listing, spec: DataSpec) -> int:
     """The typical side of a sample spread over the data. Enlarging would add nothing."""
-    if spec.rules > 1:  # The test split has no say.
-        listing = listing.where([item.split != "test" for item in listing.items])
+    listing = listing.where([item.split != "test" for item in listing.items])  # The test split has no say.
     sides = []
     for picture in itertools.islice(listing.pictures(), 0, None, max(len(listing.items) // SIZE_SAMPLE, 1)):
         with contextlib.suppress(Exception):  # Decoding reports the faults.
             sides.append(math.prod(page_size(picture, spec.page or 1)) ** 0.5)
     # Where sides vary, coarse steps keep a few new images from changing the size of all.
-    step = 8 if len(set(sides)) > 1 and spec.split_rule == "hash" else 1
+    step = 8 if len(set(sides)) > 1 else 1
     return min(max(step * round(median(sides or [0]) / step), 8), spec.max_image_size)
 
 

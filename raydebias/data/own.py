@@ -18,19 +18,22 @@ from raydebias.data.readers.labels import distinct_names, refuse_many_classes
 from raydebias.data.sampling import limited_rows, noisy_labels
 from raydebias.data.split_table import split_lines
 from raydebias.data.splitting import cut_splits, inseparable, unit_draws, without_overlap
+from raydebias.data.stored_data import StoredData, listed_table, stored_splits, table_to_store
 from raydebias.data.writer import DatasetWriter
 from raydebias.errors import InputError
 from raydebias.pool import Pool
 
 
-def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, writer: DatasetWriter) -> None:
+def build_own(
+    listing: Listing, crop: Crop | None, stored: StoredData | None, pool: Pool, spec: DataSpec, writer: DatasetWriter
+) -> None:
     refuse_many_classes([item.label for item in listing.items], spec.source)
     classes = distinct_names((item.label for item in listing.items), "labels")
     if len(classes) < 2:
         lack = f"{spec.source} needs at least two classes, and has: {', '.join(classes) or 'none'}."
         raise InputError(" ".join([lack, *listing.notes]))
     distinct_names((item.bias for item in listing.items if item.bias), "bias values")  # Before the slow part.
-    framing = choose_framing(listing, spec, crop)
+    framing = stored.framing if stored else choose_framing(listing, spec, crop)
     decoded = decode_new(listing, framing, pool)
     unreadable = _describe_faults(listing, decoded.faults)
     readable = np.delete(np.arange(len(listing.items)), list(decoded.faults))
@@ -50,27 +53,36 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
     units = inseparable(pictures, groups)
     given = np.array([item.split for item in items], "U5")
     overlap_notes: tuple[str, ...] = ()
+    listed = listed_table(items, keys)
+    fingerprint = None
     try:
         if spec.overlap == "leave_out":
             given = without_overlap(given, units)
             overlap_notes = _describe_overlap(items, given, units)
-        splits = cut_splits(given, labels, units, unit_draws(units, keys, groups, spec.seed), spec)
+        if stored and stored.rows:
+            chosen = stored_splits(stored, listed, classes, spec)
+            splits = _placed(chosen, len(items))
+            fingerprint = stored.summary.fingerprint
+        else:
+            splits = cut_splits(given, labels, units, unit_draws(units, keys, groups, spec.seed), spec)
+            chosen = {split: np.flatnonzero(splits == split) for split in SPLITS}
     except InputError as error:
         refuse(f"{error} These images cannot be read:", unreadable)
         raise
-    chosen = {split: np.flatnonzero(splits == split) for split in SPLITS}
     usual = usual_bias(labels[chosen["train"]], bias[chosen["train"]], len(classes))
-    if spec.planted_ratio is not None:
-        usual = _plant(chosen, labels, bias, keys, classes, spec)
-    if framing.levels:
-        framing = fitted_to_training(framing, listing, readable[chosen["train"]].tolist())
-        decode_new(listing, framing, pool)
+    if stored and not stored.summary.spread:
+        usual = stored.summary.usual_bias  # Images that are now in no split had a say in it.
+    if not fingerprint:
+        if spec.planted_ratio is not None:
+            usual = _plant(chosen, labels, bias, keys, classes, spec)
+        if framing.levels:
+            framing = fitted_to_training(framing, listing, readable[chosen["train"]].tolist())
+            decode_new(listing, framing, pool)
+        chosen = {split: rows[limited_rows(spec, split, len(rows))] for split, rows in chosen.items()}
 
-    names, extras = {}, {}
-    placed = np.full(len(items), LEFT_OUT)
+    names = {}
+    extras = {}
     for split, rows in chosen.items():
-        rows = rows[limited_rows(spec, split, len(rows))]
-        placed[rows] = split
         columns = {"keys": keys[rows], "units": units[rows].astype(np.int64), "positions": readable[rows]}
         writer.add_rows(split, noisy_labels(spec, split, labels[rows], len(classes)), bias[rows], **columns)
         writer.add_checked(split, np.array([items[row].checked for row in rows]))
@@ -89,9 +101,16 @@ def build_own(listing: Listing, crop: Crop | None, pool: Pool, spec: DataSpec, w
     }
     writer.add_inventory(inventory)
     absent = [*(listing.items[row] for row in decoded.faults), *listing.left_out]
-    writer.add_split_table(split_lines(items, placed, units, absent))
-    by_pixels = listing.pictures if spec.split_rule == "stratified" else None
-    writer.finish(classes, bias_values, usual, listing.metrics, framing, by_pixels)
+    writer.add_split_table(split_lines(items, _placed(chosen, len(items)), units, absent))
+    writer.add_row_table(table_to_store(listed, chosen, classes, spec))
+    writer.finish(classes, bias_values, usual, listing.metrics, framing, fingerprint)
+
+
+def _placed(chosen: dict[str, np.ndarray], count: int) -> np.ndarray:
+    placed = np.full(count, LEFT_OUT)
+    for split, rows in chosen.items():
+        placed[rows] = split
+    return placed
 
 
 def _describe_faults(listing: Listing, faults: dict[int, str]) -> list[str]:

@@ -63,20 +63,16 @@ class Framing(NamedTuple):
     @property
     def record(self) -> dict[str, Any]:
         """What a dataset and a model store of it, beside their shape."""
-        record: dict[str, Any] = {"crop": self.crop} if self.crop else {}
-        if self.levels is not None:
-            record["grey_levels"] = dict(self.levels)
-        if self.page != 1:
-            record["page"] = self.page
-        return record
+        levels = None if self.levels is None else dict(self.levels)
+        return {"crop": self.crop, "grey_levels": levels, "page": self.page}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Framing":
-        crop = record.get("crop")
-        levels = record.get("grey_levels")
+        crop = record["crop"]
+        levels = record["grey_levels"]
         if levels is not None:
             levels = tuple((kind, ends and tuple(ends)) for kind, ends in levels.items())
-        return cls(record["shape"][-1], crop and tuple(crop), levels, record.get("page", 1))
+        return cls(record["shape"][-1], crop and tuple(crop), levels, record["page"])
 
 
 class Contents(NamedTuple):
@@ -99,7 +95,7 @@ def image_files(folder: Path, tolerant: bool = False) -> list[Path]:
 
 
 def images_among(files: list[Path], with_dicom: bool) -> list[Path]:
-    """One file for each image. The first rules did not know DICOM."""
+    """One file for each image."""
     images = list(filter(is_image, files))
     if with_dicom:
         return dicom.without_converted(images)

@@ -4,12 +4,12 @@ import functools
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from raydebias.config.document import GENERATED
 from raydebias.config.sections import DataSpec
 from raydebias.data.dataset import Dataset
 from raydebias.data.pictures import Crop, file_stamp
+from raydebias.data.stored_data import StoredData
 from raydebias.data.writer import DatasetWriter
 from raydebias.errors import InputError
 from raydebias.pool import Pool
@@ -17,26 +17,36 @@ from raydebias.store import cache
 
 CACHE_KIND = "data"
 # Raise this whenever the same settings and files would give other arrays.
-RECIPE_VERSION = 7
+RECIPE_VERSION = 8
 
 
-def prepare(spec: DataSpec, pool: Pool | None = None, crop: Crop | None = None) -> Dataset:
+def prepare(
+    spec: DataSpec, pool: Pool | None = None, crop: Crop | None = None, began_on: StoredData | None = None
+) -> Dataset:
     """`crop` is the backbone's, where `data.resize` asks for it. Imports are local, since workers prepare nothing."""
-    facts: Any = None
     if spec.source in GENERATED:
-        (build, files), pictures = _generator(spec), None
-    else:
-        from raydebias.data.own import build_own
-        from raydebias.data.readers.choose import list_data
+        generate, files = _generator(spec)
+        return stored(_key(spec, None, files), lambda folder: generate(spec, DatasetWriter(folder)))
+    from raydebias.data.own import build_own
+    from raydebias.data.readers.choose import list_data
 
-        listing = list_data(spec)
-        build, files = functools.partial(build_own, listing, crop, pool or Pool()), listing.files
-        facts = (listing.items, listing.metrics, listing.extra_columns, listing.corrections, listing.notes, crop)
-        facts += (listing.left_out, listing.id_columns)
-        pictures = listing.pictures
+    listing = list_data(spec, resumed=began_on is not None)
+    facts = (listing.items, listing.metrics, listing.extra_columns, listing.corrections, listing.notes, crop)
+    key = _key(spec, (*facts, listing.left_out, listing.id_columns), listing.files)
+    if began_on and not _is_cached(key, began_on.summary.fingerprint):
+        key = cache.digest(key, began_on.summary.fingerprint, began_on.rows is None)
+    build = functools.partial(build_own, listing, crop, began_on, pool or Pool(), spec)
+    return Dataset(stored(key, lambda folder: build(DatasetWriter(folder))).folder, listing.pictures)
+
+
+def _key(spec: DataSpec, facts: object, files: Sequence[Path]) -> str:
     settings = spec.model_dump(exclude={"root", "skip_unreadable", "corrections"})
-    key = cache.digest(RECIPE_VERSION, settings, facts, [file_stamp(path) for path in files])
-    return Dataset(stored(key, lambda folder: build(spec, DatasetWriter(folder))).folder, pictures)
+    return cache.digest(RECIPE_VERSION, settings, facts, [file_stamp(path) for path in files])
+
+
+def _is_cached(key: str, fingerprint: str) -> bool:
+    found = cached(key)
+    return found.folder.is_dir() and found.is_whole() and found.fingerprint == fingerprint
 
 
 def _generator(spec: DataSpec) -> tuple[Callable[[DataSpec, DatasetWriter], None], Sequence[Path]]:

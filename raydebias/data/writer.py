@@ -1,17 +1,16 @@
 """Writes a prepared dataset's folder."""
 
 import hashlib
-import io
 import json
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from raydebias.data.dataset import INFO, INVENTORY, SPLIT_TABLE, SPLITS, Dataset, allocate
-from raydebias.data.pictures import Framing, Picture
+from raydebias.data.dataset import INFO, INVENTORY, ROW_TABLE, SPLIT_TABLE, SPLITS, allocate
+from raydebias.data.pictures import Framing
+from raydebias.store import layout
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,9 @@ class DatasetWriter:
     def add_split_table(self, lines: list[tuple[str, str, str, str]]) -> None:
         (self.folder / SPLIT_TABLE).write_text(json.dumps(lines), encoding="utf-8")
 
+    def add_row_table(self, table: dict[str, Any]) -> None:
+        np.savez_compressed(self.folder / ROW_TABLE, format=layout.STUDY_FORMAT, **table)
+
     def finish(
         self,
         classes: list[str],
@@ -51,9 +53,9 @@ class DatasetWriter:
         usual_bias: list[int],
         metrics: tuple[str, ...] = ("test_accuracy",),
         framing: Framing | None = None,
-        by_pixels: Callable[[], Iterator[Picture]] | None = None,
+        fingerprint: str | None = None,
     ) -> None:
-        """`framing` is for a user's pictures. Given them as `by_pixels`, the fingerprint is that of format 1."""
+        """`framing` is for a user's pictures. Data that a search stored keeps the `fingerprint` that it has there."""
         side = framing.size if framing else np.load(self.folder / "train-inputs.npy", mmap_mode="r").shape[-1]
         info = {
             "classes": classes,
@@ -62,28 +64,17 @@ class DatasetWriter:
             "sizes": {split: len(np.load(self.folder / f"{split}-labels.npy", mmap_mode="r")) for split in SPLITS},
             "shape": (3, side, side),
             "metrics": metrics,
-        } | (framing.record if framing else {})
+            **(framing or Framing(side)).record,
+            "fingerprint": fingerprint or self._fingerprint(classes, bias_values, framing),
+        }
         (self.folder / INFO).write_text(json.dumps(info), encoding="utf-8")
+
+    def _fingerprint(self, classes: list[str], bias_values: list[str], framing: Framing | None) -> str:
         fingerprint = hashlib.sha256(json.dumps([classes, bias_values]).encode())
         for path in sorted(self.folder.glob("*.npy")):
-            split, column = path.stem.split("-")
-            if by_pixels and column == "keys":
-                fingerprint.update(_pixels_digest(Dataset(self.folder, by_pixels), split))
-            elif column != "positions" and not (by_pixels and column == "units"):
+            if not path.stem.endswith("-positions"):
                 with path.open("rb") as file:
                     fingerprint.update(hashlib.file_digest(file, "sha256").digest())
-        if framing and not by_pixels:
+        if framing:
             fingerprint.update(" ".join(map(str, framing.key)).encode())
-        info["fingerprint"] = fingerprint.hexdigest()[:20]
-        (self.folder / INFO).write_text(json.dumps(info), encoding="utf-8")
-
-
-def _pixels_digest(dataset: Dataset, split: str) -> bytes:
-    """Of the .npy file that would hold the split's pixels."""
-    count = dataset.info["sizes"][split]
-    about = {"descr": "|u1", "fortran_order": False, "shape": (count, *dataset.info["shape"])}
-    np.lib.format.write_array_header_1_0(header := io.BytesIO(), about)
-    digest = hashlib.sha256(header.getvalue())
-    for chunk in dataset.chunks(split, range(count)):
-        digest.update(chunk.pixels().data)
-    return digest.digest()
+        return fingerprint.hexdigest()[:20]

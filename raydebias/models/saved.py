@@ -13,7 +13,7 @@ from raydebias.models.backbones import SideBySide, make_encoder
 from raydebias.models.classifier import Classifier, two_layer_head
 from raydebias.models.frozen import FrozenBackbone, magnitude
 from raydebias.models.weights import pack, unpack, with_prefix
-from raydebias.store import layout
+from raydebias.store import layout, migrations
 from raydebias.store.folder import Folder
 
 
@@ -22,9 +22,7 @@ class SavedModel(Classifier):
 
     def __init__(self, card: dict[str, Any], pretrained: bool = False) -> None:
         shape = tuple(card["preprocessing"]["shape"])
-        built = (
-            make_encoder(card["backbone"], shape, pretrained, card.get("input_size")) for _ in range(card["encoders"])
-        )
+        built = (make_encoder(card["backbone"], shape, pretrained, card["input_size"]) for _ in range(card["encoders"]))
         encoders, sizes = zip(*built, strict=True)
         encoder, features = SideBySide(encoders) if len(encoders) > 1 else encoders[0], sum(sizes)
         width, classes = card["head_width"], len(card["classes"])
@@ -34,7 +32,7 @@ class SavedModel(Classifier):
         self.input_shape = shape
         self.preprocessing: dict[str, Any] = card["preprocessing"]
         self.location = ""
-        self.temperature: float = card.get("temperature", 1)
+        self.temperature: float = card["temperature"]
 
     def forward(self, inputs: Tensor) -> Tensor:
         return super().forward(inputs) / self.temperature
@@ -81,8 +79,9 @@ def load_model(path: str | os.PathLike[str]) -> SavedModel:
         )
     layout.check_format(card, layout.MODEL_FORMAT, f"The model in {folder}")
     try:
+        card = migrations.model_card(card)
         tensors = unpack(weights)[0]
-        model = _with_frozen_backbone(folder, card, tensors) if card.get("frozen") else SavedModel(card)
+        model = _with_frozen_backbone(folder, card, tensors) if card["frozen"] else SavedModel(card)
         model.load_state_dict(tensors)
     except RunError:
         raise

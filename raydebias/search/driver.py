@@ -19,9 +19,9 @@ from raydebias.methods.registry import code_to_ship
 from raydebias.parallel import DistContext
 from raydebias.progress import log
 from raydebias.search import resuming
-from raydebias.search.changes import keep_rows
 from raydebias.search.coordinator import Coordinator
 from raydebias.search.results_writer import ResultsWriter
+from raydebias.search.stored_data import check_data, keep_rows, stored_data
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import LockedOutput, lock_output
@@ -59,9 +59,11 @@ def execute(
         resuming.check_settings(manifest, plan, command, out)
         if manifest is None and not in_process:
             cluster.start()
-        prepared = prepare_data(plan, resuming.choices(manifest), cluster, manifest.objective if manifest else None)
+        began_on = stored_data(manifest, plan, out)
+        began_with = manifest.objective if manifest else None
+        prepared = prepare_data(plan, resuming.choices(manifest), began_on, cluster, began_with)
         plan = prepared.plan
-        resuming.check_data(manifest, plan, prepared.datasets, out)
+        check_data(manifest, plan, prepared.datasets)
         inputs = model_inputs(prepared, locked.out, not manifest or manifest.spreads_bias, cluster)
         runner = (
             functools.partial(_in_turn, plan, reports_of)

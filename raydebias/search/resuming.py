@@ -7,10 +7,8 @@ from typing import Any
 from raydebias.config.document import PATH_KEYS
 from raydebias.config.plan import Plan, StudySpec, portable_name
 from raydebias.config.ranges import Tree, describe, is_choice, is_range, join, searched_keys
-from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError
 from raydebias.methods.registry import code_digest
-from raydebias.search.changes import describe_change
 from raydebias.store import layout
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
@@ -105,22 +103,6 @@ def check_settings(manifest: Manifest | None, plan: Plan, command: str, out: Fol
             varied = {*study.cell, *(f"methods.{study.label}.{key}" for key in study.cell)}
             lines = _differences(entry.settings, _settings(study))
             differences += [line for line in lines if line.partition(":")[0] not in varied]
-    _refuse(out, differences)
-
-
-def check_data(manifest: Manifest | None, plan: Plan, datasets: dict[str, Dataset], out: Folder) -> None:
-    if manifest is None:
-        return
-    known = {digest(entry.cell): entry for entry in manifest.studies.values()}
-    sources = {entry.settings["data"]["source"] for entry in known.values()}
-    differences = []
-    for study in plan.studies:
-        entry, now = known.get(digest(study.cell)), datasets[study.name].fingerprint
-        if entry and entry.fingerprint != now:
-            change = describe_change(out, entry.fingerprint, manifest.datasets[entry.fingerprint], datasets[study.name])
-            differences.append(f"data: {study.data.source} differs from what the search began on: {change}")
-        elif not entry and sources and study.data.source not in sources and "data.source" not in study.cell:
-            differences.append(f"data.source: was {sources.copy().pop()}, now {study.data.source}")
     _refuse(out, differences)
 
 

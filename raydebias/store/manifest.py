@@ -49,8 +49,10 @@ class ProxySummary(Stored):
 
 
 class DatasetSummary(Stored):
+    fingerprint: str
     classes: list[str]
     bias_values: list[str]
+    usual_bias: list[int]
     sizes: dict[str, int]
     shape: list[int]
     metrics: list[str]

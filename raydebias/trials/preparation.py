@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from raydebias.data.description import data_warnings, describe_data, describe_va
 from raydebias.data.listing import refuse
 from raydebias.data.pictures import Crop
 from raydebias.data.readers.choose import takes_bias_ratio
+from raydebias.data.stored_data import StoredData
 from raydebias.errors import InputError
 from raydebias.models.choice import centre_crop, describe_model
 from raydebias.models.frozen import FrozenBackbone
@@ -48,7 +50,9 @@ def recipe(study: StudySpec) -> tuple[DataSpec, Crop | None]:
     return study.data, centre_crop(study.model) if study.data.resize == "crop" else None
 
 
-def prepare_data(plan: Plan, recorded: Recorded, pool: Pool, began_with: Objective | None = None) -> Prepared:
+def prepare_data(
+    plan: Plan, recorded: Recorded, began_on: Mapping[str, StoredData], pool: Pool, began_with: Objective | None = None
+) -> Prepared:
     """A resumed search keeps the objective that it `began_with`, whatever `auto` stands for now."""
     if len({study.data.bias_ratio for study in plan.studies}) > 1:
         for data in {study.data.source: study.data for study in plan.studies}.values():
@@ -57,9 +61,8 @@ def prepare_data(plan: Plan, recorded: Recorded, pool: Pool, began_with: Objecti
                 raise InputError(
                     f"{data.source} has the bias that it has, so a matrix cannot vary it. Add --set 'matrix={{}}'."
                 )
-    prepared = {
-        (spec, crop): sources.prepare(spec, pool, crop) for spec, crop in dict.fromkeys(map(recipe, plan.studies))
-    }
+    stored = {recipe(study): began_on.get(study.name) for study in plan.studies}
+    prepared = {(spec, crop): sources.prepare(spec, pool, crop, rows) for (spec, crop), rows in stored.items()}
     objective = began_with or plan.search.objective
     if objective == "auto":
         objective = "group_mean" if all(map(is_marked, prepared.values())) else "blind"

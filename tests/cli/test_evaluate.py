@@ -93,7 +93,7 @@ def test_a_model_divides_its_logits_by_its_temperature(searched):
 
 def test_a_heat_map_lies_where_the_model_looks():
     card = {"preprocessing": {"shape": (3, 16, 16)}, "backbone": "mlp", "encoders": 1, "head_width": 8, "classes": "ab"}
-    model = SavedModel(card).requires_grad_(False)
+    model = SavedModel(card | {"input_size": None, "temperature": 1}).requires_grad_(False)
     model.encoder[1].weight.view(-1, 3, 16, 16)[..., 4:] = 0
     heat = heat_maps(model, torch.rand(4, 3, 16, 16))
     assert heat[..., :4].amax(dim=(1, 2)).min() > 0.5 and heat[..., 5:].max() == 0

@@ -85,7 +85,8 @@ def as_format_3(out, changes):
 @pytest.mark.slow
 def test_a_stored_study_resumes_with_settings_that_were_ignored(tmp_path, default_backbone):
     data = {"source": str(write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=10, tested=2)))}
-    data |= {"copies": "exact", "grey_levels": "full", "page": 1, "rules": 1, "overlap": "keep"}
+    data |= {"copies": "exact", "grey_levels": "full", "page": 1, "overlap": "keep"}
+    data |= {"find_splits": False, "dicom": False, "group_column": "none"}
     search(tmp_path, data=data, model={"pretrained": True}, search={"trials": 1})
     as_format_3(tmp_path / "out", {"model.pretrained": True, "proxy.epochs": 7})
     sections = {"data": data, "model": {"pretrained": True, "frozen": False}, "proxy": {"epochs": 7}}

@@ -102,7 +102,7 @@ def test_a_misspelt_column_is_named(tmp_path, column, meant):
 def test_a_stored_study_passes_over_a_look_alike_column(tmp_path, column):
     class_folders(tmp_path / "data")
     path = write_rows(tmp_path / "edits.csv", [{"path": "cat/0.png", "label": "dog", column: "yes"}])
-    listing = list_data(DataSpec(source=str(tmp_path / "data"), corrections=str(path), rules=1))
+    listing = list_data(DataSpec(source=str(tmp_path / "data"), corrections=str(path)), resumed=True)
     assert listing.corrections == {"cat/0.png": {"label": "dog"}}
 
 

@@ -197,7 +197,7 @@ def test_only_deep_pictures_and_later_pages_change_the_key():
 def test_full_and_a_card_with_no_rule_read_over_the_types_range():
     file = encoded(TWELVE, "png")
     assert read(file, grey_levels="full")[0].max() == 16
-    assert load_picture(file, Framing.from_record({"shape": [3, SIDE, SIDE]})).max() == 16
+    assert load_picture(file, Framing(SIDE)).max() == 16
     assert np.abs(read(scan(TWELVE // 2), grey_levels="full")[0] - GREYS / 2).max() <= 1
 
 
@@ -283,7 +283,7 @@ def test_dicom_needs_no_extension_and_a_stored_study_goes_on_without_it(tmp_path
     write_all(tmp_path, *names, "a/DICOMDIR")
     (tmp_path / "a/README").write_text("Scans. " * 50)
     assert names_in(tmp_path) == names
-    assert names_in(tmp_path, rules=1) == ["a/1.png", "b/2.png"]
+    assert names_in(tmp_path, dicom=False) == ["a/1.png", "b/2.png"]
 
 
 def test_a_scan_and_its_conversion_are_one_image(tmp_path):
@@ -302,7 +302,7 @@ def test_an_id_finds_one_file_among_scans_and_conversions(tmp_path):
     write_all(tmp_path, "train/x.dcm", "png/train/x.png", "train/y.dcm", "train/IM1", "scans/z.dcm", "png/z.png")
     assert files_of_ids(tmp_path, "x", "y", "IM1") == ["png/train/x.png", "train/y.dcm", "train/IM1"]
     assert files_of_ids(tmp_path, "/mnt/train/x.dcm") == ["train/x.dcm"]
-    assert files_of_ids(tmp_path, "z", rules=1) == ["png/z.png"]
+    assert files_of_ids(tmp_path, "z", dicom=False) == ["png/z.png"]
     with pytest.raises(InputError, match=r"fit several files(?s:.*)data\.image_folder"):
         files_of_ids(tmp_path, "z")
 

@@ -320,7 +320,7 @@ def test_joined_labels_are_several_labels(tmp_path, labels, several):
             listed(path)
         line = labels.index(several) + 2
         assert f"line {line}: several labels, {several}; an image can have one class" in str(refusal.value)
-    assert [item.label for item in listed(path, rules=1 if several else 2).items] == labels
+    assert [item.label for item in list_data(DataSpec(source=str(path)), resumed=bool(several)).items] == labels
 
 
 @pytest.mark.parametrize("source", ["labels.csv", "."])

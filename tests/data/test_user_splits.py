@@ -338,13 +338,10 @@ def test_our_own_table_of_splits_gives_them_again(tmp_path):
     assert again.inventory["names"] == first.inventory["names"]
 
 
-def test_the_first_rules_read_none_of_these(tmp_path):
+def test_the_search_for_splits_can_be_turned_off(tmp_path):
     rows = dataset(tmp_path, "images/{split}/{n}.png", set=SPLITS, fold=cells(3, 4, 5))
     lists("{}.txt", "{path}", test="test")(tmp_path, rows)
-    assert splits(tmp_path, rules=1) == UNSPLIT
-    dataset(tmp_path / "top", "{split}/{n}.png")
-    assert splits(tmp_path / "top", rules=1) == SPLITS
-    assert splits(tmp_path / "top", rules=1, split_rule="stratified") == UNSPLIT
+    assert splits(tmp_path, find_splits=False) == UNSPLIT
 
 
 def test_the_test_split_has_no_say_in_the_model(tmp_path):

@@ -186,6 +186,8 @@ def test_its_saved_model_predicts_the_same(name, tmp_path):
         "backbone": "mlp",
         "head_width": 100,
         "preprocessing": {"shape": (3, 16, 16)},
+        "input_size": None,
+        "temperature": 1,
     }
     save_model(Folder.at(tmp_path), method.model, card | {"frozen": None}, Folder.at(tmp_path))
     images = digits().val.inputs

@@ -13,6 +13,7 @@ from raydebias.store import folder
 from raydebias.store.folder import Folder
 
 CARD = {"preprocessing": {"shape": (3, 8, 8)}, "backbone": "convnet", "encoders": 1, "head_width": 4, "classes": "ab"}
+CARD |= {"input_size": None, "temperature": 1}
 
 
 @pytest.mark.parametrize("place", ["disk", "bucket"])

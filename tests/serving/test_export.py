@@ -10,7 +10,7 @@ from raydebias import load_model
 from raydebias.serving import export
 from tests.helpers import ROOT, cli
 
-MODEL = ROOT / "tests/stored/model-3"
+MODEL = ROOT / "tests/stored/model-4"
 
 
 def gives_the_models_logits(path):

@@ -59,24 +59,25 @@ def takes_bias_ratio(spec: DataSpec) -> bool:
     return spec.source in GENERATED or (spec.source not in BENCHMARKS and len(dfa.dfa_ratios(Path(spec.source))) > 1)
 
 
-def list_data(spec: DataSpec, to_train: bool = True) -> Listing:
-    listing = _list_source(spec, to_train)
+def list_data(spec: DataSpec, to_train: bool = True, resumed: bool = False) -> Listing:
+    """A `resumed` search checks its labels against those that it stored, so doubts about them do not stop it."""
+    listing = _list_source(spec, to_train, resumed)
     refuse_many_rows(len(listing.items), spec.source)
-    if spec.rules > 1:
+    if not resumed:
         refuse_joined_labels(listing, listing.tables[0] if len(listing.tables) == 1 else spec.source)
-        listing = with_ids(listing, spec)
+    listing = with_ids(listing, spec)
     if spec.corrections:
-        listing = corrected(listing, Path(spec.corrections), first_rules=spec.rules == 1)
+        listing = corrected(listing, Path(spec.corrections), resumed)
     return only_labelled(without_left_out(listing), spec)
 
 
-def _list_source(spec: DataSpec, to_train: bool) -> Listing:
+def _list_source(spec: DataSpec, to_train: bool, resumed: bool) -> Listing:
     if spec.source == "pacs":
         return pacs.list_pacs(spec.folder)
     path = locate(spec)
     try:
         if path.is_dir():
-            return _list_folder(path, spec, to_train)
+            return _list_folder(path, spec, to_train, resumed)
         return with_user_splits(_list_file(path, _of_labels(spec)), path, spec, to_train)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
@@ -95,13 +96,13 @@ def _list_file(path: Path, spec: DataSpec) -> Listing:
     return list_label_file(path, spec)
 
 
-def _list_folder(folder: Path, spec: DataSpec, to_train: bool) -> Listing:
+def _list_folder(folder: Path, spec: DataSpec, to_train: bool, resumed: bool) -> Listing:
     files = all_files(folder)
-    images = images_among(files, with_dicom=spec.rules > 1)
+    images = images_among(files, with_dicom=spec.dicom)
     refuse_many_rows(len(images), folder)
     others = sorted(set(files) - set(images), key=str)
     others = [path for path in others if not is_own_file(path) and str(path) != spec.corrections]
-    if spec.layout == "auto" and (listing := _list_other_layout(folder, images, others, _of_labels(spec))):
+    if spec.layout == "auto" and (listing := _list_other_layout(folder, images, others, _of_labels(spec), resumed)):
         return with_user_splits(listing, folder, spec, to_train)
     if spec.column("group") or spec.bias_column or spec.label_column:
         raise InputError(f"A column is named under data, but no label file in {folder} is read.")
@@ -124,7 +125,9 @@ def _ignored(folder: Path, others: list[Path]) -> list[str]:
     return notes
 
 
-def _list_by_tables(folder: Path, found: list[Path], images: list[Path], spec: DataSpec) -> Listing | None:
+def _list_by_tables(
+    folder: Path, found: list[Path], images: list[Path], spec: DataSpec, resumed: bool
+) -> Listing | None:
     """None where the tables only repeat what the folders' names say."""
     by_folders: list[Item] = []
     with contextlib.suppress(InputError):
@@ -134,7 +137,7 @@ def _list_by_tables(folder: Path, found: list[Path], images: list[Path], spec: D
     instead *= len(classes) > 1
     try:
         if instead and not spec.label_column and repeats_classes(found, classes, spec):
-            column = class_column_beside_ids(found, classes) if spec.rules > 1 and not spec.group_column else None
+            column = None if spec.group_column else class_column_beside_ids(found, classes)
             if column is None:
                 return None
             spec = spec.model_copy(update={"label_column": column})
@@ -144,7 +147,7 @@ def _list_by_tables(folder: Path, found: list[Path], images: list[Path], spec: D
     unlisted = len({*images} - {Path(os.path.normpath(file)) for file in listing.files})
     partial = len(by_folders) > 2 * len(listing.items) and {item.label for item in listing.items} <= classes
     tests_only = all(split_in(path.relative_to(folder).as_posix()) in ("val", "test") for path in found)
-    if unlisted and (partial or tests_only) and spec.rules > 1:
+    if unlisted and (partial or tests_only) and not resumed:
         raise InputError(
             f"{found[0]} labels only {len(listing.items):,} of {len(images):,} images. "
             f"To use those alone, give it as --data.{instead}"
@@ -153,23 +156,24 @@ def _list_by_tables(folder: Path, found: list[Path], images: list[Path], spec: D
     return replace(listing, notes=(*listing.notes, *notes))
 
 
-def _list_other_layout(folder: Path, images: list[Path], others: list[Path], spec: DataSpec) -> Listing | None:
+def _list_other_layout(
+    folder: Path, images: list[Path], others: list[Path], spec: DataSpec, resumed: bool
+) -> Listing | None:
     """Whatever says more than the folders' names do."""
     found = label_tables(folder, images, others, spec)
-    if spec.rules > 1:
-        found = [path for path in found if not holds_only_splits(path)]
+    found = [path for path in found if not holds_only_splits(path)]
     named_file = named_split_file(spec)
     if named_file in found and (len(found) > 1 or not has_label_column(named_file, spec)):
         found.remove(named_file)
     if found:
-        return _list_by_tables(folder, found, images, spec)
+        return _list_by_tables(folder, found, images, spec, resumed)
     shallow = (path for path in others if path.suffix == ".parquet" and len(path.relative_to(folder).parts) <= 3)
     if parquet := [path for path in sorted(shallow) if has_images(path, spec)]:
         return list_parquet(parquet, folder, spec)
     named = spec.column("group") or spec.bias_column or spec.label_column or spec.path_column or spec.image_folder
     at_top = [path for path in others if path.parent == folder and path.suffix.lower() in tables.SUFFIXES]
     if at_top and (named or not images):
-        return _list_by_tables(folder, at_top, images, spec)
+        return _list_by_tables(folder, at_top, images, spec, resumed)
     if spec.column("group") or spec.bias_column or spec.label_column:
         return None
     if dfa.dfa_ratios(folder):

@@ -26,7 +26,7 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
     published = published_names(header)
     columns = find_columns(header, spec, path, labelled, **published)
     base = Path(spec.image_folder) if spec.image_folder else path.parent.absolute()
-    matcher = FileMatcher(base, base if spec.image_folder else root or base, with_dicom=spec.rules > 1)
+    matcher = FileMatcher(base, base if spec.image_folder else root or base, with_dicom=spec.dicom)
     rows = list(itertools.islice(table, SAMPLE))
     if not spec.path_column and rows and header[columns["path"]].casefold().endswith("id"):
         # A column of whole file names is surer than one of ids.

@@ -27,8 +27,6 @@ def list_label_folder(folder: Path, tables: list[Path], spec: DataSpec) -> Listi
     notes = [f"The labels are read from {', '.join(str(path.relative_to(folder)) for path in chosen[:5])}."]
     notes += [not_read(path.relative_to(folder)) for path in tables if path not in parts][:3]
     listing = parts[chosen[0]] if len(parts) == 1 else _joined(folder, parts, splits)
-    if spec.rules == 1 and spec.split_rule == "hash":
-        listing = _split_by_top_folder(listing, folder)
     return replace(listing, notes=(*notes, *listing.notes))
 
 
@@ -117,19 +115,6 @@ def has_label_column(path: Path, spec: DataSpec) -> bool:
         return "label" in find_columns(header, plain, path, True, **published_names(header))
     except InputError:
         return False
-
-
-def _split_by_top_folder(listing: Listing, folder: Path) -> Listing:
-    """By the first rules: where the table has no splits, and all its images lie in folders named for several."""
-    tops = (file.relative_to(folder).parts[:-1] if file.is_relative_to(folder) else () for file in listing.files)
-    splits = [split_in(parts[0]) if parts else "" for parts in tops]
-    if any(item.split for item in listing.items) or not {"train"} < {*splits} <= {"train", "val", "test"}:
-        return listing
-    if len({*zip(splits, (item.label for item in listing.items), strict=True)}) == len({*splits}):
-        return listing  # Those are class folders, such as freight_train and test_tube.
-    return replace(
-        listing, items=[item._replace(split=split) for item, split in zip(listing.items, splits, strict=True)]
-    )
 
 
 def _joined(folder: Path, parts: dict[Path, Listing], splits: dict[Path, str]) -> Listing:

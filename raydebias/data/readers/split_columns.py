@@ -46,7 +46,7 @@ def table_splits(
     where: object,
 ) -> Found | None:
     """None where there are none, or the `stated` split column, if any, is read cell by cell."""
-    if spec.rules == 1:
+    if not spec.find_splits:
         return None
     if stated:
         return _from_flags(stated, where, named=True)

@@ -27,7 +27,7 @@ def named_split_file(spec: DataSpec) -> Path | None:
 def with_user_splits(listing: Listing, source: Path, spec: DataSpec, to_train: bool) -> Listing:
     """Data that is only scored gets no images from other tables, and no splits are cut from it."""
     named = named_split_file(spec)
-    if not listing.items or (spec.rules == 1 and not named):
+    if not listing.items or not (spec.find_splits or named):
         return listing
     folder = source if source.is_dir() else source.parent
     files = _picture_files(listing)

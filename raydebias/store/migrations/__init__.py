@@ -16,6 +16,22 @@ def study(record: Record) -> Record:
     return _migrated(record, {1: format_1.study, 2: format_2.study, 3: format_3.study})
 
 
+def model_card(record: Record) -> Record:
+    """model.json."""
+    return _migrated(record, {1: format_1.model_card, 3: format_3.model_card})
+
+
+def rows(record: Record, data: Record) -> Record:
+    """rows/<fingerprint>.npz, given its study's data section. Up to format 3 it had no version."""
+    record.setdefault("format", 3)
+    return _migrated(record, {3: lambda old: format_3.rows(old, data)})
+
+
+def is_fingerprint_of(fingerprint: str, dataset: Any) -> bool:
+    """Whether an earlier release gave this fingerprint to a user's prepared dataset. It reads every picture."""
+    return fingerprint == format_1.fingerprint(dataset)
+
+
 def _migrated(record: Record, steps: dict[int, Callable[[Record], None]]) -> Record:
     """`steps` holds, for each format, the function that changes a record of it into one of the next."""
     for version, step in steps.items():

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from raydebias.store.migrations.editing import pin
+import numpy as np
+
+from raydebias.store.migrations.editing import all_settings, pin
 
 
 def study(record: dict[str, Any]) -> None:
@@ -10,13 +12,38 @@ def study(record: dict[str, Any]) -> None:
     _pin_proxy(record)
 
 
+def model_card(record: dict[str, Any]) -> None:
+    _add_framing(record["preprocessing"])
+
+
+def rows(record: dict[str, Any], data: dict[str, Any]) -> None:
+    """Images in no split were not listed. There were none, unless `data` thinned the splits."""
+    _, sizes = np.unique(record["split"], return_counts=True)
+    if data["planted_ratio"] is None and data["max_images"] not in sizes.tolist():
+        record["left out"] = record["keys"][:0]
+
+
 def _pin_data(record: dict[str, Any]) -> None:
     """A study goes on reading its images as it began to."""
     pin(record, "data", "copies", "exact")
     pin(record, "data", "grey_levels", "full")
     pin(record, "data", "page", 1)
-    pin(record, "data", "rules", 1)
+    pin(record, "data", "dicom", False)
+    pin(record, "data", "find_splits", False)
+    pin(record, "data", "split_file", None)
     pin(record, "data", "overlap", "keep")
+    # Ids were never sought.
+    record["defaults"]["data.group_column"] = "none"
+    for settings in all_settings(record):
+        settings["data"]["group_column"] = settings["data"]["group_column"] or "none"
+    for summary in record["datasets"].values():
+        _add_framing(summary)
+
+
+def _add_framing(record: dict[str, Any]) -> None:
+    record.setdefault("crop", None)
+    record["grey_levels"] = None
+    record["page"] = 1
 
 
 def _pin_proxy(record: dict[str, Any]) -> None:
