@@ -28,7 +28,7 @@ COLOURS = {
 }
 COLOUR_NOISE = 0.005
 COPIES = 20
-MNIST_FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+MNIST_FILES = ["train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"]
 
 Grey = dict[str, tuple[np.ndarray, np.ndarray]]  # For each split, uint8 images (N, H, W) and labels.
 
@@ -43,16 +43,19 @@ def build_digits(spec: DataSpec, writer: DatasetWriter) -> None:
     for split, part in zip(SPLITS, parts, strict=True):
         rows = np.tile(part, COPIES)
         rows = rows[limited_rows(spec, split, len(rows))]
-        grey[split] = _redraw(images[rows].reshape(-1, 1, 8, 8) / 16, split_rng(spec, split, 3)), labels[rows]
+        drawn = _redraw(images[rows].reshape(-1, 1, 8, 8) / 16, split_rng(spec, split, 3))
+        grey[split] = drawn, labels[rows]
     _colour(spec, grey, writer)
 
 
 def _redraw(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Each digit at 16×16 with a small random turn, scale and shift."""
     count = len(images)
-    angle, scale = rng.uniform(-0.2, 0.2, count), rng.uniform(1.0, 1.2, count)
+    angle = rng.uniform(-0.2, 0.2, count)
+    scale = rng.uniform(1.0, 1.2, count)
     shift = rng.uniform(-0.1, 0.1, (2, count))
-    cos, sin = scale * np.cos(angle), scale * np.sin(angle)
+    cos = scale * np.cos(angle)
+    sin = scale * np.sin(angle)
     affine = torch.from_numpy(np.stack([cos, -sin, shift[0], sin, cos, shift[1]], axis=1)).view(-1, 2, 3)
     grid = F.affine_grid(affine, [count, 1, 16, 16], align_corners=False)
     drawn = F.grid_sample(torch.from_numpy(images), grid, align_corners=False)
@@ -68,19 +71,32 @@ def mnist_files(spec: DataSpec) -> list[Path]:
 
 
 def build_mnist(spec: DataSpec, writer: DatasetWriter) -> None:
-    arrays = []
-    for path, count in zip(mnist_files(spec), (60_000, 60_000, 10_000, 10_000), strict=True):
-        header, shape = (16, (count, 28, 28)) if "images" in path.name else (8, (count,))
-        if path.stat().st_size != header + np.prod(shape):
-            raise InputError(f"{path} is damaged or still packed. Replace it, or delete it to download it.")
-        arrays.append(np.fromfile(path, np.uint8, offset=header).reshape(shape))
-    parts = [*np.split(np.random.default_rng(spec.seed).permutation(60_000), [55_000]), np.arange(10_000)]
+    train = _read_mnist(spec, train=True)
+    test = _read_mnist(spec, train=False)
+    train_rows, val_rows = np.split(np.random.default_rng(spec.seed).permutation(60_000), [55_000])
+    parts = {"train": (train, train_rows), "val": (train, val_rows), "test": (test, np.arange(10_000))}
     grey = {}
-    for split, rows in zip(SPLITS, parts, strict=True):
-        images, labels = arrays[2:] if split == "test" else arrays[:2]
-        rows = rows[limited_rows(spec, split, len(rows))]
-        grey[split] = images[rows], labels[rows].astype(np.int64)
+    for split, ((images, labels), rows) in parts.items():
+        kept = rows[limited_rows(spec, split, len(rows))]
+        grey[split] = images[kept], labels[kept]
     _colour(spec, grey, writer)
+
+
+def _read_mnist(spec: DataSpec, train: bool) -> tuple[np.ndarray, np.ndarray]:
+    from torchvision.datasets import MNIST
+
+    damaged = InputError(
+        f"A file in {spec.folder / 'MNIST' / 'raw'} is damaged or still packed. "
+        "Replace the files, or delete them to download them."
+    )
+    try:
+        found = MNIST(spec.folder, train=train)
+    except (AssertionError, RuntimeError, TypeError, ValueError, KeyError) as error:  # It asserts what a header says.
+        raise damaged from error
+    count = 60_000 if train else 10_000
+    if found.data.shape != (count, 28, 28) or found.targets.shape != (count,):
+        raise damaged
+    return found.data.numpy(), found.targets.numpy()
 
 
 def _colour(spec: DataSpec, grey: Grey, writer: DatasetWriter) -> None:

@@ -16,5 +16,5 @@ def download(dataset: str, root: Path, advice: str) -> None:
     try:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             getattr(datasets, dataset)(root, download=True)
-    except (RuntimeError, OSError):
-        raise InputError(f"{dataset} could not be downloaded. {advice}, or set data.root to where they are.") from None
+    except (RuntimeError, OSError) as error:
+        raise InputError(f"{dataset} could not be downloaded. {advice}, or set data.root to where they are.") from error

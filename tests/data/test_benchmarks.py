@@ -1,3 +1,5 @@
+import gzip
+import struct
 from unittest import mock
 
 import pytest
@@ -54,3 +56,19 @@ def test_real_data_is_found_under_its_root(real_data, settings, sizes, some_clas
     dataset = prepare(DataSpec(root=str(real_data), **settings))
     assert list(dataset.info["sizes"].values()) == sizes and some_class in dataset.classes
     assert not dataset.inventory.get("unreadable")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [gzip.compress, lambda data: data[:-1], lambda data: b"", lambda data: data],
+    ids=["packed", "cut short", "empty", "too few digits"],
+)
+def test_damaged_mnist_files_are_refused(tmp_path, damage):
+    folder = tmp_path / "MNIST/raw"
+    folder.mkdir(parents=True)
+    for part in ("train", "t10k"):
+        images = struct.pack(">4I", 2051, 1, 28, 28) + bytes(28 * 28)
+        (folder / f"{part}-images-idx3-ubyte").write_bytes(damage(images))
+        (folder / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2IB", 2049, 1, 7))
+    with pytest.raises(InputError, match=f"{folder} is damaged or still packed"):
+        prepare(DataSpec(source="colored-mnist", root=str(tmp_path)))
