@@ -16,7 +16,7 @@ from raydebias.data.readers.ids import is_id_name, known_id
 from raydebias.data.readers.matching import folded
 from raydebias.data.readers.split_columns import found_splits, names_splits, table_splits
 from raydebias.data.readers.split_names import listed_split, most_held_out, split_in, split_value, words_in
-from raydebias.data.readers.tables import SUFFIXES, read_rows, refuse_large
+from raydebias.data.readers.tables import SUFFIXES, open_text, read_rows, refuse_large
 from raydebias.errors import InputError
 from raydebias.store.tables import unguarded
 
@@ -181,7 +181,8 @@ def _rows(path: Path, index: ImageIndex) -> list[list[str]]:
     if suffix not in READABLE:
         raise InputError(f"{path} seems to hold splits, in a format that cannot be read.")
     refuse_large(path)
-    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+    with open_text(path) as file:
+        text = file.read()
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text.")
     if suffix == ".json":

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from raydebias.data.listing import clean, refuse_many_rows
 from raydebias.data.pictures import is_image
@@ -14,23 +15,30 @@ from raydebias.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx")
 MAX_BYTES = 250 * 10**6
+SEPARATORS = ",;\t|"
+_SNIFFED = 1000  # Characters of the header. The sniffer's time grows faster than its sample.
 Rows = Iterator[tuple[int, list[str]]]
 
 
 def read_rows(path: Path, any_length: bool = False) -> Rows:
     """The header, and then the rows that hold anything, each with its line. `any_length` leaves their count free."""
     refuse_large(path, any_length)
-    try:
-        rows = {".jsonl": _json_rows, ".xlsx": _workbook_rows}.get(path.suffix.lower(), _csv_rows)(path)
-        filled = ((line, [cell.strip() for cell in row]) for line, row in rows if "".join(row).strip())
-        if (header := next(filled, None)) is None:
-            raise InputError(f"{path} is empty. It must start with a header such as path,label.")
-        for line, row in itertools.chain([header], filled):
-            if has_raw_bytes("".join(row)) and not _are_file_names(row):
-                raise not_utf8(path)
+    parse = {".jsonl": _json_rows, ".xlsx": _workbook_rows}.get(path.suffix.lower(), _csv_rows)
+    is_empty = True
+    for line, cells in parse(path):
+        row = [cell.strip() for cell in cells]
+        if has_raw_bytes("".join(row)) and not _are_file_names(row):
+            raise not_utf8(path)
+        if any(row):
+            is_empty = False
             yield line, row
-    except UnicodeDecodeError:
-        raise not_utf8(path) from None
+    if is_empty:
+        raise InputError(f"{path} is empty. It must start with a header such as path,label.")
+
+
+def open_text(path: Path) -> TextIO:
+    """Bytes that are not UTF-8 are kept, since a file's name may hold them."""
+    return path.open(encoding="utf-8-sig", errors="surrogateescape")
 
 
 def refuse_large(path: Path, any_length: bool = False) -> None:
@@ -61,36 +69,42 @@ def _are_file_names(row: list[str]) -> bool:
     return all(any(cell in path for path in paths) for cell in row if has_raw_bytes(cell))
 
 
+class _HeaderSniffer(csv.Sniffer):
+    """Takes the header's commonest separator. A column's name may hold another, as in `path;label;weight, kg`."""
+
+    def __init__(self) -> None:
+        self.preferred = []
+
+
 def _csv_rows(path: Path) -> Rows:
-    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
-    if text.startswith(("\udcff\udcfe", "\udcfe\udcff")):  # UTF-16, whose quotes would not match.
-        raise not_utf8(path)
-    if stated := re.match(r'"?sep=(.)"?[,;\t ]*(?=\n)', text):  # Excel's way to name the separator.
-        separator, text = stated[1], text[stated.end() :]
-    else:
-        first = next((line for line in io.StringIO(text) if line.strip(',;\t| "\n')), "")
+    with open_text(path) as file:
+        header = next(filter(str.strip, file), "")[:_SNIFFED].rstrip("\n")
+        file.seek(0)
+        # The added tab is the separator of a table with one column, and loses every tie.
+        dialect = _HeaderSniffer().sniff(header + "\t", SEPARATORS)
+        reader = csv.reader(file, delimiter=dialect.delimiter, skipinitialspace=True, strict=True)
         try:
-            # The most frequent only, since a column's name may hold another, as in `path;label;weight, kg`.
-            separator = csv.Sniffer().sniff(first, max(",;\t|", key=first.count)).delimiter
-        except csv.Error:
-            separator = ","  # One column, or a title, which the check of the header then names.
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != " ", strict=True)
-    try:
-        yield from ((reader.line_num, row) for row in reader)
-    except csv.Error as error:
-        raise InputError(f"{path}:{reader.line_num}: the quotes do not match ({error}).") from None
+            for row in reader:
+                if row[:1] != ["sep="]:  # Excel's way to name the separator.
+                    yield reader.line_num, row
+        except csv.Error as error:
+            raise InputError(f"{path}:{reader.line_num}: the quotes do not match ({error}).") from None
 
 
 def _json_rows(path: Path) -> Rows:
     records = {}
-    for line, text in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
-        try:
-            records[line] = {**json.loads(text.strip() or "{}")}
-        except (ValueError, TypeError, RecursionError):
-            raise InputError(f'{path}:{line}: each line must be one JSON object, as {{"file_name": …}}.') from None
-    header = list(dict.fromkeys(key for record in records.values() for key in record))
+    with open_text(path) as file:
+        for line, text in enumerate(file, 1):
+            if has_raw_bytes(text):
+                raise not_utf8(path)
+            try:
+                records[line] = {**json.loads(text.strip() or "{}")}
+            except (ValueError, TypeError, RecursionError):
+                raise InputError(f'{path}:{line}: each line must be one JSON object, as {{"file_name": …}}.') from None
+    header = list(dict.fromkeys(itertools.chain.from_iterable(records.values())))
     yield 1, header
-    yield from ((line, [clean(record.get(key)) for key in header]) for line, record in records.items())
+    for line, record in records.items():
+        yield line, [clean(record.get(key)) for key in header]
 
 
 def _workbook_rows(path: Path) -> Rows:
@@ -107,11 +121,12 @@ def workbook_sheets(path: Path) -> dict[str, list[list[str]]]:
         import openpyxl
     except ImportError:
         raise InputError(f"Reading {path} needs the xlsx extra: pip install 'raydebias[xlsx]'") from None
-    data, sheets = path.read_bytes(), {}
+    data = path.read_bytes()
+    sheets = {}
     try:
         for sheet in openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets:
             sheet.reset_dimensions()  # Some programs record too few rows.
-            sheets[sheet.title] = [[*map(clean, row)] for row in sheet.iter_rows(values_only=True)]
+            sheets[sheet.title] = [list(map(clean, row)) for row in sheet.iter_rows(values_only=True)]
     except Exception as error:  # Its zip and XML parsers raise many kinds on a damaged file.
         raise InputError(f"{path} is not a workbook that can be read ({error}). Save it as CSV UTF-8.") from None
     return {title: rows for title, rows in sheets.items() if any(map(any, rows))}
