@@ -7,6 +7,9 @@ from dataclasses import dataclass
 log = logging.getLogger("raydebias")
 log.addHandler(logging.NullHandler())
 
+# A meter reports at most this often, so that counting single files costs little.
+REPORT_SECONDS = 0.2
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -14,7 +17,9 @@ class Progress:
     done: int
     total: int
     detail: str = ""
-    seconds_left: float | None = None
+    seconds_left: float | None = (
+        None  # Where the task has a forecast of its own. Otherwise the display goes by its pace.
+    )
 
 
 def advance(progress: Progress) -> None:
@@ -22,19 +27,20 @@ def advance(progress: Progress) -> None:
 
 
 class Meter:
-    """Reports a task whose items take about equally long. One that ends within `quiet_seconds` is never shown."""
+    """Counts a task's items, for whoever shows them. A task that ends within `quiet_seconds` is never reported."""
 
     def __init__(self, task: str, total: int, quiet_seconds: float = 0) -> None:
         self.task = task
         self.total = total
         self.done = 0
-        self._started = time.monotonic()
-        self._shown_from = self._due = self._started + quiet_seconds
+        self._quiet_until = time.monotonic() + quiet_seconds
+        self._due = self._quiet_until
 
     def add(self, count: int) -> None:
         self.done += count
         now = time.monotonic()
-        if now >= (self._shown_from if self.done == self.total else self._due):
-            left = (now - self._started) * (self.total / self.done - 1)
-            advance(Progress(self.task, self.done, self.total, seconds_left=left))
-            self._due = now + 0.2
+        if now < self._quiet_until:
+            return
+        if now >= self._due or self.done == self.total:
+            advance(Progress(self.task, self.done, self.total))
+            self._due = now + REPORT_SECONDS

@@ -1,8 +1,13 @@
 """What `audit` and `evaluate` print."""
 
+import io
 from typing import TYPE_CHECKING, Any
 
 import click
+from rich.box import Box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from raydebias.store import layout
 from raydebias.store.folder import Folder
@@ -11,12 +16,23 @@ if TYPE_CHECKING:
     from raydebias.auditing.audit import Audit
 
 SHOWN = 20
+# No lines but a rule of hyphens under the header.
+_PLAIN = Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True)
+_UNLIMITED_WIDTH = 10**6
 
 
 def print_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
-        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    """The first row is the header. No cell is wrapped, cut, or read as markup."""
+    header, *body = rows
+    table = Table(box=_PLAIN, show_edge=False, padding=(0, 1, 0, 0))
+    for title in header:
+        table.add_column(Text(title))
+    for row in body:
+        table.add_row(*map(Text, row))
+    text = io.StringIO()
+    Console(file=text, width=_UNLIMITED_WIDTH, force_terminal=False, force_jupyter=False).print(table)
+    for line in text.getvalue().removesuffix("\n").split("\n"):
+        click.echo(line.rstrip())
 
 
 def _note_the_rest(count: int) -> None:
@@ -42,13 +58,18 @@ def print_evaluation(card: dict[str, Any]) -> None:
     from raydebias.report.scorecard import group_name
 
     def score(found: dict[str, Any]) -> str:
-        return "{:.1f} ({:.1f} to {:.1f})".format(*(100 * value for value in (found["accuracy"], *found["interval"])))
+        low, high = found["interval"]
+        return f"{100 * found['accuracy']:.1f} ({100 * low:.1f} to {100 * high:.1f})"
 
     click.echo(f"{card['scored']}\n")
     worst = card["worst_group"]
-    groups = card["groups"] if len(card["groups"]) <= SHOWN else sorted(card["groups"], key=lambda g: g["accuracy"])
-    rows = [[group["label"], group["bias"] or "–", str(group["images"]), score(group)] for group in groups[:SHOWN]]
-    print_table([["class", "bias", "images", "accuracy (95% interval)"], *rows])
+    groups = card["groups"]
+    if len(groups) > SHOWN:
+        groups = sorted(groups, key=lambda group: group["accuracy"])
+    rows = [["class", "bias", "images", "accuracy (95% interval)"]]
+    for group in groups[:SHOWN]:
+        rows.append([group["label"], group["bias"] or "–", str(group["images"]), score(group)])
+    print_table(rows)
     _note_the_rest(len(groups))
     click.echo(f"\nAccuracy: {score(card)} on {card['images']:,} images.")
     click.echo(f"Mean over groups: {100 * card['group_mean_accuracy']:.1f}.")

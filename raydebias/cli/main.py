@@ -67,7 +67,8 @@ def tune(space: str, address: str | None, time_limit: str | None, dry_run: bool,
         from raydebias.cli.printing import print_plan
 
         api.as_seconds(time_limit)
-        return print_plan(*api.plan_search(space, **options))
+        print_plan(*api.plan_search(space, **options))
+        return
     output = api.tune(space, address=address, time_limit=time_limit, **options)
     if not api.job_address(address):  # A job's own output has been shown.
         from raydebias.cli.printing import print_outcome
@@ -110,7 +111,8 @@ def report(out: str) -> None:
     from raydebias.store import layout
     from raydebias.store.output import Output
 
-    write_report(output := Output(out))
+    output = Output(out)
+    write_report(output)
     click.echo(as_markdown(Summary(output)))
     click.echo(f"Report: {output.path}/{layout.REPORT}, beside {', '.join(layout.TABLES)}")
 
@@ -158,9 +160,14 @@ def predict(out: str | None, **options: Any) -> None:
     from raydebias.store.folder import write_whole
     from raydebias.store.tables import csv_bytes
 
-    path = out_file(out, "predict", options["images"]) if out and out != "-" else None
+    path = None
+    if out and out != "-":
+        path = out_file(out, "predict", options["images"])
     rows, unreadable = api.predictions(**options)
-    table = csv_bytes(rows, (*COLUMNS, "heat_map") if options["heat_maps"] else COLUMNS)
+    columns = list(COLUMNS)
+    if options["heat_maps"]:
+        columns.append("heat_map")
+    table = csv_bytes(rows, columns)
     if path:
         write_whole(path, table)
     else:

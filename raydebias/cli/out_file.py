@@ -26,7 +26,8 @@ def out_file(out: str, command: str, inputs: Iterable[str] = ()) -> Path:
     path = Path(os.path.realpath(Path(out).expanduser()))
     if os.path.lexists(path) and not path.is_file():
         raise InputError(f"--out must name a file, and {out} is not one.")
-    if reason := _in_the_way(path, command, inputs):
+    reason = _in_the_way(path, command, inputs)
+    if reason:
         raise InputError(f"--out names {out}, which is {reason}. Nothing was written. Give --out another name.")
     nearest = next(parent for parent in path.parents if parent.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
