@@ -27,14 +27,16 @@ def write_onnx(model: SavedModel, path: Path) -> list[Path]:
     import onnx_ir
 
     weights = _weights_file(model, path)
-    written = [weights, path] if weights else [path]  # The model comes last, so that it is whole once it is there.
+    written = [path]
+    if weights:
+        written.append(weights)
     exported = _exported(model)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
         onnx_ir.save(exported, Path(scratch, path.name), "protobuf", external_data=weights.name if weights else None)
-        for file in written:
+        for file in reversed(written):  # The model comes last, so that it is whole once it is there.
             Path(scratch, file.name).replace(file)
-    return written[::-1]
+    return written
 
 
 def _weights_file(model: SavedModel, path: Path) -> Path | None:

@@ -47,7 +47,8 @@ def find_overlap(model: SavedModel, seen: Seen, listing: Listing, spec: DataSpec
                 rows = np.concatenate([np.arange(recorded), rows])
                 signatures = np.concatenate([stored, signatures])
             # Plus one, since a class that the model lacks is -1, and a set numbered 0 would join nothing.
-            labels = np.concatenate([seen.labels, numbered([item.label for item in listing.items], model.classes)]) + 1
+            listed_labels = numbered([item.label for item in listing.items], model.classes)
+            labels = np.concatenate([seen.labels, listed_labels]) + 1
             sets, notes = near_sets(signatures, labels[rows], asking=rows >= recorded)
             near[rows] = sets + 1
             if stored is None:

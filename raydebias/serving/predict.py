@@ -34,7 +34,8 @@ def find_images(places: Sequence[str], spec: DataSpec) -> Listing:
     paths = [Path(place).expanduser() for place in places]
     refuse("These do not exist:", (str(path) for path in paths if not path.exists()))
     parts = [_listed(path, spec) for path in paths]
-    if not (items := [item for part in parts for item in part.items]):
+    items = list(itertools.chain.from_iterable(part.items for part in parts))
+    if not items:
         raise InputError(f"There are no images in {', '.join(places)}.")
     return Listing(items, lambda: itertools.chain.from_iterable(part.pictures() for part in parts), [])
 
@@ -67,23 +68,30 @@ def predict(
     device = choose_device(wanted)
     if next(model.parameters()).device != device:
         model = copy.deepcopy(model).to(device)  # The caller's stays where it is.
-    step, meter = max(BATCH_VALUES // int(np.prod(model.input_shape)), 1), Meter("Predicting", len(images.items))
-    step = min(step, 8) if heat_folder else step
+    step = max(BATCH_VALUES // int(np.prod(model.input_shape)), 1)
+    if heat_folder:
+        step = min(step, 8)  # Their gradients need every activation.
+    meter = Meter("Predicting", len(images.items))
     pictures = images.pictures()
     for start in range(0, len(images.items), step):
         batch = list(itertools.islice(pictures, step))
         pixels = torch.zeros(len(batch), *model.input_shape, dtype=torch.uint8)
         faults = decode_into(pixels.numpy(), batch, model_framing(model, page))
         inputs = as_float(pixels.to(device), torch.float32)
-        confidences, labels = (values.tolist() for values in model(inputs).softmax(dim=1).max(dim=1))
-        heated = overlaid(pixels, heat_maps(model, inputs)) if heat_folder else pixels
+        best = model(inputs).softmax(dim=1).max(dim=1)
+        confidences = best.values.tolist()
+        labels = best.indices.tolist()
+        if heat_folder:
+            heated = overlaid(pixels, heat_maps(model, inputs))
         for at, item in enumerate(images.items[start : start + step]):
             if at in faults:
                 unreadable.append(f"{item.name}: {faults[at]}")
                 continue
-            row: Row = dict(
-                zip(COLUMNS, (item.name, model.classes[labels[at]], round(confidences[at], 6)), strict=True)
-            )
+            row: Row = {
+                "path": item.name,
+                "prediction": model.classes[labels[at]],
+                "confidence": round(confidences[at], 6),
+            }
             if heat_folder:
                 row["heat_map"] = str(_save_heat_map(heated[at], heat_folder, start + at, item.name))
             yield start + at, row
@@ -92,8 +100,10 @@ def predict(
 
 def _save_heat_map(pixels: torch.Tensor, folder: Path, position: int, name: str) -> Path:
     """Numbered, since images in different folders may share a name."""
-    stem = f"{position}-{re.sub(r'[^A-Za-z0-9_-]+', '_', Path(name).stem)[:80]}"
-    path, numbers = folder / f"{stem}.png", itertools.count(2)
+    safe_name = re.sub(r"[^A-Za-z0-9_-]+", "_", Path(name).stem)[:80]
+    stem = f"{position}-{safe_name}"
+    path = folder / f"{stem}.png"
+    numbers = itertools.count(2)
     while path.is_symlink() or (path.exists() and not is_heat_map(path)):  # A picture of the user's own.
         path = folder / f"{stem}-{next(numbers)}.png"
     folder.mkdir(parents=True, exist_ok=True)

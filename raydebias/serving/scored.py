@@ -36,12 +36,14 @@ def choose_scored(model: SavedModel, spec: DataSpec) -> Scored:
     if not listing.items:
         raise InputError(f"{spec.source} lists no images.")
     present = {item.split for item in listing.items}
-    splits: list[str | None] = [*(name for name in ("test", "val") if name in present), None]
+    splits: list[str | None] = [name for name in ("test", "val") if name in present]
+    splits.append(None)  # All images.
     if spec.overlap == "keep":
         note = "Under data.overlap=keep, any images that the model trained on are scored too, and flatter it."
-    elif model.location and (seen := load_seen(Folder(model.location))):
-        return _unseen(model, seen, listing, splits, spec)
     else:
+        seen = load_seen(Folder(model.location)) if model.location else None
+        if seen:
+            return _unseen(model, seen, listing, splits, spec)
         note = (
             "This model has no record of its training images, so any that are among these are scored, and flatter it. "
             "A model that is trained on your images now has one."
@@ -96,6 +98,7 @@ def _generated_test(spec: DataSpec) -> Listing:
     test = dataset.unseal_test()
     assert test.bias is not None
     values = dataset.info["bias_values"]
-    pairs = enumerate(zip(test.labels.tolist(), test.bias.tolist(), strict=True))
-    items = [Item(f"test image {row}", dataset.classes[label], bias=values[bias]) for row, (label, bias) in pairs]
+    items = []
+    for row, (label, bias) in enumerate(zip(test.labels.tolist(), test.bias.tolist(), strict=True)):
+        items.append(Item(f"test image {row}", dataset.classes[label], bias=values[bias]))
     return Listing(items, lambda: iter(test.inputs.permute(0, 2, 3, 1).numpy()), [])
