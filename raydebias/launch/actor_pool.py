@@ -22,10 +22,13 @@ MOST_WAITING = 32  # Chunks that the driver holds for actors that have yet to st
 @ray.remote
 class _Worker:
     def __init__(self, work: Callable[[Any, Hardware], Any], hardware: Hardware) -> None:
-        self.work, self.hardware = work, hardware
+        self.work = work
+        self.hardware = hardware
 
     def run(self, chunk: Any) -> Any:
-        return None if chunk is None else self.work(chunk, self.hardware)
+        if chunk is None:
+            return None
+        return self.work(chunk, self.hardware)
 
 
 def map_on_actors(
@@ -36,22 +39,31 @@ def map_on_actors(
     while_waiting: Callable[[], None],
 ) -> Iterator[Result]:
     """`workers` is the number of cores or GPUs. No actor is asked for before there is a chunk for it."""
-    share = 0 if hardware.device == "cpu" else 1 / ACTORS_ON_A_GPU
-    worker = _Worker.options(num_cpus=1, num_gpus=share)  # type: ignore[attr-defined]
-    chunks, most, deaths = iter(chunks), workers * (ACTORS_ON_A_GPU if share else 1), 0
+    if hardware.device == "cpu":
+        gpu_share = 0.0
+        most = workers
+    else:
+        gpu_share = 1 / ACTORS_ON_A_GPU
+        most = workers * ACTORS_ON_A_GPU
+    worker = _Worker.options(num_cpus=1, num_gpus=gpu_share)  # type: ignore[attr-defined]
+    chunks = iter(chunks)
+    deaths = 0
     waiting: list[Chunk] = []
     calls: dict[Any, tuple[Any, Chunk | None]] = {}  # A call without a chunk tells when its actor is up.
     try:
         while True:
             starting = sum(chunk is None for _, chunk in calls.values())
             free = most - len(calls) + starting
-            waiting += itertools.islice(chunks, max(min(free, MOST_WAITING) + 1 - len(waiting), 0))
+            wanted = min(free, MOST_WAITING) + 1
+            waiting += itertools.islice(chunks, max(wanted - len(waiting), 0))
             while len(calls) < most and starting < len(waiting):
-                actor, starting = worker.remote(work, hardware), starting + 1
+                actor = worker.remote(work, hardware)
+                starting += 1
                 calls[actor.run.remote(None)] = actor, None
             if not waiting and starting == len(calls):
                 return
-            if not (done := ray.wait(list(calls), timeout=1)[0]):
+            done, _ = ray.wait(list(calls), timeout=1)
+            if not done:
                 while_waiting()
                 continue
             actor, chunk = calls.pop(done[0])
@@ -60,10 +72,13 @@ def map_on_actors(
             except RayTaskError as error:
                 raise error.cause from None
             except RayError as error:  # Its process or its node is gone.
-                if (deaths := deaths + 1) > RESTARTS * most:
+                deaths += 1
+                if deaths > RESTARTS * most:
                     raise RunError(f"The processes that read the images keep dying: {error}") from error
-                most = max(most - isinstance(error, OutOfMemoryError), 1)
-                waiting += [] if chunk is None else [chunk]
+                if isinstance(error, OutOfMemoryError):
+                    most = max(most - 1, 1)
+                if chunk is not None:
+                    waiting.append(chunk)
                 continue
             if waiting:
                 following = waiting.pop(0)

@@ -27,8 +27,10 @@ def _answers(address: str) -> bool:
 
 def address_file() -> Path:
     """Where `ray start`, and so `ray up`, leaves its address. `ray.init("auto")` would hang on a stale one."""
-    base = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
-    return Path(base, "ray", "ray_current_cluster")
+    base = os.environ.get("RAY_TMPDIR")
+    if not base and sys.platform == "linux":
+        base = os.environ.get("TMPDIR")
+    return Path(base or "/tmp", "ray", "ray_current_cluster")
 
 
 def _running_here() -> str | None:
@@ -50,7 +52,8 @@ def cluster_address(address: str | None) -> str | None:
     if address == "local":
         return None
     if address == "auto":
-        if started := _running_here():
+        started = _running_here()
+        if started:
             return started
         raise InputError("The address is `auto`, but no Ray cluster is running on this machine.")
     if not _answers(address):

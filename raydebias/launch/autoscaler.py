@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from raydebias.errors import RunError
-from raydebias.launch.capacity import TrialResources, live_nodes
+from raydebias.launch.capacity import TrialResources, live_nodes, this_node, workers_on
 from raydebias.progress import log
 
 CHECK_SECONDS = 30.0
@@ -21,18 +21,21 @@ def launch_failures() -> str:
     command = [sys.executable, "-m", "ray.scripts.scripts", "status", "--verbose", f"--address={address}"]
     printed = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False).stdout
     found = re.search(r"^Recent failures:\n((?: .*\n)+)", printed, re.MULTILINE)
-    lines = re.sub(r" \(latest_attempt: .*?\)", "", found[1] if found else "").splitlines()
-    listed = " ".join(dict.fromkeys(line.strip() for line in lines if "(no failures)" not in line))
-    return f"{listed} {_logged_cause()}".strip() if listed else ""
+    if not found:
+        return ""
+    lines = re.sub(r" \(latest_attempt: .*?\)", "", found[1]).splitlines()
+    failures = [line.strip() for line in lines if "(no failures)" not in line]
+    listed = " ".join(dict.fromkeys(failures))
+    if not listed:
+        return ""
+    return f"{listed} {_logged_cause()}".strip()
 
 
 def _logged_cause() -> str:
     """The second autoscaler leaves the cloud's own words out of `ray status`, and writes them to the head's log."""
-    import ray
-
-    here = ray.get_runtime_context().get_node_id()
-    socket = next(node["RayletSocketName"] for node in ray.nodes() if node["NodeID"] == here)
-    if not (path := Path(socket).parents[1] / "logs" / "monitor.log").exists():
+    session = Path(this_node()["RayletSocketName"]).parents[1]
+    path = session / "logs" / "monitor.log"
+    if not path.exists():
         return ""
     causes = re.findall(r"Failed to launch \d+ nodes of type \S+: (.*)", path.read_text("utf-8", "replace"))
     return causes[-1] if causes else ""
@@ -40,29 +43,36 @@ def _logged_cause() -> str:
 
 class NodeWait:
     def __init__(self, needed: TrialResources, minutes: float) -> None:
-        self.needed, self.minutes = needed, minutes
+        self.needed = needed
+        self.minutes = minutes
         self._since: float | None = None
-        self._next, self._reason = 0.0, ""
+        self._next = 0.0
+        self._reason = ""
 
     def check(self) -> None:
-        if (now := time.monotonic()) < self._next:
+        now = time.monotonic()
+        if now < self._next:
             return
-        self._next, needed = now + min(CHECK_SECONDS, 15 * self.minutes), self.needed
-        if sum(nodes.workers(needed.cpus, needed.gpus) for nodes in live_nodes()) >= needed.workers:
+        self._next = now + min(CHECK_SECONDS, 60 * self.minutes / 4)
+        needed = self.needed
+        if workers_on(live_nodes(), needed.cpus, needed.gpus) >= needed.workers:
             self._since = None
         elif self._since is None:
             self._since = now
             log.info(
                 "Waiting for the autoscaler to add nodes, for at most %g minutes: each trial needs %s.",
-                *(self.minutes, needed),
+                self.minutes,
+                needed,
             )
         else:
-            if (reason := launch_failures()) and reason != self._reason:
+            reason = launch_failures()
+            if reason and reason != self._reason:
                 self._reason = reason
                 log.warning("The autoscaler cannot launch a node. %s", reason)
             if now - self._since > 60 * self.minutes:
+                cause = self._reason or "The autoscaler names no failure: see `ray status`, or the pending pods."
                 raise RunError(
                     f"No node with {needed} came up in {self.minutes:g} minutes (resources.wait_minutes). "
-                    f"{self._reason or 'The autoscaler names no failure: see `ray status`, or the pending pods.'}\n"
+                    f"{cause}\n"
                     "The same command resumes. The head is billed until you take the cluster down."
                 )

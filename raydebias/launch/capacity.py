@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ruamel.yaml import YAML
 
@@ -25,8 +26,15 @@ class Nodes:
     count: int = 1
 
     def workers(self, cpus: int, gpus: float) -> int:
-        by_gpu = int(self.gpus) * math.floor(1 / gpus + 1e-9) if gpus else math.inf
-        return int(min(self.cpus // cpus, by_gpu)) * self.count
+        on_each = int(self.cpus // cpus)
+        if gpus:
+            on_a_gpu = math.floor(1 / gpus + 1e-9)
+            on_each = min(on_each, int(self.gpus) * on_a_gpu)
+        return on_each * self.count
+
+
+def workers_on(kinds: list[Nodes], cpus: int, gpus: float) -> int:
+    return sum(nodes.workers(cpus, gpus) for nodes in kinds)
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,9 @@ class TrialResources:
     device: str  # As `--device` takes it.
 
     def __str__(self) -> str:
-        each = f"{self.cpus} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
+        each = f"{self.cpus} CPU"
+        if self.gpus:
+            each += f" and {self.gpus:g} GPU"
         return each if self.workers == 1 else f"{self.workers} workers of {each}"
 
 
@@ -51,7 +61,9 @@ class Capacity:
 
     @property
     def one_machine(self) -> bool:
-        return max(sum(nodes.count for nodes in group) for group in (self.live, self.scalable)) == 1
+        now = sum(nodes.count for nodes in self.live)
+        grown = sum(nodes.count for nodes in self.scalable)
+        return max(now, grown) == 1
 
     @property
     def live_cpus(self) -> int:
@@ -59,16 +71,20 @@ class Capacity:
 
     @property
     def most_gpus(self) -> int:
-        return max(sum(int(nodes.gpus) * nodes.count for nodes in group) for group in (self.live, self.scalable))
+        now = sum(int(nodes.gpus) * nodes.count for nodes in self.live)
+        grown = sum(int(nodes.gpus) * nodes.count for nodes in self.scalable)
+        return max(now, grown)
 
     def per_trial(self, resources: Resources) -> TrialResources:
         any_gpu = self.most_gpus > 0
-        gpus = float(any_gpu) if resources.gpus == "auto" else resources.gpus
-        now, grown = (
-            sum(nodes.workers(resources.cpus, gpus) for nodes in group) for group in (self.live, self.scalable)
-        )
+        gpus = resources.gpus
+        if gpus == "auto":
+            gpus = 1.0 if any_gpu else 0.0
+        now = workers_on(self.live, resources.cpus, gpus)
+        grown = workers_on(self.scalable, resources.cpus, gpus)
         slots = max(now, grown) // resources.workers
-        granted = TrialResources(resources.workers, resources.cpus, gpus, slots, resources.device if gpus else "cpu")
+        device = resources.device if gpus else "cpu"
+        granted = TrialResources(resources.workers, resources.cpus, gpus, slots, device)
         place = "this machine" if self.one_machine else "this cluster"
         if gpus and not any_gpu:
             raise InputError(f"resources.gpus is {gpus:g}, but {place} has no GPU and cannot add one. Use auto or 0.")
@@ -95,41 +111,63 @@ def this_machine(device: str, cpus: int | None = None) -> Capacity:
     from raydebias.training.hardware import choose_device
 
     usable = choose_device(device).type == "cuda"
-    return Capacity([Nodes(cpus or cores(), torch.cuda.device_count() * usable)], [])
+    gpus = torch.cuda.device_count() if usable else 0
+    return Capacity([Nodes(cpus or cores(), gpus)], [])
+
+
+def living() -> list[dict[str, Any]]:
+    """Ray's records of the nodes that are up."""
+    import ray
+
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def this_node() -> dict[str, Any]:
+    """Ray's record of the node on which this process runs."""
+    import ray
+
+    here = ray.get_runtime_context().get_node_id()
+    return next(node for node in ray.nodes() if node["NodeID"] == here)
 
 
 def live_nodes() -> list[Nodes]:
-    import ray
-
-    return [_nodes(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    return [_nodes(node["Resources"]) for node in living()]
 
 
 def joined_cluster() -> Capacity:
     """Neither autoscaler tells what it can add, so the cluster's own file must."""
-    import ray
-
-    labels = {key: value for node in ray.nodes() if node["Alive"] for key, value in node["Labels"].items()}
-    here = ray.get_runtime_context().get_node_id()
-    head = next(_nodes(node["Resources"]) for node in ray.nodes() if node["NodeID"] == here)
+    labels: dict[str, str] = {}
+    for node in living():
+        labels |= node["Labels"]
     workers = labelled_workers(labels) or launcher_workers(Path(LAUNCHER_FILE).expanduser())
-    return Capacity(live_nodes(), [head, *workers] if workers else [])
+    if not workers:
+        return Capacity(live_nodes(), [])
+    head = _nodes(this_node()["Resources"])
+    return Capacity(live_nodes(), [head, *workers])
 
 
 def labelled_workers(labels: dict[str, str]) -> list[Nodes]:
     found = []
     for key, value in labels.items():
         if key.startswith(LABEL_PREFIX):
-            if not (parts := re.fullmatch(r"(\d+)x(\d+)cpu-(\d+)gpu", value)):
+            parts = re.fullmatch(r"(\d+)x(\d+)cpu-(\d+)gpu", value)
+            if not parts:
                 raise InputError(f"The head's label {key} is '{value}'. For four nodes it reads like 4x3cpu-1gpu.")
-            found.append(Nodes(int(parts[2]), int(parts[3]), int(parts[1])))
+            count, cpus, gpus = map(int, parts.groups())
+            found.append(Nodes(cpus, gpus, count))
     return found
 
 
 def launcher_workers(path: Path) -> list[Nodes]:
-    cluster = (YAML(typ="safe").load(path) if path.exists() else None) or {}
+    if not path.exists():
+        return []
+    cluster = YAML(typ="safe").load(path) or {}
     cap = cluster.get("max_workers", UNCAPPED_NODES)
-    kinds = cluster.get("available_node_types", {}).values()
-    return [_nodes(kind.get("resources", {}), min(kind.get("max_workers", cap), cap)) for kind in kinds]
+    found = []
+    for kind in cluster.get("available_node_types", {}).values():
+        count = min(kind.get("max_workers", cap), cap)
+        found.append(_nodes(kind.get("resources", {}), count))
+    return found
 
 
 def _nodes(resources: dict[str, float], count: int = 1) -> Nodes:

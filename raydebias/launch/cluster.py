@@ -31,7 +31,9 @@ class Cluster(Pool, contextlib.ExitStack):
 
     def __init__(self, address: str | None, resources: Resources, modules: Sequence[str] = ()) -> None:
         contextlib.ExitStack.__init__(self)
-        self._address, self._resources, self._modules = address, resources, modules
+        self._address = address
+        self._resources = resources
+        self._modules = modules
         self._connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()  # The caller's own stays.
         self._callers = self._connected
         self._starting: Callable[[], str] | None = None
@@ -67,29 +69,40 @@ class Cluster(Pool, contextlib.ExitStack):
         """Have a private Ray come up meanwhile."""
         if self.private and not self._starting:
             # Ray Train frees a dead trial's placement group through the dashboard.
-            self._starting = self.enter_context(local_cluster.started(capacity.cores(), self._resources.workers > 1))
+            dashboard = self._resources.workers > 1
+            self._starting = self.enter_context(local_cluster.started(capacity.cores(), dashboard))
 
     def connect(self) -> None:
         if not self._connected:
             self.start()
             if self._joined:
                 log.info("Joining the Ray cluster at %s.", self._joined)
-            self.enter_context(_driver(self._starting or (lambda: str(self._joined)), self._joined, self._modules))
+            self.enter_context(_driver(self._wait_for_address, self._joined, self._modules))
             self._connected = True
+
+    def _wait_for_address(self) -> str:
+        if self._starting:
+            return self._starting()
+        return str(self._joined)
 
     def node_wait(self) -> Callable[[], None]:
         """To be called again and again while work is waiting. It raises once no node has come for too long."""
-        return (lambda: None) if self.private else NodeWait(self.per_trial, self._resources.wait_minutes).check
+        if self.private:
+            return lambda: None
+        return NodeWait(self.per_trial, self._resources.wait_minutes).check
 
     def map(
         self, work: Callable[[Chunk, Hardware], Result], chunks: Iterable[Chunk], seconds: float, network: bool = False
     ) -> Iterator[Result]:
-        if not seconds or (seconds < WORTH_RAY_SECONDS and not network):
+        short = seconds < WORTH_RAY_SECONDS
+        if not seconds or (short and not network):
             return super().map(work, chunks, seconds, False)
         on_gpus = network and self.device != "cpu"
         workers = self.capacity.most_gpus if on_gpus else self.capacity.live_cpus
         # A GPU may be on another node, and then it alone decides the features' last bits.
-        if (self.private or not on_gpus) and (seconds < WORTH_RAY_SECONDS or (workers == 1 and self.private)):
+        can_run_here = self.private or not on_gpus
+        nothing_to_spread_over = self.private and workers == 1
+        if can_run_here and (short or nothing_to_spread_over):
             return super().map(work, chunks, seconds, network)
         self.connect()
         from raydebias.launch.actor_pool import map_on_actors
@@ -112,7 +125,8 @@ def _driver(address: Callable[[], str], joined: str | None, modules: Sequence[st
         import ray
 
         stack.callback(ray.shutdown)
-        where, runtime = address(), {"py_modules": list(modules)} if modules else None
+        where = address()
+        runtime = {"py_modules": list(modules)} if modules else None
         try:
             ray.init(where, log_to_driver=False, logging_level=logging.CRITICAL, runtime_env=runtime)
         except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:

@@ -22,6 +22,8 @@ from raydebias.store.cache import digest
 
 # Ray's own lines in a job's log, such as those about its runtime environment.
 _RAY_LINE = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+\s|Running entrypoint for job")
+# What the command line puts before an error's message.
+_ERROR = "\nError: "
 
 
 def submit(address: str, space: Path, code: Sequence[str], options: Sequence[str]) -> str:
@@ -30,17 +32,33 @@ def submit(address: str, space: Path, code: Sequence[str], options: Sequence[str
     The space file and `code` are uploaded. If the same search is running already, this follows that one.
     """
     with variables_set(bypassing_proxies()):  # A tunnel to the dashboard is on loopback.
-        return _submit(address, space, code, options)
+        log_text = _run(address, space, code, options)
+    return _named_folder(options) or _folder_that_the_head_chose(log_text)
 
 
-def _submit(address: str, space: Path, code: Sequence[str], options: Sequence[str]) -> str:
+def _named_folder(options: Sequence[str]) -> str | None:
+    """`--out`, where it means the same on every machine."""
+    for option in options:
+        name, _, value = option.partition("=")
+        if name == "--out" and (value.startswith("/") or "://" in value):
+            return value
+    return None
+
+
+def _folder_that_the_head_chose(log_text: str) -> str:
+    """It follows from the head's home and RAYDEBIAS_OUT, and a Ray Job returns nothing but its log."""
+    before_the_file, _, _ = log_text.rpartition(f"/{layout.RESULTS}\n")
+    _, _, folder = before_the_file.rpartition("\nResults: ")
+    return folder
+
+
+def _run(address: str, space: Path, code: Sequence[str], options: Sequence[str]) -> str:
+    """Returns the log of a job that succeeded."""
     logging.getLogger("ray.dashboard").setLevel(logging.ERROR)
     key = digest(space.name, space.read_bytes().hex(), options)
     try:
         client = JobSubmissionClient(address)
-        running = (job for job in client.list_jobs() if not job.status.is_terminal())
-        job = next((job.submission_id for job in running if (job.metadata or {}).get("raydebias") == key), None)
-        job = job or _start(client, space, code, options, key)
+        job = _running_job(client, key) or _start(client, space, code, options, key)
     except AuthenticationError:
         raise InputError(f"{address} needs the cluster's token, in ~/.ray/auth_token or RAY_AUTH_TOKEN.") from None
     except (OSError, ValueError):
@@ -51,15 +69,28 @@ def _submit(address: str, space: Path, code: Sequence[str], options: Sequence[st
         "Following job %s. It goes on without this machine; to end it: ray job stop --address %s %s", job, address, job
     )
     try:
-        return _outcome(client, job, _follow(client, job))
+        log_text = _follow(client, job)
+        _check_success(client, job, log_text)
     except OSError:
         raise RunError(f"Lost {address}. Job {job} goes on, and the same command follows it again.") from None
+    return log_text
+
+
+def _running_job(client: JobSubmissionClient, key: str) -> str | None:
+    for job in client.list_jobs():
+        metadata = job.metadata or {}
+        if not job.status.is_terminal() and metadata.get("raydebias") == key:
+            return job.submission_id
+    return None
 
 
 def _start(client: JobSubmissionClient, space: Path, code: Sequence[str], options: Sequence[str], key: str) -> str:
     with tempfile.TemporaryDirectory() as upload:
         for path in (space, *map(Path, code)):
-            (shutil.copytree if path.is_dir() else shutil.copy)(path, Path(upload, path.name))
+            if path.is_dir():
+                shutil.copytree(path, Path(upload, path.name))
+            else:
+                shutil.copy(path, upload)
         # The job's own folder is temporary, so relative paths start from the head's home.
         command = f'space="$PWD"/{shlex.quote(space.name)}; cd && exec python -m raydebias tune --space "$space"'
         return client.submit_job(
@@ -74,13 +105,18 @@ def _follow(client: JobSubmissionClient, job: str) -> str:
     log_text: Future[str] = Future()
 
     async def tail() -> None:
-        text, shown = "", 0
+        text = ""
+        shown = 0
         try:
             async for more in client.tail_job_logs(job):
                 text += more
-                lines = text.partition("\nError: ")[0].split("\n")[: None if "\nError: " in text else -1]
-                for line in (line for line in lines[shown:] if not _RAY_LINE.match(line)):
-                    log.info("%s", line)
+                before, marker, _ = text.partition(_ERROR)
+                lines = before.split("\n")
+                if not marker:
+                    lines.pop()  # The last line is not whole yet.
+                for line in lines[shown:]:
+                    if not _RAY_LINE.match(line):
+                        log.info("%s", line)
                 shown = len(lines)
             log_text.set_result(text)
         except Exception as error:
@@ -91,11 +127,14 @@ def _follow(client: JobSubmissionClient, job: str) -> str:
     return log_text.result()
 
 
-def _outcome(client: JobSubmissionClient, job: str, text: str) -> str:
-    info, (text, _, error) = client.get_job_info(job), text.partition("\nError: ")
+def _check_success(client: JobSubmissionClient, job: str, log_text: str) -> None:
+    info = client.get_job_info(job)
     if info.status == JobStatus.SUCCEEDED:
-        return re.findall(rf"^Results: (.*)/{layout.RESULTS}$", text, re.MULTILINE)[-1]
+        return
     if not info.status.is_terminal():
         raise ConnectionError
+    _, _, error = log_text.partition(_ERROR)
     message = error.strip() or f"Job {job} {info.status.lower()}. The same command resumes it."
-    raise (InputError if info.driver_exit_code == 2 else RunError)(message)
+    if info.driver_exit_code == 2:
+        raise InputError(message)
+    raise RunError(message)

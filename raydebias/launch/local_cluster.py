@@ -43,15 +43,19 @@ def free_port() -> int:
 
 def short_temporary_folder() -> str:
     """Ray's sockets lie up to 80 characters below it, and macOS allows 103 in all. Its TMPDIR alone has 49."""
-    choices = (os.environ.get("RAY_TMPDIR"), tempfile.gettempdir())
-    return next((folder for folder in choices if folder and len(os.fsencode(folder)) <= 23), "/tmp")
+    for folder in (os.environ.get("RAY_TMPDIR"), tempfile.gettempdir()):
+        if folder and len(os.fsencode(folder)) <= 23:
+            return folder
+    return "/tmp"
 
 
 @contextlib.contextmanager
 def started(cpus: int, dashboard: bool) -> Iterator[Callable[[], str]]:
     """Starts that process, and yields what waits for its Ray's address."""
     scratch = tempfile.mkdtemp(prefix="rd", dir=short_temporary_folder())
-    command = [sys.executable, "-m", __name__, scratch, str(cpus), "dashboard" * dashboard]
+    command = [sys.executable, "-m", __name__, scratch, str(cpus)]
+    if dashboard:
+        command.append("--dashboard")
     environment = os.environ | LOOPBACK_ENVIRONMENT | bypassing_proxies() | {"RAYDEBIAS_CACHE": str(cache_root())}
     environment |= {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}  # Tune starts its own.
     environment.pop("RAY_ADDRESS", None)
@@ -62,7 +66,10 @@ def started(cpus: int, dashboard: bool) -> Iterator[Callable[[], str]]:
 
         def address() -> str:
             assert process.stdout
-            reply = json.loads(process.stdout.readline() or '{"error": "its process ended"}')
+            line = process.stdout.readline()
+            if not line:
+                raise RunError("The local Ray did not start: its process ended")
+            reply = json.loads(line)
             if "error" in reply:
                 raise RunError(f"The local Ray did not start: {reply['error']}")
             return reply["address"]
@@ -116,4 +123,4 @@ def main(scratch: Path, cpus: int, dashboard: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "dashboard")
+    main(Path(sys.argv[1]), int(sys.argv[2]), "--dashboard" in sys.argv[3:])

@@ -1,13 +1,14 @@
 """Every use of Ray's private parts. tests/launch/test_ray_privates.py fails when Ray changes one."""
 
 import contextlib
-import os
 import site
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
-from unittest import mock
+
+from raydebias.launch.environment import variables_set
 
 
 @contextlib.contextmanager
@@ -23,22 +24,36 @@ def no_metadata_requests(scratch: Path, dashboard: bool) -> Iterator[None]:
     def start_with_stub(*arguments: Any, **options: Any) -> Any:
         if not dashboard:
             return None, None
-        (home := scratch / "home").mkdir()
+        home = scratch / "home"
+        home.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n", encoding="utf-8")
         (home / ".ray").symlink_to(Path.home() / ".ray")
-        with mock.patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
+        with variables_set({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
             return start(*arguments, **options)
 
-    with mock.patch.object(services, "start_api_server", start_with_stub):
+    with _replaced(services, "start_api_server", start_with_stub):
         yield
 
 
-def reread_variables(variables: dict[str, str]) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def reread_variables(variables: dict[str, str]) -> Iterator[None]:
     """Ray reads these two variables once, so a program that has imported it already needs its copies changed."""
-    if (constants := sys.modules.get("ray._private.ray_constants")) is None:
-        return contextlib.nullcontext()
-    return mock.patch.multiple(
-        constants,
-        ENABLE_RAY_CLUSTER=variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "1",
-        RAY_ENABLE_UV_RUN_RUNTIME_ENV=variables["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] == "1",
-    )
+    constants = sys.modules.get("ray._private.ray_constants")
+    if constants is None:
+        yield
+        return
+    with (
+        _replaced(constants, "ENABLE_RAY_CLUSTER", variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "1"),
+        _replaced(constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", variables["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] == "1"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(module: ModuleType, name: str, value: Any) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)

@@ -11,6 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raydebias.data import sources
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError
+from raydebias.launch.capacity import living
 from raydebias.store import cache, layout
 from raydebias.store.folder import Folder
 
@@ -53,14 +54,21 @@ class RemoteDataset:
         if not out.exists(layout.STUDY):  # A node that the autoscaler added could not be asked earlier.
             raise InputError(_SHARED_FOLDER_NEEDED.format(out))
         folder = sources.cached(name).folder
-        copies = ((folder / file, size) for file, (path, size) in self.files.items() if Path(path) != folder / file)
-        if any(copy.exists() and copy.stat().st_size != size for copy, size in copies):
+        if self._is_damaged(folder):
             shutil.rmtree(folder, ignore_errors=True)
         try:
             cache.entry(sources.CACHE_KIND, name, self._fetch)
         except RayTaskError as error:
             gone = getattr(error.cause, "filename", None) or error.cause
             raise OSError(f"The cache was deleted during the search: {gone} is gone.") from None
+
+    def _is_damaged(self, folder: Path) -> bool:
+        """Whether a copy in `folder` has another size than the driver's file."""
+        for name, (path, size) in self.files.items():
+            copy = folder / name
+            if copy != Path(path) and copy.exists() and copy.stat().st_size != size:
+                return True
+        return False
 
     def _fetch(self, folder: Path) -> None:
         read = _read_chunk.options(scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False))
@@ -72,10 +80,9 @@ class RemoteDataset:
 
 def check_shared(marker: Path) -> None:
     """Refuse a local output folder that some live node cannot see."""
-    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-    asked = [
-        _sees.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True)).remote(str(marker))
-        for node in nodes
-    ]
+    asked = []
+    for node in living():
+        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
+        asked.append(_sees.options(scheduling_strategy=there).remote(str(marker)))
     if not all(ray.get(asked)):
         raise InputError(_SHARED_FOLDER_NEEDED.format(marker.parent))

@@ -21,7 +21,8 @@ class JobRunner(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        self.reports = self.reports or self._begin(self.config["request"])
+        if self.reports is None:
+            self.reports = self._begin(self.config["request"])
         return {"report": next(self.reports)}
 
     def cleanup(self) -> None:
@@ -34,5 +35,6 @@ class JobRunner(tune.Trainable):
             return run_request(request, DistContext)
         from raydebias.launch.worker_group import WorkerGroup  # Ray Train takes seconds to import.
 
-        self.worker_group = self.worker_group or WorkerGroup(request.resources)
+        if self.worker_group is None:
+            self.worker_group = WorkerGroup(request.resources)
         return self.worker_group.run(request)

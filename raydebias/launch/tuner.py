@@ -2,13 +2,11 @@
 
 import contextlib
 import logging
-import os
 import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
-from unittest import mock
 
 import ray
 from ray import tune
@@ -18,6 +16,7 @@ from ray.tune.search import Searcher
 
 from raydebias.data.dataset import Dataset
 from raydebias.launch.capacity import TrialResources
+from raydebias.launch.environment import variables_set
 from raydebias.launch.remote_dataset import RemoteDataset
 from raydebias.launch.request import JobRequest
 from raydebias.launch.trainable import JobRunner
@@ -77,11 +76,8 @@ class _Searcher(_Adapter, Searcher):
         job = self.coordinator.next_job()
         if job is None:
             return None
-        return {
-            "request": JobRequest(
-                job, {name: self.datasets[name] for name in (job.dataset, job.features)}, self.resources
-            )
-        }
+        datasets = {name: self.datasets[name] for name in (job.dataset, job.features)}
+        return {"request": JobRequest(job, datasets, self.resources)}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """The scheduler has told the coordinator already."""
@@ -89,7 +85,8 @@ class _Searcher(_Adapter, Searcher):
 
 class _Scheduler(_Adapter, FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
-        return self.CONTINUE if self.coordinator.report(trial.config["request"].job, result["report"]) else self.STOP
+        goes_on = self.coordinator.report(trial.config["request"].job, result["report"])
+        return self.CONTINUE if goes_on else self.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
         # Tune's own retries skip a trial whose actor dies while it starts, so the job gets a new trial.
@@ -128,7 +125,7 @@ def _quietly(slots: int) -> Iterator[None]:
     # Every free slot is a pending trial, which is the demand that the autoscaler sees.
     environment = _ENVIRONMENT | {"TUNE_MAX_PENDING_TRIALS_PG": str(slots)}
     try:
-        with mock.patch.dict(os.environ, environment), warnings.catch_warnings(action="ignore"):
+        with variables_set(environment), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logger.setLevel(level)

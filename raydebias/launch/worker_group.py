@@ -25,7 +25,8 @@ from raydebias.parallel import DistContext, join_by_file
 from raydebias.training.hardware import choose_device
 from raydebias.trials.job import JobResult, Report
 
-GO_ON, LEAVE = "go on", "leave"
+GO_ON = "go on"
+LEAVE = "leave"
 # Idle workers give their resources back, so that a trial that waits for them is not starved.
 IDLE_SECONDS = 15.0
 RESTARTS = 5
@@ -35,7 +36,8 @@ class _FileBackend(Backend):
     share_cuda_visible_devices = True
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        size, cuda = len(worker_group), backend_config.backend == "nccl"
+        size = len(worker_group)
+        cuda = backend_config.backend == "nccl"
         path = f"{backend_config.folder}/{uuid.uuid4().hex}"
         ray.get([worker_group.execute_single_async(rank, join_by_file, path, rank, size, cuda) for rank in range(size)])
 
@@ -64,12 +66,12 @@ def _work(config: dict[str, Any]) -> None:
         if isinstance(request, JobRequest):
             reports = run_request(request, DistContext.current)
         report = next(reports)
-        failed = isinstance(report, JobResult) and report.error
-        if dist.leads or failed:
+        error = report.error if isinstance(report, JobResult) else None
+        if dist.leads or error:
             config["reports"].put(report)
-        if failed:
+        if error:
             # The other ranks may be waiting in an exchange, which only the group's end can break.
-            raise RuntimeError(failed)
+            raise RuntimeError(error)
 
 
 class WorkerGroup:
@@ -91,7 +93,8 @@ class WorkerGroup:
                 if isinstance(report, JobResult):
                     return
                 message = GO_ON
-            restarts += self._error is not None
+            if self._error is not None:
+                restarts += 1
         yield JobResult(f"Its workers died {restarts} times. The last cause: {self._error}")
 
     def close(self) -> None:
@@ -113,9 +116,8 @@ class WorkerGroup:
     def _start(self) -> None:
         if not (self._thread and self._thread.is_alive()):
             here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-            self._requests, self._reports = (
-                Queue(actor_options={"num_cpus": 0, "label_selector": here}) for _ in range(2)
-            )
+            self._requests = Queue(actor_options={"num_cpus": 0, "label_selector": here})
+            self._reports = Queue(actor_options={"num_cpus": 0, "label_selector": here})
             self._error = None
             self._thread = threading.Thread(target=self._fit, daemon=True)
             self._thread.start()

@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import pytest
+
+from raydebias.launch import jobs
+
+LOG = "Report: /home/ray/runs/a b/report.html\nResults: /home/ray/runs/a b/results.csv\nCompare runs: tensorboard\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "folder"),
+    [
+        (["--out=s3://bucket/a=b"], "s3://bucket/a=b"),
+        (["--data=/photos", "--out=/mounted/study"], "/mounted/study"),
+        (["--out=runs/a b"], "/home/ray/runs/a b"),
+        ([], "/home/ray/runs/a b"),
+    ],
+)
+def test_a_job_gives_its_output_folder(monkeypatch, options, folder):
+    monkeypatch.setattr(jobs, "_run", lambda *arguments: LOG)
+    assert jobs.submit("http://127.0.0.1:9", Path("space.yaml"), [], options) == folder
