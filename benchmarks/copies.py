@@ -73,7 +73,10 @@ def files(root: Path, pattern: str, half: int) -> list[Path]:
 
 def photos(root: Path, half: int) -> list[Path]:
     rng = np.random.default_rng(half)
-    return [path for pattern in PHOTOS for path in rng.permutation(files(root, pattern, half))[:PHOTOS_OF_A_SET]]
+    paths: list[Path] = []
+    for pattern in PHOTOS:
+        paths.extend(rng.permutation(files(root, pattern, half))[:PHOTOS_OF_A_SET])
+    return paths
 
 
 def copies_of(paths: list[Path], seed: int) -> list[bytes]:
@@ -130,7 +133,9 @@ def frames(root: Path, half: int) -> Rows:
     rng = np.random.default_rng(half)
     paths = rng.permutation(photos(root, half))[:SHOTS]
     for speed in SPEEDS:
-        pictures = [frame for path in paths for frame in shot(Image.open(path).convert("RGB"), speed, rng)]
+        pictures: list[Picture] = []
+        for path in paths:
+            pictures.extend(shot(Image.open(path).convert("RGB"), speed, rng))
         sets = sets_of(decoded(pictures)).reshape(SHOTS, FRAMES)
         joined = sets[:, 1:] == sets[:, :-1]
         yield f"share of frames joined with the one before: a subject moves {speed:.0%}", joined.size, joined.mean()
@@ -187,13 +192,16 @@ def main() -> None:
     if not arguments.out.exists():
         arguments.out.write_text("part,measure,images,value\n")
     done = {row["part"] for row in csv.DictReader(arguments.out.read_text().splitlines())}
-    for part in (part for part in arguments.parts if part not in done):
+    measures = {"recall": recall, "frames": frames, "distinct": distinct}
+    for part in arguments.parts:
+        if part in done:
+            continue
         with tempfile.TemporaryDirectory() as cache:
             os.environ["RAYDEBIAS_CACHE"] = cache
             if part.isdigit():
                 rows = timing(arguments.root, arguments.half, int(part))
             else:
-                rows = {"recall": recall, "frames": frames, "distinct": distinct}[part](arguments.root, arguments.half)
+                rows = measures[part](arguments.root, arguments.half)
             lines = "".join(f"{part},{measure},{images},{value:.4g}\n" for measure, images, value in rows)
         print(lines, end="", flush=True)
         with arguments.out.open("a") as file:

@@ -29,12 +29,15 @@ from raydebias.training.factory import MethodFactory
 from raydebias.training.hardware import choose_device, describe_device, precision_on
 from raydebias.training.loop import train_epoch
 
-BATCH, IMAGES, ROUNDS = 256, 40 * 256, 3
+BATCH = 256
+IMAGES = 40 * BATCH
+ROUNDS = 3
 Work = Callable[[], object]
 
 
 def noise(folder: Path, side: int) -> Dataset:
-    writer, rng = DatasetWriter(folder), np.random.default_rng(0)
+    writer = DatasetWriter(folder)
+    rng = np.random.default_rng(0)
     for split, count in zip(SPLITS, (IMAGES, 10, 10), strict=True):
         pixels = writer.add_split(split, np.arange(count) % 10, None, side)
         pixels[:] = rng.integers(0, 256, pixels.shape, np.uint8)
@@ -43,8 +46,10 @@ def noise(folder: Path, side: int) -> Dataset:
 
 
 def ours(dataset: Dataset, name: str, device: torch.device) -> Work:
-    factory, method = MethodFactory(dataset, ModelSpec(backbone="resnet18"), DistContext(device)), find_method(name)
-    train, labels = TrainSpec(batch_size=BATCH, lr=1e-3, flip=True, resized_crop=0.5), factory.train.labels
+    factory = MethodFactory(dataset, ModelSpec(backbone="resnet18"), DistContext(device))
+    method = find_method(name)
+    train = TrainSpec(batch_size=BATCH, lr=1e-3, flip=True, resized_crop=0.5)
+    labels = factory.train.labels
     built = factory.build(method, method.Config(), train, 0, labels.clamp(min=1))
     return lambda: train_epoch(built, 0, 0)
 
@@ -52,20 +57,22 @@ def ours(dataset: Dataset, name: str, device: torch.device) -> Work:
 class Augmented(TensorDataset):
     def __getitem__(self, row: int) -> tuple[torch.Tensor, torch.Tensor]:
         image, label = super().__getitem__(row)
-        return v2.Compose([v2.RandomResizedCrop(image.shape[1:], (0.5, 1)), v2.RandomHorizontalFlip()])(image), label
+        augment = v2.Compose([v2.RandomResizedCrop(image.shape[1:], (0.5, 1)), v2.RandomHorizontalFlip()])
+        return augment(image), label
 
 
 def plain(dataset: Dataset, device: torch.device, loader: bool) -> Work:
     """With a DataLoader on eight cores over decoded images, or with one batch that stays on the GPU."""
     encoder, features = make_encoder("resnet18", dataset.info["shape"])
     network = nn.Sequential(encoder, two_layer_head(features, 100, 10)).to(device, memory_format=torch.channels_last)
-    optimizer, train = torch.optim.AdamW(network.parameters(), 1e-3, fused=True), dataset.train
-    options = {"num_workers": min(os.cpu_count(), 8), "pin_memory": True, "persistent_workers": True}
-    batches = (
-        DataLoader(Augmented(train.inputs, train.labels), BATCH, shuffle=True, **options)
-        if loader
-        else [(train.inputs[:BATCH].to(device), train.labels[:BATCH].to(device))] * (IMAGES // BATCH)
-    )
+    optimizer = torch.optim.AdamW(network.parameters(), 1e-3, fused=True)
+    train = dataset.train
+    if loader:
+        options = {"num_workers": min(os.cpu_count(), 8), "pin_memory": True, "persistent_workers": True}
+        batches = DataLoader(Augmented(train.inputs, train.labels), BATCH, shuffle=True, **options)
+    else:
+        batch = (train.inputs[:BATCH].to(device), train.labels[:BATCH].to(device))
+        batches = [batch] * (IMAGES // BATCH)
 
     def epoch() -> None:
         for images, labels in batches:

@@ -20,8 +20,15 @@ search: {final_seeds: 0}
 """
 
 
+def started_at(events: Path) -> float:
+    """The time in the name of a TensorBoard file."""
+    seconds, fraction = events.name.split(".")[3:5]
+    return float(f"{seconds}.{fraction}")
+
+
 def measure(trials: int, folder: Path) -> str:
-    (space := folder / "space.yaml").write_text(SPACE)
+    space = folder / "space.yaml"
+    space.write_text(SPACE)
     out = folder / "out"
     command = [sys.executable, "-m", "raydebias", "tune", f"--space={space}", f"--out={out}", f"--trials={trials}"]
     memory = 0
@@ -32,9 +39,10 @@ def measure(trials: int, folder: Path) -> str:
     if driver.returncode:
         sys.exit(f"The search ended with status {driver.returncode}.")
     # From the 20th trial's start to the last one's, which leaves Ray's start-up out.
-    starts = sorted(float(".".join(path.name.split(".")[3:5])) for path in out.glob("tensorboard/*/*/events*"))[19:]
-    weights = len([*out.glob("best-trials/**/*.safetensors"), *out.glob("checkpoints/**/*.safetensors")])
-    return f"{trials},{(starts[-1] - starts[0]) / (len(starts) - 1):.3f},{memory / 1e6:.0f},{weights}"
+    starts = sorted(started_at(path) for path in out.glob("tensorboard/*/*/events*"))[19:]
+    seconds_each = (starts[-1] - starts[0]) / (len(starts) - 1)
+    weights = list(out.glob("best-trials/**/*.safetensors")) + list(out.glob("checkpoints/**/*.safetensors"))
+    return f"{trials},{seconds_each:.3f},{memory / 1e6:.0f},{len(weights)}"
 
 
 if __name__ == "__main__":

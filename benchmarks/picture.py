@@ -30,7 +30,9 @@ def show_accuracies(axes: Axes) -> None:
     for row in csv.DictReader((HERE / "colored_mnist.csv").read_text().splitlines()):
         lines[row["label"]][row["data.bias_ratio"]].append(100 * float(row["test_accuracy"]))
     for label, line in lines.items():
-        axes.plot(sorted(line), [statistics.mean(line[ratio]) for ratio in sorted(line)], "o-", label=label)
+        ratios = sorted(line)
+        means = [statistics.mean(line[ratio]) for ratio in ratios]
+        axes.plot(ratios, means, "o-", label=label)
     axes.set(xlabel="share of training images in their digit's colour", ylabel="test accuracy (%)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)

@@ -27,13 +27,17 @@ train: {epochs: 1}
 methods: [erm, lff, heads]
 search: {final_seeds: 1}
 """
-SIDE, ENCODED = 168, 1500
+SIDE = 168
+ENCODED = 1500
 
 
 def write_photos(root: Path, folder: Path, count: int, side: int) -> None:
-    rng, rows = np.random.default_rng(0), list(csv.DictReader((root / "dogs_cats/all.csv").read_text().splitlines()))
-    for at, row in enumerate(rows[:: max(len(rows) // count, 1)][:count]):
-        (parent := folder / row["label"]).mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
+    rows = list(csv.DictReader((root / "dogs_cats/all.csv").read_text().splitlines()))
+    stride = max(len(rows) // count, 1)
+    for at, row in enumerate(rows[::stride][:count]):
+        parent = folder / row["label"]
+        parent.mkdir(parents=True, exist_ok=True)
         with Image.open(root / "dogs_cats" / row["path"]) as photo:
             photo = photo.resize((2 * side, 2 * side))
         for number in range(at, count, min(len(rows), count)):
@@ -43,22 +47,28 @@ def write_photos(root: Path, folder: Path, count: int, side: int) -> None:
 
 def private_bytes(process: psutil.Process) -> int:
     """Anonymous memory, which leaves mapped files out."""
-    with contextlib.suppress(OSError, TypeError):
-        return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
-    return 0
+    try:
+        status = Path(f"/proc/{process.pid}/status").read_text()
+    except OSError:  # It has ended.
+        return 0
+    kilobytes = re.search(r"RssAnon:\s*(\d+)", status)
+    return 1024 * int(kilobytes[1]) if kilobytes else 0
 
 
 def search(root: Path, count: int, folder: Path) -> None:
     write_photos(root, folder / "photos", count, 48)
     (folder / "space.yaml").write_text(SPACE)
     command = [sys.executable, "-m", "raydebias", "tune", "--space=space.yaml", "--data=photos"]
-    start, largest, total = time.perf_counter(), 0, 0
+    start = time.perf_counter()
+    largest = 0
+    total = 0
     environment = os.environ | {"RAYDEBIAS_CACHE": str(folder / "cache")}
     with psutil.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL) as driver:
         while driver.poll() is None:
             with contextlib.suppress(psutil.Error):
-                sizes = [*map(private_bytes, (driver, *driver.children(recursive=True)))]
-                largest, total = max(largest, *sizes), max(total, sum(sizes))
+                sizes = [private_bytes(process) for process in (driver, *driver.children(recursive=True))]
+                largest = max(largest, *sizes)
+                total = max(total, sum(sizes))
             time.sleep(0.25)
     if driver.returncode:
         sys.exit("The search failed.")
@@ -79,12 +89,14 @@ def encoding_rate(folder: Path, cores: list[int]) -> float:
     from raydebias.progress import log
     from raydebias.training.features import encoded
 
-    dataset, seen = sources.prepare(DataSpec(source=str(folder / "photos"))), []
+    dataset = sources.prepare(DataSpec(source=str(folder / "photos")))
+    seen = []
     log.setLevel(logging.DEBUG)
     log.addFilter(lambda record: seen.append((time.perf_counter(), record.progress.done)))
     with Cluster("local", Resources(gpus=0)) as cluster:
         encoded(dataset, FrozenBackbone(DEFAULT_BACKBONE, (3, SIDE, SIDE), None), "auto", cluster)
-    (start, before), (end, after) = seen[len(cores) - 1], seen[-1]
+    start, before = seen[len(cores) - 1]
+    end, after = seen[-1]
     return (after - before) / (end - start)
 
 
@@ -97,10 +109,14 @@ def bare_rate(core: int) -> float:
     from raydebias.training.hardware import precision_on
 
     torch.set_num_threads(1)
-    tokens, width, dtype = (SIDE // 14) ** 2 + 5, 384, DTYPES[precision_on("auto", torch.device("cpu"))]
+    tokens = (SIDE // 14) ** 2 + 5
+    width = 384
+    dtype = DTYPES[precision_on("auto", torch.device("cpu"))]
     operations = 2 * tokens * width * (12 * (12 * width + 2 * tokens) + 3 * 14**2)
-    left, right = torch.rand(12 * tokens, width, dtype=dtype), torch.rand(4 * width, width, dtype=dtype)
-    start, products = time.perf_counter(), 0
+    left = torch.rand(12 * tokens, width, dtype=dtype)
+    right = torch.rand(4 * width, width, dtype=dtype)
+    start = time.perf_counter()
+    products = 0
     while (seconds := time.perf_counter() - start) < 8:
         products += (left @ right.T).numel() * 2 * width
     return products / seconds / operations
@@ -108,7 +124,8 @@ def bare_rate(core: int) -> float:
 
 def encoding(root: Path, folder: Path) -> None:
     write_photos(root, folder / "photos", ENCODED, SIDE)
-    for cores in (sorted(os.sched_getaffinity(0))[:count] for count in (1, 2)):
+    for count in (1, 2):
+        cores = sorted(os.sched_getaffinity(0))[:count]
         with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
             print(f"bare images a second on {len(cores)} cores,{sum(pool.map(bare_rate, cores)):.1f}")
             rate = pool.submit(encoding_rate, folder, cores).result()
@@ -116,11 +133,13 @@ def encoding(root: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    data, parts = Path(sys.argv[1]), sys.argv[2:] or ["encoding", "search"]
+    data = Path(sys.argv[1])
+    parts = sys.argv[2:] or ["encoding", "search"]
     print("measure,value")
     if "encoding" in parts:
         with tempfile.TemporaryDirectory() as scratch:
             encoding(data, Path(scratch))
-    for images in (20_000, 200_000) if "search" in parts else ():
-        with tempfile.TemporaryDirectory() as scratch:
-            search(data, images, Path(scratch))
+    if "search" in parts:
+        for images in (20_000, 200_000):
+            with tempfile.TemporaryDirectory() as scratch:
+                search(data, images, Path(scratch))

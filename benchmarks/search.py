@@ -35,7 +35,8 @@ from raydebias.selection.proxies import load_proxy
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 
-GOAL, EPOCHS = 0.85, 15
+GOAL = 0.85
+EPOCHS = 15
 SPACE = f"""
 data: {{source: colored-mnist, bias_ratio: 0.99}}
 train:
@@ -64,21 +65,25 @@ def trial_memory(driver: psutil.Process) -> int:
 
 
 def ours(dataset: Dataset, root: str, trials: int, folder: Path) -> dict[str, float]:
-    (space := folder / "space.yaml").write_text(SPACE)
-    out, start, memory = folder / "out", time.time(), 0
+    space = folder / "space.yaml"
+    space.write_text(SPACE)
+    out = folder / "out"
+    start = time.time()
+    memory = 0
     overrides = [f"data.root={root}", f"search.trials={trials}"]
     with subprocess.Popen([sys.executable, "-c", KEEPING_ALL, space, out, *overrides]) as driver:
         while driver.poll() is None:
             memory = max(memory, trial_memory(psutil.Process(driver.pid)))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 driver.wait(5)
-    seconds, test = time.time() - start, dataset.unseal_test()
+    seconds = time.time() - start
+    test = dataset.unseal_test()
     images = as_float(test.inputs, torch.float32)
-    reached = [
-        path.stat().st_mtime - start
-        for path in out.glob(f"{layout.KEPT_TRIALS}/*/*/{layout.WEIGHTS}")
-        if (raydebias.load_model(path.parent)(images).argmax(dim=1) == test.labels).float().mean() >= GOAL
-    ]
+    reached = []
+    for path in out.glob(f"{layout.KEPT_TRIALS}/*/*/{layout.WEIGHTS}"):
+        predictions = raydebias.load_model(path.parent)(images).argmax(dim=1)
+        if (predictions == test.labels).float().mean() >= GOAL:
+            reached.append(path.stat().st_mtime - start)
     in_trials = sum(trial["seconds"] for trial in raydebias.Output(out).trials)
     return {
         "search seconds": seconds,
@@ -89,7 +94,9 @@ def ours(dataset: Dataset, root: str, trials: int, folder: Path) -> dict[str, fl
 
 
 def stock_trial(config: dict[str, Any], folder: Path, prior: torch.Tensor) -> None:
-    train, val, model = usual.loader(folder / "train"), usual.loader(folder / "val"), usual.network()
+    train = usual.loader(folder / "train")
+    val = usual.loader(folder / "val")
+    model = usual.network()
     optimizer = torch.optim.AdamW(model.parameters(), config["lr"], weight_decay=config["weight_decay"])
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(train))
     for epoch in range(1, EPOCHS + 1):
@@ -101,11 +108,14 @@ def stock_trial(config: dict[str, Any], folder: Path, prior: torch.Tensor) -> No
             schedule.step()
         predictions, targets = usual.predict(model, val)
         labels = targets % 10
-        score = balanced_accuracy(predictions == labels, labels, targets // 10 != labels, balance_for(10), 10)
+        conflicts = targets // 10 != labels
+        score = balanced_accuracy(predictions == labels, labels, conflicts, balance_for(10), 10)
         torch.save([model.state_dict(), optimizer.state_dict()], "checkpoint.pt")
-        finished, reached = time.time(), False
+        finished = time.time()
+        reached = False
         if epoch == EPOCHS:  # Only to stop the clock: the searcher sees the score alone.
-            reached = torch.eq(*usual.predict(model, usual.loader(folder / "test"))).float().mean().item() >= GOAL
+            predictions, labels = usual.predict(model, usual.loader(folder / "test"))
+            reached = (predictions == labels).float().mean().item() >= GOAL
         tune.report({"score": score, "reached": finished if reached else math.inf})
 
 
@@ -149,9 +159,12 @@ def stock(dataset: Dataset, trials: int, folder: Path) -> float:
 
 
 if __name__ == "__main__":
-    data, count = sources.prepare(DataSpec(source="colored-mnist", root=sys.argv[1])), int(sys.argv[2])
+    data = sources.prepare(DataSpec(source="colored-mnist", root=sys.argv[1]))
+    count = int(sys.argv[2])
     with tempfile.TemporaryDirectory() as scratch:
         figures = ours(data, sys.argv[1], count, Path(scratch))
         with contextlib.redirect_stdout(sys.stderr):
             figures["stock seconds to the goal"] = stock(data, count, Path(scratch))
-    print("measure,value", *(f"{name},{value:.1f}" for name, value in figures.items()), sep="\n")
+    print("measure,value")
+    for name, value in figures.items():
+        print(f"{name},{value:.1f}")

@@ -16,7 +16,8 @@ import pyarrow.parquet
 from PIL import Image
 from torchvision.datasets import MNIST
 
-SIDE, TAG = 32, 5
+SIDE = 32
+TAG = 5
 # Top left corners, around the edge.
 PLACES = [(0, 0), (0, 9), (0, 18), (0, 27), (13, 27), (27, 27), (27, 18), (27, 9), (27, 0), (13, 0)]
 SIZES = {"train": 20_000, "test": 2_000}

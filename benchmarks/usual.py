@@ -19,7 +19,8 @@ BATCH = 256
 
 def write_images(split: Split, folder: Path, classes: Sequence[int] | None = None) -> None:
     for row, label in enumerate(classes or split.labels.tolist()):
-        (parent := folder / f"{label:02}").mkdir(parents=True, exist_ok=True)
+        parent = folder / f"{label:02}"
+        parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(split.inputs[row].permute(1, 2, 0).numpy()).save(parent / f"{row}.png")
 
 
@@ -37,5 +38,9 @@ def network() -> nn.Module:
 @torch.no_grad()
 def predict(model: nn.Module, batches: DataLoader) -> tuple[torch.Tensor, torch.Tensor]:
     """Predictions and targets."""
-    predictions, targets = zip(*((model(images).argmax(dim=1), target) for images, target in batches), strict=True)
+    predictions = []
+    targets = []
+    for images, target in batches:
+        predictions.append(model(images).argmax(dim=1))
+        targets.append(target)
     return torch.cat(predictions), torch.cat(targets)
