@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -37,11 +38,35 @@ def real_data():
     return Path(os.environ["RAYDEBIAS_DATA"]).resolve()
 
 
+def missing(reason):
+    """CI installs these things, so there a skip would hide a fault."""
+    if os.environ.get("CI"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+def installed(program):
+    path = shutil.which(program)
+    if not path:
+        missing(f"{program} is not installed")
+    return path
+
+
+@pytest.fixture
+def chromium():
+    return installed("chromium")
+
+
+@pytest.fixture
+def pdflatex():
+    return installed("pdflatex")
+
+
 def downloaded(name):
     from huggingface_hub import try_to_load_from_cache
 
     if not try_to_load_from_cache(f"timm/{name}", "model.safetensors"):
-        pytest.skip(f"the weights of {name} have not been downloaded")
+        missing(f"the weights of {name} have not been downloaded")
     return name
 
 

@@ -4,7 +4,6 @@ import csv
 import json
 import os
 import shlex
-import shutil
 from pathlib import Path
 
 import pytest
@@ -30,11 +29,9 @@ def audited(tmp_path_factory, pretrained):
 
 
 @pytest.fixture
-def page(audited):
+def page(chromium, audited):
     from playwright.sync_api import sync_playwright
 
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
     with sync_playwright() as playwright:
         page, faults = playwright.chromium.launch(executable_path=chromium).new_page(), []
         page.on("pageerror", lambda error: faults.append(error))

@@ -1,7 +1,6 @@
 import csv
 import re
 import shlex
-import shutil
 import subprocess
 from pathlib import Path
 from statistics import fmean, stdev
@@ -71,8 +70,7 @@ def test_a_users_label_stays_text(folder):
     assert r"\<b\>50%\_\$x\$ \& \[ζ\]\|色\\" in (folder / "table.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
-def test_the_latex_compiles(folder, tmp_path):
+def test_the_latex_compiles(pdflatex, folder, tmp_path):
     table = (folder / "table.tex").read_text(encoding="utf-8")
     (tmp_path / "paper.tex").write_text(rf"\documentclass{{article}}\begin{{document}}{table}\end{{document}}")
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, capture_output=True, text=True)
