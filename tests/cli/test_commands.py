@@ -1,4 +1,6 @@
 import csv
+import importlib
+import inspect
 import io
 import os
 import re
@@ -11,7 +13,8 @@ import torch
 from PIL import Image
 
 import raydebias
-from raydebias.methods.registry import BUILT_IN
+from raydebias.methods.base import Method, Stage
+from raydebias.methods.registry import BUILT_IN, find_method
 from tests.helpers import ROOT, class_folders, cli, space_file
 
 CLASSES = ("<b>", "=SUM(A1)")
@@ -46,7 +49,17 @@ def test_training_and_predicting_need_no_ray(trained, tmp_path):
 
 def test_methods_prints_a_line_for_each():
     assert [line.split()[0] for line in cli("methods").stdout.splitlines()] == [*BUILT_IN, "heads"]
-    assert len(BUILT_IN) == 15
+
+
+def test_every_method_in_the_package_is_listed():
+    written = set()
+    for file in (ROOT / "raydebias/methods").glob("*.py"):
+        module = importlib.import_module(f"raydebias.methods.{file.stem}")
+        for _, value in inspect.getmembers(module, inspect.isclass):
+            if issubclass(value, Method) and not issubclass(value, Stage):
+                written.add(value)
+    names = [line.split()[0] for line in cli("methods").stdout.splitlines()]
+    assert written - {Method} <= {find_method(name) for name in names}
 
 
 def test_own_images_takes_the_other_mixing(trained):

@@ -1,5 +1,5 @@
-import contextlib
 import json
+import re
 
 import optuna
 import pytest
@@ -137,17 +137,33 @@ VALUES = st.recursive(
 )
 
 
+def check_is_clear(error):
+    """It begins with the fault's place, gives a reason, and shows nothing of the libraries that found it."""
+    message = str(error)
+    assert re.match(r"(.*space\.yaml(:\d+)?|--set)[: ].*\w", message, re.DOTALL), message
+    assert not re.search(r"Traceback|pydantic|ruamel|validation error|<class |object at 0x", message), message
+
+
 @given(st.binary(max_size=40) | st.text("ab:- \n[]{}&*!|>'\"#,?%1e.\t", max_size=40))
 def test_any_text_gives_a_plan_or_a_clear_error(plan, text):
-    with contextlib.suppress(InputError):
-        assert plan(text).studies
+    try:
+        studies = plan(text).studies
+    except InputError as error:
+        check_is_clear(error)
+    else:
+        assert studies
 
 
 @given(st.lists(st.tuples(st.lists(WORDS, min_size=1, max_size=3), VALUES), min_size=1, max_size=2))
 def test_any_override_gives_a_plan_or_a_clear_error(plan, pairs):
     overrides = [f"{'.'.join(key)}={json.dumps(value)}" for key, value in pairs]
-    with contextlib.suppress(InputError):
-        for study in plan("methods: [meta_mixup]", *overrides).studies:
+    try:
+        studies = plan("methods: [meta_mixup]", *overrides).studies
+    except InputError as error:
+        check_is_clear(error)
+    else:
+        assert studies
+        for study in studies:
             check_draws(study)
 
 

@@ -34,13 +34,14 @@ def test_a_launcher_file_is_valid_and_bounded(name, monkeypatch):
     monkeypatch.chdir(ROOT)
     validate_config(prepare_config(config := read(name)))
     workers = workers_of(config)
-    assert [(kind["min_workers"], kind["resources"]["GPU"]) for kind in workers] == [(0, 1), (0, 4)]
+    assert all(kind["min_workers"] == 0 for kind in workers)  # An idle cluster pays for no GPU.
     assert config["max_workers"] == sum(kind["max_workers"] for kind in workers)
     assert all("spot" in str(kind["node_config"]).lower() for kind in workers)
     assert "spot" not in str(config["available_node_types"]["head"]).lower()
     assert config["provider"]["cache_stopped_nodes"] is False and config["auth_mode"] == "token"
     assert f"=={PIN}'" in " ".join(config["setup_commands"]) and "0.0.0.0" not in str(config)
-    assert Capacity([], launcher_workers(ROOT / "cluster" / name)).per_trial(Resources()).slots == 12
+    gpus = sum(kind["max_workers"] * kind["resources"]["GPU"] for kind in workers)
+    assert Capacity([], launcher_workers(ROOT / "cluster" / name)).per_trial(Resources()).slots == gpus > 0
     assert all((ROOT / source).exists() for source in config["file_mounts"].values())
 
 
@@ -74,10 +75,11 @@ def test_rays_autoscaler_understands_the_kuberay_file():
 
     cluster = read("kuberay.yaml")
     cluster["metadata"]["namespace"] = "default"
-    head, *workers = kinds = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()
+    head, *workers = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()
     caps = [Nodes(kind["resources"]["CPU"], kind["resources"]["GPU"], kind["max_workers"]) for kind in workers]
     assert labelled_workers(head["labels"]) == caps
-    assert [(kind["resources"].get("GPU", 0), kind["min_workers"]) for kind in kinds] == [(0, 0), (1, 0), (4, 0)]
+    assert not head["resources"].get("GPU")
+    assert all(kind["min_workers"] == 0 and kind["resources"]["GPU"] for kind in workers)
     assert cluster["spec"]["rayVersion"] == PIN and f"ray:{PIN}-" in (ROOT / "cluster/Dockerfile").read_text()
 
 
@@ -109,7 +111,14 @@ def test_set_up_outlasts_the_first_boots_apt(name, tmp_path):
     ]
 
 
-def test_the_bucket_aborts_incomplete_uploads():
-    """moto drops a stack's lifecycle rules, so this checks the template alone."""
-    (rule,) = read("aws-setup.yaml")["Resources"]["Results"]["Properties"]["LifecycleConfiguration"]["Rules"]
-    assert rule == {"Status": "Enabled", "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 1}}
+def test_the_buckets_lifecycle_is_one_that_s3_takes_and_expires_no_study():
+    """moto drops a stack's lifecycle rules, so they are checked against S3's own schema."""
+    import botocore.session
+    from botocore.validate import validate_parameters
+
+    lifecycle = read("aws-setup.yaml")["Resources"]["Results"]["Properties"]["LifecycleConfiguration"]
+    s3 = botocore.session.get_session().get_service_model("s3")
+    validate_parameters(lifecycle, s3.shape_for("BucketLifecycleConfiguration"))
+    enabled = [rule for rule in lifecycle["Rules"] if rule["Status"] == "Enabled"]
+    assert any("AbortIncompleteMultipartUpload" in rule for rule in enabled)
+    assert not any("Expiration" in rule for rule in enabled)

@@ -138,6 +138,6 @@ def test_only_errors_far_from_the_boundary_are_evidence_of_a_shortcut():
     assert error_odds(probabilities, (chance > 0.5).long()) == 0
 
 
-@pytest.mark.parametrize(("hard", "classes", "pool"), [(10, 10, 1000), (50, 10, 200), (50, 2, 40), (0, 10, 4096)])
-def test_an_automatic_pool_holds_a_hard_image_for_each_class(hard, classes, pool):
-    assert pool_for(torch.arange(1000) < hard, classes) == pool
+@pytest.mark.parametrize(("conflicts", "classes", "pool"), [(10, 10, 1000), (50, 10, 200), (50, 2, 40), (0, 10, 4096)])
+def test_an_automatic_pool_holds_a_conflict_for_each_class(conflicts, classes, pool):
+    assert pool_for(torch.arange(1000) < conflicts, classes) == pool

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from pyarrow import fs
 
-from raydebias.errors import LeaseLostError
+from raydebias.errors import LeaseLostError, RunError
 from raydebias.parallel import DistContext
 from raydebias.store import folder, layout, lease
 from raydebias.store.folder import Folder
@@ -89,7 +89,7 @@ def test_a_search_that_lost_its_lease_changes_nothing_more_from_any_process(buck
             yield report
 
     seen = []
-    with pytest.raises(Exception, match="Another search took over") as caught:
+    with pytest.raises(RunError, match="Another search took over") as caught:
         search(tmp_path, taken_over, out="s3://bucket/study")
     assert LeaseLostError in (type(caught.value), type(caught.value.__cause__)) and [contents()] == seen
 

@@ -69,7 +69,7 @@ def test_what_a_command_used_stays_past_the_size_until_another_uses_the_cache():
         PictureStore("features")
     assert store.folder.exists() and not unused.exists()
     make_old()
-    with pytest.raises(InputError):
+    with pytest.raises(InputError, match="mistyped"):
         raydebias.audit("mistyped")
     assert store.folder.exists()
     with using_the_cache():
