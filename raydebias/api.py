@@ -26,13 +26,14 @@ from raydebias.config.planner import make_plan, resolve_data
 from raydebias.config.ranges import searched_keys
 from raydebias.errors import InputError, RunError
 from raydebias.launch.addresses import job_address
+from raydebias.progress import log
 from raydebias.store import ownership
 from raydebias.store.cache import digest
 from raydebias.store.cache_limit import using_the_cache
 from raydebias.store.folder import Folder
-from raydebias.store.layout import STUDY, slug
+from raydebias.store.layout import slug
 from raydebias.store.locked_output import default_out
-from raydebias.store.manifest import Manifest
+from raydebias.store.manifest import Manifest, read_manifest
 from raydebias.store.output import Output
 
 if TYPE_CHECKING:
@@ -63,8 +64,10 @@ def _plan(document: Document, manifest: Manifest | None = None) -> Plan:
     from raydebias.trials.catalog import MethodCatalog
 
     plan = make_plan(document, MethodCatalog(), manifest.defaults if manifest else None)
+    if takes_bias_ratio(plan.studies[0].data) or (manifest and "data.bias_ratio" in manifest.space["matrix"]):
+        return plan
     # The papers' spaces vary a ratio that a user's photos do not have.
-    if not takes_bias_ratio(plan.studies[0].data) and document.drop_shipped_axis("data.bias_ratio"):
+    if document.drop_shipped_axis("data.bias_ratio"):
         return _plan(document, manifest)
     return plan
 
@@ -83,34 +86,65 @@ def _corrected(plan: Plan) -> str:
 def plan_search(
     space: Space, out: PathLike | None, data: Any, trials: int | None, overrides: Overrides | None
 ) -> tuple[Plan, Folder]:
-    overrides, options = as_overrides(overrides), {"data.source": as_source(data), "search.trials": trials}
-    current, refusals = as_document(space), []
-    # A shipped space may have changed since a study began with it.
-    for document in (current, *([] if isinstance(space, Mapping) else Document.retired(space))):
-        resumes = False
-        try:
-            _override(document, overrides, options)
+    from raydebias.search.stored_space import stored_space
+
+    overrides = as_overrides(overrides)
+    options = {"data.source": as_source(data), "search.trials": trials}
+    document = as_document(space)
+    _override(document, overrides, options)
+    path = as_path("out", out)
+    with _storage_errors():
+        folder = Folder.at(path) if path else default_out(_search_name(document))
+        manifest = read_manifest(folder)
+        if manifest is None:
             plan = _plan(document)
-            with _storage_errors():
-                folder = _out(out, f"{plan.name}-{plan.data_name}{_corrected(plan)}")
-                if resumes := (folder.exists(STUDY)):
-                    return _resumed(document, plan, folder, "tune"), folder
-                if document is current:
-                    ownership.check_own(folder, ownership.SEARCH)
-                    return plan, folder
-        except InputError as error:
-            refusals += [error] * (resumes or document is current)
-    raise min(refusals, key=lambda error: str(error).count("\n"))
+            ownership.check_own(folder, ownership.SEARCH)
+            return plan, folder
+        stored = stored_space(document, manifest, folder)
+        if stored is None:
+            return _resumed(document, _plan(document, manifest), folder, "tune"), folder
+        _override(stored, overrides, options)
+        plan = _resumed(stored, _plan(stored, manifest), folder, "tune")
+    _note_what_is_kept(document, manifest)
+    return plan, folder
+
+
+def _search_name(document: Document) -> str:
+    """It follows from the data alone, so that a search is found again whatever else its shipped space now holds."""
+    try:
+        plan = _plan(document.data_alone())
+    except InputError:
+        plan = _plan(document)  # This error lists the other faults too.
+    return f"{plan.name}-{plan.data_name}{_corrected(plan)}"
 
 
 def _resumed(document: Document, plan: Plan, folder: Folder, command: str) -> Plan:
     """The plan under the defaults with which the folder's search began."""
     from raydebias.search.resuming import check_settings, current_manifest
 
-    if manifest := current_manifest(folder, plan):
-        document.order_matrix(manifest.space["matrix"])
-        check_settings(manifest, plan := _plan(document, manifest), command, folder)
+    manifest = current_manifest(folder, plan)
+    if manifest is None:
+        return plan
+    document.order_matrix(manifest.space["matrix"])
+    plan = _plan(document, manifest)
+    check_settings(manifest, plan, command, folder)
     return plan
+
+
+def _note_what_is_kept(given: Document, manifest: Manifest) -> None:
+    from raydebias.search.resuming import changed_settings
+
+    try:
+        changes = changed_settings(manifest, _plan(given, manifest))
+    except InputError:  # The command fits only the stored space.
+        return
+    if changes:
+        log.info(
+            "This search goes on with the settings that it began with (%s, %d in all). "
+            "For those that the command would give now, use another --out.",
+            changes[0],
+            len(changes),
+        )
 
 
 def _as_texts(overrides: Overrides | None) -> list[str]:
@@ -174,8 +208,10 @@ def tune(
 
         with _storage_errors():
             datasets = execute(plan, folder, "tune", address, deadline)
-            write_examples(Summary(output), datasets)
-            write_report(output)
+            try:
+                write_examples(Summary(output), datasets)
+            finally:
+                write_report(output)
     return output
 
 

@@ -7,11 +7,10 @@ import torch
 from raydebias.auditing.gallery import Rows
 from raydebias.auditing.slices import Slices
 from raydebias.config.sections import DataSpec
-from raydebias.data.picture_store import content_key
 from raydebias.data.split_table import write_splits
 from raydebias.store import layout, ownership
 from raydebias.store.folder import Folder
-from raydebias.store.lists import record_unedited, write_list
+from raydebias.store.lists import write_list
 from raydebias.store.tables import csv_bytes
 
 
@@ -30,10 +29,6 @@ def write_lists(out: Folder, rows: Rows, slices: Slices, to_mark: list[int], spe
         layout.SUSPECTS: csv_bytes(_suspects(rows, slices), ("path", "split", "label", "prediction", "confirm")),
         layout.TO_MARK: csv_bytes(map(rows.describe, to_mark), ("path", "label", "bias")),
     }
-    # An audit of format 3 kept a digest of this list alone.
-    before = out.read(layout.TO_MARK)
-    if before and content_key(before).decode() == (out.read_json(layout.AUDIT_SUMMARY) or {}).get("to_mark_digest"):
-        record_unedited(out, layout.TO_MARK, before)
     names = {name: write_list(out, name, data, kept) for name, data in tables.items()}
     if splits := write_splits(out, rows.dataset, kept):
         names[layout.SPLITS] = splits

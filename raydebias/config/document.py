@@ -66,8 +66,6 @@ def assign(tree: Tree, key: str, value: Any) -> KeyPath:
             node[part] = {"kind": node[part]} if isinstance(node.get(part), str) and node is not tree else {}
         node = node[part]
     node[parts[-1]] = copy.deepcopy(value)
-    if parts[-2:] == ["mixing", "kind"] and value == "beta":
-        node.pop("upper", None)  # The other kind's, which own_images sets.
     if section == "train" and isinstance(methods, dict):
         names = parts[1:2] or (list(value) if isinstance(value, dict) else [])
         for entry in methods.values():
@@ -83,7 +81,7 @@ class Document:
     origin: str = ""
     lines: dict[KeyPath, int] = field(default_factory=dict)
     overridden: list[KeyPath] = field(default_factory=list)
-    shipped: bool = False  # Or a copy of one, as a job is sent.
+    shipped: Tree | None = None  # Of a shipped space, or the copy of one that a job is sent: its tree as it was read.
 
     @classmethod
     def read(cls, space: str | os.PathLike[str]) -> "Document":
@@ -96,8 +94,10 @@ class Document:
         tree, lines = yamltext.parse(text, str(path))
         if not isinstance(tree, dict):
             raise InputError(f"{path}:1: a space file holds sections such as `methods:` and `search:`.")
-        document = cls(path.stem, tree, str(path), lines, shipped=_is_shipped(path))
+        document = cls(path.stem, tree, str(path), lines)
         document._normalise(path.parent)
+        if _is_shipped(path):
+            document.shipped = copy.deepcopy(document.tree)
         return document
 
     @classmethod
@@ -106,15 +106,6 @@ class Document:
         document = cls("space", tree, "space")
         document._normalise(Path.cwd())
         return document
-
-    @classmethod
-    def retired(cls, space: str | os.PathLike[str]) -> list["Document"]:
-        """A shipped space as earlier releases had it, for the studies that they began."""
-        path = find_space(space)
-        if not _is_shipped(path):
-            return []
-        earlier = sorted(shipped_spaces()[path.stem].parent.glob(f"retired/{path.stem}.*.yaml"))
-        return [replace(cls.read(file), name=path.stem, shipped=True) for file in earlier]
 
     def override(self, overrides: Overrides) -> None:
         """Apply a mapping, or `KEY=VALUE` strings. Relative paths start from the current folder."""
@@ -142,6 +133,14 @@ class Document:
             return False
         del self.tree["matrix"][key]
         return True
+
+    def data_alone(self) -> "Document":
+        """A space on the same data, with none of the other settings."""
+        tree = {"data": self.tree.get("data"), "methods": {"erm": {}}}
+        matrix = self.tree.get("matrix")
+        if isinstance(matrix, dict):
+            tree["matrix"] = {key: values for key, values in matrix.items() if key.startswith("data.")}
+        return replace(self, tree=tree)
 
     def order_matrix(self, keys: Iterable[str]) -> None:
         """Studies are named in the matrix's order, so a resumed search must keep its first one."""
@@ -187,9 +186,7 @@ def _matrix_keys(matrix: Tree) -> Tree:
 
 
 def _anchor(key: str, value: Any, folder: Path) -> Any:
-    # `pacs` was a path before it was a benchmark, and a folder of that name still is one.
-    named = value in BENCHMARKS and not (value == "pacs" and (folder / value).exists())
-    is_path = key in PATH_KEYS and not (key == "data.source" and named)
+    is_path = key in PATH_KEYS and not (key == "data.source" and value in BENCHMARKS)
     if key == "data.split_file" and is_none(value):
         return value
     if is_path and type(value) in (str, int) and value != "":

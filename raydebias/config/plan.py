@@ -62,6 +62,7 @@ class Plan:
     resources: Resources
     space: Tree  # The resolved space, in the space file's own shape.
     defaults: dict[str, Any]  # Every default that was used, for resuming under a later release.
+    shipped: Tree | None  # The shipped space from which it was made, before any `--set`.
 
     @property
     def data_name(self) -> str:

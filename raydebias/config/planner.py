@@ -20,6 +20,7 @@ from raydebias.config.sections import (
     Settings,
     TrainSpec,
 )
+from raydebias.config.yamltext import KeyPath
 from raydebias.errors import InputError, suggest
 
 MAX_STUDIES = 1000
@@ -45,7 +46,7 @@ class Catalog(Protocol):
 
 def make_plan(document: Document, catalog: Catalog, defaults: Tree | None = None) -> Plan:
     """`defaults` is a resumed study's record, which wins over this release's defaults."""
-    resolver = Resolver(defaults or {})
+    resolver = Resolver(defaults or {}, _assigned(document))
     space = _resolve(document.tree, catalog, resolver)
     matrix = _resolve_matrix(document.tree, catalog, resolver, len(space["methods"]))
     _raise_faults(document, resolver)
@@ -60,7 +61,9 @@ def make_plan(document: Document, catalog: Catalog, defaults: Tree | None = None
             resolver.fault(("matrix", key) if key in matrix else tuple(key.split(".")), reason)
     _raise_faults(document, resolver)
     search, resources = SearchSpec(**space["search"]), Resources(**space["resources"])
-    return Plan(document.name, studies, search, resources, space | {"matrix": matrix}, resolver.defaults)
+    return Plan(
+        document.name, studies, search, resources, space | {"matrix": matrix}, resolver.defaults, document.shipped
+    )
 
 
 def resolve_data(document: Document) -> DataSpec:
@@ -71,6 +74,16 @@ def resolve_data(document: Document) -> DataSpec:
     data = resolver.group(DataSpec, document.tree.get("data"), ("data",), "data", "It cannot be searched.")
     _raise_faults(document, resolver)
     return DataSpec(**data)
+
+
+def _assigned(document: Document) -> list[KeyPath]:
+    """The keys that `--set` or the matrix gives a value."""
+    assigned = list(document.overridden)
+    matrix = document.tree.get("matrix")
+    if isinstance(matrix, dict):
+        scratch = copy.deepcopy(document.tree)
+        assigned += [assign(scratch, key, None) for key in matrix]
+    return assigned
 
 
 def _in_cell(tree: Tree, cell: Tree) -> Tree:
@@ -145,7 +158,7 @@ def _resolve_matrix(tree: Tree, catalog: Catalog, resolver: Resolver, methods: i
                 resolver.fault(path, "a matrix lists plain values, as in [0.98, 0.99].")
                 continue
             # Each value is checked alone, so that a fault is reported once and at its own line.
-            trial = Resolver(resolver.defaults)
+            trial = Resolver(resolver.defaults, resolver.assigned)
             resolved = flatten(_resolve(_in_cell(tree, {key: value}), catalog, trial))
             for _, message in (fault for fault in trial.faults if fault not in known):
                 resolver.fault(path if "unknown" not in message else path[:2], message)

@@ -22,6 +22,11 @@ def is_choice(node: Any) -> bool:
     return isinstance(node, dict) and "choices" in node
 
 
+def is_group(node: Any) -> bool:
+    """Whether it holds further settings."""
+    return isinstance(node, dict) and not is_range(node) and not is_choice(node)
+
+
 def join(prefix: str, key: str) -> str:
     return f"{prefix}.{key}" if prefix else key
 
@@ -30,7 +35,7 @@ def flatten(tree: Tree, prefix: str = "") -> Tree:
     """Dotted keys to leaves, where a range or a choice is a leaf."""
     flat: Tree = {}
     for key, node in tree.items():
-        if isinstance(node, dict) and not is_range(node) and not is_choice(node):
+        if is_group(node):
             flat |= flatten(node, join(prefix, key))
         else:
             flat[join(prefix, key)] = node

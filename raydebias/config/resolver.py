@@ -3,6 +3,7 @@
 import functools
 import re
 import typing
+from collections.abc import Collection
 from typing import Annotated, Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -39,8 +40,9 @@ def kinds_of(model: type[BaseModel], name: str) -> dict[str | None, type[BaseMod
 class Resolver:
     """`defaults` records each default when first used. A resumed study passes its record back in."""
 
-    def __init__(self, defaults: Tree) -> None:
+    def __init__(self, defaults: Tree, assigned: Collection[KeyPath] = ()) -> None:
         self.defaults = dict(defaults)
+        self.assigned = assigned  # The keys whose values were put over the file's.
         self.faults: list[tuple[KeyPath, str]] = []
 
     def fault(self, path: KeyPath, message: str) -> None:
@@ -107,6 +109,10 @@ class Resolver:
             return self.fault(path, "`kind` is one name. To search kinds: {choices: [{kind: a}, {kind: b}]}.")
         if kind not in kinds:
             return self.fault((*path, "kind"), f"unknown kind '{kind}'. {suggest(kind, filter(None, kinds))}")
+        if (*path, "kind") in self.assigned:
+            # The file's keys for the kind that was replaced go with it.
+            foreign = {key for other in kinds.values() for key in other.model_fields} - set(kinds[kind].model_fields)
+            raw = {key: node for key, node in raw.items() if key not in foreign or (*path, key) in self.assigned}
         inherited = default if kind == default.get("kind") else {}
         return self.group(kinds[kind], inherited | raw, path, f"{scope}.{name}.{kind}")
 

@@ -82,6 +82,7 @@ def load_model(path: str | os.PathLike[str]) -> SavedModel:
         card = migrations.model_card(card)
         tensors = unpack(weights)[0]
         model = _with_frozen_backbone(folder, card, tensors) if card["frozen"] else SavedModel(card)
+        _check_plug_in(folder, card, model, tensors)
         model.load_state_dict(tensors)
     except RunError:
         raise
@@ -89,6 +90,16 @@ def load_model(path: str | os.PathLike[str]) -> SavedModel:
         raise InputError(f"The model in {folder} is damaged: {str(error).splitlines()[0]}") from None
     model.location = str(folder)
     return model.eval()
+
+
+def _check_plug_in(folder: Folder, card: dict[str, Any], model: SavedModel, tensors: dict[str, Tensor]) -> None:
+    built = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    saved = {name: tensor.shape for name, tensor in tensors.items()}
+    if built != saved and ":" in card["method"]:
+        raise InputError(
+            f"The model in {folder} cannot be loaded: {card['method']} changed the layers of self.model, and only "
+            "the standard ones can be built again. Keep further layers in modules of their own, and search again."
+        )
 
 
 def output_folder(model: Folder) -> Folder:

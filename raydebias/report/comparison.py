@@ -10,7 +10,7 @@ from raydebias.store import layout
 
 
 def compared(summary: Summary) -> dict[str, dict[str, str]]:
-    """For each cell, the recommended model's folder and then ERM's, by label. Only tested runs of format 2 count."""
+    """For each cell, the recommended model's folder and then ERM's, by label. Only runs with test predictions count."""
     found = {}
     for cell, (chosen, entries) in recommended(summary).items():
         models = {entry.label: best_model(entry) for entry in (chosen, best_erm(entries)) if entry}

@@ -55,7 +55,7 @@ def paired_interval(changes: np.ndarray, groups: np.ndarray, units: np.ndarray) 
 
 
 def read_tested(out: Folder, model: str) -> dict[str, np.ndarray]:
-    """A final run's columns for each test image. Format 1 has none."""
+    """A final run's columns for each test image. Empty where its folder lacks them."""
     data = (out / model).read(layout.TESTED)
     return dict(np.load(io.BytesIO(data))) if data else {}
 
@@ -107,7 +107,7 @@ def _on_subset(labelled: bool, count: int, others: int, change: float) -> str:
 
 
 def _unpaired(base: ResultRow, rival: ResultRow, balance: float) -> Gain | None:
-    """Runs of format 1 kept only their accuracies. Agresti and Caffo's interval suits few images."""
+    """From accuracies alone, where predictions are lacking. Agresti and Caffo's interval suits few images."""
     labelled = all(base.column(f"test_{subset}_images") for subset in ("conflicting", "aligned"))
     subsets = ("conflicting", "aligned") if labelled else ("hard", "easy")
     count, others = (base.column(f"test_{subset}_images") for subset in subsets)

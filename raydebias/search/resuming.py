@@ -6,7 +6,7 @@ from typing import Any
 
 from raydebias.config.document import PATH_KEYS
 from raydebias.config.plan import Plan, StudySpec, portable_name
-from raydebias.config.ranges import Tree, describe, is_choice, is_range, join, searched_keys
+from raydebias.config.ranges import Tree, describe, is_group, join, searched_keys
 from raydebias.errors import InputError
 from raydebias.methods.registry import code_digest
 from raydebias.store import layout
@@ -20,6 +20,8 @@ from raydebias.trials.preparation import Inputs, Prepared
 PACKAGES = ("raydebias", "torch", "ray", "optuna", "timm", "numpy")
 # Files may move. The fingerprint says whether they are still the same data.
 _LOCATIONS = (*PATH_KEYS, "data.skip_unreadable", "data.skip_unlabelled", "data.layout")
+# Unset, these give the model that false gives, wherever false is not refused.
+_FALSE_UNLESS_SET = ("model.pretrained", "model.frozen")
 
 
 def _settings(study: StudySpec) -> Tree:
@@ -27,52 +29,44 @@ def _settings(study: StudySpec) -> Tree:
     return sections | {"methods": {study.label: {"method": portable_name(study.method), **study.tree}}}
 
 
-def _same(old: Any, new: Any) -> bool:
-    """Equal, but for keys that a later release added."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return all(key in new and _same(value, new[key]) for key, value in old.items())
-    if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(_same, old, new))
-    return old == new
-
-
-def _differences(old: Any, new: Any, key: str = "") -> list[str]:
-    if key in _LOCATIONS or _same(old, new):
-        return []
-    groups = all(isinstance(node, dict) and not is_range(node) and not is_choice(node) for node in (old, new))
-    if groups and old.get("kind") == new.get("kind"):
-        return [line for name in old if name in new for line in _differences(old[name], new[name], join(key, name))]
-    return [f"{key}: was {describe(old)}, now {describe(new)}"]
-
-
-def _refuse(out: Folder, differences: list[str]) -> None:
-    if differences:
-        listed = "".join(f"\n  {line}" for line in dict.fromkeys(differences))
-        raise InputError(
-            f"{out} holds runs that would not be comparable with these:{listed}\n"
-            "Undo the change to resume, or use another --out to search afresh. Cached images are not read again."
-        )
+def _differences(old: Any, new: Any, key: str) -> dict[str, str]:
+    """By dotted key."""
+    if key in _LOCATIONS or old == new:
+        return {}
+    if key in _FALSE_UNLESS_SET and not old and not new:
+        return {}
+    if not is_group(old) or not is_group(new) or old.get("kind") != new.get("kind"):
+        return {key: f"was {describe(old)}, now {describe(new)}"}
+    found = {}
+    for name in old | new:
+        found |= _differences(old.get(name, "unset"), new.get(name, "unset"), join(key, name))
+    return found
 
 
 def current_manifest(out: Folder, plan: Plan) -> Manifest | None:
     """The folder's, in which studies that have only failed, under code that has since been edited, are to restart."""
-    if (manifest := read_manifest(out)) is None:
+    manifest = read_manifest(out)
+    if manifest is None:
         return None
     codes = {portable_name(study.method): code_digest(study.method) for study in plan.studies}
     edited = {
         name: entry for name, entry in manifest.studies.items() if codes.get(entry.method) not in (None, entry.code)
     }
-    if edited:
-        rows = [*Output(str(out)).trials, *Output(str(out)).results]
-        fruitful = {row["label"] for row in rows if not row["error"] and row.get("state") != "running"}
-        planned = {study.label for study in plan.studies}
-        for name, entry in edited.items():
-            failed = entry.code or any(row["label"] == entry.label and row["error"] for row in rows)
-            if failed and entry.label in planned - fruitful:
-                manifest.restart = [*manifest.restart, name]
-                entry.winner, entry.code = None, codes[entry.method]
-                own = f"{entry.method}."
-                manifest.defaults = {key: value for key, value in manifest.defaults.items() if not key.startswith(own)}
+    if not edited:
+        return manifest
+    output = Output(str(out))
+    rows = output.trials + output.results
+    fruitful = {row["label"] for row in rows if not row["error"] and row.get("state") != "running"}
+    failed = {row["label"] for row in rows if row["error"]}
+    fruitless = {study.label for study in plan.studies} - fruitful
+    for name, entry in edited.items():
+        # Code whose digest is not known may be unedited, so only a failure is reason to start again.
+        if entry.label in fruitless and (entry.code or entry.label in failed):
+            manifest.restart = [*manifest.restart, name]
+            entry.winner = None
+            entry.code = codes[entry.method]
+            own = f"{entry.method}."
+            manifest.defaults = {key: value for key, value in manifest.defaults.items() if not key.startswith(own)}
     return manifest
 
 
@@ -81,29 +75,50 @@ def check_settings(manifest: Manifest | None, plan: Plan, command: str, out: Fol
         return
     if manifest.command != command:
         raise InputError(f"{out} was written by `raydebias {manifest.command}`. Use another --out.")
-    old, new = manifest.space, plan.space
-    differences = []
-    if set(old["matrix"]) != set(new["matrix"]):
-        differences.append(f"matrix keys: were {describe(list(old['matrix']))}, now {describe(list(new['matrix']))}")
-    shared = {name: old[name] for name in ("data", "model", "proxy")}
-    shared["search"] = {key: old["search"][key] for key in ("objective", "seed")}
-    if new["search"]["objective"] == manifest.objective:  # What `auto` stood for.
-        del shared["search"]["objective"]
-    differences += [line for line in _differences(shared, new) if line.partition(":")[0] not in new["matrix"]]
+    changes = changed_settings(manifest, plan)
+    if changes:
+        listed = "".join(f"\n  {line}" for line in changes)
+        raise InputError(
+            f"{out} holds runs that would not be comparable with these:{listed}\n"
+            "Undo the change to resume, or use another --out to search afresh. Cached images are not read again."
+        )
+
+
+def changed_settings(manifest: Manifest, plan: Plan) -> list[str]:
+    """A line for each reason why the plan's runs would not be comparable with the stored ones."""
+    changes = list(_shared_changes(manifest, plan.space).items())
     for study in plan.studies:
-        same_label = [(name, entry) for name, entry in manifest.studies.items() if entry.label == study.label]
-        if command == "train" and not same_label:
-            differences.append(f"method: was {next(iter(manifest.studies))}, now {study.label}")
-        # A new cell must use the settings of its label's other cells, or the table would mix them.
-        for name, entry in same_label[:1]:
-            if name in manifest.restart:
-                continue
-            if entry.code not in (None, code_digest(study.method)):
-                differences.append(f"methods.{study.label}: the code of {portable_name(study.method)} has been edited")
-            varied = {*study.cell, *(f"methods.{study.label}.{key}" for key in study.cell)}
-            lines = _differences(entry.settings, _settings(study))
-            differences += [line for line in lines if line.partition(":")[0] not in varied]
-    _refuse(out, differences)
+        changes += _study_changes(manifest, study).items()
+    return [f"{key}: {change}" for key, change in dict.fromkeys(changes)]
+
+
+def _shared_changes(manifest: Manifest, new: Tree) -> dict[str, str]:
+    old = manifest.space
+    changes = {}
+    if set(old["matrix"]) != set(new["matrix"]):
+        changes["matrix keys"] = f"were {describe(list(old['matrix']))}, now {describe(list(new['matrix']))}"
+    for section in ("data", "model", "proxy"):
+        changes |= _differences(old[section], new[section], section)
+    if new["search"]["objective"] != manifest.objective:  # What `auto` stood for is no change.
+        changes |= _differences(old["search"]["objective"], new["search"]["objective"], "search.objective")
+    changes |= _differences(old["search"]["seed"], new["search"]["seed"], "search.seed")
+    return {key: change for key, change in changes.items() if key not in new["matrix"]}
+
+
+def _study_changes(manifest: Manifest, study: StudySpec) -> dict[str, str]:
+    """A new cell must use the settings of its label's other cells, or the table would mix them."""
+    name = next((name for name, entry in manifest.studies.items() if entry.label == study.label), None)
+    if name is None and manifest.command == "train":
+        return {"method": f"was {next(iter(manifest.studies))}, now {study.label}"}
+    if name is None or name in manifest.restart:
+        return {}
+    entry = manifest.studies[name]
+    changes = {}
+    if entry.code not in (None, code_digest(study.method)):
+        changes[f"methods.{study.label}"] = f"the code of {portable_name(study.method)} has been edited"
+    changes |= _differences(entry.settings, _settings(study), "")
+    varied = set(study.cell) | {f"methods.{study.label}.{key}" for key in study.cell}
+    return {key: change for key, change in changes.items() if key not in varied}
 
 
 def choices(manifest: Manifest | None) -> Recorded:
@@ -115,10 +130,12 @@ def updated(before: Manifest | None, prepared: Prepared, inputs: dict[str, Input
     """The manifest with this plan's studies in it. Studies that the plan leaves out stay as they are."""
     plan = prepared.plan
     empty: Tree = {"command": command, "studies": {}, "datasets": {}, "precision": None, "hardware": None}
+    empty["spreads_bias"] = True
     current = {
         "format": layout.STUDY_FORMAT,
         "name": plan.name,
         "space": plan.space,
+        "shipped": plan.shipped,
         "objective": prepared.objective,
         "defaults": plan.defaults,
         "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},

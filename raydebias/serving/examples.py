@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from raydebias.data.dataset import Dataset
-from raydebias.errors import InputError
 from raydebias.models.saved import load_model
 from raydebias.report.comparison import compared
 from raydebias.report.gain import read_tested
@@ -60,11 +59,8 @@ def _examples(out: Folder, models: dict[str, str], dataset: Dataset) -> dict[str
     originals = [shown(row, images[row], classes[first["labels"][row]]) for row in rows]
     columns = [originals]
     for label, model in reversed(models.items()):
-        try:
-            with torch.random.fork_rng(devices=[]):
-                heated = overlaid(pixels, heat_maps(load_model(str(out / model)), pixels / 255))
-        except InputError:  # A plug-in may train a network that load_model cannot build.
-            return {"mistakes": mistakes, "conflicts": []}
+        with torch.random.fork_rng(devices=[]):
+            heated = overlaid(pixels, heat_maps(load_model(str(out / model)), pixels / 255))
         run = tested[label]
         column = []
         for row, picture in zip(rows, heated.numpy(), strict=True):

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from raydebias.progress import log
-from raydebias.store import layout
+from raydebias.store import layout, migrations
 from raydebias.store.folder import Folder
 
 
 def write_list(out: Folder, name: str, data: bytes, kept: Sequence[str] = ()) -> str:
     """Returns the name that the list got: its own, or else a numbered one. Files in `kept` stay even if unedited."""
-    digests = (out.read_json(layout.LISTS) or {}).get("digests", {})
+    record = out.read_json(layout.LISTS) or {}
+    digests = migrations.list_digests(record.get("digests", {}), out)
 
     def is_free(candidate: str) -> bool:
         before = out.read(candidate)
@@ -31,12 +32,6 @@ def write_list(out: Folder, name: str, data: bytes, kept: Sequence[str] = ()) ->
     if before != data:
         out.write(chosen, data)
     return chosen
-
-
-def record_unedited(out: Folder, name: str, data: bytes) -> None:
-    """For a list that was written before there was a record, and is known to be as it was."""
-    digests = (out.read_json(layout.LISTS) or {}).get("digests", {})
-    out.write_json(layout.LISTS, {"digests": digests | {name: [_digest(data)]}})
 
 
 def _names(name: str) -> Iterator[str]:

@@ -71,7 +71,7 @@ class StudyEntry(Stored):
     cell: Tree
     settings: Tree  # As the space gave them.
     model: ModelSpec  # With no `auto` left.
-    code: str | None = None  # A plug-in's digest. Format 1 has none.
+    code: str | None  # A plug-in's digest, where it is known.
     reads_bias: bool
     searched: list[str]
     budget: int
@@ -93,6 +93,7 @@ class Manifest(Stored):
     command: Command
     name: str
     space: Tree
+    shipped: Tree | None  # The shipped space with which it began, before any `--set`.
     defaults: Tree
     objective: Objective
     versions: dict[str, str]
@@ -100,7 +101,7 @@ class Manifest(Stored):
     hardware: str | None
     studies: dict[str, StudyEntry]
     datasets: dict[str, DatasetSummary]  # By fingerprint.
-    spreads_bias: bool = True
+    spreads_bias: bool  # Whether unknown bias values are filled in, for the studies that read them.
     restart: list[str] = []  # Studies that had only failed, under code that has since been edited.
 
 

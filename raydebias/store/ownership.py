@@ -27,7 +27,7 @@ class Writer:
     """One kind of command."""
 
     records: tuple[str, ...]  # Its folder is known by any of these JSON files,
-    keys: tuple[str, ...]  # which has had these keys in every format.
+    keys: tuple[str, ...]  # which has these keys.
     names: tuple[str, ...] = ()  # The other files and folders that it writes over, or deletes from.
 
     def wrote(self, out: Folder) -> bool:

@@ -45,7 +45,7 @@ def resolve(
         proxy = study.proxy.model_copy(update={"kind": stored.proxy_kind, "scored_on": stored.scored_on})
     else:
         pixels = any(needs_pixels(other) for other in plan.studies if other.cell == study.cell)
-        model = fitted_model(_as_given(study.model, plan), side, pixels)
+        model = fitted_model(study.model, side, pixels)
         proxy = chosen_proxy(_like_stored_cells(study.proxy, model, recorded), model)
         if proxy.scored_on == "auto" and not (objective == "blind" and selects(plan)):
             proxy = proxy.model_copy(update={"scored_on": "val"})
@@ -55,12 +55,6 @@ def resolve(
         advice = "To train it all: --set 'model={backbone: resnet18.a1_in1k, pretrained: true}'"
         raise InputError(f"{key}: for these images `auto` is {describe_model(model)}, and {reason} {advice}")
     return model, proxy
-
-
-def _as_given(model: ModelSpec, plan: Plan) -> ModelSpec:
-    """A search that began when these were false by default did not ask for that."""
-    unset = (key for key in ("pretrained", "frozen") if getattr(model, key) == plan.defaults[f"model.{key}"])
-    return model.model_copy(update=dict.fromkeys(unset))
 
 
 def _like_stored_cells(spec: ProxySpec, model: ModelSpec, recorded: Recorded) -> ProxySpec:

@@ -188,3 +188,25 @@ def test_every_draw_from_an_accepted_range_is_a_valid_config(plan, place, bounds
         assert key in str(error)
     else:
         check_draws(study, seed)
+
+
+def test_a_kind_that_is_set_takes_the_old_kinds_keys_with_it():
+    def mixings(*overrides):
+        document = Document.of({"methods": {"meta_mixup": {"mixing": {"kind": "uniform", "upper": 0.5}}}})
+        document.override(overrides)
+        return [study.tree["mixing"] for study in make_plan(document, MethodCatalog()).studies]
+
+    kind = "methods.meta_mixup.mixing.kind"
+    (beta,) = mixings("methods.meta_mixup.mixing.alpha=2", f"{kind}=beta")
+    assert (beta["kind"], beta["alpha"]) == ("beta", 2)
+    uniform, beta = mixings(f"matrix.{kind}=[uniform, beta]")
+    assert uniform["upper"] == 0.5 and "upper" not in beta
+    with pytest.raises(InputError, match=r"mixing\.upper: unknown key"):
+        mixings("methods.meta_mixup.mixing.upper=0.7", f"{kind}=beta")
+
+
+def test_a_benchmarks_name_is_never_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pacs").mkdir()
+    assert Document.of({"data": {"source": "pacs"}}).tree["data"]["source"] == "pacs"
+    assert Document.of({"data": {"source": "./pacs"}}).tree["data"]["source"] == str(tmp_path / "pacs")

@@ -13,6 +13,7 @@ from raydebias.trials.run import run_job
 from tests.helpers import search
 
 CODE = """import raydebias
+from torch import nn
 from torch.nn import functional as F
 
 class Mine(raydebias.Method):
@@ -34,7 +35,7 @@ def test_a_crash_is_located_kept_stopped_and_run_again_once_mended(tmp_path, cap
     output = search(tmp_path, methods=METHODS, search={"trials": 5, "grace": 1})
     assert states(output) == ["failed"] * 3 and "mine is stopped" in caplog.text
     assert (
-        "mine.py:7, in updates: scale = 1 / 0" in output.trials[-1]["error"]
+        "mine.py:8, in updates: scale = 1 / 0" in output.trials[-1]["error"]
         and "loop.py" not in output.trials[-1]["error"]
     )
     log = Path(output.path, "logs/mine/trial-0.txt").read_text()
@@ -58,7 +59,7 @@ def test_edited_code_is_not_mixed_with_old_runs(tmp_path):
 def test_train_runs_edited_code_and_chains_the_cause(tmp_path):
     method, scores = f"{tmp_path}/mine.py:Mine", []
     (tmp_path / "mine.py").write_text(CODE.format(0))
-    with pytest.raises(RunError, match=r"mine\.py:7") as caught:
+    with pytest.raises(RunError, match=r"mine\.py:8") as caught:
         raydebias.train(method, overrides=SMALL, out=tmp_path / "out")
     assert isinstance(caught.value.__cause__, ZeroDivisionError) and caught.value.__cause__.__traceback__
     for divisor in (1, -1):
@@ -75,7 +76,7 @@ def test_the_cause_survives_the_way_from_a_worker(tmp_path):
             lambda job: (pickle.loads(pickle.dumps(r)) for r in run_job(job, DistContext())),
             methods={"mine": METHODS["mine"]},
         )
-    assert isinstance(caught.value.__cause__, ZeroDivisionError) and "line 7" in caught.value.__cause__.__notes__[0]
+    assert isinstance(caught.value.__cause__, ZeroDivisionError) and "line 8" in caught.value.__cause__.__notes__[0]
 
 
 def test_a_notebooks_class_is_known_by_its_code():
@@ -84,3 +85,15 @@ def test_a_notebooks_class_is_known_by_its_code():
         return class_digest(names["Mine"])
 
     assert digest(CODE.format(1)) == digest("\n\n" + CODE.format(1)) != digest(CODE.format(2))
+
+
+def test_a_model_with_other_layers_is_refused_with_the_cause(tmp_path):
+    layers = """
+    def __init__(self, config, run):
+        super().__init__(config, run)
+        self.model.head.append(nn.Linear(10, 10))
+"""
+    (tmp_path / "mine.py").write_text(CODE.format(1) + layers)
+    output = raydebias.train(f"{tmp_path}/mine.py:Mine", overrides=SMALL, out=tmp_path / "out")
+    with pytest.raises(InputError, match=r"mine\.py:Mine changed the layers of self\.model"):
+        raydebias.load_model(Path(output.path, output.results[0]["model"]))

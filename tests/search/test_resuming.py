@@ -175,7 +175,7 @@ class TestStoredFormats:
         assert all(row in outcomes(after) for row in before if row["state"] != "running")
         assert {row["state"] for row in after.trials} == {"complete"} and len(after.results) == 2
 
-    def test_a_study_of_the_retired_own_images_space_resumes_and_extends(self, tmp_path):
+    def test_a_study_of_an_earlier_own_images_space_resumes_and_extends(self, tmp_path):
         stored = shutil.copytree(ROOT / "tests/stored/own-images-1", tmp_path / "study")
         before = [row for row in outcomes(Output(stored / "out")) if row["state"] == "complete"]
         words = ["tune", "--space", "own_images", "--data", stored / "images", "--out", stored / "out", "--trials", 2]

@@ -6,6 +6,8 @@ Each file takes one format to the next, and has a function for each kind of reco
 from collections.abc import Callable
 from typing import Any
 
+from raydebias.store import layout
+from raydebias.store.folder import Folder
 from raydebias.store.migrations import format_1, format_2, format_3
 
 Record = dict[str, Any]
@@ -25,6 +27,13 @@ def rows(record: Record, data: Record) -> Record:
     """rows/<fingerprint>.npz, given its study's data section. Up to format 3 it had no version."""
     record.setdefault("format", 3)
     return _migrated(record, {3: lambda old: format_3.rows(old, data)})
+
+
+def list_digests(digests: Record, out: Folder) -> Record:
+    """The digests in .lists.json, with those that the folder keeps elsewhere."""
+    if layout.TO_MARK not in digests:
+        format_3.list_digests(digests, out)
+    return digests
 
 
 def is_fingerprint_of(fingerprint: str, dataset: Any) -> bool:

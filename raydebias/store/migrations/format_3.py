@@ -1,15 +1,23 @@
 """From format 3 to format 4."""
 
+import copy
+import hashlib
 from typing import Any
 
 import numpy as np
 
+from raydebias.store import layout
+from raydebias.store.folder import Folder
 from raydebias.store.migrations.editing import all_settings, pin
 
 
 def study(record: dict[str, Any]) -> None:
     _pin_data(record)
     _pin_proxy(record)
+    _unset_model_flags(record)
+    record.setdefault("spreads_bias", True)
+    # A shipped space was not stored apart from the `--set` flags.
+    record["shipped"] = copy.deepcopy(record["space"])
 
 
 def model_card(record: dict[str, Any]) -> None:
@@ -21,6 +29,25 @@ def rows(record: dict[str, Any], data: dict[str, Any]) -> None:
     _, sizes = np.unique(record["split"], return_counts=True)
     if data["planted_ratio"] is None and data["max_images"] not in sizes.tolist():
         record["left out"] = record["keys"][:0]
+
+
+def list_digests(digests: dict[str, list[str]], out: Folder) -> None:
+    """There was no such record. audit.json had a digest of one list."""
+    written = out.read(layout.TO_MARK)
+    if not written:
+        return
+    digest = (out.read_json(layout.AUDIT_SUMMARY) or {}).get("to_mark_digest")
+    if hashlib.blake2b(written, digest_size=12).hexdigest() == digest:
+        digests[layout.TO_MARK] = [hashlib.sha256(written).hexdigest()]
+
+
+def _unset_model_flags(record: dict[str, Any]) -> None:
+    """These were false by default, so a false one was not asked for."""
+    for key in ("pretrained", "frozen"):
+        record["defaults"][f"model.{key}"] = None
+        for settings in all_settings(record):
+            if settings["model"][key] is False:
+                settings["model"][key] = None
 
 
 def _pin_data(record: dict[str, Any]) -> None:
