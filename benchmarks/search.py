@@ -23,15 +23,14 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
 import raydebias
-from raydebias.config.sections import DataSpec, ProxySpec, Resources
+from raydebias.config.sections import DataSpec, Resources
 from raydebias.data import sources
 from raydebias.data.batches import as_float
 from raydebias.data.dataset import Dataset
 from raydebias.launch.cluster import Cluster
 from raydebias.maths.shortcut import balance_for, balanced_accuracy
 from raydebias.maths.weighting import log_class_given
-from raydebias.parallel import DistContext
-from raydebias.selection.proxies import load_proxy
+from raydebias.selection.proxies.registry import load_proxy
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 
@@ -131,11 +130,13 @@ class AtTheGoal(tune.Stopper):
 
 
 def stock(dataset: Dataset, trials: int, folder: Path) -> float:
-    proxy = load_proxy(Folder.at(next((folder / "out" / layout.PROXIES).iterdir())), ProxySpec(), DistContext())
-    for name, split in (("train", dataset.train), ("val", dataset.val)):
-        usual.write_images(split, folder / name, (10 * proxy.predictions(name) + split.labels).tolist())
+    (fitted,) = (folder / "out" / layout.PROXIES).iterdir()
+    findings = load_proxy(Folder.at(fitted), "gce", torch.device("cpu")).findings
+    on_train, on_val = findings.guesses(dataset.pooled.labels).tensor_split([len(dataset.train)])
+    for name, split, guesses in (("train", dataset.train, on_train), ("val", dataset.val, on_val)):
+        usual.write_images(split, folder / name, (10 * guesses + split.labels).tolist())
     usual.write_images(dataset.unseal_test(), folder / "test")
-    prior = log_class_given(proxy.predictions("train"), dataset.train.labels, 10, 1).float()
+    prior = log_class_given(on_train, dataset.train.labels, 10, 1).float()
     ranges = {
         "lr": tune.loguniform(5e-4, 8e-3),
         "weight_decay": tune.loguniform(1e-2, 1),

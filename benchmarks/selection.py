@@ -15,7 +15,7 @@ from raydebias.api import plan_search
 from raydebias.data import sources
 from raydebias.data.batches import as_float
 from raydebias.parallel import DistContext
-from raydebias.selection.proxies import load_proxy
+from raydebias.selection.proxies.registry import load_proxy
 from raydebias.selection.validation import Validation
 from raydebias.store import layout
 from raydebias.store.output import existing_manifest
@@ -33,7 +33,7 @@ def scored_trials(space: str, out: str, overrides: list[str]) -> list[Row]:
         dataset = sources.prepare(study.data)
         entry = existing_manifest(folder).studies[study.name]
         spec, dist = entry.proxy_spec, DistContext()
-        proxy = load_proxy(folder / layout.PROXIES / entry.proxy, spec, dist)
+        proxy = load_proxy(folder / layout.PROXIES / entry.proxy, spec.kind, dist.device)
         validation = Validation(
             MethodFactory(dataset, entry.model, dist, pooled=True), proxy, spec, seed=plan.search.seed
         )
@@ -46,7 +46,7 @@ def scored_trials(space: str, out: str, overrides: list[str]) -> list[Row]:
                 )
                 logits = model(val_images)
                 row = {"cell": " ".join(map(str, study.cell.values())), "label": study.label, "number": trial["number"]}
-                scores = {name: validation.score(logits, name)[0] for name in OBJECTIVES[1:]}
+                scores = {name: validation.score(logits, name) for name in OBJECTIVES[1:]}
                 scores["blind"] = trial["objective"]
                 scores["test_accuracy"] = (model(test_images).argmax(dim=1) == test.labels).double().mean().item()
                 rows.append(row | {name: round(score, 5) for name, score in scores.items()})

@@ -14,14 +14,16 @@ import torch
 import usual
 from torch import nn
 
-from raydebias.config.sections import DataSpec, ModelSpec, ProxySpec, TrainSpec
+from raydebias.config.resolved import ResolvedModel, ResolvedProxy
+from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
 from raydebias.data import sources
 from raydebias.data.dataset import Dataset
 from raydebias.methods.base import Method
 from raydebias.methods.context import DTYPES
 from raydebias.methods.registry import find_method
 from raydebias.parallel import DistContext
-from raydebias.selection.gce import GceProxy
+from raydebias.selection.proxies.base import ProxyInputs
+from raydebias.selection.proxies.gce import GceProxy
 from raydebias.selection.validation import Validation
 from raydebias.store.folder import Folder
 from raydebias.training import checkpoint
@@ -69,15 +71,15 @@ def main(root: str, folder: Path) -> None:
     torch.set_num_threads(1)
     dataset = sources.prepare(DataSpec(source="colored-mnist", root=root))
     factory = MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext())
-    proxy = GceProxy.fit(factory, ProxySpec(epochs=1))
+    spec = ResolvedProxy(kind="gce", scored_on="val", epochs=1)
+    proxy = GceProxy.fit(ProxyInputs(dataset, dataset, ResolvedModel(backbone="mlp"), spec, TrainSpec(), DistContext()))
+    guesses = proxy.findings.guesses(dataset.pooled.labels)[: len(dataset.train)]
     erm, meta_mixup, selecmix = (
-        factory.build(method, method.Config(), TrainSpec(**method.train_defaults), 0, proxy.predictions("train"))
+        factory.build(method, method.Config(), TrainSpec(**method.train_defaults), 0, guesses)
         for method in map(find_method, ("erm", "meta_mixup", "selecmix"))
     )
 
-    holdout = Validation(
-        MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext(), pooled=True), proxy, ProxySpec(scored_on="val")
-    )
+    holdout = Validation(MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext(), pooled=True), proxy, spec)
 
     def whole_epoch() -> None:
         train_epoch(erm, 0, 0)

@@ -263,6 +263,7 @@ def run_audit(data: Any, overrides: Overrides | None, out: PathLike | None, devi
     # The data and model of the search that follows, which then finds its features cached.
     search, texts = Document.read(shipped_spaces()["own_images"]).tree, _as_texts(overrides)
     document = Document("audit", {"methods": {"erm": {}}, "data": search["data"], "model": search["model"]})
+    document.tree["train"] = {"batch_size": search["train"]["batch_size"]}  # It bounds a deep proxy's.
     _override(document, texts, {"data.source": as_source(data)})
     plan = _plan(document)
     folder = _out(out, f"audit-{plan.data_name}")

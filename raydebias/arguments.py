@@ -108,12 +108,12 @@ def method_name(method: Any) -> str:
 
     from raydebias.methods.base import Method
     from raydebias.methods.plug_in_code import STATED, class_digest
-    from raydebias.methods.registry import NAMED, find_method
+    from raydebias.methods.registry import BUILT_IN, find_method
 
     if not (isinstance(method, type) and issubclass(method, Method)):
         shown = method.__name__ if isinstance(method, type) else type(method).__name__
         raise InputError(f"A method is a name, or a subclass of raydebias.Method, not {shown}.")
-    if (short := method.__module__.removeprefix("raydebias.methods.")) in NAMED and find_method(short) is method:
+    if (short := method.__module__.removeprefix("raydebias.methods.")) in BUILT_IN and find_method(short) is method:
         return short
     with contextlib.ExitStack() as stack:
         module = sys.modules.get(method.__module__)

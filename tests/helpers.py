@@ -13,11 +13,13 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import torch
 from click.testing import CliRunner
 from PIL import Image, ImageDraw
 
 from raydebias import Output, api
 from raydebias.cli.main import main
+from raydebias.config.resolved import ResolvedModel, ResolvedProxy
 from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
 from raydebias.data import sources
 from raydebias.methods.registry import find_method
@@ -25,6 +27,9 @@ from raydebias.parallel import DistContext
 from raydebias.report.summary import Summary
 from raydebias.report.verdict import verdicts
 from raydebias.search import driver
+from raydebias.selection.findings import Findings, counts
+from raydebias.selection.proxies.base import ProxyInputs
+from raydebias.store.findings import FindingsSummary, Probe
 from raydebias.store.tables import encode_csv
 from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch
@@ -108,7 +113,7 @@ def outcomes(output):
     return [{key: value for key, value in row.items() if key != "seconds"} for row in output.trials]
 
 
-def picks(output):
+def recommendations(output):
     return [(verdict.label, verdict.model, verdict.shortcut) for verdict in verdicts(Summary(output))]
 
 
@@ -130,6 +135,29 @@ def trained(name, params=None, seed=0, **options):
     for epoch in range(method.run.train.epochs):
         train_epoch(method, epoch, seed)
     return method
+
+
+def proxy_inputs(dataset, backbone="mlp", train=None, **settings):
+    spec = ResolvedProxy(**{"kind": "gce", "scored_on": "enough_folds"} | settings)
+    train = TrainSpec(precision="fp32", **train or {})
+    return ProxyInputs(dataset, dataset, ResolvedModel(backbone=backbone), spec, train, DistContext())
+
+
+def summary_of(**fields):
+    """Of a clear shortcut, unless `fields` say otherwise."""
+    usual = {"proxy_says": "found", "reason": "clear gain", "evidence": 1, "balance": 0.5, "images": 1000}
+    usual |= {"train_conflicts": 40, "val_conflicts": 10, "suspects": 0, "probes": [Probe(name="one")]}
+    return FindingsSummary(**usual | fields)
+
+
+def findings_of(predictions, labels, suspects=None, folds=5, train_size=0, **fields):
+    """`predictions` has a row for each probe."""
+    suspects = torch.zeros_like(labels, dtype=torch.bool) if suspects is None else suspects
+    probes = [Probe(name=f"probe {number}") for number in range(len(predictions))]
+    counted = counts((predictions[0] != labels) & ~suspects, suspects, train_size)
+    summary = summary_of(**{"probes": probes} | counted | fields)
+    in_fold = torch.arange(len(labels)) % folds
+    return Findings(summary, in_fold, suspects, predictions, torch.ones(predictions.shape), labels)
 
 
 def save_noise(path, seed, size=8):

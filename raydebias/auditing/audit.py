@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from raydebias.auditing.gallery import Rows, gallery
-from raydebias.auditing.lists import conflicts, write_lists
-from raydebias.auditing.slices import Slices, find_slices, marking_order
+from raydebias.auditing.gallery import gallery
+from raydebias.auditing.inspection import Inspection
+from raydebias.auditing.lists import write_lists
 from raydebias.config.plan import Plan
 from raydebias.config.sections import TrainSpec
 from raydebias.data import sources
 from raydebias.data.dataset import SPLITS, Dataset
+from raydebias.data.description import data_warnings, describe_data, describe_values
 from raydebias.errors import RunError
 from raydebias.launch.addresses import job_address
 from raydebias.launch.cluster import Cluster
@@ -23,34 +24,30 @@ from raydebias.models.choice import describe_model
 from raydebias.parallel import DistContext
 from raydebias.pool import Pool
 from raydebias.progress import log
-from raydebias.report.findings import STATEMENTS, describe_spread, explain
 from raydebias.report.private_paths import private_folders
 from raydebias.report.render import render
-from raydebias.selection.cues import Cue, find_cues
-from raydebias.selection.folds import ENOUGH_HARD_IMAGES
-from raydebias.selection.pick import FEWEST_HARD_IMAGES, FOUND, shortcut_state
+from raydebias.selection.cues import find_cues
+from raydebias.selection.proxies.base import ProxyInputs
+from raydebias.selection.proxies.registry import PROXIES, fit_proxy
 from raydebias.store import layout, ownership
 from raydebias.store.cache import digest
+from raydebias.store.findings import Cue
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import ProxySummary, Shortcut
 from raydebias.training.features import encoded, remembered_backbone
 from raydebias.training.hardware import choose_device
-from raydebias.trials.choices import resolve
 from raydebias.trials.known_bias import known_values, with_spread_bias
-from raydebias.trials.preparation import data_warnings, describe_data, describe_values, recipe
+from raydebias.trials.preparation import recipe
+from raydebias.trials.resolve import DataFacts, resolve
+from raydebias.wording.cues import describe_cue
+from raydebias.wording.findings import CHECK_CONFLICTS, STATEMENTS, describe_spread, describe_suspects, explain
 
 MOST_TO_MARK = 1000
-SENTENCES, ECHO = 4, 2 / 3
 
 
 @dataclass(frozen=True)
 class Audit:
     name: str
     about: str
-    shortcut: Shortcut
-    findings: list[str]
-    cues: list[Cue]
-    warnings: list[str]
     counts: list[list[str]]
     faults: dict[str, list[str]]
     commands: list[str]  # To run once corrections are saved.
@@ -59,56 +56,75 @@ class Audit:
 
 def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
     """`settings` are the `--set` values that the next command must repeat."""
-    study, train = plan.studies[0], TrainSpec(**plan.studies[0].tree["train"])
+    data = plan.studies[0].data
     out.check_writable()
     ownership.check_own(out, ownership.AUDIT)
-    chosen = choose_device(plan.resources.device if device == "auto" else device)
-    resources = plan.resources.model_copy(update={"gpus": 0} if device == "cpu" else {})
-    # A card that was named is this machine's. Otherwise the GPUs of a cluster that is joined may encode.
-    with contextlib.ExitStack() as stack:
-        address = "local" if job_address(None) else None
-        pool = Pool(device) if device.startswith("cuda") else stack.enter_context(Cluster(address, resources))
-        spec, crop = recipe(study)
-        dataset = inputs = sources.prepare(spec, pool, crop)
-        model, proxy = resolve(plan, study, dataset.image_size, "blind", {})
-        log.info("Looking for a shortcut with %s.", describe_model(model))
-        if model.frozen or proxy.kind == "ridge":
-            inputs = encoded(dataset, remembered_backbone(dataset, model), train.precision, pool)
-    try:
-        # An MLP's steps are too short to share. Where torch was imported first, its other threads would only spin.
-        with _threads(1 if model.backbone == "mlp" and proxy.kind == "gce" else torch.get_num_threads()):
-            slices = find_slices(inputs, model, proxy, train, DistContext(chosen))
-    except RunError as error:
-        raise RunError(str(error).replace("train.lr", "proxy.lr")) from error
-    cues, rows, judged = find_cues(dataset, slices.folds.numpy()), Rows(dataset), len(slices.folds)
-    shortcut, findings = _findings(cues, slices.summary)
-    if known_values(dataset) > 1 and (spread := with_spread_bias(inputs).info.get("spread")):
-        findings.append(describe_spread(spread))
-    copies = dataset.inventory.get("duplicates", [])
-    faults = {
-        "Unreadable files": dataset.inventory.get("unreadable", []),
-        "Sets of duplicates": [" = ".join(f"{c['name']} ({c['split']})" for c in same) for same in copies],
-    }
-    to_mark = marking_order(slices, rows.labels[:judged], rows.bias[:judged] >= 0)[:MOST_TO_MARK]
-    lists = write_lists(out, rows, slices, to_mark, study.data)
-    warnings = [*data_warnings(dataset), *_cautions(slices, lists[layout.SUSPECTS])]
+    dataset, inputs = _prepare(plan, device)
+    cues = find_cues(dataset)
+    inspection = _inspect(dataset, inputs, cues)
+    to_mark = inspection.marking_order()[:MOST_TO_MARK]
+    lists = write_lists(out, inspection, to_mark, data)
     summary = {
-        "shortcut": shortcut,
-        "cues": [{"name": cue.name, "accuracy": cue.accuracy, "sentence": cue.sentence} for cue in cues],
-        "findings": findings,
-        "suspect_labels": int(slices.suspects.sum()),
+        "shortcut": inspection.findings.summary.shortcut,
+        "cues": [{"name": cue.name, "accuracy": cue.accuracy, "sentence": describe_cue(cue)} for cue in cues],
+        "findings": _paragraphs(inspection, inputs.features),
+        "suspect_labels": int(inspection.suspects.sum()),
         "page": f"{out}/{layout.AUDIT}",
         "lists": lists,
-        "warnings": warnings,
+        "warnings": _warnings(inspection, lists[layout.SUSPECTS]),
     }
-    commands = _commands(study.data.source, settings, out) if dataset.inventory else []
-    about, counts = " ".join([describe_data(dataset), *describe_values(dataset)[1:]]), _counts(rows, slices)
-    found = Audit(plan.data_name, about, shortcut, findings, cues, warnings, counts, faults, commands, summary)
-    pictures = gallery(rows, slices, to_mark) | {"key": digest(study.data.source), "editable": bool(commands)}
-    private = private_folders([study.data.model_dump()], rows.listed_names)
+    found = Audit(
+        name=plan.data_name,
+        about=" ".join([describe_data(dataset), *describe_values(dataset)[1:]]),
+        counts=_counts(inspection),
+        faults=_faults(dataset),
+        commands=_commands(data.source, settings, out) if dataset.inventory else [],
+        summary=summary,
+    )
+    pictures = gallery(inspection, to_mark) | {"key": digest(data.source), "editable": bool(found.commands)}
+    private = private_folders([data.model_dump()], inspection.listed_names)
     out.write_json(layout.AUDIT_SUMMARY, summary)  # First, since the folder is known by it.
     out.write(layout.AUDIT, render("audit.html", private, audit=found, gallery=pictures))
     return found
+
+
+def _prepare(plan: Plan, device: str) -> tuple[Dataset, ProxyInputs]:
+    """The images, and what the proxy of a search would be given."""
+    study = plan.studies[0]
+    train = TrainSpec(**study.tree["train"])
+    dist = DistContext(choose_device(plan.resources.device if device == "auto" else device))
+    with _pool(plan, device) as pool:
+        spec, crop = recipe(study)
+        dataset = sources.prepare(spec, pool, crop)
+        resolved = resolve(plan, {study.name: DataFacts(dataset.image_size, marked=False)}, stored=None)
+        model, proxy = resolved.choices[study.name]
+        log.info("Looking for a shortcut with %s.", describe_model(model))
+        features = dataset
+        if model.frozen or PROXIES[proxy.kind].reads_features:
+            features = encoded(dataset, remembered_backbone(dataset, model), train.precision, pool)
+    trained = features if model.frozen else dataset
+    return dataset, ProxyInputs(trained, features, model, proxy, train, dist)
+
+
+def _pool(plan: Plan, device: str) -> contextlib.AbstractContextManager[Pool]:
+    """A card that was named is this machine's. Otherwise the GPUs of a cluster that is joined may encode."""
+    if device.startswith("cuda"):
+        return contextlib.nullcontext(Pool(device))
+    resources = plan.resources
+    if device == "cpu":
+        resources = resources.model_copy(update={"gpus": 0})
+    return Cluster("local" if job_address(None) else None, resources)
+
+
+def _inspect(dataset: Dataset, inputs: ProxyInputs, cues: list[Cue]) -> Inspection:
+    # An MLP's steps are too short to share. Where torch was imported first, its other threads would only spin.
+    threads = 1 if inputs.model.backbone == "mlp" else torch.get_num_threads()
+    try:
+        with _threads(threads):
+            proxy = fit_proxy(inputs, cues)
+            return Inspection(dataset, proxy.findings, proxy.doubt_test(inputs))
+    except RunError as error:
+        raise RunError(str(error).replace("train.lr", "proxy.lr")) from error
 
 
 @contextlib.contextmanager
@@ -121,57 +137,54 @@ def _threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _findings(cues: list[Cue], proxy: ProxySummary) -> tuple[Shortcut, list[str]]:
-    # One sentence for each kind of cue, so that three of brightness do not hide one of the camera.
-    kinds = {
-        cue.name.split(" in the ")[0].split(" at the ")[0].split(" of the ")[0]: cue
-        for cue in reversed(cues)
-        if cue.sentence
-    }
-    named = sorted(kinds.values(), key=lambda cue: (cue.renames_class, -cue.accuracy))
-    # A far weaker cue mostly echoes the strongest, as a corner does the colour of a whole picture. The table has it.
-    strong = [cue for cue in named if cue.one_class or cue.accuracy >= ECHO * named[0].accuracy]
-    sentences = [str(cue.sentence) for cue in strong[:SENTENCES]]
-    if all(cue.renames_class for cue in named):
-        return shortcut_state(proxy), [f"{STATEMENTS[shortcut_state(proxy)]} {explain(proxy)}", *sentences]
-    lead = f"{STATEMENTS[FOUND]} Unless such a cue is what defines your classes, a model may lean on it."
-    if shortcut_state(proxy) == FOUND:
-        return FOUND, [*sentences, lead, explain(proxy)]
-    return FOUND, [*sentences, f"{lead} The proxies do not prove that this backbone does."]
+def _paragraphs(inspection: Inspection, features: Dataset) -> list[str]:
+    findings = inspection.findings.summary
+    paragraphs = [STATEMENTS[findings.shortcut], *explain(findings)]
+    if known_values(features) > 1:
+        spread = with_spread_bias(features).info.get("spread")
+        if spread:
+            paragraphs.append(describe_spread(spread))
+    return paragraphs
 
 
-def _cautions(slices: Slices, suspects_list: str) -> list[str]:
-    summary, doubted = slices.summary, int(slices.suspects.sum())
-    cautions = []
-    if doubted:
-        cautions.append(f"Labels that look wrong: {doubted:,}. {suspects_list} lists them: change or confirm each.")
-    cautions += [
-        "Images that contradict a shortcut may be mislabelled too. Check them: debiasing gives them more weight."
-    ]
-    if summary.proxies:
-        return cautions
-    if summary.hard_train < FEWEST_HARD_IMAGES:
-        cautions.append(
-            f"Too few images contradict the shortcut to search on: training needs {FEWEST_HARD_IMAGES}. "
-            "Collect more like them."
-        )
-    elif summary.hard_train + summary.hard_val < ENOUGH_HARD_IMAGES:
-        cautions.append("Few images contradict the shortcut, so the choice between close trials is noisy.")
-    return cautions
+def _warnings(inspection: Inspection, suspects_list: str) -> list[str]:
+    warnings = list(data_warnings(inspection.dataset))
+    if inspection.suspects.any():
+        warnings.append(describe_suspects(int(inspection.suspects.sum()), suspects_list))
+    if len(inspection.conflicts):
+        warnings.append(CHECK_CONFLICTS)
+    return warnings
+
+
+def _faults(dataset: Dataset) -> dict[str, list[str]]:
+    duplicates = []
+    for copies in dataset.inventory.get("duplicates", []):
+        duplicates.append(" = ".join(f"{copy['name']} ({copy['split']})" for copy in copies))
+    return {"Unreadable files": dataset.inventory.get("unreadable", []), "Sets of duplicates": duplicates}
 
 
 def _commands(source: str, settings: list[str], out: Folder) -> list[str]:
-    given = [text for text in settings if text.partition("=")[0].strip() != "data.corrections"]
-    corrections = next((text for text in settings if text not in given), f"data.corrections={layout.CORRECTIONS}")
-    shown = Path(source).relative_to(Path.cwd()) if Path.cwd() in Path(source).parents else source
-    words = ["--data", str(shown), *(word for text in (*given, corrections) for word in ("--set", text))]
+    corrections = f"data.corrections={layout.CORRECTIONS}"
+    path = Path(source)
+    if Path.cwd() in path.parents:
+        path = path.relative_to(Path.cwd())
+    words = ["--data", str(path)]
+    for text in settings:
+        if text.partition("=")[0].strip() == "data.corrections":
+            corrections = text
+        else:
+            words += ["--set", text]
+    words += ["--set", corrections]
     again = ["raydebias", "audit", *words, "--out", str(out)]
-    return [shlex.join(again), shlex.join(["raydebias", "tune", "--space", "own_images", *words])]
+    search = ["raydebias", "tune", "--space", "own_images", *words]
+    return [shlex.join(again), shlex.join(search)]
 
 
-def _counts(rows: Rows, slices: Slices) -> list[list[str]]:
-    dataset: Dataset = rows.dataset
-    sides = (*map(dataset.labels, SPLITS), rows.labels[conflicts(rows, slices)], rows.labels[slices.suspects])
-    counts = torch.stack([torch.bincount(labels, minlength=len(dataset.classes)) for labels in sides], dim=1)
+def _counts(inspection: Inspection) -> list[list[str]]:
+    dataset = inspection.dataset
+    columns = {split: dataset.labels(split) for split in SPLITS}
+    columns["conflicts"] = inspection.labels[inspection.conflicts]
+    columns["suspect labels"] = inspection.labels[inspection.suspects]
+    counts = torch.stack([torch.bincount(labels, minlength=len(dataset.classes)) for labels in columns.values()], dim=1)
     lines = [[name, *map(str, row)] for name, row in zip(dataset.classes, counts.tolist(), strict=True)]
-    return [["class", *SPLITS, "contradicting", "suspect labels"], *lines]
+    return [["class", *columns], *lines]

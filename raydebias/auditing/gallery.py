@@ -1,97 +1,92 @@
 """The pictures on the audit's page, as the data that its script shows."""
 
-import json
-from functools import cached_property
 from typing import Any
 
-import torch
-
-from raydebias.auditing.slices import Slices
-from raydebias.data.dataset import SPLIT_TABLE, SPLITS, Dataset
+from raydebias.auditing.inspection import Inspection
+from raydebias.data.dataset import SPLITS
 from raydebias.report.private_paths import short_names
 from raydebias.report.render import thumbnail
+from raydebias.wording.findings import describe_probe
 
-TO_MARK, SUSPECTS = 96, 120
+TO_MARK = 96
+SUSPECTS = 120  # Of each split.
 ON_A_SIDE = 12
-# For the best proxy's sheets, and again for all the others'. Past it, thumbnails are made smaller.
+# For the best probe's sheets, and again for all the others'. Past it, thumbnails are made smaller.
 BUDGET = 800
 
 
-class Rows:
-    """The images of all splits under one numbering."""
-
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
-        self.places = [(split, row) for split in SPLITS for row in range(dataset.info["sizes"][split])]
-        self.labels = torch.cat([*map(dataset.labels, SPLITS)])
-        self.bias = torch.cat([*map(dataset.bias_or_unknown, SPLITS)])
-
-    def describe(self, number: int) -> dict[str, str]:
-        (split, row), dataset = self.places[number], self.dataset
-        path = dataset.inventory["names"][split][row] if dataset.inventory else f"{split} image {row}"
-        return {"path": path, "split": split, "label": dataset.classes[self.labels[number]]}
-
-    @cached_property
-    def listed_names(self) -> list[str]:
-        """Those of the images that were left out too."""
-        if not self.dataset.inventory:
-            return []
-        return [line[0] for line in json.loads((self.dataset.folder / SPLIT_TABLE).read_bytes())]
-
-
-def gallery(rows: Rows, slices: Slices, to_mark: list[int]) -> dict[str, Any]:
-    dataset, judged = rows.dataset, slices.margins.shape[1]
-    labels, plain = rows.labels[:judged], ~slices.suspects[:judged]
-    proxies: list[dict[str, Any]] = []
-    for rank, (name, guesses, margins) in enumerate(
-        zip(slices.proxies, slices.predictions, slices.margins, strict=True)
-    ):
-        sheets = len(dataset.classes) * (len(slices.proxies) - 1 if rank else 1)
-        count, rising = min(max(BUDGET // 2 // sheets, 1), ON_A_SIDE), margins.argsort(stable=True)
-        sides = []
-        for label in range(len(dataset.classes)):
-            members = rising[((labels == label) & plain)[rising]]
-            against = members[guesses[members] != label]
-            sides.append(
-                {
-                    "follow": members[guesses[members] == label].flip(0)[:count].tolist(),
-                    "contradict": [[row, int(guesses[row])] for row in against[:count].tolist()],
-                    "count": len(against),
-                }
-            )
-        proxies.append({"name": name, "classes": sides})
-    doubted = slices.suspects.nonzero().flatten()
-    suspects = {
-        split: [[row, int(slices.second_opinions[row])] for row in doubted.tolist() if rows.places[row][0] == split][
-            :SUSPECTS
-        ]
-        for split in SPLITS
-    }
-    shown = set(to_mark[:TO_MARK]) | {row for pairs in suspects.values() for row, _ in pairs}
-    for side in (side for proxy in proxies for side in proxy["classes"]):
-        shown |= {*side["follow"], *(row for row, _ in side["contradict"])}
-    short = short_names(rows.listed_names)
-    images = _images(rows, sorted(shown))
+def gallery(inspection: Inspection, to_mark: list[int]) -> dict[str, Any]:
+    dataset = inspection.dataset
+    probes = [_probe(inspection, number) for number in inspection.shown_probes]
+    suspects = _suspects(inspection)
+    shown = set(to_mark[:TO_MARK])
+    for pairs in suspects.values():
+        shown.update(row for row, _ in pairs)
+    for probe in probes:
+        for sheet in probe["classes"]:
+            shown.update(sheet["follow"])
+            shown.update(row for row, _ in sheet["contradict"])
+    short = short_names(inspection.listed_names)
+    images = _images(inspection, sorted(shown))
     for image in images.values():
         image["path"] = short.get(image["path"], image["path"])
+    corrections = dataset.inventory.get("corrections", {})
     return {
         "classes": dataset.classes,
         "biasValues": dataset.info["bias_values"],
-        "applied": [
-            [short.get(name, name), change] for name, change in dataset.inventory.get("corrections", {}).items()
-        ],
+        "applied": [[short.get(name, name), change] for name, change in corrections.items()],
         "toMark": to_mark[:TO_MARK],
         "suspects": suspects,
-        "proxies": proxies,
+        "proxies": probes,
         "images": images,
     }
 
 
-def _images(rows: Rows, numbers: list[int]) -> dict[int, dict[str, str]]:
-    found, side, values = {}, 224 if len(numbers) <= BUDGET else 112, [*rows.dataset.info["bias_values"], ""]
+def _probe(inspection: Inspection, number: int) -> dict[str, Any]:
+    """For each class, the images that follow the probe most surely, and those that contradict it."""
+    findings = inspection.findings
+    summary = findings.summary
+    classes = len(inspection.dataset.classes)
+    sheets = classes if number == summary.best else classes * (len(inspection.shown_probes) - 1)
+    count = min(max(BUDGET // 2 // sheets, 1), ON_A_SIDE)
+    predictions = findings.predictions[number]
+    rising = inspection.margins[number].argsort(stable=True)
+    rising = rising[~findings.suspects[rising]]
+    by_class = []
+    for label in range(classes):
+        members = rising[inspection.labels[rising] == label]
+        following = members[predictions[members] == label].flip(0)
+        conflicts = members[predictions[members] != label]
+        by_class.append(
+            {
+                "follow": following[:count].tolist(),
+                "contradict": [[row, int(predictions[row])] for row in conflicts[:count].tolist()],
+                "count": len(conflicts),
+            }
+        )
+    return {"name": describe_probe(summary.probes[number], summary.probes), "classes": by_class}
+
+
+def _suspects(inspection: Inspection) -> dict[str, list[list[int]]]:
+    """For each split, rows with the class to consider."""
+    found: dict[str, list[list[int]]] = {split: [] for split in SPLITS}
+    for row in inspection.suspects.nonzero().flatten().tolist():
+        split, _ = inspection.places[row]
+        if len(found[split]) < SUSPECTS:
+            found[split].append([row, int(inspection.second_opinions[row])])
+    return found
+
+
+def _images(inspection: Inspection, numbers: list[int]) -> dict[int, dict[str, str]]:
+    dataset = inspection.dataset
+    side = 224 if len(numbers) <= BUDGET else 112
+    values = [*dataset.info["bias_values"], ""]
+    found = {}
     for split in SPLITS:
-        chosen = {rows.places[number][1]: number for number in numbers if rows.places[number][0] == split}
-        images = (image for chunk in rows.dataset.chunks(split, [*chosen]) for image in chunk.pixels())
-        for number, pixels in zip(chosen.values(), images, strict=True):
-            found[number] = rows.describe(number) | {"bias": values[rows.bias[number]], "src": thumbnail(pixels, side)}
+        chosen = [number for number in numbers if inspection.places[number][0] == split]
+        chunks = dataset.chunks(split, [inspection.places[number][1] for number in chosen])
+        images = (image for chunk in chunks for image in chunk.pixels())
+        for number, pixels in zip(chosen, images, strict=True):
+            shown = {"bias": values[inspection.bias[number]], "src": thumbnail(pixels, side)}
+            found[number] = inspection.describe(number) | shown
     return found

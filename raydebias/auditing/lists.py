@@ -2,10 +2,7 @@
 
 from typing import Any
 
-import torch
-
-from raydebias.auditing.gallery import Rows
-from raydebias.auditing.slices import Slices
+from raydebias.auditing.inspection import Inspection
 from raydebias.config.sections import DataSpec
 from raydebias.data.split_table import write_splits
 from raydebias.store import layout, ownership
@@ -13,38 +10,41 @@ from raydebias.store.folder import Folder
 from raydebias.store.lists import write_list
 from raydebias.store.tables import csv_bytes
 
+CONFLICT_COLUMNS = ("path", "split", "label", "prediction", "confidence")
+SUSPECT_COLUMNS = ("path", "split", "label", "prediction", "confirm")
+MARK_COLUMNS = ("path", "label", "bias")
 
-def conflicts(rows: Rows, slices: Slices) -> torch.Tensor:
-    judged = len(slices.folds)
-    return ((slices.predictions[0] != rows.labels[:judged]) & ~slices.suspects[:judged]).nonzero().flatten()
 
-
-def write_lists(out: Folder, rows: Rows, slices: Slices, to_mark: list[int], spec: DataSpec) -> dict[str, str]:
+def write_lists(out: Folder, inspection: Inspection, to_mark: list[int], spec: DataSpec) -> dict[str, str]:
     """Returns the name that each list got, by its usual name."""
     kept = [path for path in (spec.source, spec.corrections, spec.split_file) if path]
     if ownership.SEARCH.wrote(out):
         kept.append(str(out / layout.SPLITS))  # It says what that search trained on.
     tables = {
-        layout.HARD_IMAGES: csv_bytes(_conflicts(rows, slices), ("path", "split", "label", "prediction", "confidence")),
-        layout.SUSPECTS: csv_bytes(_suspects(rows, slices), ("path", "split", "label", "prediction", "confirm")),
-        layout.TO_MARK: csv_bytes(map(rows.describe, to_mark), ("path", "label", "bias")),
+        layout.CONFLICTS: csv_bytes(_conflicts(inspection), CONFLICT_COLUMNS),
+        layout.SUSPECTS: csv_bytes(_suspects(inspection), SUSPECT_COLUMNS),
+        layout.TO_MARK: csv_bytes(map(inspection.describe, to_mark), MARK_COLUMNS),
     }
     names = {name: write_list(out, name, data, kept) for name, data in tables.items()}
-    if splits := write_splits(out, rows.dataset, kept):
+    splits = write_splits(out, inspection.dataset, kept)
+    if splits:
         names[layout.SPLITS] = splits
     return names
 
 
-def _conflicts(rows: Rows, slices: Slices) -> list[dict[str, Any]]:
-    classes = rows.dataset.classes
-    sureness = ((1 - slices.margins[0]) / 2).clamp(max=1)
-    return [
-        rows.describe(row)
-        | {"prediction": classes[slices.predictions[0, row]], "confidence": round(float(sureness[row]), 4)}
-        for row in sorted(conflicts(rows, slices).tolist(), key=lambda row: -sureness[row])
-    ]
+def _conflicts(inspection: Inspection) -> list[dict[str, Any]]:
+    """The surest first."""
+    findings = inspection.findings
+    best = findings.summary.best
+    confidence = ((1 + findings.margins[best]) / 2).clamp(max=1).tolist()
+    listed = []
+    for row in sorted(inspection.conflicts.tolist(), key=lambda row: -confidence[row]):
+        prediction = inspection.dataset.classes[findings.predictions[best, row]]
+        listed.append(inspection.describe(row) | {"prediction": prediction, "confidence": round(confidence[row], 4)})
+    return listed
 
 
-def _suspects(rows: Rows, slices: Slices) -> list[dict[str, Any]]:
-    doubted = slices.suspects.nonzero().flatten().tolist()
-    return [rows.describe(row) | {"prediction": rows.dataset.classes[slices.second_opinions[row]]} for row in doubted]
+def _suspects(inspection: Inspection) -> list[dict[str, Any]]:
+    classes = inspection.dataset.classes
+    rows = inspection.suspects.nonzero().flatten().tolist()
+    return [inspection.describe(row) | {"prediction": classes[inspection.second_opinions[row]]} for row in rows]

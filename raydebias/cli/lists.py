@@ -47,9 +47,11 @@ def print_audit(found: "Audit", out: Folder) -> None:
     for title, lines in found.faults.items():
         click.echo("\n  ".join([f"\n{title}: {len(lines)}", *lines[:SHOWN]]))
         _note_the_rest(len(lines))
-    click.echo("\n".join(["", *found.findings, "", *found.warnings, f"\nPage: {out}/{layout.AUDIT}"]))
+    click.echo(
+        "\n".join(["", *found.summary["findings"], "", *found.summary["warnings"], f"\nPage: {out}/{layout.AUDIT}"])
+    )
     lists = found.summary["lists"]
-    click.echo(f"Images to check: {out}/{lists[layout.HARD_IMAGES]}\nImages to mark: {out}/{lists[layout.TO_MARK]}")
+    click.echo(f"Images to check: {out}/{lists[layout.CONFLICTS]}\nImages to mark: {out}/{lists[layout.TO_MARK]}")
     if found.commands:
         click.echo(f"Once you have saved corrections on the page: {found.commands[-1]}")
 

@@ -194,10 +194,13 @@ def export(model: str, out: str) -> None:
 @main.command()
 def methods() -> None:
     """List the methods and their parameters."""
-    from raydebias.methods.registry import NAMED, find_method
+    from raydebias.learners.registry import find_learner, method_names
 
-    for name in NAMED:
-        method = find_method(name)
-        about = (method.__doc__ or "").partition("\n")[0] + " Reads bias labels." * method.reads_bias(method.Config())
-        parameters = ", ".join(method.Config.model_fields)
-        click.echo(f"{name:13} {about}" + (f" [{parameters}]" if parameters else ""))
+    for name in method_names():
+        learner = find_learner(name)
+        about = learner.about
+        if learner.reads_bias(learner.Config()):
+            about += " Reads bias labels."
+        if learner.Config.model_fields:
+            about += f" [{', '.join(learner.Config.model_fields)}]"
+        click.echo(f"{name:13} {about}")

@@ -12,62 +12,63 @@ from raydebias.config.plan import Plan
 from raydebias.config.ranges import describe, flatten
 from raydebias.report.status import read_status, study_table
 from raydebias.report.summary import Summary
-from raydebias.report.verdict import verdicts
+from raydebias.report.verdict import Verdict, stored_verdicts, verdicts
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import appendable_folder
 from raydebias.store.manifest import read_manifest
 from raydebias.store.output import Output
+from raydebias.wording.findings import at_cell
 
 
 def print_plan(plan: Plan, out: Folder) -> None:
+    from raydebias.learners.registry import final_runs
+    from raydebias.search.estimate import preview
+
     search = plan.search
-    trials, finals = (
-        sum(study.budget(search) for study in plan.studies),
-        len(plan.studies) * search.final_seeds,
-    )
+    trials = sum(study.budget(search) for study in plan.studies)
+    finals = sum(final_runs(study.method, search.final_seeds) for study in plan.studies)
     click.echo(f"{len(plan.studies)} studies, {trials} trials and {finals} final runs, into {out}")
     for name in ("data", "model", "proxy", "matrix", "search", "resources"):
         shown = {key: value for key, value in plan.space[name].items() if f"{name}.{key}" not in plan.space["matrix"]}
         click.echo(f"{name}: {describe(shown)}")
     for study in {study.label: study for study in plan.studies}.values():
-        notes = f"{study.method}, {study.budget(search)} trials in each cell" + ", reads bias labels" * study.reads_bias
+        notes = f"{study.method}, {study.budget(search)} trials in each cell"
+        if study.reads_bias:
+            notes += ", reads bias labels"
         click.echo(f"\n{study.label} ({notes})")
         for key, node in flatten(study.tree).items():
             varied = key in study.cell or f"methods.{study.label}.{key}" in study.cell
             click.echo(f"  {key}: {'from the matrix' if varied else describe(node)}")
-    from raydebias.search.estimate import preview
-    from raydebias.search.resuming import choices
-
-    click.echo("\n".join(["", *preview(plan, choices(read_manifest(out)))]))
+    click.echo("\n".join(["", *preview(plan, read_manifest(out))]))
 
 
-def _print_results(summary: Summary, output: Output) -> None:
+def _print_results(summary: Summary, found: list[Verdict]) -> None:
     for column in summary.metrics:
         click.echo()
         print_table(summary.table(column))
         click.echo(summary.caption(column))
     click.echo("\n".join([*summary.legend(), *summary.warnings()]))
-    for verdict in verdicts(summary):
-        click.echo(f"\nVerdict{' at ' * bool(verdict.cell)}{verdict.cell}. {verdict.headline}")
-        detail = (
-            textwrap.fill(verdict.detail, 118, initial_indent="  ", subsequent_indent="  ")
-            if sys.stdout.isatty()
-            else f"  {verdict.detail}"
-        )
-        click.echo(f"{detail}\n  Model: {output.path}/{verdict.model}")
+    for verdict in found:
+        click.echo(f"\nVerdict{at_cell(verdict.cell)}. {verdict.headline}")
+        if sys.stdout.isatty():
+            click.echo(textwrap.fill(verdict.detail, 118, initial_indent="  ", subsequent_indent="  "))
+        else:
+            click.echo(f"  {verdict.detail}")
+        click.echo(f"  Model: {summary.out}/{verdict.model}")
 
 
 def print_outcome(output: Output) -> None:
     summary = Summary(output)
-    _print_results(summary, output)
+    _print_results(summary, stored_verdicts(summary.out))
     if summary.manifest.command == "train":
         for row in output.results:
             click.echo(f"\nModel: {output.path}/{row['model']}")
     else:
         click.echo("\nWinning parameters:")
         for entry in summary.entries:
-            if winner := entry.study.winner:
+            winner = entry.study.winner
+            if winner:
                 about = f"trial {winner.number}, objective {winner.objective:.3f}"
                 click.echo(f"  {entry.name} ({about}): {entry.winning_text}")
         click.echo(f"\nReport: {output.path}/{layout.REPORT}")
@@ -82,4 +83,4 @@ def print_status(output: Output) -> None:
     click.echo(f"{output.path}: {state}" + (f". {describe_progress(progress)}\n" if progress else "\n"))
     print_table(study_table(summary))
     if any(entry.finals for entry in summary.entries):
-        _print_results(summary, output)
+        _print_results(summary, verdicts(summary))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from raydebias.config.ranges import Tree, describe, searched_keys
+from raydebias.config.resolved import ResolvedModel, ResolvedProxy
 from raydebias.config.sections import DataSpec, ModelSpec, Objective, ProxySpec, Resources, SearchSpec, TrainSpec
 
 
@@ -15,11 +16,10 @@ def portable_name(method: str) -> str:
 
 @dataclass(frozen=True)
 class RunSpec:
-    """Everything that decides one training run's result."""
+    """Everything but the data that decides one training run's result."""
 
-    data: DataSpec
-    model: ModelSpec
-    proxy: ProxySpec
+    model: ResolvedModel
+    proxy: ResolvedProxy
     train: TrainSpec
     method: str
     params: Tree
@@ -47,11 +47,6 @@ class StudySpec:
 
     def budget(self, search: SearchSpec) -> int:
         return search.trials if searched_keys(self.tree) else 1
-
-    def run(self, config: Tree, objective: Objective, seed: int) -> RunSpec:
-        params = {key: value for key, value in config.items() if key != "train"}
-        train = TrainSpec(**config["train"])
-        return RunSpec(self.data, self.model, self.proxy, train, self.method, params, objective, seed)
 
 
 @dataclass(frozen=True)

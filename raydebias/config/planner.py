@@ -40,7 +40,7 @@ class Catalog(Protocol):
 
     def reads_bias(self, method: str, params: Tree) -> bool: ...
 
-    def conflicts(self, study: StudySpec) -> Iterable[tuple[str, str]]:
+    def faults(self, study: StudySpec) -> Iterable[tuple[str, str]]:
         """Dotted keys whose values cannot work together, each with the reason."""
 
 
@@ -57,7 +57,7 @@ def make_plan(document: Document, catalog: Catalog, defaults: Tree | None = None
         _raise_faults(document, resolver)
         studies += [_study(label, cell, resolved, catalog, resolver) for label in resolved["methods"]]
     for study in studies:
-        for key, reason in catalog.conflicts(study):
+        for key, reason in catalog.faults(study):
             resolver.fault(("matrix", key) if key in matrix else tuple(key.split(".")), reason)
     _raise_faults(document, resolver)
     search, resources = SearchSpec(**space["search"]), Resources(**space["resources"])

@@ -7,7 +7,6 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 Objective = Literal["blind", "worst_group", "group_mean", "accuracy"]
 GROUP_OBJECTIVES = ("worst_group", "group_mean")
-GCE_FIELDS = ("epochs", "lr", "q", "folds", "batch_size", "screen_labels")  # Of the proxy section.
 Seed = Annotated[int, Field(ge=0, le=2**31)]
 
 
@@ -152,11 +151,9 @@ class TrainSpec(Settings):
 
 
 class ProxySpec(Settings):
-    kind: Literal["auto", "gce", "ridge"] = Field(
-        "auto", description="auto is ridge for a pretrained backbone, else gce"
-    )
+    kind: str = Field("auto", description="gce or ridge; auto is ridge for a pretrained backbone, else gce")
     scored_on: Literal["auto", "val", "one_fold", "all_folds"] = Field(
-        "auto", description="The images that score a run; auto takes folds where val has too few hard images"
+        "auto", description="The images that score a run; auto takes folds where val has too few conflicts"
     )
     cv_folds: int = Field(5, ge=2, le=20, description="Into which the training and validation images are cut")
     batch_size: int | None = Field(None, ge=2, le=1_000_000, description="By default it suits the data and the network")
@@ -166,14 +163,14 @@ class ProxySpec(Settings):
     folds: int = Field(2, ge=2, le=20, description="Each image is predicted by a network that never saw it")
     guard: bool = Field(True, description="Let `blind` fall back to accuracy where no shortcut shows")
     screen_labels: bool | Literal["auto"] = Field(
-        "auto", description="Leave images that look mislabelled out of the hard ones; auto where that clearly pays"
+        "auto", description="Leave images that look mislabelled out of the conflicts; auto where that clearly pays"
     )
     seed: Seed = Field(0, description="Seed of the folds and the networks")
 
 
 class SearchSpec(Settings):
     trials: int = Field(12, ge=1, le=100_000, description="For each method in each matrix cell")
-    objective: Objective | Literal["auto"] = Field("auto", description="The validation score that picks the winner")
+    objective: Objective | Literal["auto"] = Field("auto", description="The validation score that decides the winner")
     final_seeds: int = Field(3, ge=0, le=1000, description="Fresh runs of each winner; only these are tested")
     seed: Seed = Field(0, description="Seed of the sampler and of every trial")
     concurrency: Literal["auto"] | Annotated[int, Field(ge=1, le=10_000)] = Field(

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from raydebias.config.sections import Settings, TrainSpec
 from raydebias.data.pictures import file_stamp
-from raydebias.errors import InputError, suggest
+from raydebias.errors import InputError
 from raydebias.methods.base import Method
 from raydebias.methods.plug_in_code import file_digest, module_digest
 from raydebias.store.cache import digest
@@ -36,29 +36,30 @@ BUILT_IN = {
     "rebias": "ReBias",
     "hex": "Hex",
 }
-# With the one that the training loop does not run.
-NAMED = BUILT_IN | {"heads": "Heads"}
 # Keys of a method's entry in a space file, and columns of trials.parquet.
 RESERVED_FIELDS = {"method", "train", "label", "number", "state", "objective", "seconds", "error"}
 RANGE_WORDS = {"low", "choices", "kind"}
 
 
+def is_plug_in(name: str) -> bool:
+    return ":" in name
+
+
 def find_method(name: str) -> type[Method]:
-    if ":" in name:
-        place = name.rpartition(":")[0]
-        try:
-            stamp = file_stamp(_find_file(Path(place))) if place.endswith(".py") else ()
-        except InputError as error:
-            raise InputError(f"cannot load {name}: {error}") from None
-        return _plug_in(name, stamp)
-    if name not in NAMED:
-        raise InputError(f"unknown method '{name}'. {suggest(name, NAMED)} Your own is named file.py:Class.")
-    return pkgutil.resolve_name(f"raydebias.methods.{name}:{NAMED[name]}")
+    """`name` is a key of BUILT_IN, or a plug-in's."""
+    if not is_plug_in(name):
+        return pkgutil.resolve_name(f"raydebias.methods.{name}:{BUILT_IN[name]}")
+    place = name.rpartition(":")[0]
+    try:
+        stamp = file_stamp(_find_file(Path(place))) if place.endswith(".py") else ()
+    except InputError as error:
+        raise InputError(f"cannot load {name}: {error}") from None
+    return _plug_in(name, stamp)
 
 
 def code_to_ship(name: str) -> str | None:
     """The file or package of a plug-in, unless it is installed and so expected on every node."""
-    if ":" not in name:
+    if not is_plug_in(name):
         return None
     place = name.rpartition(":")[0]
     if place.endswith(".py"):
@@ -71,9 +72,10 @@ def code_to_ship(name: str) -> str | None:
 
 def code_digest(name: str) -> str | None:
     """None for a built-in method."""
-    if ":" not in name:
+    if not is_plug_in(name):
         return None
-    place, _ = name.rpartition(":")[0], find_method(name)
+    find_method(name)  # A module's digest needs it imported.
+    place = name.rpartition(":")[0]
     return file_digest(_find_file(Path(place))) if place.endswith(".py") else module_digest(place)
 
 
@@ -82,9 +84,8 @@ def _plug_in(name: str, stamp: tuple[int, ...]) -> type[Method]:
     """A file that was edited has another stamp, and is loaded again."""
     place, _, attribute = name.rpartition(":")
     try:
-        found = getattr(
-            _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place), attribute
-        )
+        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        found = getattr(module, attribute)
     except Exception as error:  # The user's code runs here, and may raise anything.
         frames = [
             frame
@@ -95,10 +96,12 @@ def _plug_in(name: str, stamp: tuple[int, ...]) -> type[Method]:
         raise InputError(f"cannot load {name}: {type(error).__name__}: {error}{line}") from error
     if not (isinstance(found, type) and issubclass(found, Method) and issubclass(found.Config, Settings)):
         raise InputError(f"{name} must subclass raydebias.Method, and its Config raydebias.Settings.")
-    if taken := sorted((RESERVED_FIELDS | RANGE_WORDS) & found.Config.model_fields.keys()):
+    taken = sorted((RESERVED_FIELDS | RANGE_WORDS) & found.Config.model_fields.keys())
+    if taken:
         raise InputError(f"{name}: a Config field cannot be named {', '.join(taken)}.")
     try:
-        found.Config(), TrainSpec(**found.train_defaults)
+        found.Config()
+        TrainSpec(**found.train_defaults)
     except ValidationError as error:
         fields = ", ".join(str(item["loc"][0]) for item in error.errors())
         raise InputError(f"{name}: no valid default for {fields}.") from None
@@ -117,7 +120,8 @@ def _import_file(path: Path) -> ModuleType:
     path = _find_file(path)
     spec = importlib.util.spec_from_file_location(f"raydebias_plug_in_{digest(str(path))}", path)
     assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     # Not through the loader, whose compiled copy would hide an edit made within the second.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module

@@ -5,17 +5,17 @@ from typing import Any
 from raydebias.report.gain import read_tested
 from raydebias.report.scorecard import scorecard
 from raydebias.report.summary import Summary
-from raydebias.report.verdict import best_erm, best_model, recommended
+from raydebias.report.verdict import best_model, races
 from raydebias.store import layout
 
 
 def compared(summary: Summary) -> dict[str, dict[str, str]]:
     """For each cell, the recommended model's folder and then ERM's, by label. Only runs with test predictions count."""
     found = {}
-    for cell, (chosen, entries) in recommended(summary).items():
-        models = {entry.label: best_model(entry) for entry in (chosen, best_erm(entries)) if entry}
+    for cell, race in races(summary).items():
+        models = {entry.label: best_model(entry) for entry in (race.chosen, race.erm) if entry}
         tested = {label: model for label, model in models.items() if (summary.out / model).exists(layout.TESTED)}
-        if chosen.label in tested:
+        if race.chosen.label in tested:
             found[cell] = tested
     return found
 

@@ -11,8 +11,8 @@ from scipy.stats import bootstrap
 
 from raydebias.report.scorecard import Z_95
 from raydebias.store import layout
+from raydebias.store.findings import FindingsSummary
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import ProxySummary
 from raydebias.store.rows import ResultRow
 
 RESAMPLES = 2000
@@ -60,9 +60,9 @@ def read_tested(out: Folder, model: str) -> dict[str, np.ndarray]:
     return dict(np.load(io.BytesIO(data))) if data else {}
 
 
-def measure_gain(out: Folder, base: ResultRow, rival: ResultRow, proxy: ProxySummary) -> Gain | None:
-    """Between two final runs, given their proxy's summary."""
-    balance = proxy.balance  # The weight of the hard images against the rest.
+def measure_gain(out: Folder, base: ResultRow, rival: ResultRow, findings: FindingsSummary) -> Gain | None:
+    """Between two final runs of one matrix cell."""
+    balance = findings.balance  # The weight of the hard images against the rest.
     test, other = (read_tested(out, str(row.model)) for row in (base, rival))
     if not test or not other:
         return _unpaired(base, rival, balance)
@@ -71,7 +71,7 @@ def measure_gain(out: Folder, base: ResultRow, rival: ResultRow, proxy: ProxySum
     known = test["bias"] >= 0
     if known.sum() >= min(len(known) / 2, ENOUGH_KNOWN):
         return _over_groups(test, other, changes)
-    if not proxy.evidence:
+    if not findings.evidence:
         where = f"in class-balanced accuracy on the {len(labels):,} test images"
         return Gain(*paired_interval(changes, labels, units), where, len(np.unique(units)) >= FEWEST_IMAGES)
     if not (hard := test["hard"]).any() or hard.all():

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from raydebias.config.sections import GCE_FIELDS, DataSpec
+from raydebias.config.sections import DataSpec
 from raydebias.report import formats, plots
 from raydebias.report.comparison import comparisons
 from raydebias.report.private_paths import private_folders, without_folders
@@ -17,29 +17,30 @@ from raydebias.report.scorecard import NO_VALUE
 from raydebias.report.summary import Entry, Summary
 from raydebias.report.verdict import verdicts
 from raydebias.selection.folds import scoring_folds
+from raydebias.selection.proxies.registry import ignored_settings
 from raydebias.store import layout
-from raydebias.store.folder import Folder
 from raydebias.store.manifest import DatasetSummary, StudyEntry
 from raydebias.store.output import Output
 
 
 def write_report(output: Output) -> None:
-    summary, out = Summary(output), Folder.at(output.path)
+    summary = Summary(output)
+    out = summary.out
     found = verdicts(summary)
     out.write_json(layout.VERDICT, [dataclasses.asdict(verdict) for verdict in found])
     compared = comparisons(summary)
     private = private_folders([entry.study.settings["data"] for entry in summary.entries], _pictured(compared))
     drawn = _for_figures(summary, private)
-    methods = [
-        {"label": label, "entries": entries, "figure": plots.search_panels(entries)}
-        for label in summary.labels
-        for entries in [[entry for entry in drawn.entries if entry.label == label]]
-    ]
+    methods = []
+    for label in summary.labels:
+        entries = [entry for entry in drawn.entries if entry.label == label]
+        methods.append({"label": label, "entries": entries, "figure": plots.search_panels(entries)})
+    status = out.read_json(layout.STATUS) or {}
     page = render(
         "report.html",
         private,
         summary=summary,
-        finished=(out.read_json(layout.STATUS) or {}).get("state") == "finished",
+        finished=status.get("state") == "finished",
         verdicts=found,
         varies_paths=any(entry.cell != without_folders(entry.cell, private) for entry in summary.entries),
         comparisons=compared,
@@ -71,14 +72,16 @@ def _for_figures(summary: Summary, private: set[str]) -> Summary:
 
 def retrain_command(entry: Entry, summary: Summary) -> str:
     """Repeats the winner's first final run. Every value is spelled out, so later defaults change nothing."""
-    study, space = entry.study, summary.manifest.space
+    study = entry.study
+    space = summary.manifest.space
     assert study.winner is not None
     data = study.settings["data"]
     label = study.method.rpartition(":")[2]
     unset = DataSpec()
     values = {f"data.{key}": value for key, value in data.items() if key != "source" and value != getattr(unset, key)}
     values |= {"model": study.model.model_dump(), "proxy": _proxy_settings(study)}
-    values |= {key if key == "train" else f"methods.{label}.{key}": v for key, v in study.winner.config.items()}
+    for key, value in study.winner.config.items():
+        values[key if key == "train" else f"methods.{label}.{key}"] = value
     values |= {"search.objective": summary.objective, "resources.cpus": space["resources"]["cpus"]}
     seed = entry.finals[0].seed if entry.finals else space["search"]["seed"]
     words = ["raydebias", "train", "--method", study.method, "--data", data["source"], "--seed", str(seed)]
@@ -87,10 +90,11 @@ def retrain_command(entry: Entry, summary: Summary) -> str:
 
 
 def _proxy_settings(study: StudyEntry) -> dict[str, Any]:
-    spec, found = study.proxy_spec, study.proxy_summary
-    settings = spec.model_dump(exclude=set(GCE_FIELDS) if spec.kind == "ridge" else None)
-    if spec.scored_on == "auto" and found:  # However many folds scored it, a final run trains on them all.
-        in_folds = scoring_folds(spec, found.hard_train, found.hard_val, found.evidence)
+    spec = study.proxy_spec
+    findings = study.findings
+    settings = spec.model_dump(exclude=set(ignored_settings(spec.kind)))
+    if spec.scored_on == "enough_folds" and findings:  # However many folds scored it, a final run trains on them all.
+        in_folds = scoring_folds(spec, findings.train_conflicts, findings.val_conflicts, findings.evidence)
         settings["scored_on"] = "one_fold" if in_folds else "val"
     return settings
 
@@ -101,13 +105,13 @@ def group_table(entry: Entry, info: DatasetSummary) -> dict[str, Any] | None:
     for row in entry.finals:
         for label, bias, size, right in row.test_groups or ():
             scores.setdefault((label, bias), []).append(right / size)
-    columns = sorted({bias for _, bias in scores})
-    rest = NO_VALUE if len(columns) > 1 else "all"
-    rows = [
-        (info.classes[label], [fmean(scores[label, bias]) if (label, bias) in scores else None for bias in columns])
-        for label in sorted({label for label, _ in scores})
-    ]
-    if not rows:
+    if not scores:
         return None
-    names = [info.bias_values[bias] if bias >= 0 else rest for bias in columns]
-    return {"columns": names, "rows": rows}
+    means = {group: fmean(accuracies) for group, accuracies in scores.items()}
+    labels = sorted({label for label, _ in means})
+    columns = sorted({bias for _, bias in means})
+    rest = NO_VALUE if len(columns) > 1 else "all"
+    return {
+        "columns": [info.bias_values[bias] if bias >= 0 else rest for bias in columns],
+        "rows": [(info.classes[label], [means.get((label, bias)) for bias in columns]) for label in labels],
+    }

@@ -16,7 +16,8 @@ def read_status(out: Folder) -> tuple[str, Progress | None]:
     status = out.read_json(layout.STATUS)
     if status is None:
         return "starting", None
-    state, quiet = status.pop("state"), time.time() - status.pop("updated")
+    state = status.pop("state")
+    quiet = time.time() - status.pop("updated")
     if state != "running":
         return state, Progress(**status | {"seconds_left": None})
     if quiet > QUIET_SECONDS:

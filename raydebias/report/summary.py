@@ -7,14 +7,17 @@ from typing import Any
 
 from raydebias.config.ranges import describe, flatten
 from raydebias.report.scorecard import thin_groups
-from raydebias.selection.folds import ENOUGH_HARD_IMAGES, scoring_folds
+from raydebias.selection.folds import ENOUGH_CONFLICTS, FEWEST_CONFLICTS, scoring_folds
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import DatasetSummary, ProxySummary, StudyEntry
+from raydebias.store.manifest import DatasetSummary, StudyEntry
 from raydebias.store.output import Output, existing_manifest
 from raydebias.store.rows import ResultRow, StudyRow, TrialRow
 from raydebias.store.tables import Row
+from raydebias.wording.findings import describe_few_conflicts, describe_weak_evidence
 
-BIAS_MARK, COLLAPSE_MARK, FAILURE_MARK = "†", "‡", "§"
+BIAS_MARK = "†"
+COLLAPSE_MARK = "‡"
+FAILURE_MARK = "§"
 
 
 @dataclass(frozen=True)
@@ -40,28 +43,40 @@ class Entry:
         return sum(row.state != "running" for row in self.trials)
 
     def values(self, column: str) -> list[float]:
-        return [value for row in self.finals if (value := row.column(column)) is not None]
+        values = (row.column(column) for row in self.finals)
+        return [value for value in values if value is not None]
 
     def mean(self, column: str) -> float | None:
-        return fmean(values) if (values := self.values(column)) else None
+        values = self.values(column)
+        return fmean(values) if values else None
 
     def spread(self, column: str) -> float | None:
-        return stdev(values) if len(values := self.values(column)) > 1 else None
+        values = self.values(column)
+        return stdev(values) if len(values) > 1 else None
 
     @property
     def marks(self) -> str:
-        collapsed = 1 in self.values("predicted_classes")
-        failed = any(row.error for row in self.finals)
-        return COLLAPSE_MARK * collapsed + FAILURE_MARK * failed
+        marks = ""
+        if 1 in self.values("predicted_classes"):
+            marks += COLLAPSE_MARK
+        if any(row.error for row in self.finals):
+            marks += FAILURE_MARK
+        return marks
 
     def text(self, column: str) -> str:
-        mean, spread = self.mean(column), self.spread(column)
+        mean = self.mean(column)
         if mean is None:
             attempts: Sequence[StudyRow] = self.finals or self.trials
             return "failed" if attempts and all(row.error for row in attempts) else "–"
-        text = f"{100 * mean:.1f}" + ("" if spread is None else f" ± {100 * spread:.1f}")
+        text = f"{100 * mean:.1f}"
+        spread = self.spread(column)
+        if spread is not None:
+            text += f" ± {100 * spread:.1f}"
+        text += self.marks
         seeds = len(self.values(column))
-        return f"{text}{self.marks}" + (f" (n={seeds})" if seeds < self.study.final_seeds else "")
+        if seeds < self.study.final_seeds:
+            text += f" (n={seeds})"
+        return text
 
     @property
     def winning_parameters(self) -> dict[str, Any]:
@@ -70,10 +85,11 @@ class Entry:
 
     @property
     def winning_text(self) -> str:
-        values = {
-            key: f"{v:.3g}" if isinstance(v, float) else describe(v) for key, v in self.winning_parameters.items()
-        }
-        return " ".join(f"{key}={value}" for key, value in values.items()) or "fixed"
+        words = []
+        for key, value in self.winning_parameters.items():
+            shown = f"{value:.3g}" if isinstance(value, float) else describe(value)
+            words.append(f"{key}={shown}")
+        return " ".join(words) or "fixed"
 
 
 class Summary:
@@ -84,10 +100,12 @@ class Summary:
         self.entries = [Entry(name, study, [], []) for name, study in self.manifest.studies.items()]
         found = {_identity(entry.label, entry.study.cell, keys): entry for entry in self.entries}
         for row in output.trials:
-            if row["state"] != "candidate" and (entry := found.get(_identity(row["label"], row, keys))):
+            entry = found.get(_identity(row["label"], row, keys))
+            if entry and row["state"] != "candidate":
                 entry.trials.append(TrialRow(**row))
         for row in output.results:
-            if entry := found.get(_identity(row["label"], row, keys)):
+            entry = found.get(_identity(row["label"], row, keys))
+            if entry:
                 entry.finals.append(ResultRow(**row))
         self.labels = list(dict.fromkeys(entry.label for entry in self.entries))
         self.cells = list(dict.fromkeys(entry.cell for entry in self.entries))
@@ -105,60 +123,72 @@ class Summary:
         rows = [["method", *(cell.removeprefix("data.") or column.replace("_", " ") for cell in self.cells)]]
         for label in self.labels:
             texts = [found[label, cell].text(column) if (label, cell) in found else "" for cell in self.cells]
-            rows.append([label + BIAS_MARK * (label in marked), *texts])
+            name = label + BIAS_MARK if label in marked else label
+            rows.append([name, *texts])
         return rows
 
     def caption(self, column: str = "test_accuracy") -> str:
         name = column.replace("_", " ").capitalize()
         if self.manifest.command == "train":
             return f"{name} (%) of one run."
-        seeds = _span([entry.study.final_seeds for entry in self.entries], "fresh seed")
+        seeded = [entry.study.final_seeds for entry in self.entries if entry.study.seeded]
+        caption = f"{name} (%)."
+        if seeded and max(seeded) == 1:
+            caption = f"{name} (%), from one fresh seed."
+        elif seeded:
+            caption = f"{name} (%): mean ± standard deviation over {_span(seeded, 'fresh seed')}."
+        for label in dict.fromkeys(entry.label for entry in self.entries if not entry.study.seeded):
+            caption += f" {label} has no seed, and runs once."
         budget = _span([entry.ended for entry in self.entries if entry.ended] or [0], "trial")
-        return (
-            f"{name} (%): mean ± standard deviation over {seeds}. "
-            f"Each winner was picked from {budget} by the {self.objective} objective."
-        )
+        return f"{caption} Each winner is the best of {budget} by the {self.objective} objective."
 
     def legend(self) -> list[str]:
+        lines = ["No method read bias labels in training."]
+        if any(entry.study.reads_bias for entry in self.entries):
+            lines = [f"{BIAS_MARK} Reads bias labels in training."]
         marks = "".join(entry.marks for entry in self.entries)
-        reads_bias = any(entry.study.reads_bias for entry in self.entries)
-        return [
-            f"{BIAS_MARK} Reads bias labels in training." if reads_bias else "No method read bias labels in training.",
-            *[f"{COLLAPSE_MARK} A model predicts one class for every image."] * (COLLAPSE_MARK in marks),
-            *[f"{FAILURE_MARK} A final run failed, and is left out."] * (FAILURE_MARK in marks),
-        ]
+        if COLLAPSE_MARK in marks:
+            lines.append(f"{COLLAPSE_MARK} A model predicts one class for every image.")
+        if FAILURE_MARK in marks:
+            lines.append(f"{FAILURE_MARK} A final run failed, and is left out.")
+        return lines
 
     def group_warnings(self, entry: Entry) -> list[str]:
         """Where the test set has too few images of a class and bias value for the figures by group to hold."""
         info = self.dataset(entry)
         groups: list[list[int]] = next((row.test_groups for row in entry.finals if row.test_groups), [])
-        classes, values = info.classes, info.bias_values
-        sizes = {(classes[label], values[bias] if bias >= 0 else None): size for label, bias, size, _ in groups}
-        return thin_groups(sizes, classes, values) if any(value for _, value in sizes) else []
+        sizes = {}
+        for label, bias, size, _ in groups:
+            value = info.bias_values[bias] if bias >= 0 else None
+            sizes[info.classes[label], value] = size
+        if not any(value for _, value in sizes):
+            return []
+        return thin_groups(sizes, info.classes, info.bias_values)
 
     def warnings(self) -> list[str]:
         if self.manifest.command == "train":  # A search says this in its verdict.
             return self.group_warnings(self.entries[0])
         if self.objective != "blind":
             return []
-        gce = [(entry, proxy) for entry in self.entries if (proxy := entry.study.proxy_summary) and not proxy.proxies]
-        found = {f" at {entry.cell}" if entry.cell else "": (proxy, _scored(entry, proxy)) for entry, proxy in gce}
-        few = [f"{count}{at}" for at, (proxy, count) in found.items() if proxy.evidence and count < ENOUGH_HARD_IMAGES]
-        noisy = f"Few of the scoring images contradict the shortcut ({'; '.join(few)}), so the pick is noisy."
-        return [noisy] * bool(few) + [
-            f"The proxy shows {'a weak' if proxy.evidence else 'no'} sign of a shortcut{at}, "
-            f"so {1 - proxy.evidence:.0%} of the blind objective is plain accuracy."
-            for at, (proxy, _) in found.items()
-            if proxy.evidence < 1
-        ]
+        cells = {entry.cell: entry.study for entry in self.entries}
+        return [warning for cell, study in cells.items() for warning in _score_warnings(cell, study)]
 
 
-def _scored(entry: Entry, proxy: ProxySummary) -> int:
-    """About how many hard images score a trial."""
-    spec = entry.study.proxy_spec
-    if folds := scoring_folds(spec, proxy.hard_train, proxy.hard_val, proxy.evidence):
-        return (proxy.hard_train + proxy.hard_val) * folds // spec.cv_folds
-    return proxy.hard_val
+def _score_warnings(cell: str, study: StudyEntry) -> list[str]:
+    """Where the blind score has little to go on."""
+    findings = study.findings
+    if findings is None:
+        return []
+    spec = study.proxy_spec
+    folds = scoring_folds(spec, findings.train_conflicts, findings.val_conflicts, findings.evidence)
+    scoring = findings.conflicts * folds // spec.cv_folds if folds else findings.val_conflicts
+    more_folds = folds < spec.cv_folds
+    warnings = []
+    if findings.evidence and scoring < (ENOUGH_CONFLICTS if more_folds else FEWEST_CONFLICTS):
+        warnings.append(describe_few_conflicts(cell, scoring, more_folds))
+    if findings.evidence < 1:
+        warnings.append(describe_weak_evidence(cell, findings.evidence))
+    return warnings
 
 
 def _identity(label: str, values: Row, keys: list[str]) -> tuple[str, ...]:
@@ -167,4 +197,4 @@ def _identity(label: str, values: Row, keys: list[str]) -> tuple[str, ...]:
 
 def _span(counts: list[int], noun: str) -> str:
     numbers = " to ".join(map(str, sorted({min(counts), max(counts)})))
-    return f"{numbers} {noun}{'s' * (numbers != '1')}"
+    return f"1 {noun}" if numbers == "1" else f"{numbers} {noun}s"

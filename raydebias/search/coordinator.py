@@ -3,23 +3,27 @@
 import contextlib
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import optuna
 from optuna.trial import TrialState
 
-from raydebias.config.plan import Plan, StudySpec
+from raydebias.config.plan import Plan, RunSpec, StudySpec
 from raydebias.config.ranges import Tree, corners
+from raydebias.config.sections import TrainSpec
 from raydebias.errors import RunError
+from raydebias.learners.base import EpochResult
+from raydebias.learners.registry import find_learner
 from raydebias.progress import Progress, log
 from raydebias.search.forecast import Forecast, training_progress
 from raydebias.search.journal import FileJournal
 from raydebias.search.results_writer import ResultsWriter
 from raydebias.search.study import KEPT_MODELS, STATES, Study, trial_rows
+from raydebias.selection.cues import find_cues
 from raydebias.store import layout
 from raydebias.store.manifest import Winner
-from raydebias.trials.job import EpochResult, Job, JobResult, Report
+from raydebias.trials.job import Job, JobResult, Report
 from raydebias.trials.preparation import Inputs
 
 
@@ -31,8 +35,7 @@ class _Running:
 
 
 def _is_quick(study: Study) -> bool:
-    """The proxy's job has trained the heads already."""
-    return study.spec.method == "heads"
+    return find_learner(study.spec.method).quick
 
 
 class Coordinator:
@@ -45,7 +48,8 @@ class Coordinator:
         self.deadline = deadline  # On the monotonic clock.
         self.out_of_time = False
         self.inputs = inputs
-        self.datasets = {dataset.folder.name: dataset for pair in inputs.values() for dataset in pair}
+        self.datasets = {each.trained.folder.name: each.trained for each in inputs.values()}
+        self.datasets |= {each.features.folder.name: each.features for each in inputs.values()}
         self.writer = writer
         self.entries = writer.manifest.studies
         self.slots = 1  # How many jobs may run at once.
@@ -84,21 +88,23 @@ class Coordinator:
         self._watch_clock()
         if self.out_of_time:
             return self._start_final() if time.monotonic() < self.deadline else None
-        if proxy := self.next_proxy():
-            return proxy
+        return self.next_proxy() or self._next_trial() or self._start_final()
+
+    def _next_trial(self) -> Job | None:
         ready = [study for study in self.studies.values() if study.waiting and study.spec not in self._proxies]
-        if ready:
-            # Spreading the slots over studies lets each draw see all of its study's earlier results.
-            # Against a deadline, each study has its first trial before any has a second.
-            hurried = self.deadline < math.inf
-            return self._start_trial(
-                min(ready, key=lambda s: (hurried * (s.ended - _is_quick(s)), len(s.running), -s.waiting))
-            )
-        return self._start_final()
+        return self._start_trial(min(ready, key=self._turn)) if ready else None
+
+    def _turn(self, study: Study) -> tuple[int, int, int]:
+        """The lowest goes first. Spreading the slots over studies lets each draw see all its study's results."""
+        rounds = 0
+        if self.deadline < math.inf:  # Each study then has its first trial before any has a second.
+            rounds = study.ended - 1 if _is_quick(study) else study.ended
+        return rounds, len(study.running), -study.waiting
 
     def next_proxy(self) -> Job | None:
         for spec in self._proxies:
-            if (name := self.entries[spec.name].proxy) not in self.running:
+            name = self.entries[spec.name].proxy
+            if name not in self.running:
                 return self._start("proxy", name, spec, next(corners(spec.tree)), self.plan.search.seed)
         return None
 
@@ -146,8 +152,10 @@ class Coordinator:
         if any(_is_quick(study) and not study.ended for study in self.studies.values()):
             return
         leading = [study for study in self.studies.values() if study.leaders]
-        needed = sum(study.leaders[0].user_attrs["seconds"] for study in leading) / self.slots
-        if time.monotonic() + needed * bool(self.plan.search.final_seeds) < self.deadline:
+        needed = 0.0
+        if self.plan.search.final_seeds:
+            needed = sum(study.leaders[0].user_attrs["seconds"] for study in leading) / self.slots
+        if time.monotonic() + needed < self.deadline:
             return
         if all(any(study.spec.cell == spec.cell for study in leading) for spec in self.plan.studies):
             self.out_of_time = True
@@ -209,8 +217,10 @@ class Coordinator:
         self.journal.commit()
         name = study.spec.name
         self.writer.trial_rows[name, trial.number] = trial_rows(trial, self.entries[name])
-        # Ties go to the lower number, which a trial that is still running may have.
-        bar = (study.leaders[-1].value or 0) - 1e-12 if len(study.leaders) == KEPT_MODELS else None
+        bar = None
+        if len(study.leaders) == KEPT_MODELS:
+            # Ties go to the lower number, which a trial that is still running may have.
+            bar = (study.leaders[-1].value or 0) - 1e-12
         run = layout.trial_run(name, trial.number)
         return self._start("trial", run, study.spec, config, self.plan.search.seed, trial.number, bar)
 
@@ -225,10 +235,27 @@ class Coordinator:
         keep_above: float | None = None,
     ) -> Job:
         entry = self.entries[spec.name]
-        proxy = spec.proxy.model_copy(update={"kind": entry.proxy_kind, "scored_on": entry.scored_on})
-        run = replace(spec.run(config, self.writer.manifest.objective, seed), model=entry.model, proxy=proxy)
-        dataset, features = (each.folder.name for each in self.inputs[spec.name])
-        job = Job(kind, name, run, dataset, features, entry.proxy, self.writer.out, keep_above)
+        inputs = self.inputs[spec.name]
+        run = RunSpec(
+            model=entry.model,
+            proxy=entry.proxy_spec,
+            train=TrainSpec(**config["train"]),
+            method=spec.method,
+            params={key: value for key, value in config.items() if key != "train"},
+            objective=self.writer.manifest.objective,
+            seed=seed,
+        )
+        job = Job(
+            kind=kind,
+            name=name,
+            spec=run,
+            dataset=inputs.trained.folder.name,
+            features=inputs.features.folder.name,
+            proxy=entry.proxy,
+            out=self.writer.out,
+            keep_above=keep_above,
+            cues=tuple(find_cues(inputs.pixels)) if kind == "proxy" else (),
+        )
         self.running[name] = _Running(spec, number)
         if kind != "proxy":
             self.writer.begin(job, spec.name, number)
@@ -239,7 +266,7 @@ class Coordinator:
         if job.kind == "proxy":
             if error:
                 raise RunError(
-                    f"The bias proxy could not be trained: {error.replace('train.lr', 'proxy.lr')}"
+                    f"The proxy could not be trained: {error.replace('train.lr', 'proxy.lr')}"
                 ) from self.writer.cause
             self._proxies = [spec for spec in self._proxies if not self.writer.has_proxy(spec.name)]
             return
@@ -260,7 +287,8 @@ class Coordinator:
 
     def _end_trial(self, job: Job, running: _Running, state: TrialState, error: str | None) -> None:
         assert running.number is not None
-        name = self._latest = running.spec.name
+        name = running.spec.name
+        self._latest = name
         study = self.studies[name]
         before = {running.number, *(trial.number for trial in study.leaders)}
         trial = study.tell(running.number, state, running.last, error)
@@ -272,7 +300,8 @@ class Coordinator:
 
     def _settle(self, spec: StudySpec) -> None:
         """Once a study has no trial left, name its winner and queue the final runs that are missing."""
-        entry, study = self.entries[spec.name], self.studies.get(spec.name)
+        entry = self.entries[spec.name]
+        study = self.studies.get(spec.name)
         if study is None:
             winner = Winner(number=None, objective=None, config=spec.tree)
         elif study.leaders and (study.settled or (self.out_of_time and not study.running)):

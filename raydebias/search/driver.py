@@ -59,10 +59,8 @@ def execute(
         resuming.check_settings(manifest, plan, command, out)
         if manifest is None and not in_process:
             cluster.start()
-        began_on = stored_data(manifest, plan, out)
-        began_with = manifest.objective if manifest else None
-        prepared = prepare_data(plan, resuming.choices(manifest), began_on, cluster, began_with)
-        plan = prepared.plan
+        prepared = prepare_data(plan, manifest, stored_data(manifest, plan, out), cluster)
+        plan = prepared.resolved.plan
         check_data(manifest, plan, prepared.datasets)
         inputs = model_inputs(prepared, locked.out, not manifest or manifest.spreads_bias, cluster)
         runner = (
@@ -71,7 +69,7 @@ def execute(
             else functools.partial(_on_ray, plan, locked, cluster)
         )
         run = None if manifest else runner()  # A new folder gets its manifest only once the resources suffice.
-        writer = ResultsWriter(locked, resuming.updated(manifest, prepared, inputs, command))
+        writer = ResultsWriter(locked, resuming.updated(manifest, prepared.resolved, inputs, command))
         for dataset in prepared.datasets.values():
             keep_rows(locked.out, dataset)
             keep_pictures(locked.out, dataset)

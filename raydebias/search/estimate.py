@@ -2,30 +2,30 @@
 
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from statistics import fmean
 
 import torch
 from torch import nn
 
 from raydebias.config.plan import Plan, StudySpec
 from raydebias.config.ranges import corners
-from raydebias.config.sections import DataSpec, ModelSpec, ProxySpec, TrainSpec
+from raydebias.config.resolved import ResolvedProxy
+from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
 from raydebias.data.framing import natural_size
 from raydebias.data.readers.choose import list_data
 from raydebias.errors import InputError
 from raydebias.launch.capacity import this_machine
-from raydebias.methods.heads import Heads
+from raydebias.learners.registry import find_learner
 from raydebias.models.backbones import make_encoder
 from raydebias.models.choice import describe_model
 from raydebias.models.classifier import two_layer_head
 from raydebias.selection.folds import scoring_folds
-from raydebias.selection.ridge import bank_for
+from raydebias.selection.proxies.registry import PROXIES
+from raydebias.store.manifest import Manifest
 from raydebias.training.hardware import choose_device, describe_device, with_precision
-from raydebias.trials.choices import Recorded, resolve
-from raydebias.trials.known_bias import FEWEST_MARKS
+from raydebias.trials.known_bias import enough_marks
+from raydebias.trials.resolve import DataFacts, Resolved, resolve
 
 # Training images, their side, and the other images, for data that is generated.
 GENERATED = {
@@ -33,108 +33,118 @@ GENERATED = {
     "colored-mnist": (55_000, 28, 15_000),
     "corrupted-cifar10": (45_000, 32, 15_000),
 }
-# A step, in ERM steps. The bank of heads takes this many for each image, class, η and penalty.
-STEP_COSTS = {"erm": 1.0, "logit_adjust": 1.1, "meta_mixup": 3.5}
-OTHER_STEP_COST, BANK_STEPS = 2.0, 0.07
-# Imports, Ray's start and the report; and the share of its schedule that the average trial runs before ASHA stops it.
-FIXED_SECONDS, UNPRUNED = 35, 0.7
+FIXED_SECONDS = 35  # Imports, Ray's start and the report.
+UNPRUNED = 0.7  # The share of its schedule that the average trial runs before ASHA stops it.
 TIMED_VALUES = 2**19
-USUAL_HARD_SHARE = 0.05
+USUAL_CONFLICT_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class _Data:
     trained: int
-    side: int
     others: int
-    marked: bool = False
+    facts: DataFacts
     classes: int = 10
 
 
-def preview(plan: Plan, recorded: Recorded) -> Iterator[str]:
+def preview(plan: Plan, stored: Manifest | None) -> Iterator[str]:
     device = choose_device("auto" if plan.resources.gpus else "cpu")
     try:
         data = {spec: _look_at(spec) for spec in dict.fromkeys(study.data for study in plan.studies)}
     except InputError as error:
         yield f"No estimate, since the data cannot be read here: {error}"
         return
-    objective = plan.search.objective
-    if objective == "auto":
-        objective = "group_mean" if all(each.marked for each in data.values()) else "blind"
-    models, proxies = {}, {}
-    for study in plan.studies:
-        models[study.name], proxies[study.name] = resolve(plan, study, data[study.data].side, objective, recorded)
-    lines = (
-        f"Resolved: {describe_model(models[study.name])}; images at {data[study.data].side}×{data[study.data].side}; "
-        f"{proxies[study.name].kind} proxy; {objective} objective; "
-        f"{_train(study, device).precision} on {describe_device(device)}."
-        for study in plan.studies
-    )
+    resolved = resolve(plan, {study.name: data[study.data].facts for study in plan.studies}, stored)
+    lines = []
+    for study in resolved.plan.studies:
+        model, proxy = resolved.choices[study.name]
+        side = data[study.data].facts.side
+        lines.append(
+            f"Resolved: {describe_model(model)}; images at {side}×{side}; {proxy.kind} proxy; "
+            f"{resolved.objective} objective; {_train(study, device).precision} on {describe_device(device)}."
+        )
     yield from dict.fromkeys(lines)
     try:
         slots = this_machine(plan.resources.device).per_trial(plan.resources).slots
     except InputError as error:
         yield f"No estimate for this machine: {error}"
         return
-    slots = slots if plan.search.concurrency == "auto" else min(slots, plan.search.concurrency)
-    timer, encoding, banks, training = _Timer(device), {}, {}, 0.0
-    for study in plan.studies:
-        found, model, train = data[study.data], models[study.name], _train(study, device)
-        proxy, head = proxies[study.name], model.model_copy(update={"frozen": True})
-        if model.frozen or proxy.kind == "ridge":
-            encoding[study.data.source, model] = (found.trained + found.others) * timer.encoding(
-                model, found.side, train
-            )
-        if proxy.kind == "ridge":
-            bank = Heads.Config() if study.method == "heads" else bank_for(found.trained, found.classes)
-            steps = BANK_STEPS * len(bank.etas) * len(bank.penalties) * found.trained * found.classes
-            banks[str(study.cell), str(bank)] = steps * timer.step(head, found.side, train)
-        in_trial, in_final = _networks(study, found, proxy)
-        runs = in_trial * study.budget(plan.search) * (UNPRUNED if plan.search.grace < 1 else 1)
-        runs += in_final * plan.search.final_seeds
-        training += runs * _steps(study, found) * timer.step(model, found.side, train) / slots
-    first = f", after {_spoken(sum(encoding.values()))} to encode any images that are not cached" if encoding else ""
-    total = FIXED_SECONDS + sum(banks.values()) + training
-    yield f"Estimated time on this machine, {slots} at a time: roughly {_spoken(total)}{first}."
+    if plan.search.concurrency != "auto":
+        slots = min(slots, plan.search.concurrency)
+    encoding, searching = _seconds(resolved, data, slots, device)
+    line = f"Estimated time on this machine, {slots} at a time: roughly {_spoken(searching)}"
+    if encoding:
+        line += f", after {_spoken(encoding)} to encode any images that are not cached"
+    yield f"{line}."
+
+
+def _seconds(resolved: Resolved, data: dict[DataSpec, _Data], slots: int, device: torch.device) -> tuple[float, float]:
+    """To encode the images, and for the search."""
+    search = resolved.plan.search
+    timer = _Timer(device)
+    encodings = {}
+    proxies = {}
+    training = 0.0
+    for study in resolved.plan.studies:
+        found = data[study.data]
+        side = found.facts.side
+        train = _train(study, device)
+        model, proxy = resolved.choices[study.name]
+        kind = PROXIES[proxy.kind]
+        if model.frozen or kind.reads_features:
+            encodings[study.data.source, model] = (found.trained + found.others) * timer.encoding(model, side, train)
+            head_step = timer.step(model.model_copy(update={"frozen": True}), side, train)
+            proxies[str(study.cell)] = kind.cost(found.trained, found.classes) * head_step
+        learner = find_learner(study.method)
+        models = 1.0
+        if learner.seeded:
+            in_trial, in_final = _networks(study, found, proxy)
+            trials = study.budget(search) * (UNPRUNED if search.grace < 1 else 1)
+            models = (in_trial * trials + in_final * search.final_seeds) / slots
+        training += models * learner.cost(study.tree, found.trained, found.classes) * timer.step(model, side, train)
+    return sum(encodings.values()), FIXED_SECONDS + sum(proxies.values()) + training
 
 
 def _look_at(spec: DataSpec) -> _Data:
     if spec.source in GENERATED:
         trained, side, others = GENERATED[spec.source]
-        return _Data(min(trained, spec.max_images or trained), side, min(others, 2 * (spec.max_images or others)))
+        return _limited(spec, trained, others, DataFacts(side, marked=False), classes=10)
     listing = list_data(spec)
     splits = {item.split for item in listing.items}
-    share = 1 - spec.test_share * ("test" not in splits) - spec.val_share * ("val" not in splits)
+    share = 1.0
+    if "test" not in splits:
+        share -= spec.test_share
+    if "val" not in splits:
+        share -= spec.val_share
     trained = round(share * sum(item.split in ("", "train") for item in listing.items))
     pooled = [item for item in listing.items if item.split != "test"]
-    bias = Counter(item.bias for item in pooled)
-    marked = bias.pop("", 0) or any("bias" in listing.corrections.get(item.name, {}) for item in pooled)
-    marked = marked and sum(count >= FEWEST_MARKS for count in bias.values()) > 1
-    others, limit = len(listing.items) - trained, spec.max_images or len(listing.items)
-    side, classes = spec.image_size or natural_size(listing, spec), len({item.label for item in pooled})
-    return _Data(min(trained, limit), side, min(others, 2 * limit), bool(marked), classes)
+    labels = [item.label for item in pooled]
+    corrected = any("bias" in listing.corrections.get(item.name, {}) for item in pooled)
+    marked = enough_marks(labels, [item.bias or None for item in pooled], corrected)
+    facts = DataFacts(spec.image_size or natural_size(listing, spec), marked)
+    return _limited(spec, trained, len(listing.items) - trained, facts, len(set(labels)))
+
+
+def _limited(spec: DataSpec, trained: int, others: int, facts: DataFacts, classes: int) -> _Data:
+    if spec.max_images:
+        trained = min(trained, spec.max_images)
+        others = min(others, 2 * spec.max_images)
+    return _Data(trained, others, facts, classes)
 
 
 def _train(study: StudySpec, device: torch.device) -> TrainSpec:
     return with_precision(TrainSpec(**next(corners(study.tree["train"]))), device)
 
 
-def _networks(study: StudySpec, data: _Data, proxy: ProxySpec) -> tuple[int, int]:
-    """How many a trial trains, and how many a final run. The hard images are not yet known, so they are guessed."""
-    share = 1 - study.data.bias_ratio if study.data.source in GENERATED else USUAL_HARD_SHARE
+def _networks(study: StudySpec, data: _Data, proxy: ResolvedProxy) -> tuple[int, int]:
+    """How many a trial trains, and how many a final run. The conflicts are not yet known, so they are guessed."""
+    share = 1 - study.data.bias_ratio if study.data.source in GENERATED else USUAL_CONFLICT_SHARE
     folds = scoring_folds(proxy, round(share * data.trained), round(share * data.others / 2), evidence=1)
     if not folds:
         return 1, 1
-    return folds + 1 if folds == proxy.cv_folds else folds, folds + 1
-
-
-def _steps(study: StudySpec, data: _Data) -> float:
-    """Of one network, in ERM steps at the first corner's batch size."""
-    if study.method == "heads":
-        return 0  # The proxy's job has trained the bank.
-    trains = [TrainSpec(**corner) for corner in corners(study.tree["train"])]
-    images = fmean(train.epochs * max(data.trained, train.min_steps * train.batch_size) for train in trains)
-    return images / trains[0].batch_size * STEP_COSTS.get(study.method, OTHER_STEP_COST)
+    if folds == proxy.cv_folds:
+        return folds + 1, folds + 1
+    return folds, folds + 1
 
 
 class _Timer:
@@ -157,7 +167,8 @@ class _Timer:
         encoder, features = self._encoder(model, side)
         shape = (features,) if model.frozen else (3, side, side)
         inputs = torch.rand(min(train.batch_size, max(2 * TIMED_VALUES // math.prod(shape), 2)), *shape).to(self.device)
-        network = nn.Sequential(*[encoder] * (not model.frozen), two_layer_head(features, model.head_width, 10))
+        head = two_layer_head(features, model.head_width, 10)
+        network = head if model.frozen else nn.Sequential(encoder, head)
         network.to(self.device)
         threads = torch.get_num_threads()
         torch.set_num_threads(1)

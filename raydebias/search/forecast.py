@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
+from raydebias.learners.base import EpochResult
 from raydebias.progress import Progress
 from raydebias.search.study import Study
-from raydebias.trials.job import EpochResult
 
 
 def training_progress(last: EpochResult | None, epochs: int, finished: bool) -> Progress:
     if last is None:
-        return Progress("Training", epochs * finished, epochs)
+        return Progress("Training", epochs if finished else 0, epochs)
     left = last.seconds * (epochs / last.number - 1)
     return Progress("Training", last.number, epochs, f"objective {last.objective:.3f}", left)
 
@@ -24,12 +24,15 @@ class Forecast:
 
     def progress(self, finals: dict[Study, int], unfinished: Iterable[str], slots: int, latest: Study) -> Progress:
         """`finals` has each study's number of final runs, and `unfinished` the study of each queued or running job."""
-        done = total = 0
-        seconds, active = 0.0, Counter(unfinished)
+        done = 0
+        total = 0
+        seconds = 0.0
+        active = Counter(unfinished)
         typical = {label: fmean(times[-50:]) for label, times in self.seconds.items()}
         for study, count in finals.items():
             left = active[study.spec.name] if study.settled else study.waiting + len(study.running) + count
-            total, done = total + study.budget + count, done + study.budget + count - left
+            total += study.budget + count
+            done += study.budget + count - left
             seconds += left * typical.get(study.spec.label, fmean(typical.values() or [0]))
         detail = f"best {latest.leaders[0].value:.3f} for {latest.spec.name}" if latest.leaders else ""
         return Progress("Searching", done, total, detail, seconds / slots if typical else None)

@@ -3,18 +3,17 @@
 import dataclasses
 import time
 
-from safetensors import SafetensorError
-
 from raydebias.config.ranges import describe, flatten
-from raydebias.models.weights import unpack
+from raydebias.learners.base import EpochResult
 from raydebias.progress import Progress, advance, log
 from raydebias.store import layout, tables
 from raydebias.store.board import BoardRun
 from raydebias.store.locked_output import LockedOutput
-from raydebias.store.manifest import Manifest, ProxySummary
+from raydebias.store.manifest import Manifest
+from raydebias.store.proxy_file import read_proxy
 from raydebias.store.rows import ResultRow, TrialRow
 from raydebias.store.tables import Row
-from raydebias.trials.job import EpochResult, Job, JobResult
+from raydebias.trials.job import Job, JobResult
 
 # The tables are rewritten whole, so doing it for every event would make long searches quadratic.
 PUBLISH_SECONDS = 2.0
@@ -40,7 +39,8 @@ class ResultsWriter:
     def _mirror_journal(self) -> None:
         """A bucket's journal may lag: a trial that it lacks is drawn and run again, and its files are swept."""
         path = self.locked.local / layout.JOURNAL
-        if path.exists() and (size := path.stat().st_size) != self._journal_size:
+        size = path.stat().st_size if path.exists() else 0
+        if size != self._journal_size:
             self.locked.mirror(path)
             self._journal_size = size
 
@@ -50,13 +50,14 @@ class ResultsWriter:
             self.out.write_json(name, self.manifest.as_dict())
 
     def keep_log(self, job: Job, end: JobResult) -> None:
-        self.cause = self.cause or (end.cause.error if end.cause else None)
+        if end.cause and self.cause is None:
+            self.cause = end.cause.error
         if end.log and not end.fatal:
             self.out.write(f"{layout.LOGS}/{job.name}.txt", end.log.encode(errors="replace"))
 
     def where_logged(self, run: str) -> str:
         name = f"{layout.LOGS}/{run}.txt"
-        return f"\n  Its log: {self.out}/{name}" * self.out.exists(name)
+        return f"\n  Its log: {self.out}/{name}" if self.out.exists(name) else ""
 
     def forget_restarted(self) -> None:
         """Remove what studies left that had only failed, under code that has since been edited."""
@@ -70,7 +71,8 @@ class ResultsWriter:
 
     def final_runs(self, study: str) -> dict[int, str]:
         """The seeds and names of the runs that test a study's winner."""
-        entry, seed = self.manifest.studies[study], self.manifest.space["search"]["seed"]
+        entry = self.manifest.studies[study]
+        seed = self.manifest.space["search"]["seed"]
         if entry.winner is None:
             return {}
         number = entry.winner.number
@@ -78,8 +80,10 @@ class ResultsWriter:
         return {seed: layout.final_run(study, number, seed) for seed in seeds}
 
     def result(self, run: str) -> Row | None:
-        if run not in self._results and (found := (self.out / layout.MODELS / run).read_json(layout.RESULT)):
-            self._results[run] = found
+        if run not in self._results:
+            found = (self.out / layout.MODELS / run).read_json(layout.RESULT)
+            if found:
+                self._results[run] = found
         return self._results.get(run)
 
     def has_results(self, study: str) -> bool:
@@ -95,37 +99,34 @@ class ResultsWriter:
     def has_proxy(self, study: str) -> bool:
         """Whether the study's proxy is ready. The first time that it is, note what it found."""
         entry = self.manifest.studies[study]
-        if entry.proxy not in self._sound_proxies:
-            try:
-                unpack((self.out / layout.PROXIES / entry.proxy).read(layout.PROXY) or b"")
-            except SafetensorError:  # Missing or damaged. Its seed gives it again.
-                return False
-            self._sound_proxies.add(entry.proxy)
-        if entry.proxy_summary:
+        if entry.proxy in self._sound_proxies:
             return True
-        summary = (self.out / layout.PROXIES / entry.proxy).read_json(layout.PROXY_SUMMARY)
-        if summary is None:
+        stored = read_proxy(self.out / layout.PROXIES / entry.proxy)
+        if stored is None:
             return False
-        hardware = summary.pop("device")
-        self.manifest.hardware, self.manifest.precision = hardware, summary.pop("precision")
-        if self.expects_gpu and hardware.startswith("CPU"):
+        self._sound_proxies.add(entry.proxy)
+        lacking = [each for each in self.manifest.studies.values() if each.proxy == entry.proxy and not each.findings]
+        if not lacking:
+            return True
+        for each in lacking:
+            each.findings = stored.summary
+        self.manifest.hardware = stored.device
+        self.manifest.precision = stored.precision
+        if self.expects_gpu and stored.device.startswith("CPU"):
             log.warning("Ray gave a worker a GPU that torch cannot use, so it trains on its CPU. Check the driver.")
-        for other in self.manifest.studies.values():
-            if other.proxy == entry.proxy:
-                other.proxy_summary = ProxySummary(**summary)
         self.save_manifest()
-        log.debug("The proxy of %s found %s", study, summary)
+        log.debug("The proxy of %s found %s", study, stored.summary)
         return True
 
     def begin(self, job: Job, study: str, number: int | None) -> None:
-        board = self._boards[job.name] = BoardRun(self.locked.local / layout.TENSORBOARD / job.name)
+        board = BoardRun(self.locked.local / layout.TENSORBOARD / job.name)
+        self._boards[job.name] = board
         if job.kind == "trial" or number is None:
-            entry, spec = self.manifest.studies[study], job.spec
-            config = flatten({**spec.params, "train": spec.train.model_dump()})
-            about = self._studies[job.name] = {"label": entry.label, "method": entry.method} | entry.cell
-            board.parameters(
-                about | {k: describe(v) if isinstance(v, list) else v for k, v in config.items()}, job.name
-            )
+            entry = self.manifest.studies[study]
+            self._studies[job.name] = {"label": entry.label, "method": entry.method} | entry.cell
+            config = flatten({**job.spec.params, "train": job.spec.train.model_dump()})
+            scalars = {key: describe(value) if isinstance(value, list) else value for key, value in config.items()}
+            board.parameters(self._studies[job.name] | scalars, job.name)
         self._changed_boards.add(board)
 
     def epoch(self, job: Job, epoch: EpochResult) -> None:
@@ -157,7 +158,8 @@ class ResultsWriter:
                 self._mirror(board)
 
     def end(self, job: Job, failed: bool) -> None:
-        (board := self._boards.pop(job.name)).end(failed)
+        board = self._boards.pop(job.name)
+        board.end(failed)
         self._studies.pop(job.name, None)
         self._mirror(board)
 
@@ -174,7 +176,8 @@ class ResultsWriter:
         return time.monotonic() - self._published > PUBLISH_SECONDS
 
     def publish(self, progress: Progress, state: str = "running") -> None:
-        studies, keys = self.manifest.studies, list(self.manifest.space["matrix"])
+        studies = self.manifest.studies
+        keys = list(self.manifest.space["matrix"])
         if self.manifest.command == "tune":
             self._mirror_journal()
             order = {name: index for index, name in enumerate(studies)}
@@ -194,7 +197,8 @@ class ResultsWriter:
         rows = []
         for study, entry in self.manifest.studies.items():
             for seed, run in self.final_runs(study).items():
-                if (result := self._results.get(run)) and entry.winner:
+                result = self._results.get(run)
+                if result and entry.winner:
                     model = None if result.get("error") else f"{layout.MODELS}/{run}"
                     about = {"label": entry.label, "method": entry.method, **entry.cell}
                     rows.append(ResultRow(**about, **result, seed=seed, model=model, trial=entry.winner.number))

@@ -8,14 +8,15 @@ from raydebias.config.document import PATH_KEYS
 from raydebias.config.plan import Plan, StudySpec, portable_name
 from raydebias.config.ranges import Tree, describe, is_group, join, searched_keys
 from raydebias.errors import InputError
+from raydebias.learners.registry import final_runs, find_learner
 from raydebias.methods.registry import code_digest
 from raydebias.store import layout
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import Command, DatasetSummary, Manifest, StudyEntry, read_manifest
 from raydebias.store.output import Output
-from raydebias.trials.choices import Choice, Recorded
-from raydebias.trials.preparation import Inputs, Prepared
+from raydebias.trials.preparation import Inputs
+from raydebias.trials.resolve import Resolved
 
 PACKAGES = ("raydebias", "torch", "ray", "optuna", "timm", "numpy")
 # Files may move. The fingerprint says whether they are still the same data.
@@ -121,14 +122,9 @@ def _study_changes(manifest: Manifest, study: StudySpec) -> dict[str, str]:
     return {key: change for key, change in changes.items() if key not in varied}
 
 
-def choices(manifest: Manifest | None) -> Recorded:
-    entries = manifest.studies.values() if manifest else ()
-    return {digest(entry.cell): Choice(entry.model, entry.proxy_kind, entry.scored_on) for entry in entries}
-
-
-def updated(before: Manifest | None, prepared: Prepared, inputs: dict[str, Inputs], command: Command) -> Manifest:
+def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Inputs], command: Command) -> Manifest:
     """The manifest with this plan's studies in it. Studies that the plan leaves out stay as they are."""
-    plan = prepared.plan
+    plan = resolved.plan
     empty: Tree = {"command": command, "studies": {}, "datasets": {}, "precision": None, "hardware": None}
     empty["spreads_bias"] = True
     current = {
@@ -136,7 +132,7 @@ def updated(before: Manifest | None, prepared: Prepared, inputs: dict[str, Input
         "name": plan.name,
         "space": plan.space,
         "shipped": plan.shipped,
-        "objective": prepared.objective,
+        "objective": resolved.objective,
         "defaults": plan.defaults,
         "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
     }
@@ -145,11 +141,12 @@ def updated(before: Manifest | None, prepared: Prepared, inputs: dict[str, Input
         dataset, old = inputs[study.name].trained, manifest.studies.get(study.name)
         if not ((known := manifest.datasets.get(dataset.fingerprint)) and known.spread):
             manifest.datasets[dataset.fingerprint] = DatasetSummary(**dataset.info)
+        model, proxy = resolved.choices[study.name]
         same_cell = (other.proxy for other in manifest.studies.values() if other.cell == study.cell)
         current = {
             "proxy": next(same_cell, digest(dataset.fingerprint, study.model, study.proxy)),
-            "proxy_kind": prepared.proxies[study.name].kind,
-            "scored_on": prepared.proxies[study.name].scored_on,
+            "proxy_kind": proxy.kind,
+            "scored_on": proxy.scored_on,
             "label": study.label,
             "method": portable_name(study.method),
             "code": code_digest(study.method),
@@ -157,10 +154,11 @@ def updated(before: Manifest | None, prepared: Prepared, inputs: dict[str, Input
             "reads_bias": study.reads_bias,
             "searched": searched_keys(study.tree),
             "budget": study.budget(plan.search) if command == "tune" else 0,
-            "final_seeds": max(old.final_seeds if old else 0, plan.search.final_seeds),
+            "final_seeds": max(old.final_seeds if old else 0, final_runs(study.method, plan.search.final_seeds)),
+            "seeded": find_learner(study.method).seeded,
             "fingerprint": dataset.fingerprint,
             "settings": _settings(study),
         }
-        empty = {"winner": None, "model": prepared.models[study.name].model_dump()}
+        empty = {"winner": None, "model": model.model_dump()}
         manifest.studies[study.name] = StudyEntry(**(old.as_dict() if old else empty) | current)
     return manifest

@@ -6,12 +6,12 @@ from optuna.trial import FrozenTrial, TrialState
 from raydebias.config.plan import StudySpec
 from raydebias.config.ranges import Tree, flatten, nearest_point
 from raydebias.config.sections import SearchSpec
+from raydebias.learners.base import EpochResult
 from raydebias.progress import log
 from raydebias.search.pruning import Rungs, can_be_pruned
 from raydebias.search.sampling import draw_config, sampler_for
 from raydebias.store.manifest import StudyEntry
 from raydebias.store.rows import TrialRow
-from raydebias.trials.job import EpochResult
 
 KEPT_MODELS = 3
 SAME_CRASHES = 3
@@ -34,11 +34,11 @@ def trial_rows(trial: FrozenTrial, entry: StudyEntry) -> list[TrialRow]:
         "error": trial.user_attrs.get("error"),
         **{key: config.get(key) for key in entry.searched},
     }
-    candidates = (
-        {"state": "candidate"} | {key if key == "objective" else f"candidate.{key}": v for key, v in candidate.items()}
-        for candidate in trial.user_attrs.get("candidates", ())
-    )
-    return [TrialRow(**which | row) for row in (own, *candidates)]
+    rows = [TrialRow(**which | own)]
+    for candidate in trial.user_attrs.get("candidates", ()):
+        settings = {f"candidate.{key}": value for key, value in candidate.items() if key != "objective"}
+        rows.append(TrialRow(**which, state="candidate", objective=candidate["objective"], **settings))
+    return rows
 
 
 class Study:
@@ -119,7 +119,8 @@ class Study:
 
     def report(self, number: int, epoch: EpochResult) -> bool:
         """Record an epoch, and say whether the trial should go on."""
-        trial, seen = self.running[number], self.frozen(number)
+        trial = self.running[number]
+        seen = self.frozen(number)
         if epoch.number not in seen.intermediate_values:
             trial.report(epoch.objective, epoch.number)
             self._add_to_rungs(seen, epoch.number, epoch.objective)
@@ -143,7 +144,8 @@ class Study:
             trial.set_user_attr("error", error)
         value = last.objective if last and state == TrialState.COMPLETE else None
         self.optuna.tell(trial, value, state)
-        self._rank(frozen := self.frozen(number))
+        frozen = self.frozen(number)
+        self._rank(frozen)
         del self.running[number]
         return frozen
 

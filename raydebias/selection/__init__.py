@@ -1,1 +1,1 @@
-"""Picks models without bias labels: proxies, folds, which proxies to trust, objectives, and the pick."""
+"""Selects models without bias labels: proxies, cues, their findings, objectives, and the recommendation."""

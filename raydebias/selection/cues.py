@@ -1,13 +1,14 @@
-"""How well plain cues alone predict the class, out of fold, and a sentence for each that does."""
+"""How well plain cues alone tell the class, out of fold."""
 
-import itertools
 import math
+import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from scipy.stats import ks_2samp
 from sklearn.tree import DecisionTreeClassifier
 
 from raydebias.data.dataset import POOLED, POOLED_SPLITS, Dataset
@@ -16,11 +17,22 @@ from raydebias.data.listing import clean
 from raydebias.data.measures import measures
 from raydebias.data.readers.split_names import split_in
 from raydebias.maths import linear
+from raydebias.selection.folds import assign_folds
+from raydebias.store.findings import Cue, Difference
 
 # A cue is named where it goes this far from chance to 1: over all classes, or in telling one class from the rest.
-ALL_CLASSES, ONE_CLASS = 1 / 3, 0.6
-MOST_IMAGES, FEWEST_IN_CLASS = 20_000, 5
-WORDS = {
+ALL_CLASSES = 1 / 3
+ONE_CLASS = 0.6
+KOLMOGOROV_AT_1_PERCENT = 1.63
+FOLDS = 5
+# The cues are judged on a sample. Many classes need a larger one.
+USUAL_IMAGES = 4000
+IMAGES_FOR_A_CLASS = 50
+MOST_IMAGES = 20_000
+FEWEST_IN_CLASS = 5
+OF_SUBJECT = ("whole picture", "centre", "sharpness")  # How those measures' names end.
+# For each of a cue's dimensions, what less of it and more of it are called.
+COMPARATIVES = {
     "brightness": [("darker", "brighter")],
     "colour": [("greener", "redder"), ("bluer", "yellower")],
     "saturation": [("greyer", "more vivid")],
@@ -29,49 +41,62 @@ WORDS = {
 }
 
 
-@dataclass(frozen=True)
-class Cue:
+class _Column(NamedTuple):
     name: str
-    accuracy: float  # Class-balanced.
-    sentence: str | None  # Only for a cue that tells enough to be a shortcut.
-    renames_class: bool = False  # It may be the label under another name, or a running number.
-    one_class: bool = False  # It is named for telling one class from the rest.
+    values: np.ndarray  # Numbers as (image, dimension), or one text for each image.
+    given: bool = False  # The user wrote it, so it may be the labels or a running number under another name.
 
 
-def find_cues(dataset: Dataset, folds: np.ndarray) -> list[Cue]:
+def find_cues(dataset: Dataset) -> list[Cue]:
     """On the training and validation images, the strongest first."""
     labels = dataset.labels(POOLED).numpy()
-    rows = np.sort(np.random.default_rng(0).permutation(len(labels))[:MOST_IMAGES])
-    if len(common := rows[np.bincount(labels)[labels[rows]] >= FEWEST_IN_CLASS]) and len(set(labels[common])) > 1:
-        rows = common
-    columns = ((name, values[rows]) for name, values in _columns(dataset))
-    varying = ((name, values) for name, values in columns if (values != values[0]).any())
-    cues = [_judge(name, values, labels[rows], folds[rows], dataset.classes) for name, values in varying]
+    rows = _sample(labels, len(dataset.classes))
+    folds = assign_folds(torch.from_numpy(labels[rows]), dataset.units(POOLED)[rows], FOLDS, seed=0).numpy()
+    cues = []
+    for column in _columns(dataset, rows):
+        if (column.values != column.values[0]).any():
+            cues.append(_judge(column, labels[rows], folds, dataset.classes))
     return sorted(cues, key=lambda cue: -cue.accuracy)
 
 
-def _columns(dataset: Dataset) -> Iterator[tuple[str, np.ndarray]]:
-    """Each cue's values: numbers as (image, dimension), or one text for each image."""
-    yield from measures(dataset, POOLED_SPLITS).items()
-    if not (found := dataset.inventory):
+def _sample(labels: np.ndarray, classes: int) -> np.ndarray:
+    """Rows at random, without those of tiny classes where two others remain."""
+    size = min(max(USUAL_IMAGES, IMAGES_FOR_A_CLASS * classes), MOST_IMAGES)
+    rows = np.sort(np.random.default_rng(0).permutation(len(labels))[:size])
+    common = rows[np.bincount(labels)[labels[rows]] >= FEWEST_IN_CLASS]
+    return common if len(set(labels[common])) > 1 else rows
+
+
+def _columns(dataset: Dataset, rows: np.ndarray) -> Iterator[_Column]:
+    for name, values in measures(dataset, POOLED_SPLITS, rows).items():
+        yield _Column(name, values)
+    inventory = dataset.inventory
+    if not inventory:
         return
-    facts = fact_store(dataset.framing).get(dataset.keys(POOLED))
-    width, height = (np.log(facts[side].astype(float)) for side in ("width", "height"))
-    yield "size and shape", np.stack([width + height, width - height], axis=1)
-    yield "file format", facts["format"]
-    yield "camera tag", facts["camera"]
-    # A folder that is named after a class or a split is how the labels were given.
-    layout = {name.casefold() for name in (*dataset.classes, "..")}
-    paths = [PurePosixPath(name).parts[:-1] for split in POOLED_SPLITS for name in found["names"][split]]
-    shared = sum(1 for _ in itertools.takewhile(lambda level: len(set(level)) == 1, zip(*paths, strict=False)))
-    folders = (
-        [part for part in parts[shared:] if clean(part).casefold() not in layout and not split_in(part)]
-        for parts in paths
-    )
-    yield "sub-folder", np.array(["/".join(parts) for parts in folders])
-    for column, name in enumerate(found["extra_columns"]):
-        texts = np.array([cells[column][:200] for split in POOLED_SPLITS for cells in found["extra"][split]])
-        yield f"the column '{name}'", _ranked(texts)
+    facts = fact_store(dataset.framing).get(dataset.keys(POOLED))[rows]
+    width = np.log(facts["width"].astype(float))
+    height = np.log(facts["height"].astype(float))
+    yield _Column("size and shape", np.stack([width + height, width - height], axis=1))
+    yield _Column("file format", facts["format"])
+    yield _Column("camera tag", facts["camera"])
+    names = inventory["names"]["train"] + inventory["names"]["val"]
+    yield _Column("sub-folder", _sub_folders([names[row] for row in rows], dataset.classes), given=True)
+    cells = inventory["extra"]["train"] + inventory["extra"]["val"]
+    for number, name in enumerate(inventory["extra_columns"]):
+        texts = np.array([cells[row][number][:200] for row in rows])
+        yield _Column(f"the column '{name}'", _ranked(texts), given=True)
+
+
+def _sub_folders(names: list[str], classes: list[str]) -> np.ndarray:
+    """Without the folders that all images share, and those named after a class or a split, which give the labels."""
+    labelling = {name.casefold() for name in (*classes, "..")}
+    paths = [PurePosixPath(name).parts[:-1] for name in names]
+    shared = len(os.path.commonprefix(paths))  # noqa: RUF071 (of tuples, so whole folders)
+    folders = []
+    for parts in paths:
+        own = [part for part in parts[shared:] if clean(part).casefold() not in labelling and not split_in(part)]
+        folders.append("/".join(own))
+    return np.array(folders)
 
 
 def _ranked(texts: np.ndarray) -> np.ndarray:
@@ -80,39 +105,43 @@ def _ranked(texts: np.ndarray) -> np.ndarray:
     if np.median(counts[numbers]) >= 5:
         return texts
     try:
-        return np.nan_to_num(np.array([float(text or 0) for text in values], np.float32))[numbers, None]
+        measurements = np.array([float(text or 0) for text in values], np.float32)
     except ValueError:
         return numbers[:, None].astype(float)
+    return np.nan_to_num(measurements)[numbers, None]
 
 
-def _judge(name: str, values: np.ndarray, labels: np.ndarray, folds: np.ndarray, classes: list[str]) -> Cue:
+def _judge(column: _Column, labels: np.ndarray, folds: np.ndarray, classes: list[str]) -> Cue:
     present, labels, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    count, scores = len(present), np.zeros((len(labels), len(present)))
+    names = [classes[label] for label in present]
+    count = len(present)
+    scores = np.zeros((len(labels), count))
     for fold in np.unique(folds):
-        if (inside := folds == fold).all():
-            break
-        scores[inside] = _fit(values[~inside], labels[~inside], count)(values[inside])
+        inside = folds == fold
+        classify = _fit(column.values[~inside], labels[~inside], count)
+        scores[inside] = classify(column.values[inside])
     accuracy = float(np.mean(np.bincount(labels, scores.argmax(axis=1) == labels) / sizes))
-    # The Kolmogorov-Smirnov distance between a class's scores and the others'. Twice a balanced accuracy, less 1.
-    apart = np.array(
-        [_distance(scores[labels == label, label], scores[labels != label, label]) for label in range(count)]
-    )
-    surely = apart - 1.63 * np.sqrt(1 / sizes + 1 / (len(labels) - sizes).clip(min=1))
     error = math.sqrt((0.25 / sizes).sum()) / count
-    name_of, label = [classes[label] for label in present], int(surely.argmax())
-    if overall := accuracy - 2 * error > 1 / count + ALL_CLASSES * (1 - 1 / count):
-        claim = f"tells the class in {accuracy:.0%} of images"
-    elif surely[label] > ONE_CLASS:
-        claim = f"tells {_images_of(name_of[label])} from the others {(1 + apart[label]) / 2:.0%} of the time"
+    apart = np.array([_distance(scores[:, label], labels == label) for label in range(count)])
+    surely_apart = apart - KOLMOGOROV_AT_1_PERCENT * np.sqrt(1 / sizes + 1 / (len(labels) - sizes).clip(min=1))
+    label = int(surely_apart.argmax())
+
+    tells: Literal["one class", "all classes"]
+    if accuracy - 2 * error > 1 / count + ALL_CLASSES * (1 - 1 / count):
+        tells = "all classes"
+    elif surely_apart[label] > ONE_CLASS:
+        tells = "one class"
     else:
-        return Cue(name, accuracy, None)
-    one_each = values.ndim == 1 and len(set(values)) == len(set(zip(values, labels, strict=True))) == count
-    renames = one_each and name.startswith(("the column", "sub-folder"))
-    how = "it may be just another name for the class" if renames else _how(name, values, labels, label, name_of)
-    if name.startswith("the column") and values.ndim == 2 and len(np.unique(values.round())) == len(values):
-        renames, how = True, "it differs for every image, so it may only follow the order of the file"
+        return Cue(name=column.name, accuracy=accuracy)
     return Cue(
-        name, accuracy, f"{name[0].upper()}{name[1:]} alone {claim}{': ' * bool(how)}{how}.", renames, not overall
+        name=column.name,
+        accuracy=accuracy,
+        tells=tells,
+        label=names[label],
+        label_accuracy=(1 + apart[label]) / 2,
+        difference=_difference(column, labels, label, names),
+        of_subject=column.name.endswith(OF_SUBJECT),
+        innocent=_innocent(column, labels, count),
     )
 
 
@@ -121,7 +150,8 @@ def _fit(values: np.ndarray, labels: np.ndarray, classes: int) -> Callable[[np.n
     weights = 1 / np.bincount(labels)[labels]
     if values.ndim == 1:
         seen, numbers = np.unique(values, return_inverse=True)
-        table = np.bincount(numbers * classes + labels, weights, (len(seen) + 1) * classes).reshape(-1, classes) + 1e-9
+        table = np.full((len(seen) + 1, classes), 1e-9)  # The last row is for values that it has not seen.
+        np.add.at(table, (numbers, labels), weights)
         shares = table / table.sum(axis=1, keepdims=True)
         return lambda new: shares[np.where(np.isin(new, seen), np.searchsorted(seen, new), -1)]
     if values.shape[1] <= 2:
@@ -133,36 +163,54 @@ def _fit(values: np.ndarray, labels: np.ndarray, classes: int) -> Callable[[np.n
     return lambda new: linear.apply(torch.from_numpy(new), coefficients).numpy()
 
 
-def _distance(own: np.ndarray, others: np.ndarray) -> float:
-    own, others = np.sort(own), np.sort(others)
-    return float((np.searchsorted(others, own) / max(len(others), 1) - np.searchsorted(own, own) / len(own)).max())
+def _distance(scores: np.ndarray, own: np.ndarray) -> float:
+    """How far a class's scores lie above the others': twice the balanced accuracy of the best cut, less 1."""
+    if own.all():
+        return 0.0
+    return float(ks_2samp(scores[own], scores[~own], alternative="less", method="asymp").statistic)
 
 
-def _how(name: str, values: np.ndarray, labels: np.ndarray, label: int, classes: list[str]) -> str:
-    """What sets apart the class that the cue tells best."""
+def _innocent(column: _Column, labels: np.ndarray, classes: int) -> Literal["another name", "running number"] | None:
+    values = column.values
+    if not column.given:
+        return None
+    if values.ndim == 2:
+        return "running number" if len(np.unique(values.round())) == len(values) else None
+    pairs = set(zip(values, labels, strict=True))
+    return "another name" if len(set(values)) == len(pairs) == classes else None
+
+
+def _difference(column: _Column, labels: np.ndarray, label: int, names: list[str]) -> Difference | None:
+    """`label` is the class that the cue tells best."""
+    values = column.values
     if values.ndim == 1:
-        seen, numbers = np.unique(values, return_inverse=True)
-        shares = np.stack(
-            [
-                np.bincount(numbers[labels == each], minlength=len(seen)) / (labels == each).sum()
-                for each in range(len(classes))
-            ]
-        )
-        others = (shares.sum(axis=0) - shares) / (len(classes) - 1)
-        # A value that is there says more than one that is missing.
-        label, value = divmod(int((shares - others - (seen == "")).argmax()), len(seen))
-        among = f"{shares[label, value]:.0%} of {_images_of(classes[label])}"
-        return f"{among} have '{seen[value]}', against {others[label, value]:.0%} of the others"
-    own, rest = (np.median(values[side], axis=0) for side in (labels == label, labels != label))
-    if words := WORDS.get(name.split()[0]):
-        gaps = (own - rest) / values.std(axis=0).clip(min=1e-9)
-        axis = int(np.abs(gaps).argmax())
-        return f"{_images_of(classes[label])} are {words[axis][int(gaps[axis] > 0)]}"
+        return _telling_value(values, labels, names)
+    comparatives = COMPARATIVES.get(column.name.split()[0])
+    if comparatives:
+        gaps = np.median(values[labels == label], axis=0) - np.median(values[labels != label], axis=0)
+        gaps = gaps / values.std(axis=0).clip(min=1e-9)
+        dimension = int(np.abs(gaps).argmax())
+        less, more = comparatives[dimension]
+        return Difference(kind="direction", label=names[label], value=more if gaps[dimension] > 0 else less)
     if values.shape[1] > 2:
-        strongest = max(range(len(classes)), key=lambda each: np.linalg.norm(np.median(values[labels == each], axis=0)))
-        return f"look there in {_images_of(classes[strongest])}"
-    return ""
+        strengths = [np.linalg.norm(np.median(values[labels == each], axis=0)) for each in range(len(names))]
+        return Difference(kind="place", label=names[int(np.argmax(strengths))])
+    return None
 
 
-def _images_of(name: str) -> str:
-    return f"{name} images" if name.isalpha() else f"images of '{name}'"
+def _telling_value(values: np.ndarray, labels: np.ndarray, names: list[str]) -> Difference:
+    seen, numbers = np.unique(values, return_inverse=True)
+    table = np.zeros((len(names), len(seen)))
+    np.add.at(table, (labels, numbers), 1)
+    shares = table / table.sum(axis=1, keepdims=True)
+    others = (shares.sum(axis=0) - shares) / (len(names) - 1)
+    leads = shares - others
+    leads[:, seen == ""] -= 1  # A value that is there says more than one that is missing.
+    label, value = np.unravel_index(leads.argmax(), leads.shape)
+    return Difference(
+        kind="value",
+        label=names[label],
+        value=str(seen[value]),
+        share=shares[label, value],
+        others_share=others[label, value],
+    )

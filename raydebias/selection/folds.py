@@ -7,37 +7,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raydebias.config.sections import ProxySpec
+from raydebias.config.resolved import ResolvedProxy
 from raydebias.errors import InputError
 
 # StratifiedGroupKFold takes milliseconds for each group, so single images are dealt into this many beforehand.
 BUNDLES_IN_A_FOLD = 20
 # With fewer, one image moves the blind score by about a point.
-ENOUGH_HARD_IMAGES = 100
+ENOUGH_CONFLICTS = 100
+# With fewer, a network that trains from scratch has too little to learn from.
+FEWEST_CONFLICTS = 20
 
 
-def scoring_folds(spec: ProxySpec, hard_train: int, hard_val: int, evidence: float) -> int:
+def scoring_folds(spec: ResolvedProxy, train_conflicts: int, val_conflicts: int, evidence: float) -> int:
     """How many folds score a run, each with a network of its own. At 0 the validation split does."""
-    if spec.scored_on != "auto":
+    if spec.scored_on != "enough_folds":
         return {"val": 0, "one_fold": 1, "all_folds": spec.cv_folds}[spec.scored_on]
-    if not evidence or not hard_train or hard_val >= ENOUGH_HARD_IMAGES:
+    if not evidence or not train_conflicts or val_conflicts >= ENOUGH_CONFLICTS:
         return 0
-    in_a_fold = (hard_train + hard_val) / spec.cv_folds
-    return min(math.ceil(ENOUGH_HARD_IMAGES / in_a_fold), spec.cv_folds)
+    in_a_fold = (train_conflicts + val_conflicts) / spec.cv_folds
+    return min(math.ceil(ENOUGH_CONFLICTS / in_a_fold), spec.cv_folds)
 
 
 def assign_folds(labels: Tensor, units: np.ndarray, count: int, seed: int) -> Tensor:
     """Each row's fold, with the classes spread evenly. Very small data gets fewer folds."""
-    from sklearn.model_selection import StratifiedGroupKFold  # Only the proxy's job pays for this import.
+    from sklearn.model_selection import StratifiedGroupKFold  # A trial's worker never pays for this import.
 
     classes = labels.cpu().numpy()
-    _, units, sizes = np.unique(units, return_inverse=True, return_counts=True)
-    groups, bundles = units.copy(), count * BUNDLES_IN_A_FOLD
-    for label in np.unique(classes):
-        rows = np.random.default_rng([seed, label]).permutation(
-            np.flatnonzero((classes == label) & (sizes[units] == 1))
-        )
-        groups[rows] = len(sizes) + label * bundles + np.arange(len(rows)) % bundles
+    groups = _bundled(classes, units, count * BUNDLES_IN_A_FOLD, seed)
     count = min(count, len(np.unique(groups)), int(np.bincount(classes).max()))
     if count < 2:
         raise InputError(
@@ -49,4 +45,15 @@ def assign_folds(labels: Tensor, units: np.ndarray, count: int, seed: int) -> Te
         splitter = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
         for fold, (_, held_out) in enumerate(splitter.split(classes, classes, groups)):
             folds[held_out] = fold
-    return torch.from_numpy(np.unique(folds, return_inverse=True)[1]).to(labels.device)
+    _, without_gaps = np.unique(folds, return_inverse=True)
+    return torch.from_numpy(without_gaps).to(labels.device)
+
+
+def _bundled(classes: np.ndarray, units: np.ndarray, bundles: int, seed: int) -> np.ndarray:
+    """Each row's group: its unit, or for a single image one of its class's bundles."""
+    _, groups, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    single = sizes[groups] == 1
+    for label in np.unique(classes):
+        rows = np.random.default_rng([seed, label]).permutation(np.flatnonzero((classes == label) & single))
+        groups[rows] = len(sizes) + label * bundles + np.arange(len(rows)) % bundles
+    return groups

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from raydebias.maths import linear
-from raydebias.training.heads import out_of_fold
+from raydebias.training.bank import out_of_fold, plain_heads
 
 COMPONENTS = 48  # Of each view.
 PENALTY = 1e-5
@@ -21,29 +21,32 @@ def spread(views: Sequence[Tensor], labels: Tensor, bias: Tensor, classes: int, 
     Marks are mostly conflicts, so they cannot say how common a value is in a class. A classifier learns the values'
     looks from them, and each class's shares follow from its predictions.
     """
-    features, known = torch.cat([_leading_components(view) for view in views], dim=1), bias >= 0
+    features = torch.cat([_leading_components(view) for view in views], dim=1)
+    known = bias >= 0
     # Known images are dealt out first, so that every fold has its share of each value.
     folds = bias.argsort(stable=True).argsort() % FOLDS
     used = known[:, None] & (folds[:, None] != torch.arange(FOLDS + 1))
     # Equal groups keep the classifier from learning the class in place of the value.
     groups = labels * values + bias.clamp(min=0)
     weights = linear.class_weights(groups, used, classes * values)
-    offsets, penalty = torch.zeros(1, 1, values), torch.tensor([PENALTY])
-    (heads,) = linear.logistic_heads(features, bias.clamp(min=0), weights, offsets, labels[None] * 0, penalty)
+    heads = plain_heads(features, bias.clamp(min=0), weights, values, PENALTY)
     logits = out_of_fold(features, heads, folds.where(known, FOLDS))
     return _with_class_shares(logits, labels, bias, classes)
 
 
 def _leading_components(view: Tensor) -> Tensor:
     standard = (view - view.mean(dim=0)) / view.std(dim=0).clamp(min=1e-6)
-    projected = standard @ torch.linalg.eigh((standard.T @ standard).double())[1][:, -COMPONENTS:].float()
+    _, directions = torch.linalg.eigh((standard.T @ standard).double())
+    projected = standard @ directions[:, -COMPONENTS:].float()
     return projected / projected.norm(dim=1).mean().clamp(min=1e-6)
 
 
 def _with_class_shares(logits: Tensor, labels: Tensor, bias: Tensor, classes: int) -> Tensor:
     """Expectation-maximisation of p(value | class), after Saerens et al., 2002."""
     known = bias >= 0
-    shares, certain = torch.ones(classes, logits.shape[1]), torch.eye(logits.shape[1])[bias[known]]
+    values = logits.shape[1]
+    certain = torch.eye(values)[bias[known]]
+    shares = torch.ones(classes, values)
     for _ in range(20):
         chances = (logits + shares.log()[labels]).softmax(dim=1)
         shares = torch.ones_like(shares).index_add_(0, labels, chances.index_put((known,), certain))

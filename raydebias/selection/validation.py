@@ -1,63 +1,68 @@
 """Which images a run trains on, and which ones score it."""
 
-import functools
 from collections.abc import Sequence
-from typing import Literal
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from raydebias.config.sections import Objective, ProxySpec
+from raydebias.config.resolved import ResolvedProxy
+from raydebias.config.sections import GROUP_OBJECTIVES, Objective
 from raydebias.errors import RunError
 from raydebias.maths import calibration
 from raydebias.maths.linear import class_weights
+from raydebias.maths.metrics import share
 from raydebias.methods.base import Method
 from raydebias.selection.folds import scoring_folds
-from raydebias.selection.gce import GceProxy
-from raydebias.selection.objectives import validate
-from raydebias.selection.ridge import RidgeProxies
+from raydebias.selection.objectives import group_score
+from raydebias.selection.proxies.base import Proxy
 from raydebias.training.factory import MethodFactory
 
-Scores = tuple[float, dict[str, float]]
+
+class TrainingSet(NamedTuple):
+    factory: MethodFactory
+    guesses: Tensor  # The proxy's, for its images.
 
 
 class Validation:
     """A model trains without each `held` fold of the pooled images, and then perhaps one on them all."""
 
     def __init__(
-        self,
-        factory: MethodFactory,
-        proxy: GceProxy | RidgeProxies,
-        spec: ProxySpec,
-        kind: Literal["trial", "final"] = "trial",
-        seed: int = 0,
+        self, factory: MethodFactory, proxy: Proxy, spec: ResolvedProxy, final: bool = False, seed: int = 0
     ) -> None:
-        self.factory, self.proxy, self.spec = factory, proxy, spec
+        self.factory = factory
+        self.proxy = proxy
+        self.spec = spec
+        self.findings = proxy.findings
         labels = factory.train.labels
-        self.guesses = proxy.for_methods(labels)
-        hard = self.guesses != labels
-        in_train = torch.arange(len(labels), device=labels.device) < factory.dataset.info["sizes"]["train"]
-        wanted = scoring_folds(spec, int(hard[in_train].sum()), int(hard[~in_train].sum()), proxy.evidence)
+        summary = self.findings.summary
+        wanted = scoring_folds(spec, summary.train_conflicts, summary.val_conflicts, summary.evidence)
         self.in_folds = wanted > 0
         if self.in_folds:
-            self.folds = proxy.folds.to(labels.device)
+            self.folds = self.findings.folds
             count = int(self.folds.max()) + 1
-            # By its seed, a final run is scored on other images than those that picked its trial.
+            # By its seed, a final run is scored on other images than those that its trial won on.
             self.held = sorted({(seed + step) % count for step in range(wanted)})
-            self.refits = wanted >= count or kind == "final"
+            self.refits = final or wanted >= count
         else:
-            self.folds = in_train.long()
-            self.held, self.refits = [0], False
+            in_train = torch.arange(len(labels), device=labels.device) < factory.dataset.info["sizes"]["train"]
+            self.folds = in_train.long()  # The validation split is fold 0.
+            self.held = [0]
+            self.refits = False
         self.rows = torch.isin(self.folds, self.folds.new_tensor(self.held))
         self.scored = factory.train.where(self.rows)
-        self.suspects = proxy.suspects.to(labels.device)
-        self.hard = hard[self.rows]
+        self.conflicts = self.findings.conflicts(labels)[self.rows]
 
-    def training_sets(self, method: type[Method]) -> list[tuple[MethodFactory, Tensor]]:
-        """What to train a model on, each with the proxy's predictions. The last model is the one that ships."""
-        kept = ~(self.suspects & (isinstance(self.proxy, GceProxy) and method.finds_conflicts))
-        sets = [kept & (self.folds != fold) for fold in self.held] + [kept] * self.refits
-        return [(self.factory.subset(rows), self.guesses[rows]) for rows in sets]
+    def training_sets(self, method: type[Method]) -> list[TrainingSet]:
+        """What to train each model on. The last model is the one that ships."""
+        kept = torch.ones_like(self.rows)
+        if self.proxy.hides_suspects and method.finds_conflicts:
+            kept = ~self.findings.suspects
+        masks = [kept & (self.folds != fold) for fold in self.held]
+        if self.refits:
+            masks.append(kept)
+        guesses = self.findings.guesses(self.factory.train.labels)
+        return [TrainingSet(self.factory.subset(mask), guesses[mask]) for mask in masks]
 
     def held_out(self, methods: Sequence[Method]) -> Tensor:
         """Logits for the scored images, each from the model that did not train on it."""
@@ -69,15 +74,36 @@ class Validation:
             raise RunError("The model's outputs became nan. Try a lower train.lr.")
         return logits
 
-    def score(self, logits: Tensor, objective: Objective) -> Scores:
-        return validate(
-            logits, self.scored, self.hard, objective, functools.partial(self.proxy.blind_score, rows=self.rows)
-        )
+    def score(self, logits: Tensor, objective: Objective, part: Tensor | None = None) -> float:
+        """On the scored images, or on the `part` of them that a mask gives."""
+        scored = self.scored
+        rows = self.rows
+        if part is not None:
+            logits = logits[part]
+            scored = scored.where(part)
+            rows = rows.masked_scatter(rows, part)
+        correct = logits.argmax(dim=1) == scored.labels
+        if objective in GROUP_OBJECTIVES:
+            assert scored.bias is not None
+            return group_score(correct, scored.labels, scored.bias, objective)
+        if objective == "blind":
+            return self.proxy.blind_score(correct, scored.labels, rows, logits.shape[1])
+        return int(correct.sum()) / len(correct)
+
+    def accuracies(self, logits: Tensor) -> dict[str, float]:
+        """By their names in TensorBoard, where `hard` is the conflicts and `easy` the rest."""
+        correct = logits.argmax(dim=1) == self.scored.labels
+        shares = {
+            "validation/accuracy": share(correct),
+            "validation/hard_accuracy": share(correct[self.conflicts]),
+            "validation/easy_accuracy": share(correct[~self.conflicts]),
+        }
+        return {name: value for name, value in shares.items() if value is not None}
 
     def temperature(self, logits: Tensor) -> float:
-        """Where there is a shortcut, the images that contradict it count as much as the rest."""
-        kept = ~self.suspects[self.rows]
-        weights = torch.lerp(
-            kept / kept.sum().clamp(min=1), class_weights(self.hard.long(), kept, 2), self.proxy.evidence
-        )
+        """Where there is a shortcut, the conflicts count as much as the rest."""
+        kept = ~self.findings.suspects[self.rows]
+        equal = kept / kept.sum().clamp(min=1)
+        balanced = class_weights(self.conflicts.long(), kept, 2)
+        weights = torch.lerp(equal, balanced, self.findings.summary.evidence)
         return calibration.temperature(logits, self.scored.labels, weights)

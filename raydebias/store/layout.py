@@ -21,7 +21,7 @@ REPORT = "report.html"
 TABLES = ("table.md", "table.tex", "table.csv")
 AUDIT = "audit.html"
 AUDIT_SUMMARY = "audit.json"
-HARD_IMAGES = "contradicting.csv"
+CONFLICTS = "contradicting.csv"
 SUSPECTS = "suspect-labels.csv"
 TO_MARK = "to-mark.csv"
 CORRECTIONS = "corrections.csv"
@@ -44,7 +44,6 @@ BACKBONES = "backbones"
 
 CHECKPOINT = "checkpoint.safetensors"
 PROXY = "proxy.safetensors"
-PROXY_SUMMARY = "proxy.json"
 WEIGHTS = "model.safetensors"
 MODEL_CARD = "model.json"
 BACKBONE = "backbone.safetensors"
@@ -55,7 +54,7 @@ TESTED = "tested.npz"
 
 def is_own_table(name: str) -> bool:
     """Whether a CSV is one of raydebias's lists, which may lie among the images. Browsers number a second download."""
-    stems = "|".join(file.removesuffix(".csv") for file in (HARD_IMAGES, SUSPECTS, TO_MARK, CORRECTIONS))
+    stems = "|".join(file.removesuffix(".csv") for file in (CONFLICTS, SUSPECTS, TO_MARK, CORRECTIONS))
     return bool(re.fullmatch(rf"({stems})[ (_-]*\d*\)?\.csv", name))
 
 

@@ -3,49 +3,18 @@
 import json
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import Field, ValidationError
 
 from raydebias.config.ranges import Tree
-from raydebias.config.sections import ModelSpec, Objective, ProxySpec
+from raydebias.config.resolved import ResolvedModel, ResolvedProxy, ScoredOn
+from raydebias.config.sections import Objective
 from raydebias.errors import InputError
 from raydebias.store import layout, migrations
+from raydebias.store.findings import FindingsSummary
 from raydebias.store.folder import Folder
+from raydebias.store.records import Stored
 
 Command = Literal["tune", "train"]
-Shortcut = Literal["found", "none", "cannot tell"]
-
-
-class Stored(BaseModel):
-    """Keys that no field names are kept, and a field that was never set is not written."""
-
-    model_config = ConfigDict(extra="allow")
-
-    def as_dict(self) -> dict[str, Any]:
-        return self.model_dump(exclude_unset=True)
-
-
-class RidgeSummary(Stored):
-    view: str
-    penalty: str
-    trusted: bool
-    accuracy: float
-    errors: int
-    gain: float
-
-
-class ProxySummary(Stored):
-    hard_train: int
-    hard_val: int
-    evidence: float  # From 0, where `blind` is plain accuracy, to 1.
-    balance: float  # The weight of the hard images against the rest.
-    odds: float | None  # Of a GCE proxy. The other fields are of ridge proxies.
-    proxies: list[RidgeSummary] = []
-    best: int = 0
-    scored_by_best: bool = False
-    shortcut: Shortcut | None = None
-    shallow: bool = False
-    images: int = 0
-    suspects: int = 0
 
 
 class DatasetSummary(Stored):
@@ -70,22 +39,23 @@ class StudyEntry(Stored):
     method: str
     cell: Tree
     settings: Tree  # As the space gave them.
-    model: ModelSpec  # With no `auto` left.
+    model: ResolvedModel
     code: str | None  # A plug-in's digest, where it is known.
     reads_bias: bool
     searched: list[str]
     budget: int
     final_seeds: int
+    seeded: bool = True  # Otherwise every seed gives the same model.
     fingerprint: str
     proxy: str
-    proxy_kind: Literal["gce", "ridge"]  # What `auto` stood for.
-    scored_on: str = "auto"  # The same. It stays `auto` where the number of hard images decides.
-    proxy_summary: ProxySummary | None = None
+    proxy_kind: str
+    scored_on: ScoredOn
+    findings: FindingsSummary | None = None
     winner: Winner | None
 
     @property
-    def proxy_spec(self) -> ProxySpec:
-        return ProxySpec(**self.settings["proxy"] | {"kind": self.proxy_kind, "scored_on": self.scored_on})
+    def proxy_spec(self) -> ResolvedProxy:
+        return ResolvedProxy(**self.settings["proxy"] | {"kind": self.proxy_kind, "scored_on": self.scored_on})
 
 
 class Manifest(Stored):
@@ -102,7 +72,7 @@ class Manifest(Stored):
     studies: dict[str, StudyEntry]
     datasets: dict[str, DatasetSummary]  # By fingerprint.
     spreads_bias: bool  # Whether unknown bias values are filled in, for the studies that read them.
-    restart: list[str] = []  # Studies that had only failed, under code that has since been edited.
+    restart: list[str] = Field([])  # Studies that had only failed, under code that has since been edited.
 
 
 def read_manifest(out: Folder) -> Manifest | None:

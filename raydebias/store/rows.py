@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from raydebias.store.manifest import Stored
+from raydebias.store.records import Stored
 
 
 class StudyRow(Stored):

@@ -16,6 +16,7 @@ from raydebias.errors import InputError, LeaseLostError, RunError
 from raydebias.trials.job import Cause, JobResult
 
 KEPT_CHARACTERS = 2**16
+SHOWN_FRAMES = 5
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")), str(Path(__file__).parents[1]))
 
 
@@ -27,7 +28,8 @@ class Printed:
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[None]:
-        out, err = (_Copying(stream, self) for stream in (sys.stdout, sys.stderr))
+        out = _Copying(sys.stdout, self)
+        err = _Copying(sys.stderr, self)
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             yield
 
@@ -46,21 +48,27 @@ class _Copying:
 
 
 def failure(error: Exception, printed: str = "") -> JobResult:
-    known = isinstance(error, RunError | InputError | OSError)
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<frozen"))]
-    message = str(error) if known else f"{type(error).__name__}: {error}"
-    if isinstance(error, torch.OutOfMemoryError):
-        message = "The GPU ran out of memory. Lower train.batch_size, and raise train.accumulate to keep a step's size."
-    message += "".join(f"\n  {f.filename}:{f.lineno}, in {f.name}: {f.line or ''}".rstrip(": ") for f in own[-5:])
-    trace = "".join(traceback.format_exception(error))
-    place = next(reversed(own or frames), None)
+    message = _message(error)
+    for frame in own[-SHOWN_FRAMES:]:
+        message += f"\n  {frame.filename}:{frame.lineno}, in {frame.name}: {frame.line or ''}".rstrip(": ")
     # A file that a plug-in cannot find is its own fault, and a full disk the machine's.
     of_machine = isinstance(error, OSError) and (not own or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO))
     # After an accelerator's error, every later job in this process would fail too.
     fatal = of_machine or isinstance(error, InputError | LeaseLostError | torch.AcceleratorError)
-    crash = (
-        None if isinstance(error, RunError) or not place else f"{type(error).__name__} {place.filename}:{place.lineno}"
-    )
-    log = trace + (f"\nIt had printed:\n{printed}" if printed else "")
+    crash = None
+    if frames and not isinstance(error, RunError):
+        place = (own or frames)[-1]
+        crash = f"{type(error).__name__} {place.filename}:{place.lineno}"
+    trace = "".join(traceback.format_exception(error))
+    log = f"{trace}\nIt had printed:\n{printed}" if printed else trace
     return JobResult(message, fatal, log, crash, Cause(error, trace))
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return "The GPU ran out of memory. Lower train.batch_size, and raise train.accumulate to keep a step's size."
+    if isinstance(error, RunError | InputError | OSError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

@@ -1,11 +1,13 @@
 """A unit of work for one worker group, and what it reports back."""
 
 import pickle
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from raydebias.config.plan import RunSpec
+from raydebias.learners.base import EpochResult
 from raydebias.store import layout
+from raydebias.store.findings import Cue
 from raydebias.store.folder import Folder
 
 
@@ -19,6 +21,7 @@ class Job:
     proxy: str
     out: Folder
     keep_above: float | None = None  # A trial saves its model only if it scores above this.
+    cues: tuple[Cue, ...] = ()  # For a proxy's findings. Only the driver can read the images' files.
 
     @property
     def proxy_folder(self) -> Folder:
@@ -31,20 +34,6 @@ class Job:
     @property
     def model_folder(self) -> Folder:
         return self.out / (layout.MODELS if self.kind == "final" else layout.KEPT_TRIALS) / self.name
-
-
-@dataclass(frozen=True)
-class EpochResult:
-    """The end of an epoch. A resumed job first repeats those that its checkpoint covers."""
-
-    number: int  # From 1.
-    objective: float
-    seconds: float  # Since the job began, over all its attempts.
-    metrics: dict[str, float]
-    stage_curves: list[dict[str, float]] = field(default_factory=list)
-    picture: bytes | None = None
-    note: str = ""  # For the user.
-    candidates: list[dict[str, Any]] = field(default_factory=list)  # Where one run compares many models.
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +13,9 @@ from torch import Tensor
 from raydebias.data import sources
 from raydebias.data.dataset import INFO, POOLED, POOLED_SPLITS, Dataset
 from raydebias.data.own import usual_bias
-from raydebias.selection.ridge import LAST_VIEW, view_of
 from raydebias.selection.spreading import spread
 from raydebias.store.cache import digest
+from raydebias.training.views import view_names, view_of
 
 FEWEST_MARKS = 4  # Of each of two values, and of images whose value is not their class's commonest.
 SURE = 0.9
@@ -26,29 +28,38 @@ def known_values(dataset: Dataset) -> int:
 
 
 def is_marked(dataset: Dataset) -> bool:
-    """Whether someone gave enough bias values to be used: marks, or a column that is filled in part."""
-    found, bias = dataset.inventory, dataset.bias_or_unknown(POOLED)
-    names = (name for split in POOLED_SPLITS for name in found["names"][split]) if found else ()
-    marked = any("bias" in found["corrections"].get(name, {}) for name in names)
-    known = bias >= 0
-    if not marked and known.all():
+    inventory = dataset.inventory
+    names = inventory["names"]["train"] + inventory["names"]["val"] if inventory else []
+    corrected = any("bias" in inventory["corrections"].get(name, {}) for name in names)
+    bias = [value if value >= 0 else None for value in dataset.bias_or_unknown(POOLED).tolist()]
+    return enough_marks(dataset.labels(POOLED).tolist(), bias, corrected)
+
+
+def enough_marks(labels: Sequence[Hashable], bias: Sequence[Hashable | None], corrected: bool) -> bool:
+    """Whether someone gave enough bias values to be used: as corrections, or in a column that is filled in part."""
+    known = [(label, value) for label, value in zip(labels, bias, strict=True) if value is not None]
+    if len(known) == len(labels) and not corrected:
         return False
-    values, labels = bias[known], dataset.labels(POOLED)[known]
-    if (values.bincount() >= FEWEST_MARKS).sum() < 2:
+    values = Counter(value for _, value in known)
+    if sum(count >= FEWEST_MARKS for count in values.values()) < 2:
         return False
     # Where every class has one value, the groups are the classes, and their mean rewards the shortcut.
-    usual = sum(int(values[labels == label].bincount().max()) for label in labels.unique())
-    return len(values) - usual >= FEWEST_MARKS
+    usual: dict[Hashable, int] = {}
+    for (label, _), count in Counter(known).most_common():
+        usual.setdefault(label, count)
+    return len(known) - sum(usual.values()) >= FEWEST_MARKS
 
 
 def with_spread_bias(dataset: Dataset) -> Dataset:
     """The test split's values neither teach nor change."""
     bias = dataset.bias_or_unknown(POOLED)
-    if (known := bias >= 0).all():
+    known = bias >= 0
+    if known.all():
         return dataset
 
     def build(folder: Path) -> None:
-        labels, classes = dataset.labels(POOLED), len(dataset.classes)
+        labels = dataset.labels(POOLED)
+        classes = len(dataset.classes)
         values, numbers = bias[known].unique(return_inverse=True)
         chances = spread(_views(dataset), labels, bias.masked_scatter(known, numbers), classes, len(values))
         sureness, guesses = chances.max(dim=1)
@@ -65,13 +76,14 @@ def with_spread_bias(dataset: Dataset) -> Dataset:
         info = dataset.info | {"usual_bias": usual_bias(labels.numpy(), filled.numpy(), classes), "spread": about}
         (folder / INFO).write_text(json.dumps(info), encoding="utf-8")
 
-    return Dataset(sources.stored(digest(dataset.folder.name, "spread"), build).folder, dataset.pictures)
+    stored = sources.stored(digest(dataset.folder.name, "spread"), build)
+    return Dataset(stored.folder, dataset.pictures)
 
 
 def _views(dataset: Dataset) -> list[Tensor]:
     """Without a frozen backbone, a thumbnail and each channel's quantiles show colour and brightness."""
     if "views" in dataset.info:
-        return [view_of(dataset, POOLED, name) for name in (*dataset.info["views"], LAST_VIEW)]
+        return [view_of(dataset, POOLED, name) for name in view_names(dataset)]
     chunks = dataset.inputs(POOLED).split(64)
     small = torch.cat([torch.nn.functional.adaptive_avg_pool2d(chunk.float(), THUMBNAIL) for chunk in chunks])
     return [small.flatten(1), small.flatten(2).sort(dim=2).values.flatten(1)]

@@ -1,15 +1,16 @@
 """Prepares a plan's data, says what it found, and refuses data that a study cannot use."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from raydebias.config.plan import Plan, StudySpec
 from raydebias.config.ranges import corners
-from raydebias.config.sections import GROUP_OBJECTIVES, DataSpec, ModelSpec, Objective, ProxySpec
+from raydebias.config.resolved import ResolvedProxy
+from raydebias.config.sections import GROUP_OBJECTIVES, DataSpec, Objective
 from raydebias.data import sources
 from raydebias.data.dataset import POOLED, Dataset
 from raydebias.data.description import data_warnings, describe_data, describe_values
@@ -23,131 +24,130 @@ from raydebias.models.frozen import FrozenBackbone
 from raydebias.models.saved import save_backbone
 from raydebias.pool import Pool
 from raydebias.progress import log
+from raydebias.selection.proxies.registry import PROXIES
 from raydebias.store.folder import Folder
+from raydebias.store.manifest import Manifest
 from raydebias.training.features import encoded
-from raydebias.trials.choices import Recorded, is_heads, resolve, selects
 from raydebias.trials.known_bias import FEWEST_MARKS, is_marked, known_values, with_spread_bias
+from raydebias.trials.resolve import DataFacts, Resolved, resolve, selects
+from raydebias.wording.preparation import describe_left_out, describe_objective
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Prepared:
-    """The studies that can run, and by each one's name its data, and its resolved model and proxy."""
-
-    plan: Plan
-    datasets: dict[str, Dataset]
-    models: dict[str, ModelSpec]
-    proxies: dict[str, ProxySpec]
-    objective: Objective
+    resolved: Resolved
+    datasets: dict[str, Dataset]  # By each study's name.
 
 
 class Inputs(NamedTuple):
+    pixels: Dataset
     trained: Dataset  # What the part of the model that trains takes: pixels, or a frozen backbone's features.
-    features: Dataset  # What ridge proxies read. Without them, the same again.
+    features: Dataset  # The backbone's features, for a proxy that reads them. For any other, `trained` again.
 
 
 def recipe(study: StudySpec) -> tuple[DataSpec, Crop | None]:
     """All that a study's prepared data depends on."""
-    return study.data, centre_crop(study.model) if study.data.resize == "crop" else None
+    crop = centre_crop(study.model) if study.data.resize == "crop" else None
+    return study.data, crop
 
 
-def prepare_data(
-    plan: Plan, recorded: Recorded, began_on: Mapping[str, StoredData], pool: Pool, began_with: Objective | None = None
-) -> Prepared:
-    """A resumed search keeps the objective that it `began_with`, whatever `auto` stands for now."""
-    if len({study.data.bias_ratio for study in plan.studies}) > 1:
-        for data in {study.data.source: study.data for study in plan.studies}.values():
-            if not takes_bias_ratio(data):
-                sources.prepare(data, pool)  # A wrong path is the likelier fault.
-                raise InputError(
-                    f"{data.source} has the bias that it has, so a matrix cannot vary it. Add --set 'matrix={{}}'."
-                )
-    stored = {recipe(study): began_on.get(study.name) for study in plan.studies}
-    prepared = {(spec, crop): sources.prepare(spec, pool, crop, rows) for (spec, crop), rows in stored.items()}
-    objective = began_with or plan.search.objective
-    if objective == "auto":
-        objective = "group_mean" if all(map(is_marked, prepared.values())) else "blind"
-    notes, models, proxies = [], {}, {}
-    for study in plan.studies:
-        dataset = prepared[recipe(study)]
-        if not study.data.skip_unreadable:
+def prepare_data(plan: Plan, stored: Manifest | None, began_on: Mapping[str, StoredData], pool: Pool) -> Prepared:
+    """`began_on` has the rows that each stored study keeps."""
+    _check_matrix(plan, pool)
+    rows = {recipe(study): began_on.get(study.name) for study in plan.studies}
+    by_recipe = {}
+    for spec, crop in rows:
+        by_recipe[spec, crop] = sources.prepare(spec, pool, crop, rows[spec, crop])
+        if not spec.skip_unreadable:
             advice = "Mend them, or leave them out with --set data.skip_unreadable=true"
-            refuse("These images cannot be read:", dataset.inventory.get("unreadable", ()), advice)
-        _check_bias_labels(study, dataset, objective)
-        model, proxy = resolve(plan, study, dataset.image_size, objective, recorded)
-        notes += [
-            f"{describe_data(dataset)} Model: {describe_model(model)}.",
-            *describe_values(dataset),
-            *data_warnings(dataset),
-        ]
-        if is_heads(study) and not (model.frozen and proxy.kind == "ridge" and proxy.scored_on == "all_folds"):
-            reason = "it needs a frozen backbone and ridge proxies, scored on all folds"
-            key = "model.backbone" if not model.frozen else "proxy.kind" if proxy.kind == "gce" else "proxy.scored_on"
-            if len({other.label for other in plan.studies}) == 1:
-                raise InputError(f"{study.label} cannot run: {reason}. Try --set {key}=auto.")
-            notes.append(f"{study.label} is left out: {reason}.")
-        else:
-            models[study.name], proxies[study.name] = model, proxy
-    if plan.search.objective == "auto" and selects(plan):
-        own = [dataset for dataset in prepared.values() if dataset.inventory and known_values(dataset)]
-        notes += [_describe_objective(objective, dataset) for dataset in own]
-    for note in dict.fromkeys(notes):
+            refuse("These images cannot be read:", by_recipe[spec, crop].inventory.get("unreadable", ()), advice)
+    facts = {key: DataFacts(dataset.image_size, is_marked(dataset)) for key, dataset in by_recipe.items()}
+    resolved = resolve(plan, {study.name: facts[recipe(study)] for study in plan.studies}, stored)
+    datasets = {study.name: by_recipe[recipe(study)] for study in resolved.plan.studies}
+    for study in plan.studies:
+        _check_bias_labels(study, by_recipe[recipe(study)], resolved.objective)
+    for note in dict.fromkeys(_notes(resolved, datasets)):
         log.info("%s", note)
-    studies = [
-        dataclasses.replace(study, reads_bias=objective in GROUP_OBJECTIVES) if is_heads(study) else study
-        for study in plan.studies
-        if study.name in models
-    ]
-    datasets = {study.name: prepared[recipe(study)] for study in studies}
-    return Prepared(dataclasses.replace(plan, studies=studies), datasets, models, proxies, objective)
+    return Prepared(resolved, datasets)
 
 
-def _describe_objective(objective: Objective, dataset: Dataset) -> str:
-    if objective != "blind":
-        return "Your bias values steer the search. To select without them: --set search.objective=blind"
-    if (dataset.bias_or_unknown(POOLED) < 0).any():
-        return (
-            f"Too few bias values are known to be used: mark at least {FEWEST_MARKS} images of each of two values, "
-            f"and {FEWEST_MARKS} that differ in value from the others of their class."
-        )
-    return "The bias column does not steer the search. To select by it: --set search.objective=group_mean"
-
-
-def model_inputs(prepared: Prepared, out: Folder, spreads: bool, pool: Pool) -> dict[str, Inputs]:
-    """Each study's data as its jobs take it. A frozen backbone is stored in `out`."""
-    inputs, load = {}, functools.lru_cache(1)(FrozenBackbone)
-    for study in prepared.plan.studies:
-        dataset = features = prepared.datasets[study.name]
-        model, proxy = prepared.models[study.name], prepared.proxies[study.name]
-        for split in () if model.frozen else (POOLED, "test"):
-            dataset.gather(split, pool)
-        if model.frozen or proxy.kind == "ridge":
-            backbone = load(model.backbone, tuple(dataset.info["shape"]), model.input_size)
-            features = encoded(dataset, backbone, next(corners(study.tree["train"]))["precision"], pool)
-        if model.frozen:
-            dataset = features
-            save_backbone(out, backbone)
-        if spreads and _reads_bias(study, dataset, proxy, prepared.objective):
-            dataset = with_spread_bias(dataset)
-        inputs[study.name] = Inputs(dataset, dataset if model.frozen or proxy.kind != "ridge" else features)
-    torch.cuda.empty_cache()  # The trials need the card next.
-    return inputs
-
-
-def _reads_bias(study: StudySpec, dataset: Dataset, proxy: ProxySpec, objective: Objective) -> bool:
-    """Whether unknown bias values must be filled in. Without folds, a split that is read and complete is enough."""
-    read = {"train"} if study.reads_bias else set()
-    read |= {"val"} if objective in GROUP_OBJECTIVES else set()
-    if read and proxy.scored_on != "val":
-        return True
-    return any((bias := dataset.bias(split)) is None or bool((bias < 0).any()) for split in read)
+def _check_matrix(plan: Plan, pool: Pool) -> None:
+    if len({study.data.bias_ratio for study in plan.studies}) == 1:
+        return
+    for data in {study.data.source: study.data for study in plan.studies}.values():
+        if not takes_bias_ratio(data):
+            sources.prepare(data, pool)  # A wrong path is the likelier fault.
+            raise InputError(
+                f"{data.source} has the bias that it has, so a matrix cannot vary it. Add --set 'matrix={{}}'."
+            )
 
 
 def _check_bias_labels(study: StudySpec, dataset: Dataset, objective: Objective) -> None:
     if not study.reads_bias and objective not in GROUP_OBJECTIVES:
         return
-    if known_values(dataset) > (dataset.bias_or_unknown(POOLED) < 0).any():  # Spreading needs two values.
+    values = known_values(dataset)
+    needed = 2 if _has_gaps(dataset) else 1  # Spreading needs two values.
+    if values >= needed:
         return
-    lack = f"{study.data.source} has {'only one value' if known_values(dataset) else 'none'} in training and validation"
+    lack = f"{study.data.source} has {'only one value' if values else 'none'} in training and validation"
     if study.reads_bias:
         raise InputError(f"methods.{study.label} reads bias labels, and {lack}. `raydebias audit` helps to mark some.")
     raise InputError(f"search.objective: {objective} reads bias labels, and {lack}. Use blind.")
+
+
+def _has_gaps(dataset: Dataset) -> bool:
+    return bool((dataset.bias_or_unknown(POOLED) < 0).any())
+
+
+def _notes(resolved: Resolved, datasets: dict[str, Dataset]) -> list[str]:
+    notes = []
+    for name, dataset in datasets.items():
+        notes.append(f"{describe_data(dataset)} Model: {describe_model(resolved.choices[name].model)}.")
+        notes += describe_values(dataset)
+        notes += data_warnings(dataset)
+    notes += [describe_left_out(label, need) for label, need in resolved.left_out.items()]
+    if resolved.plan.search.objective == "auto" and selects(resolved.plan):
+        for dataset in datasets.values():
+            if dataset.inventory and known_values(dataset):
+                notes.append(describe_objective(resolved.objective, _has_gaps(dataset), FEWEST_MARKS))
+    return notes
+
+
+def model_inputs(prepared: Prepared, out: Folder, spreads: bool, pool: Pool) -> dict[str, Inputs]:
+    """Each study's data as its jobs take it. A frozen backbone is stored in `out`."""
+    resolved = prepared.resolved
+    load_backbone = functools.lru_cache(1)(FrozenBackbone)
+    inputs = {}
+    for study in resolved.plan.studies:
+        pixels = prepared.datasets[study.name]
+        model, proxy = resolved.choices[study.name]
+        trained = pixels
+        features = None
+        if not model.frozen:
+            pixels.gather(POOLED, pool)
+            pixels.gather("test", pool)
+        if model.frozen or PROXIES[proxy.kind].reads_features:
+            backbone = load_backbone(model.backbone, tuple(pixels.info["shape"]), model.input_size)
+            precision = next(corners(study.tree["train"]))["precision"]
+            if model.frozen:
+                trained = encoded(pixels, backbone, precision, pool)
+                save_backbone(out, backbone)
+            else:
+                features = encoded(pixels, backbone, precision, pool)
+        if spreads and _needs_every_bias_value(study, trained, proxy, resolved.objective):
+            trained = with_spread_bias(trained)
+        inputs[study.name] = Inputs(pixels, trained, features or trained)
+    torch.cuda.empty_cache()  # The trials need the card next.
+    return inputs
+
+
+def _needs_every_bias_value(study: StudySpec, dataset: Dataset, proxy: ResolvedProxy, objective: Objective) -> bool:
+    """Without folds, a split that is read and complete is enough."""
+    read = []
+    if study.reads_bias:
+        read.append("train")
+    if objective in GROUP_OBJECTIVES:
+        read.append("val")
+    if read and proxy.scored_on != "val":
+        return True
+    return any((dataset.bias_or_unknown(split) < 0).any() for split in read)

@@ -9,10 +9,9 @@ from raydebias import InputError, Output, api
 from raydebias.models.choice import DEFAULT_BACKBONE
 from raydebias.report.page import retrain_command
 from raydebias.report.summary import Summary
-from raydebias.search.resuming import choices
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import read_manifest
-from raydebias.trials.choices import resolve
+from raydebias.trials.resolve import DataFacts, resolve
 from tests.helpers import ROOT, cli, search, shapes, write_rows
 
 FROZEN = {"backbone": "auto"}
@@ -20,9 +19,14 @@ TRAINED = {"backbone": "resnet18.a1_in1k", "pretrained": True}
 GCE_SETTINGS = {"epochs": 1, "lr": 0.1, "q": 0.5, "folds": 3, "batch_size": 8, "screen_labels": False}
 
 
+def proxies(plan, side, stored=None):
+    facts = {study.name: DataFacts(side, marked=False) for study in plan.studies}
+    return [choice.proxy for choice in resolve(plan, facts, stored).choices.values()]
+
+
 def resolved(model, proxy):
     plan, _ = api.plan_search({"methods": ["erm"], "model": model, "proxy": proxy}, None, None, None, None)
-    return resolve(plan, plan.studies[0], 224, "blind", {})[1]
+    return proxies(plan, 224)[0]
 
 
 @pytest.mark.parametrize("model", [FROZEN, TRAINED])
@@ -47,15 +51,14 @@ def test_every_command_refuses_it(tmp_path, command):
     data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=10, tested=2))
     done = cli(*command, "--data", data, "--out", tmp_path / "out", "--set", "proxy.epochs=9")
     assert done.exit_code == 2
-    assert "proxy.epochs: only the GCE proxy" in done.output
+    assert "proxy.epochs: only the gce proxy" in done.output
 
 
 @pytest.mark.parametrize("name", ["study-1", "study-2", "own-images-3", "pretrained-2"])
 def test_a_stored_study_neither_screens_nor_takes_folds(tmp_path, name):
     stored = shutil.copytree(ROOT / "tests/stored" / name, tmp_path / "study")
     plan, out = api.plan_search(stored / "space.yaml", stored / "out", None, None, None)
-    for study in plan.studies:
-        _, proxy = resolve(plan, study, 8, "blind", choices(read_manifest(out)))
+    for study, proxy in zip(plan.studies, proxies(plan, 8, read_manifest(out)), strict=True):
         assert (proxy.kind, proxy.scored_on, proxy.screen_labels) == ("gce", "val", False)
         assert study.defaults["train"]["min_steps"] == 1
 
@@ -63,9 +66,11 @@ def test_a_stored_study_neither_screens_nor_takes_folds(tmp_path, name):
 def test_a_new_cell_of_a_stored_study_is_judged_as_the_old_ones(tmp_path):
     stored = shutil.copytree(ROOT / "tests/stored/study-2", tmp_path / "study")
     plan, out = api.plan_search(stored / "space.yaml", stored / "out", None, None, None)
-    (choice,) = choices(read_manifest(out)).values()
-    assert resolve(plan, plan.studies[0], 8, "blind", {"another cell": choice})[1].scored_on == "val"
-    assert resolve(plan, plan.studies[0], 8, "blind", {})[1].scored_on == "auto"
+    manifest = read_manifest(out)
+    for entry in manifest.studies.values():
+        entry.cell = {"data.seed": 1}
+    assert proxies(plan, 8, manifest)[0].scored_on == "val"
+    assert proxies(plan, 8)[0].scored_on == "enough_folds"
 
 
 def as_format_3(out, changes):
@@ -75,7 +80,7 @@ def as_format_3(out, changes):
     study["format"] = 3
     study["defaults"] |= old
     for entry in study["studies"].values():
-        del entry["scored_on"]
+        del entry["scored_on"], entry["findings"]
         for key, value in (old | changes).items():
             section, field = key.split(".")
             study["space"][section][field] = entry["settings"][section][field] = value
@@ -103,6 +108,5 @@ def test_a_stored_study_resumes_with_settings_that_were_ignored(tmp_path, defaul
 @pytest.mark.parametrize("space", ["corrupted_cifar10", "bffhq", "label_noise", "waterbirds"])
 def test_a_shipped_space_takes_pretrained_weights(space):
     plan, _ = api.plan_search(space, None, None, None, {"model": TRAINED})
-    study = plan.studies[0]
-    _, proxy = resolve(plan, study, 32, "blind", {})
+    proxy = proxies(plan, 32)[0]
     assert proxy.kind == ("ridge" if space == "label_noise" else "gce")

@@ -3,7 +3,6 @@
 import shutil
 from collections import defaultdict
 
-import numpy as np
 import pytest
 
 from raydebias import InputError
@@ -131,8 +130,8 @@ def test_many_visits_of_patients_with_one_image_each_join_none(table):
 def test_the_audit_weighs_a_site_but_no_id(table, setting):
     columns = {"patient_id": lambda n: n // 6 + 100 * (n // 6 % 2), "site": lambda n: n // 6 % 2 * 2 + n % 2}
     dataset = prepare(table(columns, group_column=setting))
-    cues = find_cues(dataset, np.arange(len(dataset.labels(POOLED))) % 5)
-    assert [cue.name for cue in cues if cue.sentence] == ["the column 'site'"]
+    cues = find_cues(dataset)
+    assert [cue.name for cue in cues if cue.tells != "nothing"] == ["the column 'site'"]
 
 
 def test_an_id_in_two_splits_stays_in_the_held_out_one(table):

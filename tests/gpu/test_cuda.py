@@ -1,5 +1,6 @@
 """CUDA against the CPU. Nothing is downloaded, and with no GPU that works these fail."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 import raydebias
 from raydebias import Output
-from raydebias.config.sections import ModelSpec, ProxySpec, TrainSpec
+from raydebias.config.sections import TrainSpec
 from raydebias.data.augmentation import augment
 from raydebias.maths import linear
 from raydebias.methods.registry import BUILT_IN
@@ -16,14 +17,25 @@ from raydebias.models.backbones import make_encoder
 from raydebias.models.frozen import FrozenBackbone
 from raydebias.parallel import DistContext
 from raydebias.pool import Pool
-from raydebias.selection.proxies import on_features
-from raydebias.selection.ridge import RidgeProxies
+from raydebias.selection.proxies.ridge import RidgeProxy
 from raydebias.store.folder import Folder
 from raydebias.training import checkpoint
 from raydebias.training.features import encoded
 from raydebias.training.hardware import choose_device
 from raydebias.training.loop import train_epoch
-from tests.helpers import COMMAND, build, digits, run, shapes, space_file, started, trained, wait_for, write_rows
+from tests.helpers import (
+    COMMAND,
+    build,
+    digits,
+    proxy_inputs,
+    run,
+    shapes,
+    space_file,
+    started,
+    trained,
+    wait_for,
+    write_rows,
+)
 from tests.methods.test_contract import every_case, weights
 
 pytestmark = pytest.mark.gpu
@@ -82,11 +94,10 @@ def test_features_proxies_and_the_bank_of_heads_are_the_cpus(gpu):
         found[device] = encoded(digits(1000), backbone, "fp32", Pool(device))
     on_cpu, on_gpu = (found[device].pooled for device in found)
     assert (on_cpu.inputs - on_gpu.inputs).norm() / on_cpu.inputs.norm() < 5e-3
-    proxies = [
-        RidgeProxies.fit(on_features(found["cpu"], ModelSpec(), dist), ProxySpec()) for dist in (DistContext(), gpu)
-    ]
-    assert (proxies[0].predictions == proxies[1].predictions.cpu()).float().mean() > 0.99
-    assert proxies[0].about["shortcut"] == proxies[1].about["shortcut"]
+    inputs = proxy_inputs(found["cpu"], kind="ridge")
+    findings = [RidgeProxy.fit(each).findings for each in (inputs, replace(inputs, dist=gpu))]
+    assert (findings[0].predictions == findings[1].predictions.cpu()).float().mean() > 0.99
+    assert findings[0].summary.shortcut == findings[1].summary.shortcut
     problem = (
         on_cpu.inputs,
         on_cpu.labels,

@@ -48,8 +48,5 @@ def test_empty_and_tiny_groups_are_named(tmp_path):
     data = {"source": str(write_rows(tmp_path / "labels.csv", rows))}
     (verdict,) = verdicts(Summary(search(tmp_path, data=data, model={"backbone": "mlp"})))
     assert "no image of ring with red" in verdict.detail and "bar with blue (5)" in verdict.detail
-    assert (
-        verdict.headline.startswith("Use erm")
-        and verdict.shortcut == "cannot tell"
-        and "To settle it" in verdict.detail
-    )
+    assert verdict.headline.startswith("Use erm")
+    assert "too few conflicts" in verdict.detail and "To settle it" in verdict.detail

@@ -9,22 +9,20 @@ from unittest import mock
 import numpy as np
 import optuna
 import pytest
-import torch
 
 from raydebias import InputError, RunError, load_model
 from raydebias.config.document import Document
 from raydebias.config.planner import make_plan
 from raydebias.data import sources
-from raydebias.data.dataset import Dataset, Split
+from raydebias.data.dataset import Dataset
+from raydebias.learners.base import EpochResult
 from raydebias.parallel import DistContext
 from raydebias.search.pruning import Rungs
 from raydebias.search.sampling import draw_config, sampler_for
-from raydebias.selection.gce import GceProxy
-from raydebias.selection.objectives import validate
 from raydebias.trials.catalog import MethodCatalog
-from raydebias.trials.job import EpochResult, JobResult
+from raydebias.trials.job import JobResult
 from raydebias.trials.run import run_job
-from tests.helpers import class_folders, digits, outcomes, picks, search
+from tests.helpers import class_folders, digits, outcomes, recommendations, search
 
 PAPERS = {"erm": {}, "meta_mixup": {"zeta": {"low": 0.1, "high": 10}}, "selecmix": {}}
 
@@ -84,7 +82,7 @@ def test_scrambled_bias_labels_and_test_labels_change_no_objective(tmp_path, mon
     for path in [*copy.glob("*-bias.npy"), copy / "test-labels.npy"]:
         np.save(path, np.random.default_rng(0).permutation(np.load(path)))
     scrambled = search(tmp_path / "scrambled", methods=PAPERS)
-    assert outcomes(scrambled) == outcomes(honest) and picks(scrambled) == picks(honest)
+    assert outcomes(scrambled) == outcomes(honest) and recommendations(scrambled) == recommendations(honest)
     assert [row["test_accuracy"] for row in scrambled.results] != [row["test_accuracy"] for row in honest.results]
 
 
@@ -171,19 +169,6 @@ def test_only_the_best_few_keep_weights(tmp_path):
     best = sorted(output.trials, key=lambda row: -row["objective"])[:3]
     kept = {path.parent.name for path in Path(output.path).glob("[bc]*/**/*.safetensors")}
     assert kept == {f"trial-{row['number']}" for row in best}
-
-
-@pytest.mark.parametrize("objective", ["blind", "accuracy", "group_mean", "worst_group"])
-def test_each_objective_by_hand(objective):
-    val = Split(None, torch.tensor([0, 0, 0, 0, 1, 1]), torch.tensor([0, 0, 0, 1, 1, 1]))
-    logits = torch.eye(2)[[0, 0, 0, 1, 1, 0]]
-    # The one hard image takes half of its class's four sixths.
-    expected = {"blind": 2 / 6 + 1 / 6, "accuracy": 4 / 6, "group_mean": (1 + 0 + 0.5) / 3, "worst_group": 0}
-    proxy = GceProxy(None, "fp32", {"val.predictions": val.bias, "evidence": 1, "balance": 0.5})
-    hard = proxy.hard("val", val.labels)
-    assert validate(logits, val, hard, objective, proxy.blind_score)[0] == pytest.approx(expected[objective])
-    proxy.tensors["evidence"] = 0
-    assert validate(logits, val, hard, "blind", proxy.blind_score)[0] == pytest.approx(4 / 6)
 
 
 def test_a_matrix_cannot_vary_the_bias_of_own_data(tmp_path):

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from raydebias import Output, api
+from raydebias.learners.base import EpochResult
 from raydebias.parallel import DistContext
 from raydebias.search import coordinator, driver
-from raydebias.trials.job import EpochResult
 from raydebias.trials.run import run_job
 from tests.helpers import cli, outcomes, search, shapes, space_file, write_rows
 

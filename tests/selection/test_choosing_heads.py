@@ -6,27 +6,29 @@ from unittest import mock
 import pytest
 import torch
 
+from raydebias.config.resolved import ResolvedProxy
 from raydebias.data.dataset import Split
-from raydebias.methods.heads import Heads
-from raydebias.selection.ridge import RidgeProxies
-from raydebias.training.heads import Bank, Candidate
-from raydebias.trials import heads
+from raydebias.selection import scored_bank
+from raydebias.selection.proxies.ridge import RidgeProxy
+from raydebias.selection.validation import Validation
+from raydebias.store.findings import Probe
+from raydebias.training.bank import Bank, BankConfig, Candidate
+from tests.helpers import findings_of
 
 IMAGES, FOLDS = 200, 5
 
 
-def pick(coefficients, features, labels, outdone=()):
-    """From a bank with one head against each proxy."""
-    count, folds, nothing = len(coefficients), torch.arange(IMAGES) % FOLDS, torch.zeros(IMAGES, dtype=torch.bool)
-    about = {"proxies": [{"view": at, "penalty": "light", "outdone": at in outdone} for at in range(count)]}
-    proxies = RidgeProxies(folds, nothing, labels.expand(count, -1), None, None, None, about)
-    split = Split(features, labels, None)
-    validation = SimpleNamespace(proxy=proxies, factory=SimpleNamespace(train=split), scored=split, hard=nothing)
+def score(coefficients, features, labels, outdone=()):
+    """A bank with one head against each probe."""
+    count = len(coefficients)
+    probes = [Probe(name=str(number), outdone=number in outdone) for number in range(count)]
+    findings = findings_of(labels.expand(count, -1), labels, probes=probes)
+    factory = SimpleNamespace(train=Split(features, labels, None))
+    validation = Validation(factory, RidgeProxy(findings, {}), ResolvedProxy(kind="ridge", scored_on="all_folds"))
     every_fold = coefficients[:, None].expand(-1, FOLDS + 1, -1, -1)
-    bank = Bank([Candidate(at, 1, 1e-4) for at in range(count)], every_fold, features, folds)
-    with mock.patch.object(heads, "train_bank", return_value=bank):
-        _, logits, rows = heads.pick_heads(validation, Heads.Config(averaged=16), "accuracy")
-    return float((logits.argmax(dim=1) == labels).float().mean()), rows
+    bank = Bank([Candidate(number, 1, 1e-4) for number in range(count)], every_fold, features, findings.folds)
+    with mock.patch.object(scored_bank, "train_bank", return_value=bank):
+        return scored_bank.score_bank(validation, BankConfig(), "accuracy")
 
 
 @pytest.fixture
@@ -37,11 +39,11 @@ def noise():
 
 
 def test_the_luckiest_of_many_random_heads_score_chance(noise):
-    accuracy, rows = pick(*noise)
-    assert min(row["objective"] for row in rows if row["chosen"]) > 0.54
+    scored = score(*noise)
+    accuracy = (scored.held_out(16).argmax(dim=1) == noise[2]).float().mean()
+    assert scored.scores[scored.best(16), -1].min() > 0.54
     assert accuracy == pytest.approx(0.5, abs=0.07)
 
 
-def test_no_head_against_an_outdone_proxy_is_chosen(noise):
-    _, rows = pick(*noise, outdone=range(290))
-    assert [at for at, row in enumerate(rows) if row["chosen"]] == [*range(290, 300)]
+def test_no_head_against_an_outdone_probe_is_chosen(noise):
+    assert sorted(score(*noise, outdone=range(290)).best(16)) == list(range(290, 300))

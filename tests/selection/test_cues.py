@@ -7,6 +7,7 @@ from PIL import ExifTags, Image, ImageDraw
 from raydebias.config.sections import DataSpec
 from raydebias.data.sources import prepare
 from raydebias.selection.cues import find_cues
+from raydebias.wording.cues import describe_cue
 from tests.helpers import write_rows
 
 
@@ -26,8 +27,7 @@ def named(folder, cue):
         extra = {"site": "north" if planted == "column" else "south", "age": rng.normal(9 * (planted == "number"))}
         rows.append({"path": path, "label": "abc"[number % 3], "id": number} | extra)
     dataset = prepare(DataSpec(source=str(write_rows(folder / "labels.csv", rows)), image_size=48))
-    sizes = dataset.info["sizes"]
-    return [cue.sentence for cue in find_cues(dataset, np.arange(sizes["train"] + sizes["val"]) % 5) if cue.sentence]
+    return [describe_cue(cue) for cue in find_cues(dataset) if cue.tells != "nothing"]
 
 
 @pytest.mark.parametrize(

@@ -10,16 +10,18 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from raydebias import InputError, Output, load_model
+from raydebias import InputError, Output, audit, load_model
 from raydebias.config.sections import DataSpec
 from raydebias.data.dataset import Dataset
 from raydebias.data.sources import prepare
 from raydebias.models.frozen import FrozenBackbone
 from raydebias.parallel import DistContext
 from raydebias.pool import Pool
+from raydebias.report.summary import Summary
+from raydebias.selection.proxies.ridge import RidgeProxy
 from raydebias.training import features
 from raydebias.trials.run import run_job
-from tests.helpers import class_folders, cli, outcomes, picks, save_noise, search, shapes, write_rows
+from tests.helpers import ROOT, class_folders, cli, outcomes, recommendations, save_noise, search, shapes, write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +67,7 @@ def test_the_shortcut_is_found_and_beaten(searched):
     assert [row["label"] for row in output.results] == ["erm", "heads", "logit_adjust", "meta_mixup", "selecmix"]
 
 
-def test_scrambled_test_labels_and_bias_labels_change_no_objective_and_no_pick(searched):
+def test_scrambled_test_labels_and_bias_labels_change_no_objective_and_no_recommendation(searched):
     folder, rows, honest = searched
     rng = np.random.default_rng(0)
     scrambled = [
@@ -75,7 +77,7 @@ def test_scrambled_test_labels_and_bias_labels_change_no_objective_and_no_pick(s
         for row in rows
     ]
     output = tune(write_rows(folder / "scrambled.csv", scrambled), folder / "scrambled")
-    assert outcomes(output) == outcomes(honest) and picks(output) == picks(honest)
+    assert outcomes(output) == outcomes(honest) and recommendations(output) == recommendations(honest)
     assert output.results[1]["test_accuracy"] < honest.results[1]["test_accuracy"] - 0.2
 
 
@@ -122,26 +124,26 @@ def test_an_interrupted_trial_resumes_all_its_folds(searched, pretrained, tmp_pa
         frozen(tmp_path / "a", pretrained, data, interrupted, **settings)
     with mock.patch.object(Dataset, "unseal_test", side_effect=AssertionError):
         resumed, unbroken = (frozen(tmp_path / name, pretrained, data, **settings) for name in "ab")
-    assert outcomes(resumed) == outcomes(unbroken) and picks(resumed)[0][1] == "best-trials/selecmix/trial-0"
+    assert outcomes(resumed) == outcomes(unbroken) and recommendations(resumed)[0][1] == "best-trials/selecmix/trial-0"
 
 
 def test_a_shortcut_that_no_image_contradicts_leaves_erm_standing(tmp_path, pretrained):
     data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, ratio=1, grain=170))
     output = frozen(tmp_path, pretrained, data, methods={"erm": {}, "heads": {}})
-    assert picks(output) == [("erm", output.results[0]["model"], "cannot tell")]
-    assert output.study["studies"]["erm"]["proxy_summary"]["evidence"] == 0
+    assert recommendations(output) == [("erm", output.results[0]["model"], "found")]  # By its colour alone.
+    assert output.study["studies"]["erm"]["findings"]["evidence"] == 0
 
 
 def test_wrong_labels_alone_are_no_shortcut(tmp_path, pretrained):
     data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, ratio=0.5, wrong=15))
     output = frozen(tmp_path, pretrained, data, methods={"erm": {}, "heads": {}})
-    assert picks(output)[0][2] != "found" and output.study["studies"]["erm"]["proxy_summary"]["suspects"] >= 10
+    assert recommendations(output)[0][2] != "found" and output.study["studies"]["erm"]["findings"]["suspects"] >= 10
 
 
 def test_a_stray_class_does_not_hide_the_shortcut(searched, pretrained, tmp_path):
     folder, rows, _ = searched
     data = write_rows(folder / "stray.csv", [rows[0] | {"label": "odd"}, *rows[1:]])
-    assert picks(frozen(tmp_path, pretrained, data, methods={"heads": {}}))[0][2] == "found"
+    assert recommendations(frozen(tmp_path, pretrained, data, methods={"heads": {}}))[0][2] == "found"
 
 
 def test_only_new_pictures_are_encoded_unless_weights_or_precision_change(tmp_path, pretrained):
@@ -163,3 +165,34 @@ def test_only_new_pictures_are_encoded_unless_weights_or_precision_change(tmp_pa
     backbone = FrozenBackbone(pretrained, (3, 8, 8), None)
     next(backbone.encoder.parameters()).add_(0.1)
     assert count()[0] == 21
+
+
+@pytest.mark.parametrize(("ratio", "state"), [(1, "found"), (0.93, "found"), (0.5, "cannot tell")])
+def test_an_audit_and_a_search_say_the_same(tmp_path, pretrained, ratio, state):
+    data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, ratio=ratio, each=100, tested=5, grain=170))
+    model = {"model.backbone": pretrained, "model.input_size": 32}
+    audited = audit(data, overrides=model, out=tmp_path / "audit")
+    tune(data, tmp_path / "out", "methods=[erm, heads]")
+    (verdict,) = json.loads((tmp_path / "out/verdict.json").read_bytes())
+    assert audited["shortcut"] == verdict["shortcut"] == state
+    assert all(paragraph in verdict["headline"] + verdict["detail"] for paragraph in audited["findings"])
+
+
+def test_the_heads_run_once_whatever_the_seeds(searched, pretrained, tmp_path):
+    sections = {"methods": {"erm": {}, "heads": {}}, "search": {"trials": 1, "final_seeds": 3}}
+    output = frozen(tmp_path, pretrained, searched[0] / "labels.csv", **sections)
+    assert [row["label"] for row in output.results] == ["erm", "erm", "erm", "heads"]
+    assert "over 3 fresh seeds. heads has no seed, and runs once." in Summary(output).caption()
+
+
+def test_a_format_3_study_goes_on_with_its_own_probes(tmp_path, pretrained):
+    stored = shutil.copytree(ROOT / "tests/stored/frozen-3", tmp_path / "study")
+    before = Output(stored / "out").results
+    with mock.patch.object(RidgeProxy, "fit", side_effect=AssertionError):
+        result = cli("tune", "--space", stored / "space.yaml", "--out", stored / "out")
+    assert result.exit_code == 0, result.output
+    after = Output(stored / "out")
+    assert after.results[: len(before)] == before
+    assert [row["error"] for row in after.results] == [None] * 6
+    assert recommendations(after) == [("heads", "models/heads/trial-0-seed-1", "found")]
+    assert after.results[-1]["test_hard_images"] == before[0]["test_hard_images"]

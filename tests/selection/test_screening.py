@@ -1,20 +1,21 @@
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
-from raydebias.config.sections import ModelSpec, ProxySpec
+from raydebias.config.sections import ModelSpec
 from raydebias.maths.screening import margins, mislabelled_below
 from raydebias.methods.erm import Erm
 from raydebias.methods.lff import Lff
 from raydebias.methods.optimizer import Optimizer
 from raydebias.parallel import DistContext
-from raydebias.selection.gce import GceProxy
-from raydebias.selection.gce_folds import fold_learner
+from raydebias.selection.proxies.gce import GceProxy
+from raydebias.selection.proxies.gce_folds import FoldTrainer
 from raydebias.selection.validation import Validation
 from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch
-from tests.helpers import digits
+from tests.helpers import digits, findings_of, proxy_inputs
 
 
 def test_the_cut_by_hand():
@@ -27,42 +28,42 @@ def test_the_cut_by_hand():
 
 def test_screening_keeps_conflicts_and_drops_wrong_labels():
     clean, noisy = digits(10_000, 0.97), digits(10_000, 0.97, 0.1)
-    proxy = GceProxy.fit(
-        MethodFactory(noisy, ModelSpec(backbone="mlp"), DistContext()), ProxySpec(screen_labels=True), "fp32"
-    )
-    for name in ("train", "val"):
+    proxy = GceProxy.fit(proxy_inputs(noisy, screen_labels=True))
+    conflicts = proxy.findings.conflicts(noisy.pooled.labels).tensor_split([len(noisy.train)])
+    for name, found in zip(("train", "val"), conflicts, strict=True):
         split, truth = getattr(noisy, name), getattr(clean, name).labels
-        hard, wrong = proxy.hard(name, split.labels), split.labels != truth
-        assert hard[wrong & (split.bias == truth)].float().mean() < 0.1
-        assert hard[~wrong & (split.bias != truth)].float().mean() > 0.5
+        wrong = split.labels != truth
+        assert found[wrong & (split.bias == truth)].float().mean() < 0.1
+        assert found[~wrong & (split.bias != truth)].float().mean() > 0.5
 
 
 @pytest.mark.parametrize("images", [400, 5000])
 def test_a_judges_schedule_spans_its_own_steps(images):
-    factory = MethodFactory(digits(images), ModelSpec(backbone="mlp"), DistContext())
-    learner = fold_learner(factory, ProxySpec(epochs=2), "fp32", 0, torch.arange(images // 2), "cosine")
+    trainer = replace(FoldTrainer.of(proxy_inputs(digits(images), epochs=2)), schedule="cosine")
+    network = trainer.network(0, torch.arange(images // 2))
     with mock.patch.object(Optimizer, "step", autospec=True, side_effect=Optimizer.step) as step:
         for epoch in range(2):
-            train_epoch(learner, epoch, 0)
+            train_epoch(network, epoch, 0)
     factors = [call.args[1] for call in step.call_args_list]
     assert factors == sorted(set(factors), reverse=True) and 0 < factors[-1] < 1e-3
 
 
-@pytest.mark.parametrize(("kind", "sizes"), [("trial", [450]), ("final", [450, 600])])
-def test_one_fold_scores_a_run_and_a_final_run_refits_on_all(kind, sizes):
-    spec, dataset = ProxySpec(epochs=1, scored_on="one_fold", cv_folds=4, screen_labels=False), digits()
-    proxy = GceProxy.fit(MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext()), spec)
-    pooled = MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext(), pooled=True)
-    runs = [Validation(pooled, proxy, spec, kind, seed) for seed in range(4)]
+@pytest.mark.parametrize(("final", "sizes"), [(False, [450]), (True, [450, 600])])
+def test_one_fold_scores_a_run_and_a_final_run_refits_on_all(final, sizes):
+    inputs = proxy_inputs(digits(), epochs=1, scored_on="one_fold", cv_folds=4, screen_labels=False)
+    proxy = GceProxy.fit(inputs)
+    pooled = MethodFactory(digits(), ModelSpec(backbone="mlp"), DistContext(), pooled=True)
+    runs = [Validation(pooled, proxy, inputs.spec, final, seed) for seed in range(4)]
     assert torch.stack([run.rows for run in runs]).sum(dim=0).eq(1).all()
     sets = [factory.train for factory, _ in runs[1].training_sets(Erm)]
     assert [*map(len, sets)] == pytest.approx(sizes, abs=10) and not runs[1].rows[sets[0].positions].any()
 
 
 def test_suspects_are_hidden_from_a_method_that_finds_conflicts_itself():
-    spec, dataset = ProxySpec(scored_on="val", screen_labels=True), digits()
-    guesses = {f"{split}.predictions": dataset.labels(split) for split in ("train", "val")}
-    proxy = GceProxy(spec, "fp32", guesses | {"suspects": torch.arange(600) < 20, "evidence": torch.tensor(1)})
+    dataset = digits()
+    spec = proxy_inputs(dataset, scored_on="val").spec
+    labels = dataset.pooled.labels
+    proxy = GceProxy(findings_of(labels[None], labels, suspects=torch.arange(600) < 20), {})
     run = Validation(MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext(), pooled=True), proxy, spec)
     assert [run.training_sets(method)[0][0].train.positions.tolist() for method in (Erm, Lff)] == [
         [*range(300)],

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from raydebias.maths import linear
-from raydebias.training.heads import Bank, Candidate, out_of_fold
+from raydebias.training.bank import Bank, Candidate, out_of_fold
 
 
 @pytest.mark.parametrize("logit_values", [1, 200, 2**24])

@@ -8,17 +8,17 @@ import torch
 
 import raydebias
 from raydebias import InputError, Output
-from raydebias.config.sections import ModelSpec, ProxySpec, TrainSpec
+from raydebias.config.sections import ModelSpec, TrainSpec
 from raydebias.methods.erm import Erm
 from raydebias.methods.parts.stages import ShortcutStage
 from raydebias.models.backbones import make_encoder
 from raydebias.models.choice import fitted_model
 from raydebias.models.fine_tuning import freeze_early_blocks
 from raydebias.parallel import DistContext
-from raydebias.selection.proxies import sized
+from raydebias.selection.proxies.gce_folds import FoldTrainer
 from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import rate_factor, train_epoch
-from tests.helpers import ROOT, build, cli, digits, search, shapes, trained, write_rows
+from tests.helpers import ROOT, build, cli, digits, proxy_inputs, search, shapes, trained, write_rows
 
 
 def flat(module):
@@ -134,12 +134,12 @@ def test_a_format_2_study_of_a_pretrained_network_keeps_its_gce_proxy(tmp_path, 
     words = ["tune", "--space", stored / "space.yaml", "--out", stored / "out"]
     assert "train.warmup: was 0.0, now 0.5" in cli(*words, "--set", "train.warmup=0.5").stderr
     assert cli(*words).exit_code == 0
-    assert Output(stored / "out").study["studies"]["erm"]["proxy_summary"]["odds"] is not None
+    assert Output(stored / "out").study["studies"]["erm"]["findings"]["odds"] is not None
 
 
 def test_a_deep_proxys_batch_suits_the_data_and_never_passes_the_classifiers():
     def batch(images, largest, **spec):
-        return sized(ProxySpec(**spec), ModelSpec(backbone="resnet18"), digits(images), largest).batch_size
+        return FoldTrainer.of(proxy_inputs(digits(images), "resnet18", {"batch_size": largest}, **spec)).spec.batch_size
 
     assert [batch(2000, 256), batch(2000, 32), batch(2000, 32, batch_size=64)] == [100, 32, 64]
 

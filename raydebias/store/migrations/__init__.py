@@ -6,9 +6,11 @@ Each file takes one format to the next, and has a function for each kind of reco
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.store.migrations import format_1, format_2, format_3
+from raydebias.store.migrations import format_1, format_2, format_3, format_3_findings
 
 Record = dict[str, Any]
 
@@ -39,6 +41,13 @@ def list_digests(digests: Record, out: Folder) -> Record:
 def is_fingerprint_of(fingerprint: str, dataset: Any) -> bool:
     """Whether an earlier release gave this fingerprint to a user's prepared dataset. It reads every picture."""
     return fingerprint == format_1.fingerprint(dataset)
+
+
+def proxy(record: Record, arrays: dict[str, np.ndarray], folder: Folder) -> Record | None:
+    """A proxy's file, whose `arrays` change in place. None where a part of it is missing."""
+    if "format" not in record:  # Up to format 3, it had none.
+        return format_3_findings.proxy(arrays, folder)
+    return record
 
 
 def _migrated(record: Record, steps: dict[int, Callable[[Record], None]]) -> Record:

@@ -8,6 +8,7 @@ import numpy as np
 
 from raydebias.store import layout
 from raydebias.store.folder import Folder
+from raydebias.store.migrations import format_3_findings
 from raydebias.store.migrations.editing import all_settings, pin
 
 
@@ -18,6 +19,7 @@ def study(record: dict[str, Any]) -> None:
     record.setdefault("spreads_bias", True)
     # A shipped space was not stored apart from the `--set` flags.
     record["shipped"] = copy.deepcopy(record["space"])
+    format_3_findings.study(record)
 
 
 def model_card(record: dict[str, Any]) -> None:

@@ -1,0 +1,74 @@
+"""The findings beside the images that they are about, with doubts of the test labels too."""
+
+import itertools
+import json
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from raydebias.data.dataset import SPLIT_TABLE, SPLITS, Dataset
+from raydebias.selection.findings import Findings
+from raydebias.selection.proxies.base import Doubts
+
+# Of every eight images to mark: conflicts teach most, typical ones name the usual value, and suspects get checked.
+TURNS = ("conflict", "typical", "conflict", "conflict", "typical", "conflict", "suspect", "conflict")
+
+
+class Inspection:
+    """Rows are the training, validation and test images in turn. The probes judge the first two."""
+
+    def __init__(self, dataset: Dataset, findings: Findings, test_doubts: Doubts) -> None:
+        self.dataset = dataset
+        self.findings = findings.to(torch.device("cpu"))
+        self.places = [(split, row) for split in SPLITS for row in range(dataset.info["sizes"][split])]
+        self.labels = torch.cat([dataset.labels(split) for split in SPLITS])
+        self.bias = torch.cat([dataset.bias_or_unknown(split) for split in SPLITS])
+        self.suspects = torch.cat([self.findings.suspects, test_doubts.suspects & ~dataset.checked("test")])
+        self.second_opinions = torch.cat([self.findings.second_opinions, test_doubts.second_opinions])
+        summary = findings.summary
+        self.judged_labels = self.labels[: summary.images]
+        self.margins = self.findings.signed_margins(self.judged_labels)
+        self.conflicts = self.findings.conflicts(self.judged_labels).nonzero().flatten()
+        others = [number for number, probe in enumerate(summary.probes) if probe.trusted and number != summary.best]
+        self.shown_probes = [summary.best, *others]
+
+    def describe(self, number: int) -> dict[str, str]:
+        split, row = self.places[number]
+        inventory = self.dataset.inventory
+        path = inventory["names"][split][row] if inventory else f"{split} image {row}"
+        return {"path": path, "split": split, "label": self.dataset.classes[self.labels[number]]}
+
+    @cached_property
+    def listed_names(self) -> list[str]:
+        """Those of the images that were left out too."""
+        if not self.dataset.inventory:
+            return []
+        return [line[0] for line in json.loads((self.dataset.folder / SPLIT_TABLE).read_bytes())]
+
+    def marking_order(self) -> list[int]:
+        """The judged rows, those whose bias value would teach most first. Those that have one come last."""
+        margins = self.margins[self.shown_probes]
+        standardised = margins / margins.std(dim=1, keepdim=True).clamp(min=1e-9)
+        rising = standardised.mean(dim=0).argsort(stable=True)
+        unknown = rising[self.bias[rising] < 0]
+        doubted = self.suspects[unknown]
+        plain = unknown[~doubted]
+        queues = {
+            "conflict": iter(plain.tolist()),
+            "typical": iter(self._typical(plain)),
+            "suspect": iter(unknown[doubted].flip(0).tolist()),
+        }
+        order: list[int] = []
+        for kind in itertools.islice(itertools.cycle(TURNS), 2 * len(unknown)):
+            order += itertools.islice(queues[kind], 1)
+        return list(dict.fromkeys(order + unknown.tolist() + rising.tolist()))
+
+    def _typical(self, rising: Tensor) -> list[int]:
+        """Of each class in turn. Its very surest images are much alike, so these start a quarter of the way down."""
+        by_class = []
+        for label in self.judged_labels.unique():
+            falling = rising[self.labels[rising] == label].flip(0)
+            by_class.append(falling[len(falling) // 4 :].tolist())
+        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*by_class))
+        return [row for row in in_turn if row is not None]

@@ -1,0 +1,30 @@
+"""The model and proxy sections once `auto` is resolved. trials/resolve.py makes them."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
+
+from raydebias.config.sections import ModelSpec, ProxySpec
+
+# `enough_folds` is the validation split where that has enough conflicts, and else as many folds as hold enough.
+ScoredOn = Literal["val", "one_fold", "all_folds", "enough_folds"]
+
+
+def _refuse_auto(name: str) -> str:
+    if name == "auto":
+        raise ValueError("auto has not been resolved")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_refuse_auto)]
+
+
+class ResolvedModel(ModelSpec):
+    backbone: Name
+    pretrained: bool = False
+    frozen: bool = False
+
+
+class ResolvedProxy(ProxySpec):
+    kind: Name
+    scored_on: ScoredOn  # type: ignore[assignment]

@@ -1,0 +1,94 @@
+"""What the proxy and the plain cues show of a shortcut, as data. wording/ puts it into sentences."""
+
+from typing import Final, Literal
+
+from pydantic import Field
+
+from raydebias.store.records import Stored
+
+Shortcut = Literal["found", "none", "cannot tell"]
+FOUND: Final = "found"
+NONE: Final = "none"
+CANNOT_TELL: Final = "cannot tell"
+
+# Why a proxy says what it says.
+Reason = Literal[
+    "clear gain",  # A debiased head gets far more of its errors right than a plain one.
+    "small gain",
+    "no gain",
+    "sure errors",  # It is as sure of its errors as of its other answers.
+    "some sure errors",
+    "unsure errors",
+    "too few conflicts",
+]
+
+
+class Probe(Stored):
+    """One of a proxy's classifiers. Its figures are out of fold."""
+
+    name: str
+    layer: str | None = None  # Of the backbone, where it reads one.
+    accuracy: float | None = None
+    trusted: bool = True  # Its errors are conflicts, as far as can be told.
+    outdone: bool = False  # It may hold the true cue, so no head is trained against it.
+
+
+class Difference(Stored):
+    """What sets one class apart in a cue."""
+
+    kind: Literal["value", "direction", "place"]
+    label: str
+    value: str = ""  # A value that the class has, or a comparative such as "darker".
+    share: float = 0  # Of the class's images that have the value.
+    others_share: float = 0
+
+
+class Cue(Stored):
+    """Something plain about an image or its file, and how well it alone tells the class."""
+
+    name: str
+    accuracy: float  # Class-balanced, out of fold.
+    tells: Literal["nothing", "one class", "all classes"] = "nothing"
+    label: str = ""  # The class that it tells best from the rest.
+    label_accuracy: float = 0
+    difference: Difference | None = None
+    innocent: Literal["another name", "running number"] | None = None  # Why it may be no shortcut at all.
+    of_subject: bool = False  # It takes in the picture's middle, so it may be what the classes really differ in.
+
+    @property
+    def is_suspicious(self) -> bool:
+        return self.tells != "nothing" and self.innocent is None
+
+
+class FindingsSummary(Stored):
+    """The findings, less what they hold for each image. Counts are of the training and validation images."""
+
+    proxy_says: Shortcut
+    reason: Reason
+    evidence: float  # From 0, where `blind` is plain accuracy, to 1.
+    balance: float  # The weight of the conflicts against the rest.
+    images: int
+    train_conflicts: int
+    val_conflicts: int
+    suspects: int
+    probes: list[Probe]
+    best: int = 0  # The probe whose errors are the conflicts.
+    scoring: list[int] = Field([0])  # The probes whose errors count in the blind score.
+    # What a proxy did not measure is None.
+    gain: float | None = None  # Of a debiased head over a plain one, on the conflicts.
+    odds: float | None = None
+    shallow_accuracy: float | None = None  # From colour and texture alone.
+    shallow: bool = False  # Whether that is nearer to 1 than to chance.
+    cues: list[Cue] = Field([])  # Those that tell something, the strongest first.
+
+    @property
+    def conflicts(self) -> int:
+        return self.train_conflicts + self.val_conflicts
+
+    @property
+    def shortcut(self) -> Shortcut:
+        """What every command reports. A cue outside the subject shows one even where no image contradicts it."""
+        suspicious = [cue for cue in self.cues if cue.is_suspicious]
+        if self.proxy_says == FOUND or any(not cue.of_subject for cue in suspicious):
+            return FOUND
+        return CANNOT_TELL if suspicious else self.proxy_says

@@ -1,0 +1,1 @@
+"""Puts findings and verdicts into sentences, for the terminal and the pages alike. It computes nothing."""

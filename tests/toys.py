@@ -1,0 +1,73 @@
+"""A third kind of proxy and of learner. Each needs only its class, and one line in its registry."""
+
+import torch
+from torch.nn import functional as F
+
+from raydebias.data.dataset import POOLED
+from raydebias.learners.bank import linear_classifier
+from raydebias.learners.base import EpochResult, Learner, Obstacle, Trained
+from raydebias.selection.findings import Findings, counts
+from raydebias.selection.folds import assign_folds
+from raydebias.selection.proxies.base import Proxy
+from raydebias.store.findings import FindingsSummary, Probe
+
+
+def centres(points, labels):
+    return torch.stack([points[labels == label].mean(dim=0) for label in range(int(labels.max()) + 1)])
+
+
+def means(inputs):
+    """Of each channel, or of a third of the features."""
+    return F.adaptive_avg_pool1d(inputs.flatten(1).float(), 3)
+
+
+class NearestColour(Proxy):
+    @classmethod
+    def fit(cls, inputs):
+        dataset = inputs.trained
+        points, labels = means(dataset.inputs(POOLED)), dataset.labels(POOLED)
+        folds = assign_folds(labels, dataset.units(POOLED), inputs.spec.cv_folds, inputs.spec.seed)
+        predictions = torch.empty_like(labels)
+        for fold in folds.unique():
+            inside = folds == fold
+            predictions[inside] = torch.cdist(points[inside], centres(points[~inside], labels[~inside])).argmin(dim=1)
+        none = torch.zeros_like(labels, dtype=torch.bool)
+        summary = FindingsSummary(
+            proxy_says="found",
+            reason="sure errors",
+            evidence=1,
+            balance=0.5,
+            probes=[Probe(name="the nearest colour")],
+            **counts(predictions != labels, none, dataset.info["sizes"]["train"]),
+        )
+        findings = Findings(summary, folds, none, predictions[None], torch.ones(1, len(labels)), predictions)
+        return cls(findings, {"centres": centres(points, labels)})
+
+    def predict_test(self, inputs):
+        return torch.cdist(means(inputs.trained.inputs("test")), self.weights["centres"]).argmin(dim=1)
+
+
+class NearestMean(Learner):
+    """Gives each image the class whose mean features are nearest."""
+
+    seeded = False
+
+    def obstacle(self, model, proxy):
+        return None if model.frozen else Obstacle("a frozen backbone", "model.frozen=true")
+
+    def learn(self, task):
+        validation = task.validation
+        train = validation.factory.train
+
+        def fitted(rows):
+            found = centres(train.inputs[rows], train.labels[rows])
+            return linear_classifier(torch.cat([found.T, -found.square().sum(dim=1)[None] / 2]))
+
+        logits = torch.empty(len(train), len(validation.factory.dataset.classes))
+        for fold in validation.held:
+            logits[validation.folds == fold] = fitted(validation.folds != fold)(train.inputs[validation.folds == fold])
+        held_out = logits[validation.rows]
+        objective = validation.score(held_out, task.objective)
+        yield EpochResult(task.train.epochs, objective, 0, validation.accuracies(held_out))
+        model = fitted(~validation.rows | validation.refits)
+        return Trained(model, None, objective, model, lambda: held_out)
