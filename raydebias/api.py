@@ -43,7 +43,8 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 Space = PathLike | Mapping[str, Any]
 # Of a time limit, this share and at most these seconds are kept for stopping Ray and writing the report.
-CLOSING_SHARE, CLOSING_SECONDS = 0.2, 20
+CLOSING_SHARE = 0.2
+CLOSING_SECONDS = 20
 
 
 @contextlib.contextmanager
@@ -63,8 +64,10 @@ def _plan(document: Document, manifest: Manifest | None = None) -> Plan:
     from raydebias.data.readers.choose import takes_bias_ratio
     from raydebias.trials.catalog import MethodCatalog
 
-    plan = make_plan(document, MethodCatalog(), manifest.defaults if manifest else None)
-    if takes_bias_ratio(plan.studies[0].data) or (manifest and "data.bias_ratio" in manifest.space["matrix"]):
+    defaults = manifest.defaults if manifest else None
+    plan = make_plan(document, MethodCatalog(), defaults)
+    began_with_ratios = manifest is not None and "data.bias_ratio" in manifest.space["matrix"]
+    if began_with_ratios or takes_bias_ratio(plan.studies[0].data):
         return plan
     # The papers' spaces vary a ratio that a user's photos do not have.
     if document.drop_shipped_axis("data.bias_ratio"):
@@ -73,14 +76,17 @@ def _plan(document: Document, manifest: Manifest | None = None) -> Plan:
 
 
 def _out(out: PathLike | None, name: str) -> Folder:
-    return Folder.at(path) if (path := as_path("out", out)) else default_out(name)
+    path = as_path("out", out)
+    return Folder.at(path) if path else default_out(name)
 
 
 def _corrected(plan: Plan) -> str:
     """Other corrections make other data, whose search needs a folder of its own."""
     files = sorted({study.data.corrections for study in plan.studies if study.data.corrections})
+    if not files:
+        return ""
     contents = [Path(file).read_bytes().hex() for file in files if Path(file).is_file()]
-    return f"-corrected-{digest(contents)[:6]}" if files else ""
+    return f"-corrected-{digest(contents)[:6]}"
 
 
 def plan_search(
@@ -149,7 +155,9 @@ def _note_what_is_kept(given: Document, manifest: Manifest) -> None:
 
 def _as_texts(overrides: Overrides | None) -> list[str]:
     found = as_overrides(overrides)
-    return [f"{key}={json.dumps(value)}" for key, value in found.items()] if isinstance(found, dict) else found
+    if isinstance(found, dict):
+        return [f"{key}={json.dumps(value)}" for key, value in found.items()]
+    return found
 
 
 def _submit(address: str, space: Space, options: dict[str, Any], overrides: Overrides | None) -> Output:
@@ -157,20 +165,25 @@ def _submit(address: str, space: Space, options: dict[str, Any], overrides: Over
     from raydebias.launch.jobs import submit
 
     check_type("For a job on a cluster, data", options["data"], str | os.PathLike | None, "a path on its head")
-    document, texts = as_document(space), _as_texts(overrides)
+    document = as_document(space)
+    texts = _as_texts(overrides)
     document.override(texts)
     code: set[str] = set()
     for name in document.plug_ins():
         from raydebias.methods.registry import code_to_ship
 
-        code.update(filter(None, [code_to_ship(name)]))
+        path = code_to_ship(name)
+        if path:
+            code.add(path)
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    flags += [f"--set={text}" for text in texts]
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(space, Mapping):
-            (file := Path(scratch, f"{document.name}.yaml")).write_text(json.dumps(plain(space)), encoding="utf-8")
+            file = Path(scratch, f"{document.name}.yaml")
+            file.write_text(json.dumps(plain(space)), encoding="utf-8")
         else:
             file = find_space(space)
-        return Output(submit(address, file, sorted(code), flags + [f"--set={text}" for text in texts]))
+        return Output(submit(address, file, sorted(code), flags))
 
 
 @using_the_cache()
@@ -195,9 +208,12 @@ def tune(
     seconds = as_seconds(time_limit)
     deadline = time.monotonic() + seconds - min(CLOSING_SHARE * seconds, CLOSING_SECONDS)
     check_type("address", address, str | None, "text")
-    if (jobs := job_address(address)) and not dry_run:
+    jobs = job_address(address)
+    if jobs and not dry_run:
         options = {"out": as_path("out", out), "data": data, "trials": trials}
-        return _submit(jobs, space, options | {"time-limit": time_limit and f"{seconds:f}s"}, overrides)
+        if time_limit is not None:
+            options["time-limit"] = f"{seconds:f}s"
+        return _submit(jobs, space, options, overrides)
     plan, folder = plan_search(space, out, data, trials, overrides)
     output = Output(str(folder))
     if not dry_run:
@@ -231,8 +247,9 @@ def train(
     from raydebias.methods.registry import code_digest
     from raydebias.search.driver import execute
 
+    name = method_name(method)
     # Unlike a search, one run has the machine to itself.
-    name, cpus = method_name(method), torch.get_num_threads() if plain(workers) in (None, 1) else 1
+    cpus = torch.get_num_threads() if plain(workers) in (None, 1) else 1
     document = Document("train", {"resources": {"cpus": cpus}})
     document.override({"methods": {name.rpartition(":")[2]: {"method": name}}})
     options = {
@@ -261,7 +278,8 @@ def run_audit(data: Any, overrides: Overrides | None, out: PathLike | None, devi
     from raydebias.auditing.audit import audit
 
     # The data and model of the search that follows, which then finds its features cached.
-    search, texts = Document.read(shipped_spaces()["own_images"]).tree, _as_texts(overrides)
+    search = Document.read(shipped_spaces()["own_images"]).tree
+    texts = _as_texts(overrides)
     document = Document("audit", {"methods": {"erm": {}}, "data": search["data"], "model": search["model"]})
     document.tree["train"] = {"batch_size": search["train"]["batch_size"]}  # It bounds a deep proxy's.
     _override(document, texts, {"data.source": as_source(data)})
@@ -293,7 +311,8 @@ def evaluate(
     from raydebias.serving.evaluate import evaluate
 
     loaded = _model(model)
-    _override(document := Document("evaluate", {"data": {"source": None}}), overrides, {"data.source": as_source(data)})
+    document = Document("evaluate", {"data": {"source": None}})
+    _override(document, overrides, {"data.source": as_source(data)})
     spec = resolve_data(document)
     name = Path(spec.source).stem
     with _storage_errors():
@@ -309,16 +328,20 @@ def predictions(
     from raydebias.data.memory import list_unlabelled
     from raydebias.serving.predict import find_images, predict
 
-    _override(document := Document("predict", {}), overrides, {})
-    spec, loaded, folder = resolve_data(document), _model(model), as_path("heat_maps", heat_maps)
+    document = Document("predict", {})
+    _override(document, overrides, {})
+    spec = resolve_data(document)
+    loaded = _model(model)
+    path = as_path("heat_maps", heat_maps)
+    folder = Path(path).expanduser() if path else None
     images = as_images(images)
     places = images if isinstance(images, list | tuple) else [images]
     if len(places) and all(isinstance(place, str | os.PathLike) for place in places):
-        listing = find_images([*map(os.fspath, places)], spec)
+        listing = find_images([os.fspath(place) for place in places], spec)
     else:
         listing = list_unlabelled(images, spec)
     unreadable: list[str] = []
-    rows = predict(loaded, listing, unreadable, device, Path(folder).expanduser() if folder else None, spec.page)
+    rows = predict(loaded, listing, unreadable, device, folder, spec.page)
     return [row for _, row in rows], unreadable
 
 

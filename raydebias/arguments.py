@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,9 @@ def as_images(images: Any) -> Any:
     if isinstance(images, np.ndarray):
         return images.tolist() if images.dtype.kind in "OUT" else images
     whole = str | bytes | Mapping | torch.Tensor | torch.utils.data.Dataset
-    return images if isinstance(images, whole) or is_table(images) or not np.iterable(images) else list(images)
+    if isinstance(images, whole) or is_table(images) or not np.iterable(images):
+        return images
+    return list(images)
 
 
 def as_document(space: Any) -> Document:
@@ -72,7 +74,9 @@ def as_overrides(overrides: Any) -> dict[str, Any] | list[str]:
     check_type("overrides", overrides, Iterable | None, expected)
     if isinstance(overrides, Mapping):
         return plain(overrides)
-    texts = [overrides] if isinstance(overrides, str) else [] if overrides is None else list(overrides)
+    if overrides is None:
+        return []
+    texts = [overrides] if isinstance(overrides, str) else list(overrides)
     for text in texts:
         check_type("overrides", text, str, expected)
     return texts
@@ -85,10 +89,8 @@ def plain(node: Any, depth: int = 0) -> Any:
     if isinstance(node, Mapping):
         return {str(key): plain(value, depth + 1) for key, value in node.items()}
     if isinstance(node, list | tuple | range):
-        if node and all(isinstance(item, str | type) for item in node) and any(isinstance(item, type) for item in node):
-            return {
-                getattr(item, "__name__", str(item)): {"method": plain(item)} for item in node
-            }  # A list of methods.
+        if _lists_methods(node):
+            return {getattr(item, "__name__", str(item)): {"method": plain(item)} for item in node}
         return [plain(item, depth + 1) for item in node]
     if isinstance(node, type):
         return method_name(node)
@@ -98,6 +100,12 @@ def plain(node: Any, depth: int = 0) -> Any:
         return plain(node.tolist(), depth + 1)
     check_type("A value in a space", node, str | int | float | None, "text, a number, a list, a dict or a Method")
     return node
+
+
+def _lists_methods(items: Sequence[Any]) -> bool:
+    """Whether they are classes, perhaps with names among them."""
+    has_class = any(isinstance(item, type) for item in items)
+    return has_class and all(isinstance(item, str | type) for item in items)
 
 
 def method_name(method: Any) -> str:
@@ -126,8 +134,8 @@ def method_name(method: Any) -> str:
             raise InputError(f"{method.__name__} cannot be sent to workers: {error}") from error
     if not (isinstance(method.Config, type) and issubclass(method.Config, Settings)):
         raise InputError(f"{method.__name__}.Config must subclass raydebias.Settings.")
-    name, code = f"class_{method.__name__}.py", f"import pickle\n\n{method.__name__} = pickle.loads({pickled!r})\n"
-    code = f"{STATED}{class_digest(method)}\n{code}"
+    name = f"class_{method.__name__}.py"
+    code = f"{STATED}{class_digest(method)}\nimport pickle\n\n{method.__name__} = pickle.loads({pickled!r})\n"
     key = hashlib.sha256(pickled).hexdigest()[:20]
     folder = cache.entry("classes", key, lambda folder: (folder / name).write_text(code, encoding="utf-8"))
     return f"{folder / name}:{method.__name__}"
@@ -140,8 +148,15 @@ def as_seconds(limit: Any) -> float:
         return math.inf
     seconds = limit.total_seconds() if isinstance(limit, timedelta) else limit
     if isinstance(limit, str):
-        whole = re.fullmatch(f"(?:{_UNITS})+", text := limit.strip().lower()[:100])
-        seconds = sum(float(count) * SECONDS[unit[0]] for count, unit in re.findall(_UNITS, text)) if whole else 0
+        seconds = _seconds_in(limit)
     if isinstance(limit, bool) or not seconds > 0:
         raise InputError(f"--time-limit takes a time above 0 with its unit, such as 90s, 10m or 2h, not '{limit}'.")
     return float(seconds)
+
+
+def _seconds_in(limit: str) -> float:
+    """0 where the text is no time."""
+    text = limit.strip().lower()[:100]
+    if not re.fullmatch(f"(?:{_UNITS})+", text):
+        return 0
+    return sum(float(count) * SECONDS[unit[0]] for count, unit in re.findall(_UNITS, text))

@@ -24,12 +24,15 @@ PATH_KEYS = ("data.source", "data.root", "data.image_folder", "data.corrections"
 def shipped_spaces() -> dict[str, Path]:
     package = Path(__file__).resolve().parents[1]
     # A wheel holds them inside the package, a checkout beside it.
-    folder = next(path for base in (package, package.parent) if (path := base / "search_spaces").is_dir())
+    folder = package / "search_spaces"
+    if not folder.is_dir():
+        folder = package.parent / "search_spaces"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def find_space(space: str | os.PathLike[str]) -> Path:
-    path, shipped = Path(space).expanduser(), shipped_spaces()
+    path = Path(space).expanduser()
+    shipped = shipped_spaces()
     if path.exists() and not path.is_dir():
         return path
     if path.stem in shipped and path.as_posix() in (path.stem, f"search_spaces/{path.stem}.yaml"):
@@ -52,26 +55,47 @@ def absolute(path: str | os.PathLike[str], folder: Path) -> str:
 
 def assign(tree: Tree, key: str, value: Any) -> KeyPath:
     """Replace what stands at a dotted key, and return its path. A `train.*` key wins over methods' own."""
-    section, _, rest = key.partition(".")
-    parts = [section, rest] if section == "matrix" and rest else key.split(".")
-    methods = tree.get("methods")
-    if section == "methods" and isinstance(methods, dict):
-        # A label may hold dots, as in `gamma_0.7`.
-        for label in sorted(methods, key=len):
-            if f"{rest}.".startswith(f"{label}."):
-                parts = [section, label, *filter(None, rest[len(label) :].split("."))]
+    parts = _key_parts(tree, key)
     node = tree
     for part in parts[:-1]:
-        if not isinstance(node.get(part), dict):
-            node[part] = {"kind": node[part]} if isinstance(node.get(part), str) and node is not tree else {}
+        inner = node.get(part)
+        if isinstance(inner, str) and node is not tree:  # The short form of a nested setting.
+            node[part] = {"kind": inner}
+        elif not isinstance(inner, dict):
+            node[part] = {}
         node = node[part]
     node[parts[-1]] = copy.deepcopy(value)
-    if section == "train" and isinstance(methods, dict):
-        names = parts[1:2] or (list(value) if isinstance(value, dict) else [])
-        for entry in methods.values():
-            if isinstance(entry, dict) and isinstance(entry.get("train"), dict):
-                entry["train"] = {name: item for name, item in entry["train"].items() if name not in names}
+    if parts[0] == "train" and len(parts) > 1:
+        _drop_own_train_keys(tree, [parts[1]])
+    elif parts[0] == "train" and isinstance(value, dict):
+        _drop_own_train_keys(tree, list(value))
     return tuple(parts)
+
+
+def _key_parts(tree: Tree, key: str) -> list[str]:
+    """A matrix key holds dots, and so may a label, as in `gamma_0.7`."""
+    section, _, rest = key.partition(".")
+    if section == "matrix" and rest:
+        return [section, rest]
+    if section == "methods":
+        labels = [label for label in _methods(tree) if f"{rest}.".startswith(f"{label}.")]
+        if labels:
+            label = max(labels, key=len)
+            inner = [part for part in rest.removeprefix(label).split(".") if part]
+            return [section, label, *inner]
+    return key.split(".")
+
+
+def _methods(tree: Tree) -> Tree:
+    """Empty where the section is faulty, which planning reports."""
+    methods = tree.get("methods")
+    return methods if isinstance(methods, dict) else {}
+
+
+def _drop_own_train_keys(tree: Tree, names: list[str]) -> None:
+    for entry in _methods(tree).values():
+        if isinstance(entry, dict) and isinstance(entry.get("train"), dict):
+            entry["train"] = {name: item for name, item in entry["train"].items() if name not in names}
 
 
 @dataclass
@@ -111,12 +135,15 @@ class Document:
         """Apply a mapping, or `KEY=VALUE` strings. Relative paths start from the current folder."""
         if isinstance(overrides, Mapping):
             pairs = list(overrides.items())
+        elif isinstance(overrides, str):
+            pairs = [_parse_override(overrides)]
         else:
-            pairs = [_parse_override(text) for text in ([overrides] if isinstance(overrides, str) else overrides)]
+            pairs = [_parse_override(text) for text in overrides]
         for key, value in pairs:
             if not re.fullmatch(rf"[^.]+(\.[^.]+){{0,{yamltext.MAX_DEPTH}}}", key):
                 raise InputError(f"--set: '{key[:60]}' is not a dotted key such as train.lr.")
-            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            if isinstance(value, os.PathLike):
+                value = os.fspath(value)
             matrix = self.tree.get("matrix")
             if isinstance(matrix, dict):
                 # Otherwise the matrix would silently undo the override.
@@ -144,24 +171,30 @@ class Document:
 
     def order_matrix(self, keys: Iterable[str]) -> None:
         """Studies are named in the matrix's order, so a resumed search must keep its first one."""
-        if matrix := self.tree.get("matrix"):
+        matrix = self.tree.get("matrix")
+        if matrix:
             self.tree["matrix"] = {key: matrix[key] for key in (*keys, *matrix) if key in matrix}
 
     def plug_ins(self) -> list[str]:
         """The methods that are named by a file or a module."""
-        methods = self.tree.get("methods")
-        entries = methods.items() if isinstance(methods, dict) else ()
-        names = (str(entry.get("method", label) if isinstance(entry, dict) else label) for label, entry in entries)
+        names = []
+        for label, entry in _methods(self.tree).items():
+            method = entry.get("method", label) if isinstance(entry, dict) else label
+            names.append(str(method))
         return [name for name in names if ":" in name]
 
     def locate(self, path: KeyPath) -> tuple[str, int]:
         """Where a key was written, and its line."""
-        if any(path[: len(changed)] == changed[: len(path)] for changed in self.overridden if path):
-            exact = any(path[: len(changed)] == changed for changed in self.overridden)
-            if exact or path not in self.lines:
-                return "--set", 0
-        line = next((self.lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in self.lines), 1)
-        return (f"{self.origin}:{line}", line) if self.lines else (self.origin or "--set", 0)
+        is_below_override = any(path[: len(changed)] == changed for changed in self.overridden)
+        is_above_override = any(changed[: len(path)] == path for changed in self.overridden)
+        if path and (is_below_override or (is_above_override and path not in self.lines)):
+            return "--set", 0
+        if not self.lines:
+            return self.origin or "--set", 0
+        while path and path not in self.lines:
+            path = path[:-1]
+        line = self.lines.get(path, 1)
+        return f"{self.origin}:{line}", line
 
     def _normalise(self, folder: Path) -> None:
         """Accept the obvious short forms, and anchor relative paths at `folder`."""
@@ -169,27 +202,29 @@ class Document:
         if isinstance(tree.get("methods"), list) and all(isinstance(item, str) for item in tree["methods"]):
             tree["methods"] = {name: {} for name in tree["methods"]}
         if isinstance(tree.get("matrix"), dict):
-            tree["matrix"] = {
-                key: [_anchor(key, item, folder) for item in (values if isinstance(values, list) else [values])]
-                for key, values in _matrix_keys(tree["matrix"]).items()
-            }
+            tree["matrix"] = _normal_matrix(tree["matrix"], folder)
         if isinstance(tree.get("data"), dict):
             tree["data"] = {key: _anchor(f"data.{key}", item, folder) for key, item in tree["data"].items()}
-        if isinstance(tree.get("methods"), dict):
-            for entry in tree["methods"].values():
-                if isinstance(entry, dict) and "method" in entry:
-                    entry["method"] = _anchor("method", entry["method"], folder)
+        for entry in _methods(tree).values():
+            if isinstance(entry, dict) and "method" in entry:
+                entry["method"] = _anchor("method", entry["method"], folder)
 
 
-def _matrix_keys(matrix: Tree) -> Tree:
-    return {str(key): value for key, value in flatten(matrix).items()}
+def _normal_matrix(matrix: Tree, folder: Path) -> Tree:
+    """Dotted keys, each with a list."""
+    normal = {}
+    for key, given in flatten(matrix).items():
+        values = given if isinstance(given, list) else [given]
+        normal[str(key)] = [_anchor(str(key), value, folder) for value in values]
+    return normal
 
 
 def _anchor(key: str, value: Any, folder: Path) -> Any:
-    is_path = key in PATH_KEYS and not (key == "data.source" and value in BENCHMARKS)
+    if key == "data.source" and value in BENCHMARKS:
+        return value
     if key == "data.split_file" and is_none(value):
         return value
-    if is_path and type(value) in (str, int) and value != "":
+    if key in PATH_KEYS and type(value) in (str, int) and value != "":
         return absolute(str(value), folder)
     if key == "method" and isinstance(value, str) and ".py:" in value:
         return absolute(value, folder)

@@ -60,7 +60,8 @@ def make_plan(document: Document, catalog: Catalog, defaults: Tree | None = None
         for key, reason in catalog.faults(study):
             resolver.fault(("matrix", key) if key in matrix else tuple(key.split(".")), reason)
     _raise_faults(document, resolver)
-    search, resources = SearchSpec(**space["search"]), Resources(**space["resources"])
+    search = SearchSpec(**space["search"])
+    resources = Resources(**space["resources"])
     return Plan(
         document.name, studies, search, resources, space | {"matrix": matrix}, resolver.defaults, document.shipped
     )
@@ -94,8 +95,9 @@ def _in_cell(tree: Tree, cell: Tree) -> Tree:
 
 
 def _resolve(tree: Tree, catalog: Catalog, resolver: Resolver) -> Tree:
+    known = [*SECTIONS, "methods", "matrix"]
     for key in tree:
-        if key not in (known := [*SECTIONS, "methods", "matrix"]):
+        if key not in known:
             resolver.fault((key,), f"unknown section. {suggest(key, known)}")
     space = {}
     for name, model in SECTIONS.items():
@@ -145,9 +147,7 @@ def _resolve_matrix(tree: Tree, catalog: Catalog, resolver: Resolver, methods: i
     for key, values in raw.items():
         section, _, rest = key.partition(".")
         if section not in MATRIX_SECTIONS or not rest:
-            keys = [f"{name}.{field}" for name in MATRIX_SECTIONS[:-1] for field in SECTIONS[name].model_fields]
-            whole = next((name for name in keys if name.endswith(f".{key}")), key)
-            resolver.fault(("matrix", key), f"not a key that a matrix can vary. {suggest(whole, keys)}")
+            resolver.fault(("matrix", key), f"not a key that a matrix can vary. {_suggest_matrix_key(key)}")
             continue
         if not values:
             resolver.fault(("matrix", key), "needs a list of one or more values.")
@@ -160,13 +160,24 @@ def _resolve_matrix(tree: Tree, catalog: Catalog, resolver: Resolver, methods: i
             # Each value is checked alone, so that a fault is reported once and at its own line.
             trial = Resolver(resolver.defaults, resolver.assigned)
             resolved = flatten(_resolve(_in_cell(tree, {key: value}), catalog, trial))
-            for _, message in (fault for fault in trial.faults if fault not in known):
-                resolver.fault(path if "unknown" not in message else path[:2], message)
+            messages = [message for where, message in trial.faults if (where, message) not in known]
+            for message in messages:
+                key_is_wrong = "unknown" in message
+                resolver.fault(("matrix", key) if key_is_wrong else path, message)
             value = resolved.get(key, value)
             if value in matrix[key] and not trial.faults:
                 resolver.fault(path, f"{describe(value)} stands twice.")
             matrix[key].append(value)
     return matrix
+
+
+def _suggest_matrix_key(key: str) -> str:
+    keys = []
+    for section in MATRIX_SECTIONS:
+        if section in SECTIONS:
+            keys += [f"{section}.{field}" for field in SECTIONS[section].model_fields]
+    whole = next((name for name in keys if name.endswith(f".{key}")), key)
+    return suggest(whole, keys)
 
 
 def _study(label: str, cell: Tree, space: Tree, catalog: Catalog, resolver: Resolver) -> StudySpec:
@@ -176,19 +187,24 @@ def _study(label: str, cell: Tree, space: Tree, catalog: Catalog, resolver: Reso
     defaults["train"] = _train_defaults(method, catalog, resolver)
     params = {key: node for key, node in tree.items() if key != "train"}
     reads_bias = any(catalog.reads_bias(method, corner) for corner in corners(params))
-    data, model, proxy = DataSpec(**space["data"]), ModelSpec(**space["model"]), ProxySpec(**space["proxy"])
+    data = DataSpec(**space["data"])
+    model = ModelSpec(**space["model"])
+    proxy = ProxySpec(**space["proxy"])
     return StudySpec(label, method, cell, data, model, proxy, tree, defaults, reads_bias)
 
 
+def _dotted(path: KeyPath) -> str:
+    parts = [f"[{part}]" if isinstance(part, int) else f".{part}" for part in path]
+    return "".join(parts).removeprefix(".")
+
+
 def _raise_faults(document: Document, resolver: Resolver) -> None:
-    located = sorted(
-        ((*document.locate(path), path, message) for path, message in dict.fromkeys(resolver.faults)),
-        key=lambda fault: fault[1],
-    )
-    lines = [
-        f"{where}: {''.join(f'[{part}]' if isinstance(part, int) else f'.{part}' for part in path)[1:]}: {message}"
-        for where, _, path, message in located
-    ]
+    located = []
+    for path, message in dict.fromkeys(resolver.faults):
+        where, line = document.locate(path)
+        located.append((line, f"{where}: {_dotted(path)}: {message}"))
+    located.sort(key=lambda fault: fault[0])
+    lines = [text for _, text in located]
     if len(lines) > MAX_FAULTS_SHOWN:
         lines[MAX_FAULTS_SHOWN:] = [f"... and {len(lines) - MAX_FAULTS_SHOWN} more."]
     if lines:

@@ -42,8 +42,14 @@ def flatten(tree: Tree, prefix: str = "") -> Tree:
     return flat
 
 
+def _option_label(option: Any) -> str:
+    if isinstance(option, dict):
+        return str(option.get("kind", "range"))
+    return str(option)
+
+
 def option_labels(options: list[Any]) -> list[str]:
-    labels = [str(item.get("kind", "range") if isinstance(item, dict) else item) for item in options]
+    labels = [_option_label(option) for option in options]
     if len(set(labels)) == len(labels):
         return labels
     return [f"{label}#{index}" for index, label in enumerate(labels)]
@@ -79,14 +85,12 @@ def corners(node: Any) -> Iterator[Any]:
 
 def searched_keys(tree: Tree) -> list[str]:
     """The dotted keys whose value can differ between trials."""
-    configs = [flatten(config) for config in corners(tree)]
-    keys = dict.fromkeys(key for config in configs for key in config)
+    values: dict[str, set[str]] = {}
+    for config in corners(tree):
+        for key, value in flatten(config).items():
+            values.setdefault(key, set()).add(repr(value))
     declared = flatten(tree)
-    return [
-        key
-        for key in keys
-        if isinstance(declared.get(key), dict) or len({repr(config[key]) for config in configs if key in config}) > 1
-    ]
+    return [key for key, seen in values.items() if isinstance(declared.get(key), dict) or len(seen) > 1]
 
 
 def nearest_point(node: Any, wanted: Any, name: str = "") -> Tree | None:
@@ -123,6 +127,8 @@ def describe(node: Any) -> str:
         return "{" + ", ".join(f"{key}: {describe(child)}" for key, child in node.items()) + "}"
     if isinstance(node, list):
         return "[" + ", ".join(map(describe, node)) + "]"
-    if node is None or isinstance(node, bool):
-        return {None: "null", True: "true", False: "false"}[node]
+    if node is None:
+        return "null"
+    if isinstance(node, bool):
+        return str(node).lower()
     return str(node)

@@ -30,11 +30,24 @@ def _adapter(model: type[BaseModel], name: str) -> TypeAdapter[Any]:
 def kinds_of(model: type[BaseModel], name: str) -> dict[str | None, type[BaseModel]]:
     """The nested Settings classes that a field can hold, by their `kind`."""
     annotation = model.model_fields[name].annotation
-    return {
-        member.model_fields["kind"].default if "kind" in member.model_fields else None: member
-        for member in typing.get_args(annotation) or [annotation]
-        if isinstance(member, type) and issubclass(member, BaseModel)
-    }
+    kinds: dict[str | None, type[BaseModel]] = {}
+    for member in typing.get_args(annotation) or [annotation]:
+        if isinstance(member, type) and issubclass(member, BaseModel):
+            kind = member.model_fields["kind"].default if "kind" in member.model_fields else None
+            kinds[kind] = member
+    return kinds
+
+
+def _invalid(raw: Any, error: ValidationError) -> str:
+    if isinstance(raw, list) or (isinstance(raw, str) and _FOREIGN_CALL.match(raw)):
+        return f"{describe(raw)[:60]} is not one value. {SPELLING}"
+    reasons = [re.sub(r"^(Value error, |Input should be )", "", item["msg"]) for item in error.errors()]
+    reason = ", or ".join(reasons)
+    if error.errors()[0]["type"] != "value_error":
+        reason = f"expected {reason}"
+    if not reason.endswith((".", "?")):
+        reason += "."
+    return f"{describe(raw)[:60]} is not valid: {reason}"
 
 
 class Resolver:
@@ -54,7 +67,9 @@ class Resolver:
         return raw if isinstance(raw, dict) else {}
 
     def default(self, key: str, value: Any) -> Any:
-        return self.defaults.setdefault(key, value.model_dump() if isinstance(value, BaseModel) else value)
+        if isinstance(value, BaseModel):
+            value = value.model_dump()
+        return self.defaults.setdefault(key, value)
 
     def given(self, model: type[BaseModel], raw: Any, path: KeyPath, scope: str, fixed: str = "") -> Tree:
         """The fields that `raw` sets. `fixed` is the reason, if any, why they take no ranges."""
@@ -111,7 +126,9 @@ class Resolver:
             return self.fault((*path, "kind"), f"unknown kind '{kind}'. {suggest(kind, filter(None, kinds))}")
         if (*path, "kind") in self.assigned:
             # The file's keys for the kind that was replaced go with it.
-            foreign = {key for other in kinds.values() for key in other.model_fields} - set(kinds[kind].model_fields)
+            foreign: set[str] = set()
+            for other in kinds.values():
+                foreign |= other.model_fields.keys() - kinds[kind].model_fields.keys()
             raw = {key: node for key, node in raw.items() if key not in foreign or (*path, key) in self.assigned}
         inherited = default if kind == default.get("kind") else {}
         return self.group(kinds[kind], inherited | raw, path, f"{scope}.{name}.{kind}")
@@ -120,12 +137,7 @@ class Resolver:
         try:
             value = _adapter(model, name).validate_python(raw)
         except ValidationError as error:
-            if isinstance(raw, list) or (isinstance(raw, str) and _FOREIGN_CALL.match(raw)):
-                return self.fault(path, f"{describe(raw)[:60]} is not one value. {SPELLING}")
-            reasons = (re.sub(r"^(Value error, |Input should be )", "", item["msg"]) for item in error.errors())
-            lead = "" if error.errors()[0]["type"] == "value_error" else "expected "
-            message = f"{describe(raw)[:60]} is not valid: {lead}{', or '.join(reasons)}"
-            return self.fault(path, message if message[-1] in ".?" else f"{message}.")
+            return self.fault(path, _invalid(raw, error))
         if isinstance(raw, bool) and not isinstance(value, bool):
             return self.fault(path, f"{describe(raw)} is not valid: expected a number.")
         return value
@@ -139,7 +151,8 @@ class Resolver:
             return None
         if "low" not in raw or "high" not in raw:
             return self.fault(path, f"a range needs both `low` and `high`. {SPELLING}")
-        low, high = (self._value(model, name, raw[key], (*path, key)) for key in ("low", "high"))
+        low = self._value(model, name, raw["low"], (*path, "low"))
+        high = self._value(model, name, raw["high"], (*path, "high"))
         if len(self.faults) > before:
             return None
         if type(low) not in (int, float) or type(high) is not type(low):

@@ -23,8 +23,10 @@ def _check_bias_ratio(value: float) -> float:
     if 0.1 <= value <= 1:
         return value
     share = value / 100 if value > 1 else value
-    hint = f" Did you mean {max(share, 1 - share):g}?" if 0 < share <= 1 else ""
-    raise ValueError(f"this is the share of images that follow the shortcut, from 0.1 to 1.{hint}")
+    message = "this is the share of images that follow the shortcut, from 0.1 to 1."
+    if 0 < share <= 1:
+        message += f" Did you mean {max(share, 1 - share):g}?"
+    raise ValueError(message)
 
 
 def _check_source(value: object) -> object:
@@ -196,7 +198,9 @@ class Resources(Settings):
     @property
     def device(self) -> str:
         """As `--device` takes it."""
-        return "auto" if self.gpus == "auto" else "cuda" if self.gpus else "cpu"
+        if self.gpus == "auto":
+            return "auto"
+        return "cuda" if self.gpus else "cpu"
 
 
 SECTIONS: dict[str, type[Settings]] = {

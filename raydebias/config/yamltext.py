@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 from ruamel.yaml import YAML, events, nodes
@@ -61,32 +62,41 @@ def _yaml() -> YAML:
     return yaml
 
 
+@dataclass
+class _OpenNode:
+    anchor: str
+    values_before: int
+    deepest: int  # The deepest level inside it.
+
+
 def _check_limits(text: bytes | str, origin: str) -> None:
     """Measure the document as its aliases would expand it, before anything recurses into it."""
     anchors: dict[str, tuple[int, int]] = {}
-    open_nodes: list[list[Any]] = []  # anchor, values before it, deepest level inside it
+    open_nodes: list[_OpenNode] = []
     values = 0
     for event in _yaml().parse(text):
         where = f"{origin}:{event.start_mark.line + 1}"
         depth = len(open_nodes)
         if isinstance(event, events.AliasEvent):
-            if any(node[0] == event.anchor for node in open_nodes):
+            if any(node.anchor == event.anchor for node in open_nodes):
                 raise InputError(f"{where}: the alias *{event.anchor} contains itself.")
             size, height = anchors.get(event.anchor, (1, 0))
-            values, depth = values + size, depth + height
+            values += size
+            depth += height
         elif isinstance(event, events.CollectionStartEvent):
             depth += 1
-            open_nodes.append([event.anchor, values, depth])
+            open_nodes.append(_OpenNode(event.anchor, values, depth))
             values += 1
         elif isinstance(event, events.CollectionEndEvent):
-            anchor, before, depth = open_nodes.pop()
-            anchors[anchor] = (values - before, depth - len(open_nodes))
+            closed = open_nodes.pop()
+            depth = closed.deepest
+            anchors[closed.anchor] = (values - closed.values_before, depth - len(open_nodes))
         elif isinstance(event, events.ScalarEvent):
             values += 1
             if not event.style and "\xa0" in event.value:
                 raise InputError(f"{where}: found a no-break space, as web pages have. Type a plain one.")
         if open_nodes:
-            open_nodes[-1][2] = max(open_nodes[-1][2], depth)
+            open_nodes[-1].deepest = max(open_nodes[-1].deepest, depth)
         if depth > MAX_DEPTH:
             raise InputError(f"{where}: nested deeper than the limit of {MAX_DEPTH} levels.")
         if values > MAX_VALUES:

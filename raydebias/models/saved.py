@@ -22,11 +22,19 @@ class SavedModel(Classifier):
 
     def __init__(self, card: dict[str, Any], pretrained: bool = False) -> None:
         shape = tuple(card["preprocessing"]["shape"])
-        built = (make_encoder(card["backbone"], shape, pretrained, card["input_size"]) for _ in range(card["encoders"]))
-        encoders, sizes = zip(*built, strict=True)
-        encoder, features = SideBySide(encoders) if len(encoders) > 1 else encoders[0], sum(sizes)
-        width, classes = card["head_width"], len(card["classes"])
-        head = two_layer_head(features, width, classes) if width else nn.Sequential(nn.Linear(features, classes))
+        encoders = []
+        features = 0
+        for _ in range(card["encoders"]):
+            encoder, size = make_encoder(card["backbone"], shape, pretrained, card["input_size"])
+            encoders.append(encoder)
+            features += size
+        if len(encoders) > 1:
+            encoder = SideBySide(encoders)
+        classes = len(card["classes"])
+        if card["head_width"]:
+            head = two_layer_head(features, card["head_width"], classes)
+        else:
+            head = nn.Sequential(nn.Linear(features, classes))
         super().__init__(encoder, features, head)
         self.classes: list[str] = card["classes"]
         self.input_shape = shape
@@ -40,7 +48,8 @@ class SavedModel(Classifier):
 
 def save_backbone(out: Folder, backbone: FrozenBackbone) -> None:
     """An output folder holds a frozen backbone once, for all its models."""
-    if not out.exists(name := _shared_name(backbone.facts["weights"]["digest"])):
+    name = _shared_name(backbone.facts["weights"]["digest"])
+    if not out.exists(name):
         out.write(name, pack(backbone.encoder.state_dict()))
 
 

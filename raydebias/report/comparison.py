@@ -22,7 +22,8 @@ def compared(summary: Summary) -> dict[str, dict[str, str]]:
 
 def comparisons(summary: Summary) -> dict[str, dict[str, Any]]:
     """For each cell, the models' scorecards, and the pictures that the search stored of them."""
-    stored, found = summary.out.read_json(layout.EXAMPLES) or {}, {}
+    stored = summary.out.read_json(layout.EXAMPLES) or {}
+    found = {}
     for cell, models in compared(summary).items():
         entry = next(entry for entry in summary.entries if entry.cell == cell)
         info = summary.dataset(entry)

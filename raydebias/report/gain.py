@@ -31,13 +31,15 @@ class Gain:
     outweighed: bool = False  # Whether it costs more on the other images.
 
     def __str__(self) -> str:
-        low, high = 100 * self.low, 100 * self.high
+        low = 100 * self.low
+        high = 100 * self.high
         return f"{100 * self.points:+.1f} points (95% interval {low:+.1f} to {high:+.1f}) {self.where}"
 
 
 def paired_interval(changes: np.ndarray, groups: np.ndarray, units: np.ndarray) -> tuple[float, float, float]:
     """The mean over groups of the mean change, and its 95% interval. Whole units are resampled."""
-    groups, units = (np.unique(values, return_inverse=True)[1] for values in (groups, units))
+    _, groups = np.unique(groups, return_inverse=True)
+    _, units = np.unique(units, return_inverse=True)
     count = int(units.max()) + 1
 
     def mean_change(drawn: np.ndarray) -> float:
@@ -66,7 +68,8 @@ def measure_gain(out: Folder, base: ResultRow, rival: ResultRow, findings: Findi
     test, other = (read_tested(out, str(row.model)) for row in (base, rival))
     if not test or not other:
         return _unpaired(base, rival, balance)
-    labels, units = test["labels"], test["units"]
+    labels = test["labels"]
+    units = test["units"]
     changes = (other["predictions"] == labels).astype(float) - (test["predictions"] == labels)
     known = test["bias"] >= 0
     if known.sum() >= min(len(known) / 2, ENOUGH_KNOWN):
@@ -74,12 +77,18 @@ def measure_gain(out: Folder, base: ResultRow, rival: ResultRow, findings: Findi
     if not findings.evidence:
         where = f"in class-balanced accuracy on the {len(labels):,} test images"
         return Gain(*paired_interval(changes, labels, units), where, len(np.unique(units)) >= FEWEST_IMAGES)
-    if not (hard := test["hard"]).any() or hard.all():
+    conflicts = test["hard"]
+    if not conflicts.any() or conflicts.all():
         return None
-    points, low, high = paired_interval(changes[hard], hard[hard], units[hard])
-    cost, enough = float(changes[~hard].mean()), len(np.unique(units[hard])) >= FEWEST_IMAGES
-    where = _on_subset(False, int(hard.sum()), int((~hard).sum()), cost)
-    return Gain(points, low, high, where, enough, balance * points + (1 - balance) * cost <= 0)
+    points, low, high = paired_interval(changes[conflicts], conflicts[conflicts], units[conflicts])
+    cost = float(changes[~conflicts].mean())
+    enough = len(np.unique(units[conflicts])) >= FEWEST_IMAGES
+    where = _on_subset(False, int(conflicts.sum()), int((~conflicts).sum()), cost)
+    return Gain(points, low, high, where, enough, _is_outweighed(points, cost, balance))
+
+
+def _is_outweighed(points: float, cost: float, balance: float) -> bool:
+    return balance * points + (1 - balance) * cost <= 0
 
 
 def _over_groups(test: dict[str, np.ndarray], other: dict[str, np.ndarray], changes: np.ndarray) -> Gain:
@@ -89,9 +98,8 @@ def _over_groups(test: dict[str, np.ndarray], other: dict[str, np.ndarray], chan
     (_, values), groups = np.unique([labels, test["bias"]], axis=1, return_inverse=True)
     sizes = np.bincount(np.unique([groups, units], axis=1)[0])
     counted = (values >= 0) | (sizes >= FEWEST_IMAGES)
-    before, after = (
-        100 * np.min(np.bincount(groups, run["predictions"] == labels) / np.bincount(groups)) for run in (test, other)
-    )
+    before = 100 * _worst_accuracy(test["predictions"] == labels, groups)
+    after = 100 * _worst_accuracy(other["predictions"] == labels, groups)
     where = (
         f"in mean test accuracy over the {counted.sum()} groups of class and bias value, "
         f"and the worst group goes from {before:.1f} to {after:.1f}"
@@ -101,6 +109,10 @@ def _over_groups(test: dict[str, np.ndarray], other: dict[str, np.ndarray], chan
     return Gain(*paired_interval(changes[rows], groups[rows], units[rows]), where, enough)
 
 
+def _worst_accuracy(correct: np.ndarray, groups: np.ndarray) -> float:
+    return float(np.min(np.bincount(groups, correct) / np.bincount(groups)))
+
+
 def _on_subset(labelled: bool, count: int, others: int, change: float) -> str:
     which = "that contradict the shortcut" if labelled else "that the bias proxy gets wrong (an estimate)"
     return f"on the {count:,} test images {which}, and {100 * change:+.1f} on the other {others:,}"
@@ -108,15 +120,18 @@ def _on_subset(labelled: bool, count: int, others: int, change: float) -> str:
 
 def _unpaired(base: ResultRow, rival: ResultRow, balance: float) -> Gain | None:
     """From accuracies alone, where predictions are lacking. Agresti and Caffo's interval suits few images."""
-    labelled = all(base.column(f"test_{subset}_images") for subset in ("conflicting", "aligned"))
-    subsets = ("conflicting", "aligned") if labelled else ("hard", "easy")
-    count, others = (base.column(f"test_{subset}_images") for subset in subsets)
+    labelled = bool(base.test_conflicting_images and base.test_aligned_images)
+    conflicts = "test_conflicting" if labelled else "test_hard"
+    rest = "test_aligned" if labelled else "test_easy"
+    count = base.column(f"{conflicts}_images")
+    others = base.column(f"{rest}_images")
     if not count or not others:
         return None
-    points, cost = (
-        rival.column(f"test_{subset}_accuracy") - base.column(f"test_{subset}_accuracy") for subset in subsets
-    )
-    smoothed = [(row.column(f"test_{subsets[0]}_accuracy") * count + 1) / (count + 2) for row in (base, rival)]
+    points = rival.column(f"{conflicts}_accuracy") - base.column(f"{conflicts}_accuracy")
+    cost = rival.column(f"{rest}_accuracy") - base.column(f"{rest}_accuracy")
+    smoothed = [(row.column(f"{conflicts}_accuracy") * count + 1) / (count + 2) for row in (base, rival)]
     margin = Z_95 * math.sqrt(2 * fmean(value * (1 - value) for value in smoothed) / (count + 2))
-    where, outweighed = _on_subset(labelled, count, others, cost), balance * points + (1 - balance) * cost <= 0
-    return Gain(points, max(points - margin, -1), min(points + margin, 1), where, count >= FEWEST_IMAGES, outweighed)
+    low = max(points - margin, -1)
+    high = min(points + margin, 1)
+    where = _on_subset(labelled, count, others, cost)
+    return Gain(points, low, high, where, count >= FEWEST_IMAGES, _is_outweighed(points, cost, balance))

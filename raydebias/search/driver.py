@@ -48,7 +48,8 @@ def execute(
 
     With `reports_of`, that runs each job in turn, in place of Ray.
     """
-    plug_ins = sorted({code for study in plan.studies if (code := code_to_ship(study.method))})
+    shipped_code = {code_to_ship(study.method) for study in plan.studies}
+    plug_ins = sorted(code for code in shipped_code if code)
     in_process = reports_of or (command == "train" and plan.resources.workers == 1)
     with lock_output(out) as locked, Cluster("local" if in_process else address, plan.resources, plug_ins) as cluster:
         cluster.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
@@ -80,7 +81,8 @@ def execute(
         try:
             if not coordinator.finished:
                 writer.publish(coordinator.progress())
-                (run or runner())(coordinator)
+                run = run or runner()
+                run(coordinator)
         except BaseException:
             with contextlib.suppress(OSError, RunError):
                 writer.publish(coordinator.progress(), "stopped")
@@ -98,8 +100,10 @@ def _check_outcome(writer: ResultsWriter) -> None:
     for what, rows in ended.items():
         if rows and all(row.error for row in rows):
             lead = f"Every {what} failed. The first cause" if len(rows) > 1 else "Training failed"
-            logs = f"\nLogs: {writer.out}/{layout.LOGS}" * writer.out.exists(layout.LOGS)
-            raise RunError(f"{lead}: {rows[0].error}{logs}") from writer.cause
+            message = f"{lead}: {rows[0].error}"
+            if writer.out.exists(layout.LOGS):
+                message += f"\nLogs: {writer.out}/{layout.LOGS}"
+            raise RunError(message) from writer.cause
 
 
 def _in_turn(plan: Plan, reports_of: RunJob | None) -> Runner:
@@ -118,7 +122,8 @@ def _in_turn(plan: Plan, reports_of: RunJob | None) -> Runner:
 
 def _on_ray(plan: Plan, locked: LockedOutput, cluster: Cluster) -> Runner:
     """Refuses resources that can never be had."""
-    resources, wanted = cluster.per_trial, plan.search.concurrency
+    resources = cluster.per_trial
+    wanted = plan.search.concurrency
     if not cluster.one_machine and not locked.out.remote:
         from raydebias.launch.remote_dataset import check_shared
 
@@ -132,7 +137,9 @@ def _on_ray(plan: Plan, locked: LockedOutput, cluster: Cluster) -> Runner:
         coordinator.writer.expects_gpu = bool(resources.gpus)
         cluster.start()
         # No trial can start before the first proxy, so this process trains it while Ray comes up.
-        if cluster.private and resources.workers == 1 and not resources.gpus and (job := coordinator.next_proxy()):
+        trains_here = cluster.private and resources.workers == 1 and not resources.gpus
+        job = coordinator.next_proxy() if trains_here else None
+        if job:
             for report in _run_here(job, resources):
                 coordinator.report(job, report)
         cluster.connect()
@@ -144,7 +151,8 @@ def _on_ray(plan: Plan, locked: LockedOutput, cluster: Cluster) -> Runner:
 
 
 def _run_here(job: Job, resources: TrialResources) -> Iterator[Report]:
-    dist, threads = DistContext(choose_device(resources.device)), torch.get_num_threads()
+    dist = DistContext(choose_device(resources.device))
+    threads = torch.get_num_threads()
     torch.set_num_threads(resources.cpus)
     try:
         with torch.random.fork_rng(devices=[]):

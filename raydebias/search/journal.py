@@ -54,4 +54,5 @@ class FileJournal(MemoryJournal):
             file.write(lines.encode())
             file.flush()
             os.fsync(file.fileno())
-        self._written, self._size = len(self.logs), self._size + len(lines)
+        self._written = len(self.logs)
+        self._size += len(lines)

@@ -31,6 +31,7 @@ class Rungs:
 
     def should_stop(self, epoch: int, epochs: int, score: float) -> bool:
         """Whether an added score lies in the worse half of a rung that this epoch reaches."""
-        return epoch < epochs and any(
-            len(scores) > MIN_RIVALS and score < scores[len(scores) // 2] for scores in self._reached(epoch, epochs)
-        )
+        if epoch >= epochs:
+            return False
+        rungs = [scores for scores in self._reached(epoch, epochs) if len(scores) > MIN_RIVALS]
+        return any(score < scores[len(scores) // 2] for scores in rungs)

@@ -13,11 +13,15 @@ class TrialChooser:
         self.trial = trial
 
     def number(self, name: str, bounds: Tree) -> float:
-        low, high, log, step = (bounds[key] for key in ("low", "high", "log", "step"))
+        low = bounds["low"]
+        high = bounds["high"]
+        step = bounds["step"]
         if isinstance(low, int):
-            return self.trial.suggest_int(name, low, high, log=log, step=step or 1)
-        value = self.trial.suggest_float(name, low, high, log=log, step=step)
-        return float(min(max(float(f"{value:.12g}") if step else value, low), high))
+            return self.trial.suggest_int(name, low, high, log=bounds["log"], step=step or 1)
+        value = self.trial.suggest_float(name, low, high, log=bounds["log"], step=step)
+        if step:
+            value = float(f"{value:.12g}")  # Steps add up to values such as 0.30000000000000004.
+        return float(min(max(value, low), high))
 
     def option(self, name: str, labels: list[str]) -> str:
         return str(self.trial.suggest_categorical(name, labels))

@@ -28,7 +28,8 @@ class BoardRun:
         self._add(Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]), step)
 
     def picture(self, tag: str, png: bytes, step: int) -> None:
-        width, height = (int.from_bytes(png[start : start + 4]) for start in (16, 20))
+        width = int.from_bytes(png[16:20])
+        height = int.from_bytes(png[20:24])
         image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=png)
         self._add(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
 

@@ -74,7 +74,9 @@ def _earliest_start() -> float:
 
 
 def _remove_oldest(limit: float, in_use_from: float) -> None:
-    paths = (path for kind in KINDS for path in (cache.cache_root() / kind).glob("*"))
+    paths: list[Path] = []
+    for kind in KINDS:
+        paths += (cache.cache_root() / kind).glob("*")
     entries = []
     for path in paths:
         if _ENTRY_NAME.fullmatch(path.name):

@@ -81,14 +81,18 @@ class Folder:
 
     def check_lease(self) -> None:
         if self.lease and time.time() > _lease_seen.get(self.lease[1], 0) + LEASE_CHECK_SECONDS:
-            (root, token), now = self.lease, time.time()
-            if (Folder(root).read_json(layout.LEASE) or {}).get("token") != token:
+            root, token = self.lease
+            now = time.time()
+            holder = Folder(root).read_json(layout.LEASE) or {}
+            if holder.get("token") != token:
                 raise LeaseLostError(f"Another search took over {root}, so this one has stopped.")
             _lease_seen[token] = now
 
     def _resolve(self, name: str = "") -> tuple[fs.FileSystem, str]:
         scheme, _, path = f"{self.location}/{name}".rstrip("/").rpartition("://")
-        return (_bucket(scheme, path.split("/")[0]) if scheme else fs.LocalFileSystem()), path
+        if not scheme:
+            return fs.LocalFileSystem(), path
+        return _bucket(scheme, path.split("/")[0]), path
 
     def read(self, name: str) -> bytes | None:
         """A file's contents, or None where there is no such file."""
@@ -103,14 +107,17 @@ class Folder:
             data = None
             with contextlib.suppress(FileNotFoundError), system.open_input_file(path) as file:
                 data = file.read()
-            if system.get_file_info(path).size == (None if data is None else len(data)):
+            size = None if data is None else len(data)
+            if system.get_file_info(path).size == size:
                 return data
         raise OSError(f"{self}/{name} changed each time that it was read")
 
     def read_json(self, name: str) -> Any:
         data = self.read(name)
+        if data is None:
+            return None
         try:
-            return None if data is None else json.loads(data)
+            return json.loads(data)
         except ValueError as error:
             raise InputError(
                 f"{self}/{name} is damaged: {error}. Restore it, or delete it to have it made again."
@@ -119,7 +126,8 @@ class Folder:
     def write(self, name: str, data: bytes) -> None:
         system, path = self._resolve(name)
         if not self.remote:
-            return write_whole(Path(path), data)
+            write_whole(Path(path), data)
+            return
         time.sleep(max(_written.get(path, -math.inf) + self.write_interval - time.monotonic(), 0))
         self.check_lease()
         with system.open_output_stream(path, compression=None) as file:  # An object appears when it closes.
@@ -159,6 +167,7 @@ class Folder:
     def clear(self) -> None:
         """Delete the folder and all in it."""
         if not self.remote:
-            return shutil.rmtree(self.location, ignore_errors=True)
+            shutil.rmtree(self.location, ignore_errors=True)
+            return
         for name in self.files():
             self.remove(name)

@@ -90,4 +90,6 @@ def trial_run(study: str, number: int) -> str:
 
 def final_run(study: str, number: int | None, seed: int) -> str:
     """`number` is the winning trial, or None for a run of `raydebias train`."""
-    return f"{slug(study)}/{'' if number is None else f'trial-{number}-'}seed-{seed}"
+    if number is None:
+        return f"{slug(study)}/seed-{seed}"
+    return f"{slug(study)}/trial-{number}-seed-{seed}"

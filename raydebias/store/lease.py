@@ -26,7 +26,8 @@ class Lease:
 
     def __enter__(self) -> Folder:
         """The folder, such that every write to it, in any process, checks the lease first."""
-        if seen := self.out.read_json(layout.LEASE):
+        seen = self.out.read_json(layout.LEASE)
+        if seen:
             log.info("Checking whether the search that last wrote to %s is still alive.", self.out)
             deadline = time.monotonic() + EXPIRY_SECONDS
             while time.monotonic() < deadline and (now := self.out.read_json(layout.LEASE)):
@@ -35,7 +36,8 @@ class Lease:
                 time.sleep(RENEW_SECONDS / 3)
         self._write()
         time.sleep(RENEW_SECONDS / 3)  # Of two that write at once, the later one stays.
-        if (holder := self.out.read_json(layout.LEASE) or {}).get("token") != self.token:
+        holder = self._holder()
+        if holder.get("token") != self.token:
             raise self._taken(holder)
         self._thread.start()
         return Folder(self.out.location, (self.out.location, self.token))
@@ -46,8 +48,12 @@ class Lease:
         if self._held():
             self.out.remove(layout.LEASE)
 
+    def _holder(self) -> dict[str, object]:
+        return self.out.read_json(layout.LEASE) or {}
+
     def _held(self) -> bool:
-        self.lost = self.lost or (self.out.read_json(layout.LEASE) or {}).get("token") != self.token
+        if not self.lost:
+            self.lost = self._holder().get("token") != self.token
         return not self.lost
 
     def _write(self) -> None:

@@ -47,7 +47,8 @@ def lock_output(out: Folder) -> Iterator[LockedOutput]:
             local.mkdir(parents=True, exist_ok=True)
             # The system drops this lock when its holder dies.
             held.enter_context(FileLock(local / layout.LOCK, timeout=0))
-            out = held.enter_context(Lease(out)) if out.remote else out
+            if out.remote:
+                out = held.enter_context(Lease(out))
         except Timeout:
             raise InputError(f"Another search is running in {out}. Wait for it, or use another --out.") from None
         except OSError as error:

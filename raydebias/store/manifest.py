@@ -77,7 +77,8 @@ class Manifest(Stored):
 
 def read_manifest(out: Folder) -> Manifest | None:
     """None where no search has started."""
-    if (data := out.read(layout.STUDY)) is None:
+    data = out.read(layout.STUDY)
+    if data is None:
         return None
     try:
         stored = json.loads(data)

@@ -11,7 +11,8 @@ from raydebias.store.tables import Row
 
 
 def existing_manifest(out: Folder) -> Manifest:
-    if (manifest := read_manifest(out)) is None:
+    manifest = read_manifest(out)
+    if manifest is None:
         raise InputError(f"{out} holds no search: it has no {layout.STUDY}.")
     return manifest
 

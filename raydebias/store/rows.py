@@ -12,7 +12,9 @@ class StudyRow(Stored):
     error: str | None = None
 
     def column(self, name: str) -> Any:
-        return getattr(self, name) if name in type(self).model_fields else (self.model_extra or {}).get(name)
+        if name in type(self).model_fields:
+            return getattr(self, name)
+        return (self.model_extra or {}).get(name)
 
 
 class TrialRow(StudyRow):

@@ -44,15 +44,22 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 def encode_trials(rows: Sequence[Row], matrix_keys: Sequence[str], searched: Iterable[str]) -> bytes:
     names = ["label", "method", *matrix_keys, "number", "state", "objective", "seconds", *searched, "error"]
-    names += dict.fromkeys(name for row in rows for name in row if name.startswith("candidate."))
+    for row in rows:
+        names += [name for name in row if name.startswith("candidate.") and name not in names]
     columns = {}
     for name in dict.fromkeys(names):
         values = [row.get(name) for row in rows]
-        if len({float if type(value) is int else type(value) for value in values if value is not None}) > 1:
+        if _has_mixed_types(values):
             values = [None if value is None else str(value) for value in values]
         columns[name] = pa.array(values, _TRIAL_TYPES.get(name))
-    pq.write_table(pa.table(columns), buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    pq.write_table(pa.table(columns), buffer)
     return buffer.getvalue()
+
+
+def _has_mixed_types(values: list[Any]) -> bool:
+    types = {type(value) for value in values if value is not None}
+    return len(types) > 1 and types != {int, float}
 
 
 def decode_trials(data: bytes) -> list[Row]:
@@ -68,9 +75,11 @@ def encode_csv(rows: Iterable[Row], columns: Sequence[str]) -> str:
         runs = isinstance(value, str) and value.startswith(_FORMULA_STARTS) and not re.fullmatch(r"[+-][\d.]+", value)
         return f"'{value}" if runs else value
 
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(cell, columns))
-    writer.writerows([cell(row.get(column)) for column in columns] for row in rows)
+    for row in rows:
+        writer.writerow(cell(row.get(column)) for column in columns)
     return text.getvalue()
 
 
@@ -99,5 +108,7 @@ def decode_results(data: bytes) -> list[Row]:
         return text.removeprefix("'") if text else None
 
     csv.field_size_limit(max(csv.field_size_limit(), len(data)))
-    rows = csv.DictReader(io.StringIO(data.decode("utf-8-sig"), newline=""))
-    return [{column: value(column, text) for column, text in row.items()} for row in rows]
+    rows = []
+    for row in csv.DictReader(io.StringIO(data.decode("utf-8-sig"), newline="")):
+        rows.append({column: value(column, text) for column, text in row.items()})
+    return rows
