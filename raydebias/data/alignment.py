@@ -33,10 +33,12 @@ def overlaid(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndar
     whole = np.zeros((1, 2, 2), np.float32)
     ours = _with_slopes(first, whole, _COARSEST)
     values, down, across = _with_slopes(second, whole, _COARSEST)
-    tries = [
-        _step(ours, (values[:, ::y, ::x], y * down[:, ::y, ::x], x * across[:, ::y, ::x]), whole) for y, x in FLIPS
-    ]
-    all_cuts, all_left = (np.stack(column) for column in zip(*tries, strict=True))
+    tries = []
+    for y, x in FLIPS:
+        flipped = (values[:, ::y, ::x], y * down[:, ::y, ::x], x * across[:, ::y, ::x])
+        tries.append(_step(ours, flipped, whole))
+    all_cuts = np.stack([cuts for cuts, _ in tries])
+    all_left = np.stack([left for _, left in tries])
     rows = np.flatnonzero(all_left.min(axis=0) < _MOST_LEFT_AT_FIRST)
     flips = all_left.argmin(axis=0)[rows]
     cuts = all_cuts[flips, rows]
@@ -47,7 +49,10 @@ def overlaid(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndar
     for points in (_COARSEST, 12, 16, 24):
         cuts, left = _step(_with_slopes(first, cuts, points), _with_slopes(second, -cuts, points), cuts)
         fits = left < _MOST_LEFT
-        rows, first, second, cuts = (array[fits] for array in (rows, first, second, cuts))
+        rows = rows[fits]
+        first = first[fits]
+        second = second[fits]
+        cuts = cuts[fits]
     return rows, view(first, cuts, SIDE), view(second, -cuts, SIDE)
 
 

@@ -25,9 +25,11 @@ def augment(images: Tensor, train: TrainSpec, rng: np.random.Generator, count: i
         flips = rng.random(count) < 0.5 if train.flip else np.zeros(count, bool)
         images = shift(images, shifts[:, own], flips[own])
     if train.resized_crop < 1:
-        images = resized_crop(as_float(images, torch.float32), train.resized_crop, rng.random((4, count))[:, own])
+        draws = rng.random((4, count))
+        images = resized_crop(as_float(images, torch.float32), train.resized_crop, draws[:, own])
     if train.jitter:
-        images = jitter(as_float(images, torch.float32), train.jitter * rng.uniform(-1, 1, (4, count))[:, own])
+        changes = train.jitter * rng.uniform(-1, 1, (4, count))
+        images = jitter(as_float(images, torch.float32), changes[:, own])
     return images
 
 
@@ -44,7 +46,8 @@ def shift(images: Tensor, shifts: np.ndarray, flips: np.ndarray) -> Tensor:
     rows = (np.arange(height) + shifts[0, :, None]).clip(0, height - 1)
     columns = (np.arange(width) + shifts[1, :, None]).clip(0, width - 1)
     columns = np.where(flips[:, None], columns[:, ::-1], columns)
-    down, across = (torch.from_numpy(index).to(images.device, non_blocking=True) for index in (rows * width, columns))
+    down = torch.from_numpy(rows * width).to(images.device, non_blocking=True)
+    across = torch.from_numpy(columns).to(images.device, non_blocking=True)
     pixels = (down[:, :, None] + across[:, None, :]).view(count, 1, -1).expand(-1, channels, -1)
     return images.flatten(2).gather(2, pixels).view(images.shape)
 
@@ -63,7 +66,8 @@ def resized_crop(images: Tensor, least: float, draws: np.ndarray) -> Tensor:
 
 def jitter(images: Tensor, changes: np.ndarray) -> Tensor:
     """Change each image's brightness, contrast, saturation and hue: together, one affine map of its colours."""
-    (brightness, contrast, saturation), angle = 1 + changes[:3], 2 * math.pi * HUE_TURNS * changes[3]
+    brightness, contrast, saturation = 1 + changes[:3]
+    angle = 2 * math.pi * HUE_TURNS * changes[3]
     turn = np.zeros((len(images), 3, 3))
     turn[:, 0, 0] = 1
     turn[:, 1, 1] = turn[:, 2, 2] = saturation * np.cos(angle)

@@ -6,7 +6,6 @@ import numpy as np
 
 from raydebias.config.sections import DataSpec
 from raydebias.data.corruptions import SETS, corrupt
-from raydebias.data.dataset import SPLITS
 from raydebias.data.download import download
 from raydebias.data.pictures import Framing, decode_into
 from raydebias.data.readers.parquet import list_parquet
@@ -22,7 +21,8 @@ CHUNK = 500
 
 def cifar_files(spec: DataSpec) -> list[Path]:
     """Parquet files under cifar10/, or else torchvision's copy, downloaded first where it is missing."""
-    if parquet := sorted((spec.folder / "cifar10").rglob("[!.]*.parquet")):
+    parquet = sorted((spec.folder / "cifar10").rglob("[!.]*.parquet"))
+    if parquet:
         return parquet
     batches = spec.folder / "cifar-10-batches-py"
     if not (batches / "test_batch").exists():
@@ -41,19 +41,23 @@ def _read(spec: DataSpec, split: str) -> tuple[np.ndarray, np.ndarray]:
     if not listing.items or {item.label for item in listing.items} - set(CLASSES):
         raise InputError(f"{spec.folder}/cifar10 needs {split}-*.parquet with CIFAR-10's images and class names.")
     images = np.empty((len(listing.items), 3, 32, 32), np.uint8)
-    if faults := decode_into(images, list(listing.pictures()), Framing(images.shape[-1])):
+    faults = decode_into(images, list(listing.pictures()), Framing(images.shape[-1]))
+    if faults:
         raise InputError(f"{len(faults)} images under {spec.folder}/cifar10 are damaged.")
     return images, np.array([CLASSES.index(item.label) for item in listing.items])
 
 
 def build_cifar(spec: DataSpec, writer: DatasetWriter) -> None:
-    train, test = _read(spec, "train"), _read(spec, "test")
+    train = _read(spec, "train")
+    test = _read(spec, "test")
     order = np.random.default_rng(spec.seed).permutation(len(train[1]))
-    parts = [*np.split(order, [round(len(order) * (1 - VALIDATION_SHARE))]), np.arange(len(test[1]))]
+    train_rows, val_rows = np.split(order, [round(len(order) * (1 - VALIDATION_SHARE))])
+    parts = {"train": (train, train_rows), "val": (train, val_rows), "test": (test, np.arange(len(test[1])))}
     corruptions = SETS[spec.corruptions]
-    for split, rows, (images, labels) in zip(SPLITS, parts, (train, train, test), strict=True):
-        rows = rows[limited_rows(spec, split, len(rows))]
-        bias, rng = generated_bias(spec, split, labels[rows], 10), split_rng(spec, split, 4)
+    for split, ((images, labels), all_rows) in parts.items():
+        rows = all_rows[limited_rows(spec, split, len(all_rows))]
+        bias = generated_bias(spec, split, labels[rows], 10)
+        rng = split_rng(spec, split, 4)
         corrupted = writer.add_split(split, noisy_labels(spec, split, labels[rows], 10), bias, 32)
         for value, corruption in enumerate(corruptions.values()):
             chosen = np.flatnonzero(bias == value)

@@ -95,7 +95,8 @@ def _connected(links: np.ndarray, count: int) -> np.ndarray:
 
 def _fills_a_class(sets: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Which pictures are in a set that is too large to stay whole."""
-    (numbers, classes), sizes = np.unique([sets, labels], axis=1, return_counts=True)
+    pairs, sizes = np.unique([sets, labels], axis=1, return_counts=True)
+    numbers, classes = pairs
     filling = sizes > np.maximum(np.bincount(labels)[classes] / 2, ALWAYS_WHOLE)
     return np.isin(sets, numbers[filling])
 

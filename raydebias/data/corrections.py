@@ -79,7 +79,8 @@ def _describe(items: list[Item], changes: dict[int, Change], header: list[str]) 
             counts["bias values"] += 1
     total = sum(counts.values())
     kinds = ", ".join(f"{kind}: {count:,}" for kind, count in counts.items() if count)
-    note = f"Applied {total:,} {'correction' if total == 1 else 'corrections'} ({kinds or 'the file changes nothing'})."
+    noun = "correction" if total == 1 else "corrections"
+    note = f"Applied {total:,} {noun} ({kinds or 'the file changes nothing'})."
     unread = [name for name in header if name and name.casefold() not in (*COLUMNS, *_LISTED)]
     if unread:
         note += f" These columns of the corrections are not read: {', '.join(unread)[:200]}."
@@ -90,7 +91,8 @@ def _read(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The header, and the other rows with their lines."""
     try:
         lines = read_rows(path, any_length=True)  # Corrections have a lower limit of their own.
-        header = [clean(name) for name in next(lines)[1]]
+        _, names = next(lines)
+        header = [clean(name) for name in names]
         _check_header(path, header)
         rows = list(itertools.islice(lines, MAX_ROWS + 1))
     except OSError as error:
@@ -146,23 +148,34 @@ def _changes(listing: Listing, path: Path, header: list[str], rows: list[tuple[i
     for line, row in rows:
         cells = {name: clean(unguarded(cell)) for name, cell in zip(names, row, strict=False) if name in COLUMNS}
         name = cells.pop("path", "")
-        change = {
-            key: _FLAGS.get(cell.casefold(), cell) if key in _YES_OR_NO else cell for key, cell in cells.items() if cell
-        }
-        found = places.find(name) if change else []
+        change = _change(cells)
         if any(row[len(header) :]):
             faults.append(f"line {line}: more cells than the header has; put quotes around a cell with a separator")
-        elif change and (fault := _fault(name, change, len(found), classes)):
+            continue
+        if not change:
+            continue
+        found = places.find(name)
+        fault = _fault(name, change, len(found), classes)
+        if fault:
             faults.append(f"line {line}: {fault}")
-        elif change:
-            for at, (key, value) in itertools.product(found[0], change.items()):
-                # A line that is added below an audit's list overrules the label that the list only repeats.
-                if key == "label" and changes[at].get(key) == listing.items[at].label:
-                    del changes[at][key]
-                if changes[at].setdefault(key, value) != value:
-                    faults.append(f"line {line}: an earlier line gives {name} the {key} '{changes[at][key]}'")
+            continue
+        for at, (key, value) in itertools.product(found[0], change.items()):
+            # A line that is added below an audit's list overrules the label that the list only repeats.
+            if key == "label" and changes[at].get(key) == listing.items[at].label:
+                del changes[at][key]
+            earlier = changes[at].setdefault(key, value)
+            if earlier != value:
+                faults.append(f"line {line}: an earlier line gives {name} the {key} '{earlier}'")
     refuse(f"{path} has rows that cannot be used:", faults)
     return dict(changes)
+
+
+def _change(cells: dict[str, str]) -> Change:
+    change = {column: cell for column, cell in cells.items() if cell}
+    for column in _YES_OR_NO:
+        if column in change:
+            change[column] = _FLAGS.get(change[column].casefold(), change[column])
+    return change
 
 
 def _fault(name: str, change: Change, found: int, classes: set[str]) -> str | None:

@@ -48,7 +48,8 @@ def _streak(images: Tensor, radius: int, sigma: float, degrees: np.ndarray) -> T
 
 
 def _stretch(layer: Tensor) -> Tensor:
-    low, high = layer.amin((1, 2, 3), keepdim=True), layer.amax((1, 2, 3), keepdim=True)
+    low = layer.amin((1, 2, 3), keepdim=True)
+    high = layer.amax((1, 2, 3), keepdim=True)
     return (layer - low) / (high - low)
 
 
@@ -67,7 +68,8 @@ def _in_hsv(images: Tensor, channel: int, scale: float, offset: float) -> Tensor
 
 def snow(images: Tensor, rng: Generator) -> Tensor:
     flakes = _resample(_field(images, rng, 0.3, 0.3), zoom=1.25)
-    flakes = _streak((flakes * (flakes > 0.65)).clamp(0, 1), 14, 12, rng.uniform(-135, -45, len(images)))
+    flakes = torch.where(flakes > 0.65, flakes, 0).clamp(0, 1)
+    flakes = _streak(flakes, 14, 12, rng.uniform(-135, -45, len(images)))
     washed = torch.lerp(images, torch.maximum(images, T.rgb_to_grayscale(images) * 1.5 + 0.5), 0.2)
     return washed + flakes + flakes.flip(2, 3)
 
@@ -87,7 +89,7 @@ def fog(images: Tensor, rng: Generator) -> Tensor:
 
 def spatter(images: Tensor, rng: Generator) -> Tensor:
     mud = _blur((_blur(_field(images, rng, 0.65, 0.1), 0.5) > 0.68).float(), 0.6)
-    return torch.lerp(images, torch.tensor([63, 42, 20]).view(3, 1, 1) / 255, mud * (mud >= 0.8))
+    return torch.lerp(images, torch.tensor([63, 42, 20]).view(3, 1, 1) / 255, torch.where(mud >= 0.8, mud, 0))
 
 
 def elastic(images: Tensor, rng: Generator) -> Tensor:
@@ -99,12 +101,14 @@ def elastic(images: Tensor, rng: Generator) -> Tensor:
 
 
 def glass(images: Tensor, rng: Generator) -> Tensor:
-    pixels, each = _blur(images, 0.4).numpy(), np.arange(len(images))
+    pixels = _blur(images, 0.4).numpy()
+    each = np.arange(len(images))
     for _ in range(2):
         for row in range(images.shape[2] - 1, 1, -1):
             for column in range(images.shape[3] - 1, 1, -1):
                 up, left = rng.integers(0, 2, (2, len(images)))
-                here, there = (each, slice(None), row, column), (each, slice(None), row - up, column - left)
+                here = (each, slice(None), row, column)
+                there = (each, slice(None), row - up, column - left)
                 pixels[here], pixels[there] = pixels[there], pixels[here]
     return _blur(_floats(pixels), 0.4)
 
@@ -117,7 +121,8 @@ def impulse(images: Tensor, rng: Generator) -> Tensor:
 def jpeg(images: Tensor, rng: Generator) -> Tensor:
     decoded = []
     for pixels in (images * 255).round().byte().permute(0, 2, 3, 1).numpy():
-        Image.fromarray(pixels).save(data := io.BytesIO(), "jpeg", quality=40)
+        data = io.BytesIO()
+        Image.fromarray(pixels).save(data, "jpeg", quality=40)
         decoded.append(np.asarray(Image.open(data)))
     return _floats(np.stack(decoded)).permute(0, 3, 1, 2) / 255
 

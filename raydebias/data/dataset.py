@@ -49,7 +49,9 @@ class Split:
     def where(self, mask: Tensor) -> "Split":
         """Some of the rows. Their inputs are not copied."""
         rows = mask.nonzero().squeeze(1)
-        bias = None if self.bias is None or (self.bias[rows] < 0).all() else self.bias[rows]
+        bias = None
+        if self.bias is not None and (self.bias[rows] >= 0).any():
+            bias = self.bias[rows]
         return replace(self, labels=self.labels[rows], bias=bias, positions=self.locate(rows))
 
     def locate(self, rows: Tensor) -> Tensor:
@@ -131,7 +133,11 @@ class Dataset:
 
     def keys(self, split: str) -> list[bytes]:
         """What names each row's picture in a store."""
-        return self._column(split, "keys", lambda part, size: [*map(content_key, self.inputs(part).numpy())]).tolist()
+
+        def of_pixels(part: str, size: int) -> list[bytes]:
+            return list(map(content_key, self.inputs(part).numpy()))
+
+        return self._column(split, "keys", of_pixels).tolist()
 
     def views(self, split: str) -> Tensor:
         """Of the pooled or test rows: what a frozen backbone's earlier layers saw, in columns of `info["views"]`."""
@@ -143,37 +149,48 @@ class Dataset:
         """Some rising rows' pictures: as pixels where those are kept, and else from the user's files."""
         if not rows:
             return
-        framing, size = self.framing, size or rows_in_a_chunk(self.image_size)
+        framing = self.framing
+        size = size or rows_in_a_chunk(self.image_size)
         parts = [rows[start : start + size] for start in range(0, len(rows), size)]
         if not self.inventory:
-            for pixels in (self.inputs(split)[part].numpy() for part in parts):
-                yield Chunk([*map(content_key, pixels)], pixels, framing)
+            for part in parts:
+                pixels = self.inputs(split)[part].numpy()
+                yield Chunk(list(map(content_key, pixels)), pixels, framing)
             return
-        keys, store = self._column(split, "keys"), pixel_store(framing)
+        keys = self._column(split, "keys")
+        store = pixel_store(framing)
         if all(key in store for key in keys[rows].tolist()):
-            yield from (Chunk(listed, store.get(listed), framing) for listed in (keys[part].tolist() for part in parts))
+            for part in parts:
+                listed = keys[part].tolist()
+                yield Chunk(listed, store.get(listed), framing)
             return
         if self.pictures is None:
             raise FileNotFoundError(f"Part of the cache is gone: {store.folder}")
-        positions, facts, waiting = self._column(split, "positions")[rows], fact_store(framing), iter(rows)
-        pictures = itertools.compress(self.pictures(), np.bincount(positions).tolist())
-        for part in cut(pictures, size, bool(pool and not pool.one_machine)):
-            listed = keys[list(itertools.islice(waiting, len(part)))].tolist()
-            yield Chunk(listed, part, framing, facts.get(listed)["pixels"].tolist())
+        positions = self._column(split, "positions")[rows]
+        is_wanted = np.bincount(positions).tolist()
+        pictures = itertools.compress(self.pictures(), is_wanted)
+        facts = fact_store(framing)
+        waiting = iter(keys[rows].tolist())
+        for files in cut(pictures, size, as_bytes=bool(pool and not pool.one_machine)):
+            listed = list(itertools.islice(waiting, len(files)))
+            yield Chunk(listed, files, framing, facts.get(listed)["pixels"].tolist())
 
     def pixels(self, split: str, rows: Sequence[int]) -> dict[int, np.ndarray]:
         """A few rows' pixels, by row."""
-        rising = sorted({*map(int, rows)})
-        return dict(
-            zip(rising, (image for chunk in self.chunks(split, rising) for image in chunk.pixels()), strict=True)
-        )
+        rising = sorted(set(map(int, rows)))
+        images = itertools.chain.from_iterable(chunk.pixels() for chunk in self.chunks(split, rising))
+        return dict(zip(rising, images, strict=True))
 
     def gather(self, split: str, pool: Pool | None = None) -> Path:
         """One file of the pooled or test inputs. A user's pixels get it only for a network that trains on them."""
-        if (path := self._path(split, "inputs")).exists():
-            return path
-        rows = content_key(b"".join(self.keys(split))).decode() if self._path("test", "keys").exists() else None
-        key = cache.digest(rows or self.fingerprint, *self.framing.key)
+        own_file = self._path(split, "inputs")
+        if own_file.exists():
+            return own_file
+        if self._path("test", "keys").exists():
+            rows_name = content_key(b"".join(self.keys(split))).decode()
+        else:
+            rows_name = self.fingerprint
+        key = cache.digest(rows_name, *self.framing.key)
         path = cache.cache_root() / "pixels" / key / "pixels.npy"
         if path.parent.is_dir() and not _maps(path):
             shutil.rmtree(path.parent, ignore_errors=True)
@@ -186,24 +203,33 @@ class Dataset:
             np.concatenate([self.inputs(part).numpy() for part in _parts(split)], out=pixels)
             return
         store = pixel_store(self.framing)
-        new = {part: [row for row, key in enumerate(self.keys(part)) if key not in store] for part in _parts(split)}
-        chunks = (chunk for part, rows in new.items() for chunk in self.chunks(part, rows, pool=pool))
+        new = {}
+        for part in _parts(split):
+            new[part] = [row for row, key in enumerate(self.keys(part)) if key not in store]
+        chunks = itertools.chain.from_iterable(self.chunks(part, rows, pool=pool) for part, rows in new.items())
         store_pixels(chunks, sum(map(len, new.values())), store, pool)
         store.get(self.keys(split), pixels)
 
     def files(self) -> dict[str, Path]:
         """All that another machine needs, by the name that it has there."""
-        inputs = {f"{split}-inputs.npy": self.gather(split) for split in (POOLED, "test") if self.inventory}
+        inputs = {}
+        if self.inventory:
+            inputs = {f"{split}-inputs.npy": self.gather(split) for split in (POOLED, "test")}
         return {path.name: path for path in self.folder.iterdir()} | inputs
 
     def is_whole(self) -> bool:
         """False where a file was cut short, or part of the cache was deleted."""
-        if not all(map(_maps, [*self.folder.glob("*.npy"), *(self._path(split, "labels") for split in SPLITS)])):
+        arrays = list(self.folder.glob("*.npy"))
+        arrays += [self._path(split, "labels") for split in SPLITS]
+        if not all(map(_maps, arrays)):
             return False
         try:
-            stores = (fact_store(self.framing), signature_store(self.framing))
-            keys = [key for split in SPLITS for key in self.keys(split)] if self.inventory else []
-            return all(key in store for store in stores for key in keys)
+            facts = fact_store(self.framing)
+            signatures = signature_store(self.framing)
+            if not self.inventory:
+                return True
+            keys = self.keys(POOLED) + self.keys("test")
+            return all(key in facts and key in signatures for key in keys)
         except (OSError, ValueError, EOFError):
             return False
 
@@ -235,13 +261,14 @@ class Dataset:
         return self.folder / f"{split}-{part}.npy"
 
     def _column(self, split: str, name: str, default: Callable[[str, int], Any] | None = None) -> np.ndarray:
-        paths = {part: self._path(part, name) for part in _parts(split)}
-        return np.concatenate(
-            [
-                default(part, self.info["sizes"][part]) if default and not path.exists() else np.load(path)
-                for part, path in paths.items()
-            ]
-        )
+        columns = []
+        for part in _parts(split):
+            path = self._path(part, name)
+            if default and not path.exists():
+                columns.append(default(part, self.info["sizes"][part]))
+            else:
+                columns.append(np.load(path))
+        return np.concatenate(columns)
 
 
 def _parts(split: str) -> tuple[str, ...]:

@@ -47,11 +47,11 @@ def without_converted(images: list[Path]) -> list[Path]:
         return images
     pictures = (path for path in images if path not in scans and "mask" not in "/".join(path.parts[-3:]).lower())
     converted = {(path.parent.name, path.stem) for path in pictures}
-    return [
-        path
-        for path in images
-        if path not in scans or converted.isdisjoint((path.parent.name, name) for name in (path.stem, path.name))
-    ]
+
+    def is_converted(scan: Path) -> bool:
+        return (scan.parent.name, scan.stem) in converted or (scan.parent.name, scan.name) in converted
+
+    return [path for path in images if path not in scans or not is_converted(path)]
 
 
 @functools.cache
@@ -80,7 +80,8 @@ class Scan:
         pydicom = _pydicom()
         source = io.BytesIO(picture) if isinstance(picture, bytes) else picture
         with _named_as_damaged():
-            self._tags = tags = pydicom.dcmread(source, defer_size=4096, force=True)
+            tags = pydicom.dcmread(source, defer_size=4096, force=True)
+        self._tags = tags
         if "Rows" not in tags:
             raise ValueError("a DICOM file that is damaged, or holds no image")
         with _named_as_damaged():
@@ -135,9 +136,12 @@ class Scan:
             inverted = self.colours == "MONOCHROME1"
             if self.colours == "PALETTE COLOR":
                 colours = pydicom.pixels.apply_color_lut(stored, self._tags)
-                return Image.fromarray((colours >> 8 if colours.max() > 255 else colours).astype(np.uint8))
+                if colours.max() > 255:
+                    colours = colours >> 8
+                return Image.fromarray(colours.astype(np.uint8))
             if not self.kind:
-                return Image.fromarray((255 - stored if inverted else stored).astype(np.uint8))
+                values = 255 - stored if inverted else stored
+                return Image.fromarray(values.astype(np.uint8))
             if inverted and self._is_as_stored(frame):
                 return Deep.white_at_zero(stored, self.kind, self._bits)
             return Deep(self._rescaled(stored, frame), self.kind, inverted)

@@ -14,6 +14,7 @@ import numpy as np
 
 from raydebias.config.sections import DataSpec
 from raydebias.data.chunks import MOST_ROWS, cut
+from raydebias.data.decoding import stamp_key
 from raydebias.data.grey_levels import Levels, Range, common_range
 from raydebias.data.listing import Listing, refuse
 from raydebias.data.picture_store import PictureStore, content_key
@@ -23,7 +24,6 @@ from raydebias.data.pictures import (
     Crop,
     Framing,
     Picture,
-    file_stamp,
     is_ordinary,
     page_size,
     read_contents,
@@ -72,12 +72,14 @@ def natural_size(listing: Listing, spec: DataSpec) -> int:
     """The typical side of a sample spread over the data. Enlarging would add nothing."""
     listing = listing.where([item.split != "test" for item in listing.items])  # The test split has no say.
     sides = []
-    for picture in itertools.islice(listing.pictures(), 0, None, max(len(listing.items) // SIZE_SAMPLE, 1)):
+    stride = max(len(listing.items) // SIZE_SAMPLE, 1)
+    for picture in itertools.islice(listing.pictures(), 0, None, stride):
         with contextlib.suppress(Exception):  # Decoding reports the faults.
             sides.append(math.prod(page_size(picture, spec.page or 1)) ** 0.5)
     # Where sides vary, coarse steps keep a few new images from changing the size of all.
     step = 8 if len(set(sides)) > 1 else 1
-    return min(max(step * round(median(sides or [0]) / step), 8), spec.max_image_size)
+    typical = step * round(median(sides or [0]) / step)
+    return min(max(typical, 8), spec.max_image_size)
 
 
 def _contents(listing: Listing, page: int | None) -> list[Contents]:
@@ -90,7 +92,9 @@ def _contents(listing: Listing, page: int | None) -> list[Contents]:
         unknown = [isinstance(picture, Path) or not is_ordinary(picture) for picture in part]
         pictures = list(itertools.compress(part, unknown))
         found = iter(_remembered(store, _CONTENTS, pictures, lambda picture: read_contents(picture, page), map))
-        contents += [Contents(*(next(found) or ())) if looked_up else Contents() for looked_up in unknown]
+        for looked_up in unknown:
+            header = next(found) if looked_up else None
+            contents.append(Contents(*header) if header else Contents())
         meter.add(len(part))
     return contents
 
@@ -156,5 +160,5 @@ def _remembered(
 
 def _key(picture: Picture) -> bytes:
     if isinstance(picture, Path):
-        return content_key(ascii((str(picture), file_stamp(picture))).encode())
+        return stamp_key(picture)
     return content_key(picture if isinstance(picture, bytes) else picture.tobytes())

@@ -76,8 +76,10 @@ class Deep:
         """One picture says little of its scale, so it gets a common one wherever it fits."""
         low, high = self.extremes()
         tops = (1,) if self.kind == FLOATS else (2**bits - 1 for bits in COMMON_BITS)
-        fitting = ((0, top) for top in tops if low >= 0 and high <= top)
-        return next(fitting, None) or common_range(self.kind, [(low, high)])
+        for top in tops:
+            if low >= 0 and high <= top:
+                return 0, top
+        return common_range(self.kind, [(low, high)])
 
 
 def common_range(kind: str, extremes: Sequence[Range]) -> Range:
@@ -99,7 +101,10 @@ def common_range(kind: str, extremes: Sequence[Range]) -> Range:
 
 def _usual_top(kind: str, high: float) -> int | None:
     if kind != FLOATS:
-        return 2 ** max(math.ceil(high).bit_length(), 8) - 1 if high < 2**16 else None
+        if high >= 2**16:
+            return None
+        bits = max(math.ceil(high).bit_length(), 8)
+        return 2**bits - 1
     if high <= 1:
         return 1
     return 255 if 128 <= high <= 255 else None

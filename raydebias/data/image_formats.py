@@ -116,7 +116,8 @@ def _decoded_as(image: Any, change: Callable[[str], str]) -> np.ndarray:
     tiles = []
     for tile in image.tile:
         mode = change(_raw_mode(image, tile))
-        tiles.append(tile._replace(args=mode if isinstance(tile.args, str) else (mode, *tile.args[1:])))
+        args = mode if isinstance(tile.args, str) else (mode, *tile.args[1:])
+        tiles.append(tile._replace(args=args))
     image.tile = tiles
     return np.asarray(image)
 

@@ -40,7 +40,10 @@ def corners(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """About how many cells share edges in more than one direction. A bar or a ring has 3, and a photo 15 to 45."""
     slopes = np.gradient(ours, axis=(1, 2))
     other_slopes = np.gradient(theirs, axis=(1, 2))
-    (vertical, falling), (rising, horizontal) = ([_cells(one * other) for other in other_slopes] for one in slopes)
+    vertical = _cells(slopes[0] * other_slopes[0])
+    falling = _cells(slopes[0] * other_slopes[1])
+    rising = _cells(slopes[1] * other_slopes[0])
+    horizontal = _cells(slopes[1] * other_slopes[1])
     energy = _cells(np.square([*slopes, *other_slopes]).sum(axis=0)) / 2
     floor = 0.1 + 0.001 * energy.mean(axis=(1, 2), keepdims=True)
     spread = 4 * vertical.clip(0) * horizontal.clip(0) - (falling + rising) ** 2

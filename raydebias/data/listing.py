@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -47,15 +48,18 @@ class Listing:
 
     def where(self, kept: Sequence[bool]) -> "Listing":
         items = list(itertools.compress(self.items, kept))
-        left_out = (*self.left_out, *(item for item, stays in zip(self.items, kept, strict=True) if not stays))
+        dropped = [item for item, stays in zip(self.items, kept, strict=True) if not stays]
+        left_out = (*self.left_out, *dropped)
         return replace(self, items=items, pictures=lambda: itertools.compress(self.pictures(), kept), left_out=left_out)
 
 
 def clean(value: object) -> str:
     """A cell or a folder's name, spelled one way. macOS stores accents apart from their letters."""
-    if isinstance(value, float):
-        value = None if value != value else int(value) if value.is_integer() else value
-    return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return unicodedata.normalize("NFC", str(value).strip())
 
 
 def refuse_many_rows(count: int, where: object) -> None:
@@ -68,7 +72,8 @@ def refuse_many_rows(count: int, where: object) -> None:
 
 def refuse(lead: str, faults: Iterable[str], advice: str = "") -> None:
     """If there are any: the first faults, a file with them all where they are many, and the advice last."""
-    if not (faults := list(faults)):
+    faults = list(faults)
+    if not faults:
         return
     lines = [lead, *(f"  {fault}" for fault in faults[:SHOWN_FAULTS])]
     if len(faults) > SHOWN_FAULTS:

@@ -1,6 +1,6 @@
 """Brings rows of a split to the device, where it pays a step ahead."""
 
-import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -26,7 +26,12 @@ def resident(inputs: Tensor, device: torch.device) -> Tensor:
 
 def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
     """Makes each item before it yields the one before."""
-    return (made[0] for made, _ in itertools.pairwise(itertools.chain(zip(items), [()])) if made)
+    waiting: deque[Item] = deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > 1:
+            yield waiting.popleft()
+    yield from waiting
 
 
 class Loader:
@@ -42,11 +47,13 @@ class Loader:
             self.pending[rows] = _THREAD.submit(self._read, rows[own])
 
     def load(self, rows: Tensor, own: Rows) -> Tensor:
-        read = self.pending.pop(rows).result() if rows in self.pending else self._read(rows[own])
+        started = self.pending.pop(rows, None)
+        read = started.result() if started else self._read(rows[own])
         return read.to(self.device, non_blocking=True)
 
     def _read(self, rows: Tensor) -> Tensor:
-        stored, positions = self.split.inputs, self.split.locate(rows)
+        stored = self.split.inputs
+        positions = self.split.locate(rows)
         if stored.device.type == self.device.type:
             return stored.index_select(0, positions)
         with torch.cuda.device(self.device):  # Or pinning starts CUDA on the first card.

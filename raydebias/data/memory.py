@@ -30,7 +30,8 @@ _CHUNK_ROWS = 256
 def stored_source(data: object) -> Path:
     """The same data always gets the same path, so that a search on it resumes."""
     columns, rows = _with_columns(labelled_rows(data))
-    (root := cache.cache_root() / "memory").mkdir(parents=True, exist_ok=True)
+    root = cache.cache_root() / "memory"
+    root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=root) as scratch:
         if bytes in columns.values():
             path = _write_parquet(Path(scratch), columns, rows)
@@ -49,8 +50,9 @@ def list_unlabelled(images: object, spec: DataSpec) -> Listing:
         here = spec.model_copy(update={"image_folder": spec.image_folder or str(Path.cwd())})
         with tempfile.TemporaryDirectory() as scratch:
             return list_label_file(_write_label_file(Path(scratch), rows), here, labelled=False)
-    column = pictures[find_columns(pictures, spec, "The images", False, path=pictures[0])["path"]]
-    files = [cell for row in rows if isinstance(cell := row[column], bytes)]
+    roles = find_columns(pictures, spec, "The images", labelled=False, path=pictures[0])
+    cells = (row[pictures[roles["path"]]] for row in rows)
+    files = [cell for cell in cells if isinstance(cell, bytes)]
     return Listing([Item(str(index), "") for index in range(len(files))], lambda: iter(files), [])
 
 
@@ -62,7 +64,8 @@ def _with_columns(rows: Iterator[Row]) -> tuple[dict[str, type], Iterator[Row]]:
     # The reader takes the first column of pictures, which must not be a mask.
     names = sorted(first, key=lambda name: squeezed(name) not in PICTURE_NAMES)
     columns: dict[str, type] = {name: bytes if isinstance(first[name], bytes) else str for name in names}
-    return columns, (_fitted(index, row, columns) for index, row in enumerate(itertools.chain([first], rows)))
+    all_rows = itertools.chain([first], rows)
+    return columns, (_fitted(index, row, columns) for index, row in enumerate(all_rows))
 
 
 def _fitted(index: int, row: Row, columns: dict[str, type]) -> Row:

@@ -17,8 +17,9 @@ ClassNames = Mapping[str, Mapping[int, Any]]
 def hub_class_names(dataset: Any) -> ClassNames:
     """Hugging Face marks no label with -1."""
     features = getattr(dataset, "features", None)
-    columns = features.items() if isinstance(features, Mapping) else ()
-    return {name: {-1: "", **dict(enumerate(kind.names))} for name, kind in columns if hasattr(kind, "names")}
+    if not isinstance(features, Mapping):
+        return {}
+    return {name: {-1: "", **dict(enumerate(kind.names))} for name, kind in features.items() if hasattr(kind, "names")}
 
 
 def item_class_names(data: Any) -> Iterator[ClassNames]:
@@ -47,7 +48,8 @@ def _owner(data: Any, index: int) -> Any:
     if isinstance(data, ConcatDataset):
         index %= len(data)
         part = bisect.bisect_right(data.cumulative_sizes, index)
-        return _owner(data.datasets[part], index - (data.cumulative_sizes[part - 1] if part else 0))
+        start = data.cumulative_sizes[part - 1] if part else 0
+        return _owner(data.datasets[part], index - start)
     return data
 
 

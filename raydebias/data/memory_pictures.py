@@ -39,7 +39,9 @@ def as_file(image: Any, index: int) -> bytes:
 def as_png(image: Any, index: int) -> bytes:
     """From a Pillow image, or an array of shape (H, W), (H, W, C) or (C, H, W)."""
     if isinstance(image, torch.Tensor):
-        image = image.detach().cpu().float() if image.is_floating_point() else image.cpu()
+        image = image.detach().cpu()
+        if image.is_floating_point():
+            image = image.float()
     if not isinstance(image, Image.Image):
         return _array_as_png(np.asarray(image), index)
     image.load()
@@ -47,11 +49,14 @@ def as_png(image: Any, index: int) -> bytes:
     image = image.copy() if turn is None else image.transpose(turn)
     if image.mode in ("F", "I"):
         return _array_as_png(np.asarray(image), index)
-    return _png(image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV") else image)
+    if image.mode in ("CMYK", "YCbCr", "HSV"):
+        image = image.convert("RGB")
+    return _png(image)
 
 
 def _png(image: Image.Image) -> bytes:
-    image.save(data := io.BytesIO(), "png", compress_level=1)
+    data = io.BytesIO()
+    image.save(data, "png", compress_level=1)
     return data.getvalue()
 
 
@@ -78,4 +83,6 @@ def _array_as_png(array: np.ndarray, index: int) -> bytes:
             "Other values, such as a scanner's, can be given as TIFF or DICOM files."
         )
     pixels = np.rint(array * (255 / top)).astype(np.uint8)
-    return _png(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+    if pixels.shape[2:] == (1,):
+        pixels = pixels[..., 0]
+    return _png(Image.fromarray(pixels))

@@ -1,5 +1,6 @@
 """The rows of data that a Python program holds: arrays, a pandas frame, or a torch or Hugging Face Dataset."""
 
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -77,10 +78,10 @@ def _zipped(data: Any) -> Iterable[Any]:
     if not all(map(_is_column, data)):
         raise InputError(f"data is {FORMS}. This one holds {', '.join(type(part).__name__ for part in data)}.")
     if len({len(column) for column in data}) > 1:
-        raise InputError(
-            f"data needs a label for each image, and its lengths are {', '.join(str(len(c)) for c in data)}."
-        )
-    return zip(*(_cells_of(column) if _is_a(column, "pandas", "Series") else column for column in data), strict=True)
+        lengths = ", ".join(str(len(column)) for column in data)
+        raise InputError(f"data needs a label for each image, and its lengths are {lengths}.")
+    columns = [_cells_of(column) if _is_a(column, "pandas", "Series") else column for column in data]
+    return zip(*columns, strict=True)
 
 
 def _is_column(part: Any) -> bool:
@@ -99,12 +100,20 @@ def _table_rows(table: Any) -> Iterator[Row]:
         return _hub_rows(table)
     if len(table) == 1:  # Hugging Face calls data with no splits `train`.
         return _hub_rows(*table.values())
-    if unknown := [str(name) for name in table if split_in(str(name)) not in SPLIT_NAMES]:
+    unknown = [str(name) for name in table if split_in(str(name)) not in SPLIT_NAMES]
+    if unknown:
         raise InputError(
             f"The data has splits that are not train, validation or test: {', '.join(unknown)}. "
             "Rename them, or leave them out."
         )
-    return (row | {"split": split_in(str(name))} for name, part in table.items() for row in _hub_rows(part))
+    return _rows_with_splits(table)
+
+
+def _rows_with_splits(parts: Mapping[Any, Any]) -> Iterator[Row]:
+    for name, part in parts.items():
+        split = split_in(str(name))
+        for row in _hub_rows(part):
+            yield row | {"split": split}
 
 
 def _frame_rows(frame: Any) -> Iterator[Row]:
@@ -112,7 +121,8 @@ def _frame_rows(frame: Any) -> Iterator[Row]:
         frame = frame.reset_index()  # A named index, such as the paths, is a column too.
     if frame.columns.has_duplicates:
         raise InputError(f"Two of the frame's columns are named '{frame.columns[frame.columns.duplicated()][0]}'.")
-    for index, cells in enumerate(zip(*(_cells_of(frame[name]) for name in frame.columns), strict=True)):
+    columns = [_cells_of(frame[name]) for name in frame.columns]
+    for index, cells in enumerate(zip(*columns, strict=True)):
         yield _named_row(index, dict(zip(frame.columns, cells, strict=True)), {})
 
 
@@ -120,7 +130,8 @@ def _hub_rows(dataset: Any) -> Iterator[Row]:
     """As they are stored: no picture is decoded, and no transform is applied."""
     names = hub_class_names(dataset)
     batches = dataset.with_format("arrow").iter(_BATCH_ROWS)
-    for index, cells in enumerate(cells for batch in batches for cells in batch.to_pylist()):
+    rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+    for index, cells in enumerate(rows):
         yield _named_row(index, cells, names)
 
 
@@ -141,7 +152,8 @@ def _labelled_row(index: int, item: Any, names: ClassNames) -> Row:
 def _unlabelled_row(index: int, item: Any) -> Row:
     if isinstance(item, Mapping) and not is_hub_picture(item):
         return _named_row(index, item, {})
-    return {"image": _image(item[0] if isinstance(item, tuple) else item, index)}
+    image = item[0] if isinstance(item, tuple) else item
+    return {"image": _image(image, index)}
 
 
 def _named_row(index: int, cells: Mapping[Any, Any], names: ClassNames) -> Row:

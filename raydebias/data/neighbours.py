@@ -88,7 +88,7 @@ def crop_proof_projection(signatures: np.ndarray) -> np.ndarray:
     rng = np.random.default_rng(0)
     sample = signatures[np.sort(rng.integers(len(signatures), size=_SAMPLE))]
     cuts = rng.uniform(-_CUT / 2, _CUT, (_SAMPLE, 2, 2)).astype(np.float32)
-    whole = _features(sample, 0 * cuts)
+    whole = _features(sample, np.zeros_like(cuts))
     moved = _features(sample, cuts) - whole
     # The added variance stands for compression and blur.
     noise = moved.T.astype(float) @ moved / _SAMPLE + 0.05 * np.eye(whole.shape[1])

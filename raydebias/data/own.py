@@ -37,17 +37,16 @@ def build_own(
     decoded = decode_new(listing, framing, pool)
     unreadable = _describe_faults(listing, decoded.faults)
     readable = np.delete(np.arange(len(listing.items)), list(decoded.faults))
-    items, keys = [listing.items[row] for row in readable], decoded.keys[readable]
+    items = [listing.items[row] for row in readable]
+    keys = decoded.keys[readable]
     if len({item.label for item in items}) < 2:
         all_found = all(map(os.path.exists, listing.files))
         advice = "" if all_found else "A label file's paths start from its folder, or data.image_folder."
         refuse("Too few images can be read:", unreadable, advice)
 
     bias_values = distinct_names((item.bias for item in items if item.bias), "bias values")
-    labels, bias = (
-        numbered([item.label for item in items], classes),
-        numbered([item.bias for item in items], bias_values),
-    )
+    labels = numbered([item.label for item in items], classes)
+    bias = numbered([item.bias for item in items], bias_values)
     pictures, copy_notes = find_copies(keys.tolist(), labels, framing, spec)
     groups = [item.group for item in items]
     units = inseparable(pictures, groups)
@@ -91,7 +90,7 @@ def build_own(
     inventory = {
         "unreadable": unreadable,
         "duplicates": [_describe(rows, items, splits) for rows in _sharing(pictures)],
-        "straddling_ids": [groups[rows[0]] for rows in _sharing(groups) if len(set(splits[rows]) - {LEFT_OUT}) > 1],
+        "straddling_ids": _straddling(groups, splits),
         "untrained_classes": np.delete(classes, labels[chosen["train"]]).tolist(),
         "names": names,
         "notes": listing.notes + _describe_ids(listing) + overlap_notes + copy_notes + describe_levels(framing),
@@ -100,7 +99,8 @@ def build_own(
         "corrections": listing.corrections,
     }
     writer.add_inventory(inventory)
-    absent = [*(listing.items[row] for row in decoded.faults), *listing.left_out]
+    absent = [listing.items[row] for row in decoded.faults]
+    absent += listing.left_out
     writer.add_split_table(split_lines(items, _placed(chosen, len(items)), units, absent))
     writer.add_row_table(table_to_store(listed, chosen, classes, spec))
     writer.finish(classes, bias_values, usual, listing.metrics, framing, fingerprint)
@@ -115,7 +115,9 @@ def _placed(chosen: dict[str, np.ndarray], count: int) -> np.ndarray:
 
 def _describe_faults(listing: Listing, faults: dict[int, str]) -> list[str]:
     """An image that a label file names by its id is shown with its file's extension."""
-    file_names = {file.stem: file.name for file in listing.files} if faults else {}
+    if not faults:
+        return []
+    file_names = {file.stem: file.name for file in listing.files}
     named = ((listing.items[row].name, fault) for row, fault in faults.items())
     return [f"{file_names.get(name, name)}: {fault}" for name, fault in named]
 
@@ -164,16 +166,19 @@ def _plant(
     """Thin the training and validation rows in `chosen`, and return each class's usual bias value."""
     assert spec.planted_ratio is not None
     rows = np.concatenate([chosen["train"], chosen["val"]])
-    if (unknown := int((bias[rows] < 0).sum())) or len(set(bias[rows])) < 2:
+    unknown = int((bias[rows] < 0).sum())
+    if unknown or len(set(bias[rows])) < 2:
         lack = f"{unknown:,} of them have none" if unknown else "they all have the same"
         raise InputError(f"data.planted_ratio needs a bias value for each training and validation image, and {lack}.")
-    (present, numbers), (values, shown) = (np.unique(column[rows], return_inverse=True) for column in (labels, bias))
+    present, numbers = np.unique(labels[rows], return_inverse=True)
+    values, shown = np.unique(bias[rows], return_inverse=True)
     usual = np.full(len(classes), -1)
     usual[present] = values[planted_values(numbers, shown, len(present), len(values))]
     draws = unit_draws(np.arange(len(keys)), keys, [""] * len(keys), spec.seed, 1)
     for split in ("train", "val"):
         rows = chosen[split]
-        kept = rows[planted_rows(labels[rows], bias[rows] == usual[labels[rows]], draws[rows], spec.planted_ratio)]
+        follows = bias[rows] == usual[labels[rows]]
+        kept = rows[planted_rows(labels[rows], follows, draws[rows], spec.planted_ratio)]
         lost = np.setdiff1d(labels[rows], labels[kept])
         if len(lost) and (split == "train" or not len(kept)):
             raise InputError(
@@ -195,6 +200,11 @@ def _sharing(keys: Sequence[Hashable]) -> list[list[int]]:
     for row, key in enumerate(keys):
         rows[key].append(row)
     return [found for key, found in rows.items() if key and len(found) > 1]
+
+
+def _straddling(groups: list[str], splits: np.ndarray) -> list[str]:
+    """The ids that stand in several splits."""
+    return [groups[rows[0]] for rows in _sharing(groups) if len(set(splits[rows]) - {LEFT_OUT}) > 1]
 
 
 def _describe(rows: list[int], items: list[Item], splits: np.ndarray) -> list[dict[str, str]]:

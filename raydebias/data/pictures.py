@@ -29,10 +29,8 @@ with contextlib.suppress(ImportError):
 _NOT_PHOTOS = {"BUFR", "CUR", "EPS", "FLI", "GRIB", "HDF5", "ICNS", "ICO", "IPTC", "MPEG", "PALM", "PDF", "WMF"}
 HEIC = (".heic", ".heif")
 # Without their decoders, HEIC and AVIF are then reported as unreadable, and not passed over.
-SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind not in _NOT_PHOTOS} | {
-    *HEIC,
-    ".avif",
-}
+SUFFIXES = {*HEIC, ".avif"}
+SUFFIXES |= {suffix for suffix, kind in Image.registered_extensions().items() if kind not in _NOT_PHOTOS}
 _CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
 THREADS = min(os.cpu_count() or 1, 16)
 _HEAD_BYTES = dicom.SIGNATURE.stop
@@ -70,9 +68,11 @@ class Framing(NamedTuple):
     def from_record(cls, record: Mapping[str, Any]) -> "Framing":
         crop = record["crop"]
         levels = record["grey_levels"]
+        if crop is not None:
+            crop = tuple(crop)
         if levels is not None:
-            levels = tuple((kind, ends and tuple(ends)) for kind, ends in levels.items())
-        return cls(record["shape"][-1], crop and tuple(crop), levels, record["page"])
+            levels = tuple((kind, tuple(ends) if ends else None) for kind, ends in levels.items())
+        return cls(record["shape"][-1], crop, levels, record["page"])
 
 
 class Contents(NamedTuple):
@@ -169,7 +169,8 @@ def _opened(picture: Picture, frame: int = 0) -> Iterator[Image.Image | dicom.Sc
             _check_size(scan)
             yield scan
         else:
-            with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture) as image:
+            file = io.BytesIO(picture) if isinstance(picture, bytes) else picture
+            with Image.open(file) as image:
                 if frame:
                     image.seek(frame)
                 _check_size(image)
@@ -202,7 +203,8 @@ def read_contents(picture: Picture, page: int | None) -> Contents:
         return Contents()
     frames = _page_frames(picture)
     with _opened(picture, _choose(frames, page or 1)) as image:
-        return Contents(len(frames), image.kind if isinstance(image, dicom.Scan) else deep_kind(image))
+        kind = image.kind if isinstance(image, dicom.Scan) else deep_kind(image)
+    return Contents(len(frames), kind)
 
 
 def _page_frames(picture: Picture) -> Sequence[int]:
@@ -264,9 +266,7 @@ def decode_picture(picture: Picture, framing: Framing) -> Image.Image:
     frame = _frame(picture, framing.page)
     with _opened(picture, frame) as source:
         if isinstance(source, dicom.Scan):
-            levels = ((source.kind, source.full_range(frame)),) if framing.levels is None else framing.levels
-            read = source.read(frame)
-            return _as_rgb(read.as_image(levels) if isinstance(read, Deep) else read)
+            return _as_rgb(_scan_image(source, frame, framing.levels))
         source.draft(None, (least_side, least_side))  # A large JPEG then decodes at a fraction of its size.
         if framing.levels is not None and deep_kind(source):
             image = _as_rgb(_deep_values(source, picture, frame).as_image(framing.levels))
@@ -275,6 +275,13 @@ def decode_picture(picture: Picture, framing: Framing) -> Image.Image:
             image = _as_rgb(over_full_range(source))
         turn = upright_turn(source)
         return image if turn is None else image.transpose(turn)
+
+
+def _scan_image(scan: dicom.Scan, frame: int, levels: Levels | None) -> Image.Image:
+    if levels is None:
+        levels = ((scan.kind, scan.full_range(frame)),)
+    read = scan.read(frame)
+    return read.as_image(levels) if isinstance(read, Deep) else read
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -1,5 +1,7 @@
 """`data.planted_ratio`: a shortcut of a chosen strength in real images, made by leaving some of them out."""
 
+import math
+
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
@@ -11,8 +13,9 @@ def planted_values(labels: np.ndarray, bias: np.ndarray, classes: int, values: i
     if (2 * counts.max(axis=1) > counts.sum(axis=1)).all() and len(set(common)) > 1:
         return common  # The data has a shortcut already.
     # Share the values out evenly, with as many images as can be. The logarithm keeps any class from getting few.
-    repeats = -(-classes // values)
-    gains = np.hstack([np.log(counts + 1e-3) - 1e3 * (turn == repeats - 1) for turn in range(repeats)])
+    repeats = math.ceil(classes / values)
+    gains = np.tile(np.log(counts + 1e-3), repeats)
+    gains[:, -values:] -= 1e3  # The last round of values is only for the classes that are left over.
     return linear_sum_assignment(gains, maximize=True)[1] % values
 
 
@@ -22,7 +25,11 @@ def planted_rows(labels: np.ndarray, follows: np.ndarray, draws: np.ndarray, rat
     for label in np.unique(labels):
         rows = np.flatnonzero(labels == label)
         rows = rows[draws[rows].argsort(kind="stable")]
-        following, others = rows[follows[rows]], rows[~follows[rows]]
-        total = min(len(following) / ratio, len(others) / (1 - ratio) if ratio < 1 else np.inf)
-        kept += [following[: round(total * ratio)], others[: round(total * (1 - ratio))]]
+        following = rows[follows[rows]]
+        conflicts = rows[~follows[rows]]
+        total = len(following) / ratio
+        if ratio < 1:
+            total = min(total, len(conflicts) / (1 - ratio))
+        kept.append(following[: round(total * ratio)])
+        kept.append(conflicts[: round(total * (1 - ratio))])
     return np.sort(np.concatenate(kept))

@@ -16,9 +16,9 @@ def assign_bias(labels: np.ndarray, classes: int, ratio: float, rng: np.random.G
     bias = labels.copy()
     for label in range(classes):
         rows = rng.permutation(np.flatnonzero(labels == label))
-        conflicting = rows[round(ratio * len(rows)) :]
+        conflicts = rows[round(ratio * len(rows)) :]
         others = rng.permutation(np.delete(np.arange(classes), label))
-        bias[conflicting] = np.resize(others, len(conflicting))
+        bias[conflicts] = np.resize(others, len(conflicts))
     return bias
 
 

@@ -37,7 +37,8 @@ def keep_pictures(out: Folder, dataset: Dataset) -> None:
     if not dataset.inventory or out.exists(_record_name(dataset.fingerprint)):
         return
     keys = dataset.keys(POOLED)
-    np.save(signatures := io.BytesIO(), signature_store(dataset.framing).get(keys))
+    signatures = io.BytesIO()
+    np.save(signatures, signature_store(dataset.framing).get(keys))
     out.write(_signatures_name(dataset.fingerprint), signatures.getvalue())
     apart = ~np.isin(dataset.units("test"), dataset.units(POOLED))
     seen = Seen(
@@ -67,21 +68,26 @@ def load_signatures(out: Folder, seen: Seen) -> np.ndarray | None:
     """One for each of its keys, where the model still lies in its output folder."""
     name = _signatures_name(str(seen.fingerprint))
     data = out.read(name)
+    if data is None:
+        return None
     try:
-        return None if data is None else np.load(io.BytesIO(data))
+        return np.load(io.BytesIO(data))
     except (ValueError, EOFError) as error:
         raise _damaged(out, name) from error
 
 
 def _write(folder: Folder, name: str, seen: Seen) -> None:
-    np.savez_compressed(data := io.BytesIO(), **vars(seen))
+    data = io.BytesIO()
+    np.savez_compressed(data, **vars(seen))
     folder.write(name, data.getvalue())
 
 
 def _read(folder: Folder, name: str) -> Seen | None:
     data = folder.read(name)
+    if data is None:
+        return None
     try:
-        return None if data is None else Seen(**np.load(io.BytesIO(data)))
+        return Seen(**np.load(io.BytesIO(data)))
     except (ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         raise _damaged(folder, name) from error
 

@@ -69,7 +69,8 @@ def _generator(spec: DataSpec) -> tuple[Callable[[DataSpec, DatasetWriter], None
 
 def stored(key: str, build: Callable[[Path], None]) -> Dataset:
     """The cache's dataset of this name, built where it is missing or damaged."""
-    if (found := cached(key)).folder.is_dir() and not found.is_whole():
+    found = cached(key)
+    if found.folder.is_dir() and not found.is_whole():
         shutil.rmtree(found.folder, ignore_errors=True)
     return Dataset(cache.entry(CACHE_KIND, key, build))
 

@@ -23,10 +23,10 @@ def split_lines(
     for item, unit in zip(items, units.tolist(), strict=True):
         if item.group:
             groups.setdefault(unit, item.group)
-    lines = [
-        (item.name, item.label, split, groups.setdefault(unit, item.name))
-        for item, split, unit in zip(items, splits.tolist(), units.tolist(), strict=True)
-    ]
+    lines = []
+    for item, split, unit in zip(items, splits.tolist(), units.tolist(), strict=True):
+        groups.setdefault(unit, item.name)
+        lines.append((item.name, item.label, split, groups[unit]))
     return lines + [(item.name, item.label, LEFT_OUT, item.group or item.name) for item in absent]
 
 

@@ -18,8 +18,11 @@ def inseparable(*keys: Sequence[Hashable]) -> np.ndarray:
     targets = []
     for values in keys:
         first: dict[Hashable, int] = {}
-        targets += [first.setdefault(value, row) if value else row for row, value in enumerate(values)]
-    links = coo_array((np.ones(len(targets), bool), (np.tile(np.arange(count), len(keys)), targets)), (count, count))
+        for row, value in enumerate(values):
+            first.setdefault(value, row)
+            targets.append(first[value] if value else row)
+    rows = np.tile(np.arange(count), len(keys))
+    links = coo_array((np.ones(len(targets), bool), (rows, targets)), (count, count))
     return connected_components(links, directed=False)[1]
 
 
@@ -35,7 +38,7 @@ def unit_draws(units: np.ndarray, keys: np.ndarray, groups: Sequence[str], *seed
 
 def without_overlap(given: np.ndarray, units: np.ndarray) -> np.ndarray:
     """The given splits, where a unit that stands in several is left out of all but the most held-out."""
-    ranks = (given == "val") + 2 * (given == "test")
+    ranks = np.select([given == "val", given == "test"], [1, 2], default=0)
     highest = np.zeros(len(units), int)
     np.maximum.at(highest, units, ranks)
     return np.where(ranks < highest[units], LEFT_OUT, given)
@@ -47,7 +50,8 @@ def cut_splits(
     """Each row's split. A missing split takes its share from training, in whole units."""
     splits = np.where(given == "", "train", given)
     pool = np.flatnonzero(splits == "train")
-    missing = {name: share for name, share in (("test", spec.test_share), ("val", spec.val_share)) if name not in given}
+    shares = {"test": spec.test_share, "val": spec.val_share}
+    missing = {name: share for name, share in shares.items() if name not in given}
     # A unit with a row in a given split stays in training, so that the cut leaks nothing more.
     rows = pool[~np.isin(units[pool], np.delete(units, pool))]
     if spec.split_rule == "hash":
@@ -72,8 +76,11 @@ def _by_draw(labels: np.ndarray, units: np.ndarray, draws: np.ndarray, shares: d
     # The rest happens only on very small data, where chance leaves a class or a split with nothing.
     for label in np.setdiff1d(labels, labels[splits == "train"]):
         rows = np.flatnonzero(labels == label)
-        splits[units == units[rows[np.abs(draws[rows] - 0.5).argmin()]]] = "train"
-    for name in (name for name in shares if name not in splits):
+        nearest = rows[np.abs(draws[rows] - 0.5).argmin()]
+        splits[units == units[nearest]] = "train"
+    for name in shares:
+        if name in splits:
+            continue
         for row in places[name].argsort(kind="stable"):
             moved = np.where(units == units[row], name, splits)
             if set(moved) > set(splits) and np.isin(labels, labels[moved == "train"]).all():
@@ -89,7 +96,8 @@ def _by_class(labels: np.ndarray, units: np.ndarray, seed: int, shares: dict[str
     rng = np.random.default_rng([seed, 5])
     for label in np.unique(labels[first]):
         members = rng.permutation(np.flatnonzero(labels[first] == label))
-        total, left = sizes[members].sum(), members[1:]  # Every class keeps a unit for training.
+        total = sizes[members].sum()
+        left = members[1:]  # Every class keeps a unit for training.
         for name, share in shares.items():
             middles = sizes[left].cumsum() - sizes[left] / 2
             count = max(1, int(np.searchsorted(middles, share * total)))

@@ -11,8 +11,10 @@ _BAR_NAME = r"(?P<label>[^\d_][^_]*)_\d+"
 
 
 def is_bar(folder: Path) -> bool:
-    flat = (folder / "test").is_dir() and (folder / "train").is_dir() and image_files(folder / "train")
-    return bool(flat and all(path.parent.name == "train" and re.fullmatch(_BAR_NAME, path.stem) for path in flat))
+    if not (folder / "test").is_dir() or not (folder / "train").is_dir():
+        return False
+    files = image_files(folder / "train")
+    return bool(files) and all(path.parent.name == "train" and re.fullmatch(_BAR_NAME, path.stem) for path in files)
 
 
 def list_bar(folder: Path) -> Listing:

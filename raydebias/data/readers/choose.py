@@ -1,4 +1,4 @@
-"""Picks the reader for what lies at a path."""
+"""Chooses the reader for what lies at a path."""
 
 import contextlib
 import os
@@ -42,11 +42,14 @@ ON_DISK = {
 
 def locate(spec: DataSpec) -> Path:
     if spec.source not in ON_DISK:
-        if not (path := Path(spec.source)).exists():
+        path = Path(spec.source)
+        if not path.exists():
             raise InputError(missing_source(spec.source))
         return path
     names, marker = ON_DISK[spec.source]
-    places = [*(spec.folder / name for name in names), *(spec.folder / names[0] / name for name in names), spec.folder]
+    places = [spec.folder / name for name in names]
+    places += [spec.folder / names[0] / name for name in names]
+    places.append(spec.folder)
     for place in places:
         if (place / marker).exists():
             return place
@@ -102,8 +105,10 @@ def _list_folder(folder: Path, spec: DataSpec, to_train: bool, resumed: bool) ->
     refuse_many_rows(len(images), folder)
     others = sorted(set(files) - set(images), key=str)
     others = [path for path in others if not is_own_file(path) and str(path) != spec.corrections]
-    if spec.layout == "auto" and (listing := _list_other_layout(folder, images, others, _of_labels(spec), resumed)):
-        return with_user_splits(listing, folder, spec, to_train)
+    if spec.layout == "auto":
+        listing = _list_other_layout(folder, images, others, _of_labels(spec), resumed)
+        if listing:
+            return with_user_splits(listing, folder, spec, to_train)
     if spec.column("group") or spec.bias_column or spec.label_column:
         raise InputError(f"A column is named under data, but no label file in {folder} is read.")
     try:
@@ -118,9 +123,12 @@ def _list_folder(folder: Path, spec: DataSpec, to_train: bool, resumed: bool) ->
 def _ignored(folder: Path, others: list[Path]) -> list[str]:
     kinds = Counter(path.suffix.lower() or "with no extension" for path in others)
     counts = ", ".join(f"{count:,} {suffix}" for suffix, count in kinds.most_common(12))
-    notes = [f"These files are not read as images, and are ignored: {counts}."] if kinds else []
+    notes = []
+    if kinds:
+        notes.append(f"These files are not read as images, and are ignored: {counts}.")
     beside = (path for path in sorted(folder.parent.glob("*")) if path.suffix.lower() in tables.SUFFIXES)
-    if usual := [path.name for path in beside if USUAL_NAME.search(path.stem) and not is_own_file(path)]:
+    usual = [path.name for path in beside if USUAL_NAME.search(path.stem) and not is_own_file(path)]
+    if usual:
         notes.append(f"{usual[0]} beside {folder.name}/ is not read. If it holds the labels, give it as --data.")
     return notes
 
@@ -133,10 +141,11 @@ def _list_by_tables(
     with contextlib.suppress(InputError):
         by_folders = list_class_folders(folder, images, "auto").items
     classes = {item.label for item in by_folders}
-    instead = f"\nIf the classes are the folders {', '.join(sorted(classes)[:5])}, add --set data.layout=folders"
-    instead *= len(classes) > 1
+    instead = ""
+    if len(classes) > 1:
+        instead = f"\nIf the classes are the folders {', '.join(sorted(classes)[:5])}, add --set data.layout=folders"
     try:
-        if instead and not spec.label_column and repeats_classes(found, classes, spec):
+        if len(classes) > 1 and not spec.label_column and repeats_classes(found, classes, spec):
             column = None if spec.group_column else class_column_beside_ids(found, classes)
             if column is None:
                 return None
@@ -144,7 +153,7 @@ def _list_by_tables(
         listing = list_label_folder(folder, found, spec)
     except InputError as error:
         raise InputError(f"{error}{instead}") from None
-    unlisted = len({*images} - {Path(os.path.normpath(file)) for file in listing.files})
+    unlisted = len(set(images) - {Path(os.path.normpath(file)) for file in listing.files})
     partial = len(by_folders) > 2 * len(listing.items) and {item.label for item in listing.items} <= classes
     tests_only = all(split_in(path.relative_to(folder).as_posix()) in ("val", "test") for path in found)
     if unlisted and (partial or tests_only) and not resumed:
@@ -152,8 +161,10 @@ def _list_by_tables(
             f"{found[0]} labels only {len(listing.items):,} of {len(images):,} images. "
             f"To use those alone, give it as --data.{instead}"
         )
-    notes = [f"{unlisted:,} images are in no label file, and are left out."] * bool(unlisted)
-    return replace(listing, notes=(*listing.notes, *notes))
+    if not unlisted:
+        return listing
+    note = f"{unlisted:,} images are in no label file, and are left out."
+    return replace(listing, notes=(*listing.notes, note))
 
 
 def _list_other_layout(
@@ -168,7 +179,8 @@ def _list_other_layout(
     if found:
         return _list_by_tables(folder, found, images, spec, resumed)
     shallow = (path for path in others if path.suffix == ".parquet" and len(path.relative_to(folder).parts) <= 3)
-    if parquet := [path for path in sorted(shallow) if has_images(path, spec)]:
+    parquet = [path for path in sorted(shallow) if has_images(path, spec)]
+    if parquet:
         return list_parquet(parquet, folder, spec)
     named = spec.column("group") or spec.bias_column or spec.label_column or spec.path_column or spec.image_folder
     at_top = [path for path in others if path.parent == folder and path.suffix.lower() in tables.SUFFIXES]
@@ -180,4 +192,6 @@ def _list_other_layout(
         return dfa.list_dfa(folder, spec)
     if lff.is_lff(folder):
         return lff.list_lff(folder)
-    return bar.list_bar(folder) if spec.source == "bar" or bar.is_bar(folder) else None
+    if spec.source == "bar" or bar.is_bar(folder):
+        return bar.list_bar(folder)
+    return None

@@ -1,6 +1,6 @@
 """Class folders, with or without folders for the splits above them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,18 +21,29 @@ def list_class_folders(folder: Path, images: list[Path], layout: str) -> Listing
     if len(tops) == 1 and not splits and _is_nested(*tops.values()):
         (top,) = tops
         return list_class_folders(folder / top, list(tops[top]), layout)  # As an unpacked archive has it.
-    labelled, notes = (
-        _in_splits(folder, tops, splits) if splits else ({path: ("", *parts) for path, parts in found.items()}, [])
-    )
+    if splits:
+        labelled, notes = _in_splits(folder, tops, splits)
+    else:
+        labelled = {path: ("", *parts) for path, parts in found.items()}
+        notes = []
     if layout != "class_folders" and not splits:
         notes += _check_for_deeper_splits(folder, tops)
     files = [path for path in images if len(labelled.get(path, ())) > 2]
     if not files:
         raise InputError(f"{folder} has no class folders with images in them, no label file and no Parquet files.")
-    unplaced = (path for path in images if (len(labelled[path]) < 3 if path in labelled else len(found[path]) == 1))
-    if loose := ["/".join(found[path]) for path in unplaced]:
+
+    def is_loose(path: Path) -> bool:
+        if path in labelled:
+            return len(labelled[path]) < 3
+        return len(found[path]) == 1
+
+    loose = ["/".join(found[path]) for path in images if is_loose(path)]
+    if loose:
         notes.append(f"{len(loose):,} images lie outside the class folders and are left out, such as {loose[0]}.")
-    items = [Item("/".join(found[path]), clean(labelled[path][1]), labelled[path][0]) for path in files]
+    items = []
+    for path in files:
+        split, label = labelled[path][:2]
+        items.append(Item("/".join(found[path]), clean(label), split))
     if layout != "class_folders" and {"images", "masks"} <= {item.label.casefold() for item in items}:
         raise InputError(f"{folder} holds images and masks, which are for segmentation. {_AS_CLASSES}")
     return replace(Listing.of_files(items, files), notes=tuple(notes))
@@ -53,22 +64,26 @@ def _is_nested(below: Parts) -> bool:
 
 def _split_folders(folder: Path, tops: dict[str, Parts], stated: bool) -> dict[str, str]:
     """The split of each folder that is one. A class may be named `train`, `freight_train` or `test_tube`."""
-    named = {top: split for top in tops if (split := split_in(top))}
-    kinds, others = set(named.values()), sorted(tops.keys() - named.keys())
-    training = [top for top, split in named.items() if split == "train" and _is_nested(tops[top])]
-    exact = any(top.casefold() in SPLIT_NAMES for top in training)
+    named = {top: split_in(top) for top in tops if split_in(top)}
     if stated and not named:
         raise InputError(f"data.layout is split_folders, but no folder in {folder} is named like train, val or test.")
-    if stated or not (
-        exact or (len(kinds) > 1 and ("train" in kinds or not others)) or (len(training) > 1 and not others)
-    ):
-        return named if stated else {}
-    alike = [top for top in named if top.casefold() not in SPLIT_NAMES and [*named.values()].count(named[top]) > 1]
+    if stated:
+        return named
+    folder_counts = Counter(named.values())
+    others = sorted(tops.keys() - named.keys())
+    training = [top for top, split in named.items() if split == "train" and _is_nested(tops[top])]
+    exact = any(top.casefold() in SPLIT_NAMES for top in training)
+    several_splits = len(folder_counts) > 1 and ("train" in folder_counts or not others)
+    all_in_parts = len(training) > 1 and not others
+    if not (exact or several_splits or all_in_parts):
+        return {}
+    alike = [top for top in named if top.casefold() not in SPLIT_NAMES and folder_counts[named[top]] > 1]
     if others or any(named[top] != UNLABELLED and _is_nested(tops[top]) for top in alike):
+        doubt = f"In {folder}, {', '.join(sorted(named))} may be splits or classes"
+        if others:
+            doubt += f", and beside them {', '.join(others[:10])}, not val or test"
         raise InputError(
-            f"In {folder}, {', '.join(sorted(named))} may be splits or classes"
-            + (f", and beside them {', '.join(others[:10])}, not val or test. " if others else ". ")
-            + f"To read them as splits, and nothing else, add --set data.layout=split_folders. {_AS_CLASSES}"
+            f"{doubt}. To read them as splits, and nothing else, add --set data.layout=split_folders. {_AS_CLASSES}"
         )
     return named
 
@@ -76,7 +91,8 @@ def _split_folders(folder: Path, tops: dict[str, Parts], stated: bool) -> dict[s
 def _in_splits(folder: Path, tops: dict[str, Parts], splits: dict[str, str]) -> tuple[Parts, list[str]]:
     """For each image, its split and then its path from the split's class folders."""
     labelled: Parts = {}
-    notes, classes = [f"{top}/ is no split, and is left out." for top in tops if top not in splits], set[str]()
+    notes = [f"{top}/ is no split, and is left out." for top in tops if top not in splits]
+    classes: set[str] = set()
     for top in sorted(splits, key=lambda top: splits[top] != "train"):
         below = tops[top]
         # One folder that holds the classes, as in seg_train/seg_train/<class>, is no class itself.
@@ -98,11 +114,14 @@ def _in_splits(folder: Path, tops: dict[str, Parts], splits: dict[str, str]) -> 
 
 def _check_for_deeper_splits(folder: Path, tops: dict[str, Parts]) -> list[str]:
     """The first folders are about to become the classes. What lies in them may say otherwise."""
-    notes, contents, depths = [], [], set()
+    notes = []
+    contents = []
+    depths = set()
     for top, below in tops.items():
         depth = 0
         while len(inner := _by_top(below)) == 1 and _is_nested(*inner.values()):
-            (below,), depth = inner.values(), depth + 1
+            (below,) = inner.values()
+            depth += 1
         depths.add(depth)
         contents.append(frozenset(inner))
         has_splits = {"train"} < {split_in(name) for name in inner} - {""}

@@ -11,10 +11,8 @@ from raydebias.errors import InputError
 
 ROLES = ("path", "label", "split", "bias", "group")
 # In order of preference, since a table with a file's name often has an id too. Spaces and underscores do not count.
-PATH_NAMES = (
-    *("path", "filepath", "imagepath", "imgpath", "filename", "imagefilename", "imgfilename", "file"),
-    *("image", "img", "imagename", "imgname", "imageid", "imgid", "id"),
-)
+_FILE_NAMES = ("path", "filepath", "imagepath", "imgpath", "filename", "imagefilename", "imgfilename", "file")
+PATH_NAMES = (*_FILE_NAMES, "image", "img", "imagename", "imgname", "imageid", "imgid", "id")
 # Only `label` is taken without being named: these mark a table as a label file.
 LABEL_NAMES = ("label", "labels", "class", "classname", "classid", "category", "target", "choice")
 _PUBLISHED = (
@@ -37,9 +35,12 @@ def find_columns(header: Sequence[str], spec: DataSpec, where: object, labelled:
     """Each role's position. `usual` replaces a role's default name. A missing label is left to the caller."""
     names = [clean(name).casefold() for name in header]
     spelled = {squeezed(name): name for name in reversed(names)}
-    defaults = {"path": next((spelled[name] for name in PATH_NAMES if name in spelled), "path"), "group": ""} | usual
-    found, faults = {}, []
-    for role in ROLES if labelled else ROLES[:1]:
+    path_name = next((spelled[name] for name in PATH_NAMES if name in spelled), "path")
+    defaults = {"path": path_name, "group": ""} | usual
+    roles = ROLES if labelled else ("path",)
+    found = {}
+    faults = []
+    for role in roles:
         given = spec.column(role)
         if role == "split" and is_none(spec.split_column):
             continue
@@ -70,10 +71,11 @@ def one_hot_labels(
     header: Sequence[str], columns: dict[int, list[str]], lines: Sequence[int], where: object
 ) -> tuple[list[str], list[int]]:
     """For a table with no label column: the name of each row's column that holds a 1, and those columns."""
-    flags = {at: cells for at, cells in columns.items() if {*cells} <= {"0", "1", "0.0", "1.0"}}
-    flags = {
-        at: cells for at, cells in flags.items() if not (split_in(header[at]) and squeezed(header[at]).startswith("is"))
-    }
+    flags = {}
+    for at, cells in columns.items():
+        marks_a_split = split_in(header[at]) and squeezed(header[at]).startswith("is")
+        if set(cells) <= {"0", "1", "0.0", "1.0"} and not marks_a_split:
+            flags[at] = cells
     other = any(squeezed(header[at]) in LABEL_NAMES for at in columns)
     if len(flags) < 2 or other:
         raise header_fault(where, missing_column("label", "label"), header)

@@ -13,8 +13,13 @@ _DFA_NAME = r".*_(?P<label>\d+)_(?P<bias>\d+)"
 
 def dfa_ratios(folder: Path) -> dict[float, Path]:
     """The `<p>pct` folders, by the bias ratio of each."""
-    matches = (re.fullmatch(r"(\d+(\.\d+)?)pct", path.parent.name) for path in sorted(folder.glob("*pct/align")))
-    return {round(1 - float(match[1]) / 100, 6): folder / match[0] for match in matches if match}
+    ratios = {}
+    for path in sorted(folder.glob("*pct/align")):
+        match = re.fullmatch(r"(\d+(\.\d+)?)pct", path.parent.name)
+        if match:
+            ratio = round(1 - float(match[1]) / 100, 6)
+            ratios[ratio] = path.parent
+    return ratios
 
 
 def list_dfa(folder: Path, spec: DataSpec) -> Listing:
@@ -22,7 +27,7 @@ def list_dfa(folder: Path, spec: DataSpec) -> Listing:
     chosen = ratios.get(round(spec.bias_ratio, 6)) if len(ratios) > 1 else next(iter(ratios.values()))
     if chosen is None:
         raise InputError(f"data.bias_ratio: {folder} has {', '.join(map(str, ratios))}, not {spec.bias_ratio}.")
-    # BFFHQ's top-level valid/ has no conflicting image to select on, so validation is cut from training.
+    # BFFHQ's top-level valid/ has no conflict to select on, so validation is cut from training.
     parts = [(chosen / "align", "train"), (chosen / "conflict", "train"), (chosen / "valid", "val")]
     metrics = ("test_conflicting_accuracy",) if (folder / "valid").is_dir() else ()
     return by_file_name(folder, [*parts, (folder / "test", "test")], _DFA_NAME, "*_<label>_<bias>", *metrics)

@@ -8,11 +8,16 @@ from raydebias.data.pictures import image_files
 
 
 def by_file_name(folder: Path, parts: list[tuple[Path, str]], pattern: str, form: str, *metrics: str) -> Listing:
-    items, files, faults = [], [], []
+    items = []
+    files = []
+    faults = []
     for part, split in parts:
-        for path in image_files(part) if part.is_dir() else ():
+        if not part.is_dir():
+            continue
+        for path in image_files(part):
             name = path.relative_to(folder).as_posix()
-            if match := re.fullmatch(pattern, path.stem):
+            match = re.fullmatch(pattern, path.stem)
+            if match:
                 items.append(Item(name, clean(match["label"]), split, match.groupdict().get("bias", "")))
                 files.append(path)
             else:

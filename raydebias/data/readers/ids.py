@@ -32,8 +32,13 @@ SMALL_GROUP = 30
 
 def with_ids(listing: Listing, spec: DataSpec) -> Listing:
     """Each item gets its id. The columns of ids leave the others, among which the audit looks for shortcuts."""
-    ranks = {at: rank for at, name in enumerate(listing.extra_columns) if (rank := _rank(name)) is not None}
-    cells = {at: [known_id(item.extra[at]) for item in listing.items] for at in ranks}
+    ranks = {}
+    cells = {}
+    for at, name in enumerate(listing.extra_columns):
+        rank = _rank(name)
+        if rank is not None:
+            ranks[at] = rank
+            cells[at] = [known_id(item.extra[at]) for item in listing.items]
     found = [at for at in ranks if _holds_ids(cells[at], ranks[at], listing)]
     if spec.column("group"):
         listing = replace(listing, items=[item._replace(group=known_id(item.group)) for item in listing.items])
@@ -117,7 +122,8 @@ def _grouped(listing: Listing, columns: dict[str, list[str]]) -> Listing:
     used = [first]
     groups = columns[first]
     for name in others:
-        joined = _joined(groups, [f"{name} {cell}" if cell else "" for cell in columns[name]])
+        named_ids = [f"{name} {cell}" if cell else "" for cell in columns[name]]
+        joined = _joined(groups, named_ids)
         # Lesions or visits that are numbered anew for each patient would join all patients.
         if joined != groups and (_largest(joined) <= _largest(groups) or not _is_large(joined)):
             used.append(name)
@@ -147,5 +153,9 @@ def _is_large(groups: list[str]) -> bool:
 
 def _without_columns(listing: Listing, dropped: list[int]) -> Listing:
     kept = [at for at in range(len(listing.extra_columns)) if at not in dropped]
-    items = [item._replace(extra=tuple(item.extra[at] for at in kept)) for item in listing.items]
-    return replace(listing, items=items, extra_columns=tuple(listing.extra_columns[at] for at in kept))
+
+    def of_kept(cells: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(cells[at] for at in kept)
+
+    items = [item._replace(extra=of_kept(item.extra)) for item in listing.items]
+    return replace(listing, items=items, extra_columns=of_kept(listing.extra_columns))

@@ -26,15 +26,13 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
     published = published_names(header)
     columns = find_columns(header, spec, path, labelled, **published)
     base = Path(spec.image_folder) if spec.image_folder else path.parent.absolute()
-    matcher = FileMatcher(base, base if spec.image_folder else root or base, with_dicom=spec.dicom)
+    if spec.image_folder or root is None:
+        root = base
+    matcher = FileMatcher(base, root, with_dicom=spec.dicom)
     rows = list(itertools.islice(table, SAMPLE))
     if not spec.path_column and rows and header[columns["path"]].casefold().endswith("id"):
-        # A column of whole file names is surer than one of ids.
-        whole = (
-            at for at, cell in enumerate(rows[0][1][: len(header)]) if is_image(Path(cell)) and matcher.knows(cell)
-        )
-        if not is_image(Path((rows[0][1][columns["path"] :] or [""])[0])):
-            columns["path"] = next(whole, columns["path"])
+        _, first_row = rows[0]
+        columns["path"] = _surest_column(first_row[: len(header)], columns["path"], matcher)
     if len(rows) == SAMPLE and not spec.skip_unreadable:
         _check_some_exist(rows, columns["path"], header, matcher, path, share=0.5)
     elif len(rows) < SAMPLE:
@@ -58,20 +56,25 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
     found = table_splits(stated, by_name, cells["label"], spec, path) if labelled else None
     if found:
         cells.pop("split", None)
-    items, faults = [], []
+    items = []
+    faults = []
     for at, (line, row) in enumerate(rows):
         own = {role: values[at] for role, values in cells.items()}
-        name, label = own["path"].replace("\\", "/"), clean(own.get("label"))
+        name = own["path"].replace("\\", "/")
+        label = clean(own.get("label"))
+        fault = row_fault(label, own.get("split"))
         if any(row[len(header) :]):
-            faults.append(f"line {line}: more cells than the header has; put quotes around a cell with a separator")
-        elif fault := row_fault(label, own.get("split")) or ("no path" if not name else None):
+            fault = "more cells than the header has; put quotes around a cell with a separator"
+        elif not fault and not name:
+            fault = "no path"
+        if fault:
             faults.append(f"line {line}: {fault}")
-        else:
-            split = found.splits[at] if found else split_value(own.get("split", ""))
-            extra = tuple(each[at] for each in others.values())
-            items.append(
-                Item(name, label, split, clean(own.get("bias")), clean(own.get("group")), extra=extra, line=line)
-            )
+            continue
+        split = found.splits[at] if found else split_value(own.get("split", ""))
+        bias = clean(own.get("bias"))
+        group = clean(own.get("group"))
+        extra = tuple(each[at] for each in others.values())
+        items.append(Item(name, label, split, bias, group, extra=extra, line=line))
     refuse(f"{path} has rows that cannot be used:", faults)
     files = matcher.match([item.name for item in items], [item.split for item in items], split_in(path.stem))
     if any(has_raw_bytes(item.name) and not file.is_file() for item, file in zip(items, files, strict=True)):
@@ -85,16 +88,29 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
     )
 
 
+def _surest_column(row: list[str], of_ids: int, matcher: FileMatcher) -> int:
+    """A column of whole file names is surer than one of ids."""
+    if of_ids < len(row) and is_image(Path(row[of_ids])):
+        return of_ids
+    for at, cell in enumerate(row):
+        if is_image(Path(cell)) and matcher.knows(cell):
+            return at
+    return of_ids
+
+
 def _check_some_exist(
     rows: list[tuple[int, list[str]]], at: int, header: list[str], matcher: FileMatcher, path: Path, share: float = 0
 ) -> None:
-    names = [row[at].replace("\\", "/") for _, row in rows if row[at:] and row[at]]
+    names = [row[at].replace("\\", "/") for _, row in rows if at < len(row) and row[at]]
     missing = [name for name in names if not matcher.knows(name)]
     if names and len(missing) >= (1 - share) * len(names):
         if any(map(has_raw_bytes, missing)):
             raise not_utf8(path)
-        raise InputError(
+        message = (
             f"{path}: the column '{header[at]}' has names such as '{missing[0][:100]}', and {matcher.root} holds no "
             "such images. Name the right column with --set data.path_column=NAME, or the images' folder with "
-            "--set data.image_folder=FOLDER" + ", or add --set data.skip_unreadable=true" * (len(missing) < len(names))
+            "--set data.image_folder=FOLDER"
         )
+        if len(missing) < len(names):
+            message += ", or add --set data.skip_unreadable=true"
+        raise InputError(message)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,7 +69,7 @@ def repeats_classes(tables: list[Path], classes: set[str], spec: DataSpec) -> bo
         if path.suffix.lower() not in SUFFIXES or has_label_column(path, spec):
             return False
         rows = [row for _, row in itertools.islice(read_rows(path), 1, 500)]
-        if not any({*map(clean, column)} <= classes for column in zip(*rows, strict=False)):
+        if not any(classes.issuperset(map(clean, column)) for column in zip(*rows, strict=False)):
             return False
     return True
 
@@ -77,7 +78,7 @@ def class_column_beside_ids(tables: list[Path], classes: set[str]) -> str | None
     """Of a table that repeats the classes, but must be read for its ids."""
     header, *rows = (row for _, row in itertools.islice(read_rows(tables[0]), 500))
     columns = dict(zip(header, zip(*rows, strict=False), strict=False))
-    named = next((name for name, cells in columns.items() if {*map(clean, cells)} <= classes), None)
+    named = next((name for name, cells in columns.items() if classes.issuperset(map(clean, cells))), None)
     ids = (name for name in header if name != named and is_id_name(name) and squeezed(name) not in PATH_NAMES)
     return named if any(ids) else None
 
@@ -86,10 +87,11 @@ def _choose(folder: Path, splits: dict[Path, str], spec: DataSpec) -> list[Path]
     found = [path for path in splits if has_label_column(path, spec)]
     if not found:  # They may have a column for each class. If not, reading the first names the fault.
         found = sorted(splits, key=lambda path: (splits[path] != "train", not USUAL_NAME.search(path.stem)))
-        found = [path for path in found if {*_header(path)} == {*_header(found[0])}]
+        found = [path for path in found if set(_header(path)) == set(_header(found[0]))]
     found = [path for path in found if splits[path] != UNLABELLED] or found
     largest = max(found, key=lambda path: path.stat().st_size)
-    at_top, of_splits = [path for path in found if path.parent == folder], [path for path in found if splits[path]]
+    at_top = [path for path in found if path.parent == folder]
+    of_splits = [path for path in found if splits[path]]
     if len(found) == 1 or (at_top == [largest] and not splits[largest]):
         return [largest]
     if largest in of_splits and len({splits[path] for path in of_splits}) == len(of_splits) > 1:
@@ -117,10 +119,16 @@ def has_label_column(path: Path, spec: DataSpec) -> bool:
         return False
 
 
+def _distinct(parts: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    """In the order in which they first appear."""
+    return tuple(dict.fromkeys(itertools.chain.from_iterable(parts)))
+
+
 def _joined(folder: Path, parts: dict[Path, Listing], splits: dict[Path, str]) -> Listing:
     """Images are named by their paths from `folder`, since two tables may use one id."""
-    columns = tuple(dict.fromkeys(column for part in parts.values() for column in part.extra_columns))
-    items, files = [], []
+    columns = _distinct(part.extra_columns for part in parts.values())
+    items = []
+    files = []
     for table, part in parts.items():
         for item, file in zip(part.items, part.files, strict=True):
             name = file.relative_to(folder).as_posix() if file.is_relative_to(folder) else item.name
@@ -128,5 +136,5 @@ def _joined(folder: Path, parts: dict[Path, Listing], splits: dict[Path, str]) -
             extra = tuple(cells.get(column, "") for column in columns)
             items.append(item._replace(name=name, split=item.split or splits[table], extra=extra, line=0))
             files.append(file)
-    notes = tuple(dict.fromkeys(note for part in parts.values() for note in part.notes))
+    notes = _distinct(part.notes for part in parts.values())
     return replace(Listing.of_files(items, files), extra_columns=columns, tables=tuple(parts), notes=notes)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.listing import Listing, refuse
+from raydebias.data.listing import Item, Listing, refuse
 from raydebias.data.readers.columns import several_labels
 from raydebias.errors import InputError
 
@@ -19,28 +19,33 @@ def only_labelled(listing: Listing, spec: DataSpec) -> Listing:
     for item in listing.items:
         by_split[item.split or "train"].add(item.label)
     distinct_names(set().union(*by_split.values()) - {""}, "labels")
-    trained, notes = by_split.pop("train", {""}) - {""}, []
+    trained = by_split.pop("train", set()) - {""}
+    notes = []
     # A competition's test split has blank labels, or one that stands for none, such as -1 or `unknown`.
     hidden = [split for split, labels in by_split.items() if trained and not labels & trained]
     for split in hidden:
-        lack = (
-            "no labels"
-            if by_split[split] == {""}
-            else f"no label that training has ({', '.join(sorted(by_split[split])[:3])})"
-        )
+        if by_split[split] == {""}:
+            lack = "no labels"
+        else:
+            lack = f"no label that training has ({', '.join(sorted(by_split[split])[:3])})"
         notes.append(f"The {split} split has {lack}, so it is left out.")
     blank = [item for item in listing.items if not item.label and item.split not in hidden]
     if blank and not spec.skip_unlabelled:
-        first = f"line {blank[0].line}" if blank[0].line else blank[0].name
+        first = _place(blank[0])
         raise InputError(
             f"{spec.source} has blank labels, {len(blank):,} in all. The first is {first}: no label. "
             "Fill them in, or leave them out with --set data.skip_unlabelled=true"
         )
-    notes += [f"{len(blank):,} rows have no label, and are left out."] * bool(blank)
+    if blank:
+        notes.append(f"{len(blank):,} rows have no label, and are left out.")
     if not notes:
         return listing
     kept = listing.where([bool(item.label) and item.split not in hidden for item in listing.items])
     return replace(kept, notes=(*listing.notes, *notes))
+
+
+def _place(item: Item) -> str:
+    return f"line {item.line}" if item.line else item.name
 
 
 def refuse_many_classes(labels: Sequence[str], what: str) -> None:
@@ -64,36 +69,54 @@ def refuse_joined_labels(listing: Listing, where: object) -> None:
     if len(spaced) >= max(3, len(labels) / 4):  # A few are names, as `sea lion` is beside `sea` and `lion`.
         joined |= spaced
     items = (item for item in listing.items if item.label in joined)
-    faults = (f"{f'line {item.line}' if item.line else item.name}: {several_labels(item.label)}" for item in items)
+    faults = (f"{_place(item)}: {several_labels(item.label)}" for item in items)
     advice = "Give each image one label, or leave these out. If such a label is one class, name it another way."
     refuse(f"{where} has rows that cannot be used:", faults, advice)
 
 
 def _made_of_classes(labels: set[str], separator: str) -> set[str]:
     """A class's own name may hold the separator, so each part must be a class too."""
-    parts = {label: {part.strip() for part in re.split(separator, label)} - {""} for label in labels}
-    return {label for label, names in parts.items() if len(names) > 1 and names <= labels}
+    joined = set()
+    for label in labels:
+        names = {part.strip() for part in re.split(separator, label)} - {""}
+        if len(names) > 1 and names <= labels:
+            joined.add(label)
+    return joined
 
 
 def _joined_by_bars(labels: set[str]) -> set[str]:
     """None where the bars part the levels of a hierarchy: all labels have as many, and no name is on two levels."""
-    parts = [[part.strip() for part in label.split("|")] for label in labels if label]
-    levels = {(name, level) for names in parts for level, name in enumerate(names)}
-    if len({len(names) for names in parts}) == 1 and len(levels) == len({name for name, _ in levels}):
+    depths = set()
+    levels = defaultdict(set)  # By name.
+    for label in labels - {""}:
+        names = label.split("|")
+        depths.add(len(names))
+        for level, name in enumerate(names):
+            levels[name.strip()].add(level)
+    if len(depths) == 1 and all(len(found) == 1 for found in levels.values()):
         return set()
     return {label for label in labels if "|" in label.strip("|")}
 
 
 def distinct_names(values: Iterable[str], what: str) -> list[str]:
     """The distinct values in a fixed order, numbers by size."""
-    names = sorted(set(values), key=lambda name: (0, len(name), name) if name.isdecimal() else (1, 0, name))
+    names = sorted(set(values), key=_numbers_first)
     alike = defaultdict(list)
     for name in names:
-        visible = (
-            c for c in unicodedata.normalize("NFKC", name) if not c.isspace() and unicodedata.category(c) != "Cf"
-        )
-        # Single letters in both cases are classes of handwriting, not slips.
-        alike[name if len(name) == 1 else "".join(visible).casefold().removesuffix(".0")].append(name)
+        alike[_look(name)].append(name)
     slips = (" and ".join(map(repr, same)) for same in alike.values() if len(same) > 1)
     refuse(f"These {what} may be the same or not:", slips, "Spell them alike, or name them apart.")
     return names
+
+
+def _numbers_first(name: str) -> tuple[int, int, str]:
+    return (0, len(name), name) if name.isdecimal() else (1, 0, name)
+
+
+def _look(name: str) -> str:
+    """What is left of a name without its case, spacing and Unicode form."""
+    if len(name) == 1:  # Single letters in both cases are classes of handwriting, not slips.
+        return name
+    characters = unicodedata.normalize("NFKC", name)
+    visible = "".join(each for each in characters if not each.isspace() and unicodedata.category(each) != "Cf")
+    return visible.casefold().removesuffix(".0")

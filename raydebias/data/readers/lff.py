@@ -15,15 +15,20 @@ def is_lff(folder: Path) -> bool:
 
 
 def list_lff(folder: Path) -> Listing:
-    items, arrays, files = [], [], []
+    items = []
+    arrays = []
+    files = []
     for part, split in (("train", "train"), ("valid", "test")):
-        files += [folder / part / "images.npy", folder / part / "attrs.npy"]
+        images_file = folder / part / "images.npy"
+        attributes_file = folder / part / "attrs.npy"
+        files += [images_file, attributes_file]
         try:
-            images, attributes = (np.load(path, mmap_mode="r") for path in files[-2:])
+            images = np.load(images_file, mmap_mode="r")
+            attributes = np.load(attributes_file, mmap_mode="r")
         except (OSError, ValueError, EOFError) as error:
             raise InputError(f"{folder / part} needs images.npy and attrs.npy: {error}") from None
         if attributes.shape != (len(images), 2):
-            raise InputError(f"{files[-1]} must hold a label and a bias value for each of {len(images)} images.")
+            raise InputError(f"{attributes_file} must hold a label and a bias value for each of {len(images)} images.")
         arrays.append(images)
         items += [
             Item(f"{part}/images.npy, row {row}", clean(label), split, clean(bias))

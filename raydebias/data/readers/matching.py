@@ -48,42 +48,54 @@ class FileMatcher:
 
     def match(self, names: Sequence[str], splits: Sequence[str], named: str) -> list[Path]:
         """`named` is the split in the table's name. A file not found keeps its direct path, for decoding to report."""
-        files, missing = [], []
+        files = []
+        missing = []
         meter = Meter("Finding images", len(names), quiet_seconds=2)
         for row, name in enumerate(names):
             files.append(self.direct(name))
             if not os.path.isfile(files[row]):  # noqa: PTH113 (never raises)
                 missing.append(row)
             meter.add(1)
+        if not missing:
+            return files
         ambiguous = []
-        uses = Counter(folded(name.rpartition("/")[2]) for name in set(names)) if missing else Counter()
+        uses = Counter(folded(name.rpartition("/")[2]) for name in set(names))
+        # Where most paths are right, a missing cat/1.jpg must not become dog/1.jpg.
+        elsewhere = 2 * len(missing) > len(files)
         for row in missing:
-            # Where most paths are right, a missing cat/1.jpg must not become dog/1.jpg.
-            elsewhere = 2 * len(missing) > len(files)
             found = self._candidates(names[row], splits[row], named, elsewhere, uses)
             if len(found) == 1:
                 files[row] = found[0]
             elif found:
-                ambiguous.append(f"{names[row]}: {' or '.join(str(path.relative_to(self.root)) for path in found[:3])}")
+                choices = " or ".join(str(path.relative_to(self.root)) for path in found[:3])
+                ambiguous.append(f"{names[row]}: {choices}")
         advice = "Say where the paths start with --set data.image_folder=FOLDER, or write them in full."
         refuse(f"These names fit several files in {self.root}:", ambiguous, advice)
         return files
 
     def _candidates(self, name: str, stated: str, named: str, elsewhere: bool, uses: Counter[str]) -> list[Path]:
         *folders, last = [part for part in folded(name).split("/") if part != "."] or [""]
-        found, split = self._index.get(last, []), stated or named
+        found = self._index.get(last, [])
         intended = folded(os.path.normpath(self.direct(name).parent))
-        if (in_place := [path for path in found if folded(str(path.parent)) == intended]) or not elsewhere:
+        in_place = [path for path in found if folded(str(path.parent)) == intended]
+        if in_place or not elsewhere:
             return in_place
-        # Another machine's prefix, or a folder more or less: one path ends with the other.
-        own = {path: [*map(folded, path.relative_to(self.root).parts[:-1])] for path in found}
-        shared = {path: min(len(folders), len(parts)) for path, parts in own.items()}
-        fitting = [path for path in found if not shared[path] or folders[-shared[path] :] == own[path][-shared[path] :]]
+        own = {path: list(map(folded, path.relative_to(self.root).parts[:-1])) for path in found}
         if uses[last] > 1:  # Several rows have this name, so its folder must agree too.
             fitting = [path for path in found if folders[-1:] == own[path][-1:]]
-        found = fitting or (found if uses[last] == 1 else [])
+        else:
+            fitting = [path for path in found if _end_alike(folders, own[path])]
+        if fitting or uses[last] != 1:
+            found = fitting
         places = {path: split_in("/".join(own[path])) for path in found}
         # Where the test images have a folder, a test id is never a training image's.
         if not stated and named == "test" and any(split_in(path.name) == "test" for path in self._folders):
             found = [path for path in found if places[path] != "train"]
-        return [path for path in found if split and places[path] == split] or found
+        split = stated or named
+        in_split = [path for path in found if split and places[path] == split]
+        return in_split or found
+
+
+def _end_alike(folders: list[str], others: list[str]) -> bool:
+    """One path ends with the other, as with another machine's prefix, or a folder more or less."""
+    return all(one == other for one, other in zip(reversed(folders), reversed(others), strict=False))

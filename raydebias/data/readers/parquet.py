@@ -38,7 +38,7 @@ def has_images(path: Path, spec: DataSpec) -> bool:
     except pa.ArrowException:
         return True  # Reading it names the fault.
     wanted = (spec.path_column or "path").casefold()
-    names = {*map(squeezed, schema.names)}
+    names = set(map(squeezed, schema.names))
     listing = "label" in names and not names.isdisjoint(PATH_NAMES[:-1])
     return listing or any(_holds_images(field.type) or field.name.casefold() == wanted for field in schema)
 
@@ -48,22 +48,39 @@ def _texts(file: pq.ParquetFile, column: str) -> list[str]:
     about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
     names = about.get("info", {}).get("features", {}).get(column, {}).get("names")
     values = file.read([column])[0].to_pylist()
-    return [clean(value) for value in (map(dict(enumerate(names)).get, values) if names else values)]
+    if names:
+        by_number = dict(enumerate(names))
+        values = [by_number.get(value) for value in values]
+    return [clean(value) for value in values]
 
 
 def _split_in_name(path: Path, folder: Path) -> str:
-    return split_in(path.relative_to(folder).as_posix()).replace(UNLABELLED, "")
+    split = split_in(path.relative_to(folder).as_posix())
+    return "" if split == UNLABELLED else split
 
 
 def _picture(cell: Any, folder: Path) -> Picture:
     if isinstance(cell, dict):
         cell = cell["bytes"] or cell.get("path")
-    return folder / cell.replace("\\", "/") if isinstance(cell, str) else cell or b""
+    if isinstance(cell, str):
+        return folder / cell.replace("\\", "/")
+    return cell or b""
+
+
+def _column_names(schema: pa.Schema, spec: DataSpec, path: Path, labelled: bool) -> dict[str, str]:
+    """By role. The first column of images stands for the path."""
+    of_images = [field.name for field in schema if _holds_images(field.type)]
+    usual = {"path": of_images[0]} if of_images else {}
+    positions = find_columns(schema.names, spec, path, labelled, **usual)
+    if labelled and "label" not in positions:
+        raise header_fault(path, missing_column("label", "label"), schema.names)
+    return {role: schema.names[at] for role, at in positions.items()}
 
 
 def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool = True) -> Listing:
     items: list[Item] = []
-    faults, image_columns = [], []
+    faults = []
+    image_columns = []
     others: list[str] | None = None
     notes: tuple[str, ...] = ()
     for path in files:
@@ -71,20 +88,16 @@ def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool
             file = _open(path)
             refuse_many_rows(len(items) + file.metadata.num_rows, path)
             schema = file.schema_arrow
-            embedded = dict(zip(["path"], (field.name for field in schema if _holds_images(field.type)), strict=False))
-            columns = {
-                role: schema.names[at]
-                for role, at in find_columns(schema.names, spec, path, labelled, **embedded).items()
-            }
-            if labelled and "label" not in columns:
-                raise header_fault(path, missing_column("label", "label"), schema.names)
+            columns = _column_names(schema, spec, path, labelled)
+            blank = [""] * file.metadata.num_rows
             image_columns.append(columns.pop("path"))
             cells = {role: _texts(file, column) for role, column in columns.items()}
-            cells.setdefault("label", [""] * file.metadata.num_rows)
+            cells.setdefault("label", blank)
             if others is None:
-                roles = {image_columns[0], *(column for role, column in columns.items() if role != "group")}
+                roles = {column for role, column in columns.items() if role != "group"}
+                roles.add(image_columns[0])
                 others = [field.name for field in schema if field.name not in roles and _is_plain(field.type)]
-            extras = [_texts(file, name) if name in schema.names else [""] * file.metadata.num_rows for name in others]
+            extras = [_texts(file, name) if name in schema.names else blank for name in others]
         except pa.ArrowException as error:
             raise InputError(f"{path} is not a readable Parquet file: {error}") from None
         stated = {columns["split"]: cells["split"]} if "split" in cells else {}
@@ -93,13 +106,17 @@ def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool
         if found:
             cells.pop("split", None)
             notes = describe_columns(found, spec)
-        named_split, shown = _split_in_name(path, folder), path.relative_to(folder)
-        for number, values in enumerate(zip(*cells.values(), strict=True), 1):
-            row, name = dict(zip(cells, values, strict=True)), f"{shown}, row {number}"
-            if fault := row_fault(row["label"], row.get("split")):
+        named_split = _split_in_name(path, folder)
+        shown = path.relative_to(folder)
+        for at, values in enumerate(zip(*cells.values(), strict=True)):
+            row = dict(zip(cells, values, strict=True))
+            name = f"{shown}, row {at + 1}"
+            fault = row_fault(row["label"], row.get("split"))
+            if fault:
                 faults.append(f"{name}: {fault}")
-            split = (found.splits[number - 1] if found else split_value(row.get("split", ""))) or named_split
-            extra = tuple(column[number - 1] for column in extras)
+            own_split = found.splits[at] if found else split_value(row.get("split", ""))
+            split = own_split or named_split
+            extra = tuple(column[at] for column in extras)
             items.append(Item(name, row["label"], split, row.get("bias", ""), row.get("group", ""), extra=extra))
     refuse("These rows cannot be used:", faults)
 

@@ -54,7 +54,8 @@ def table_splits(
 
 
 def found_splits(columns: Mapping[str, list[str]], labels: Sequence[str], where: object) -> Found | None:
-    readings = [found for name in columns if (found := _from_words(name, columns[name], labels, where))]
+    by_column = [_from_words(name, cells, labels, where) for name, cells in columns.items()]
+    readings = [found for found in by_column if found]
     flags = _from_flags(columns, where, named=False)
     if not readings:
         return flags
@@ -78,7 +79,9 @@ def describe_columns(found: Found | None, spec: DataSpec) -> tuple[str, ...]:
 def refuse_unread_columns(listing: Listing, where: object) -> None:
     """Before splits are cut: a column may be named for splits, and hold values that say nothing of which is which."""
     for at, name in enumerate(listing.extra_columns):
-        values = {item.extra[at] for item in listing.items} if names_splits(name) else set()
+        if not names_splits(name):
+            continue
+        values = {item.extra[at] for item in listing.items}
         if 1 < len(values) <= MOST_VALUES:
             raise _unclear(name, values, where)
 
@@ -93,7 +96,9 @@ def _from_words(name: str, cells: list[str], labels: Sequence[str], where: objec
     kinds = set(meant.values()) - {""}
     held_out = kinds & set(HELD_OUT)
     if all(meant.values()):
-        return Found([meant[cell] for cell in cells], [name]) if held_out and len(kinds) > 1 else None
+        if held_out and len(kinds) > 1:
+            return Found([meant[cell] for cell in cells], [name])
+        return None
     only_tests = all(exact_split(cell) == "test" for cell in counts if cell)
     if (held_out and "train" in kinds) or (kinds and names_splits(name)) or only_tests:
         raise _unclear(name, {cell for cell in counts if not meant[cell]}, where)

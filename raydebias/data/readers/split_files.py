@@ -37,7 +37,10 @@ def files_near(folders: Iterable[Path]) -> list[Path]:
     found = []
     for folder in dict.fromkeys(folders):
         for path in folder.glob("*"):
-            found += [*path.glob("*"), *path.glob("*/*")] if _LIST_FOLDERS.fullmatch(path.name) else [path]
+            if _LIST_FOLDERS.fullmatch(path.name):
+                found += [*path.glob("*"), *path.glob("*/*")]
+            else:
+                found.append(path)
     known = (path for path in found if path.suffix.lower() in (*READABLE, *OPAQUE, *_UNREADABLE))
     wanted = (path for path in known if not _is_output(path) and not is_clutter(path.name))
     return sorted({path for path in wanted if path.is_file() and not is_own_file(path)})
@@ -63,8 +66,10 @@ def holds_only_splits(path: Path) -> bool:
 def with_named_file(listing: Listing, files: list[Path], place: Path, spec: DataSpec) -> Listing:
     """`place` is a file, or a folder of lists. It overrules all else."""
     index = ImageIndex(listing, files)
-    paths = [path for path in files_near([place]) if _may_hold_splits(path)] if place.is_dir() else [place]
-    found = {path: claims for path in paths if (claims := read_splits(path, index, spec))}
+    paths = [place]
+    if place.is_dir():
+        paths = list(filter(_may_hold_splits, files_near([place])))
+    found = _claims_by_file(paths, index, spec)
     if not found:
         raise InputError(f"data.split_file: {place} names none of the images. It needs the columns path and split.")
     claims = _merged(found)
@@ -76,15 +81,16 @@ def with_found_files(listing: Listing, files: list[Path], near: list[Path], spec
     """They only ever hold more images out. An unclear one is refused where a test split would be cut."""
     known = {item.split for item in listing.items}
     index = ImageIndex(listing, files)
-    stems = {file.stem for file in files} if len(near) > MOST_TABLES else set()  # Each image's own notes.
-    near = [path for path in near if path.stem not in stems]
+    if len(near) > MOST_TABLES:  # Each image may have notes of its own.
+        stems = {file.stem for file in files}
+        near = [path for path in near if path.stem not in stems]
     if "test" in known:
         # Beside data that has a test split, a table under any other name is another way to split it.
         near = [path for path in near if listed_split(path.stem) or names_splits(path.stem)]
     paths = near[:MOST_TABLES]
     try:
         wanted = (path for path in paths if _may_hold_splits(path) and not _is_of_other_images(path, known))
-        found = {path: claims for path in wanted if (claims := read_splits(path, index, spec))}
+        found = _claims_by_file(wanted, index, spec)
         found = {path: claims for path, claims in found.items() if not _trains_on_test(listing, claims)}
         claims = _merged(found)
         _check_coverage(listing, claims, list(found))
@@ -98,6 +104,12 @@ def with_found_files(listing: Listing, files: list[Path], near: list[Path], spec
     if not any(new.split in HELD_OUT and new.split != old.split for old, new in zip(listing.items, items, strict=True)):
         return listing
     return _finished(replace(listing, items=items), claims, list(found))
+
+
+def _claims_by_file(paths: Iterable[Path], index: ImageIndex, spec: DataSpec) -> dict[Path, Claims]:
+    """Of the files that name any image."""
+    read = {path: read_splits(path, index, spec) for path in paths}
+    return {path: claims for path, claims in read.items() if claims}
 
 
 def _trains_on_test(listing: Listing, claims: Claims) -> bool:
@@ -118,7 +130,8 @@ def _may_hold_splits(path: Path) -> bool:
         if "prediction" in header:  # One of the audit's lists, under another name.
             return False
         named = any(squeezed(name) == "split" or flagged_split(name) for name in header)
-        return named or any(exact_split(cell) in ("train", "test") for row in rows for cell in row)
+        cells = itertools.chain.from_iterable(rows)
+        return named or any(exact_split(cell) in ("train", "test") for cell in cells)
     return False
 
 

@@ -15,7 +15,7 @@ Place = tuple[tuple[str, ...], str]
 def shared_folder(files: list[Path]) -> Path:
     """The deepest one that holds them all."""
     folders = set(map(os.path.dirname, files))
-    return Path(os.path.commonpath([*map(os.path.abspath, folders)]))
+    return Path(os.path.commonpath(list(map(os.path.abspath, folders))))
 
 
 def with_folder_splits(listing: Listing, files: list[Path]) -> Listing:
@@ -33,8 +33,10 @@ def with_folder_splits(listing: Listing, files: list[Path]) -> Listing:
         return listing
     items = [item._replace(split=item.split or splits[place]) for item, place in pairs]
     examples = ", ".join(f"{'/'.join(moved[split][0])}/ is {split}" for split in HELD_OUT if split in moved)
-    notes = (f"The splits are read from the images' folders: {examples}.",) if examples else ()
-    return replace(listing, items=items, notes=(*listing.notes, *notes))
+    notes = listing.notes
+    if examples:
+        notes += (f"The splits are read from the images' folders: {examples}.",)
+    return replace(listing, items=items, notes=notes)
 
 
 def _splits(counts: Counter[Place]) -> dict[Place, str]:
@@ -47,7 +49,8 @@ def _splits(counts: Counter[Place]) -> dict[Place, str]:
     if by_level:
         # Otherwise they are classes, such as freight_train and test_tube.
         return splits if held_out & trained or len(trained) > 1 else {}
-    minority = 2 * sum(counts[place] for place, split in splits.items() if split in HELD_OUT) <= counts.total()
+    held_out_count = sum(counts[place] for place, split in splits.items() if split in HELD_OUT)
+    minority = 2 * held_out_count <= counts.total()
     return splits if held_out & trained and (minority or "train" in splits.values()) else {}
 
 
@@ -57,8 +60,9 @@ def _without_classes(places: list[Place]) -> dict[Place, tuple[str, ...]]:
     if not all(label in parts for (_, label), parts in names.items() if label):
         return names
     for place, parts in names.items():
-        if place[1]:
-            at = len(parts) - 1 - parts[::-1].index(place[1])
+        _, label = place
+        if label:
+            at = len(parts) - 1 - parts[::-1].index(label)
             names[place] = parts[:at] + parts[at + 1 :]
     return names
 

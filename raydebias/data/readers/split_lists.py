@@ -1,5 +1,6 @@
 """What one second file says of the splits: it lists one split's images, or gives each image's split."""
 
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -72,7 +73,9 @@ class ImageIndex:
             named = PurePosixPath(folded(cell))
             return rows.get(named.name) or rows.get(named.stem, [])
 
-        return lookup if len(rows) > 1 else lambda _: []
+        if len(rows) < 2:
+            return lambda _: []
+        return lookup
 
 
 def _shared_end(folders: list[str], parts: tuple[str, ...]) -> int:
@@ -83,8 +86,7 @@ def _shared_end(folders: list[str], parts: tuple[str, ...]) -> int:
 def read_splits(path: Path, index: ImageIndex, spec: DataSpec) -> dict[int, str]:
     """The split of each row of the listing that the file names."""
     rows = _rows(path, index)
-    width = max(map(len, rows), default=0)
-    columns = [[row[at] if at < len(row) else "" for row in rows] for at in range(width)]
+    columns = [list(column) for column in itertools.zip_longest(*rows, fillvalue="")]
     by_id = _id_column(path, columns, index)
     by_image = None if by_id else _best_column(columns, index.rows)
     key = by_id or by_image or _unnamed_id_column(columns, index)
@@ -94,14 +96,16 @@ def read_splits(path: Path, index: ImageIndex, spec: DataSpec) -> dict[int, str]
         return {}
     at, lookup = key
     start = 0 if lookup(columns[at][0]) else 1
-    others = {
-        column[0] if start else f"{path.stem}, column {number + 1}": column[start:]
-        for number, column in enumerate(columns)
-        if number != at
-    }
+    others = {}
+    for number, column in enumerate(columns):
+        if number != at:
+            name = column[0] if start else f"{path.stem}, column {number + 1}"
+            others[name] = column[start:]
+    splits = _splits(path, others, len(rows) - start, spec)
     claims: dict[int, str] = {}
-    for cell, split in zip(columns[at][start:], _splits(path, others, len(rows) - start, spec), strict=True):
-        for row in _one_image(path, cell, split, index) if by_image else lookup(cell):
+    for cell, split in zip(columns[at][start:], splits, strict=True):
+        named_rows = _one_image(path, cell, split, index) if by_image else lookup(cell)
+        for row in named_rows:
             claims[row] = most_held_out([claims.get(row, ""), split]) or split
     return claims
 
@@ -112,12 +116,17 @@ def _splits(path: Path, columns: dict[str, list[str]], count: int, spec: DataSpe
     if stated:
         flags = table_splits(stated, {}, [], spec, path)
         (cells,) = stated.values()
-        if flags is None and (odd := [cell for cell in cells if not split_value(cell)]):
+        if flags:
+            return flags.splits
+        odd = [cell for cell in cells if not split_value(cell)]
+        if odd:
             raise InputError(f"{path} has the split '{odd[0][:40]}', which is not train, val, test or left out.")
-        return flags.splits if flags else [split_value(cell) for cell in cells]
-    if found := found_splits(columns, [], path):
+        return [split_value(cell) for cell in cells]
+    found = found_splits(columns, [], path)
+    if found:
         return found.splits
-    if split := listed_split(path.stem):
+    split = listed_split(path.stem)
+    if split:
         return [split] * count
     raise InputError(f"{path} names the images, but it is not clear which of them are for training.")
 
@@ -154,8 +163,10 @@ def _unnamed_id_column(columns: list[list[str]], index: ImageIndex) -> tuple[int
     lookups = [index.by_column(extra) for extra, name in enumerate(names) if is_id_name(name)]
     for lookup in (*lookups, index.by_folder()):
         key = _best_column(columns, lookup)
-        found = [bool(lookup(cell)) for cell in columns[key[0]]] if key else []
-        if found and 2 * sum(found) >= len(found):
+        if key is None:
+            continue
+        found = [bool(lookup(cell)) for cell in columns[key[0]]]
+        if 2 * sum(found) >= len(found):
             return key
     return None
 
@@ -203,14 +214,19 @@ def _json_rows(path: Path, text: str) -> list[list[str]]:
     try:
         record = json.loads(text)
         pairs = record.items() if isinstance(record, dict) else [("", record)]
-        return [[leaf, key] for key, value in pairs for leaf in _leaves(value)]
+        rows = []
+        for key, value in pairs:
+            rows += [[leaf, key] for leaf in _leaves(value)]
+        return rows
     except (ValueError, RecursionError):
         raise InputError(f"{path} seems to hold splits, but is not valid JSON.") from None
 
 
 def _leaves(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for each in value:
             yield from _leaves(each)
     else:
         yield clean(value)

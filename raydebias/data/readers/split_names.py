@@ -1,6 +1,7 @@
 """The split that a folder's or a file's name stands for, as in seg_train, TestImages or val2017."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable
 
@@ -16,12 +17,9 @@ _NUMBERS = {"0": "train", "1": "val", "2": "test"}
 _SHORT = {"tr": "train", "trn": "train", "va": "val", "te": "test", "tst": "test"}
 HELD_OUT = ("val", "test")
 UNLABELLED = "unlabelled"
+_ENDINGS = ("", "set", "data", "dataset", "dir", "images", "imgs")
 _WORDS = {
-    **{
-        f"{word}{end}": split
-        for word, split in SPLIT_NAMES.items()
-        for end in ("", "set", "data", "dataset", "dir", "images", "imgs")
-    },
+    **{word + ending: SPLIT_NAMES[word] for word, ending in itertools.product(SPLIT_NAMES, _ENDINGS)},
     **{"trainval": "train", "holdout": "test", "heldout": "test"},
     **dict.fromkeys(("eval", "evaluation", "validate"), "val"),
     **dict.fromkeys(("pred", "predict", "prediction", "predictions", "unlabeled", UNLABELLED, "inference"), UNLABELLED),
@@ -40,7 +38,8 @@ def split_in(name: str) -> str:
 
 def exact_split(name: str) -> str:
     """Of a name that says nothing else, as `test` and val2017 do, but not test_tube."""
-    return _WORDS.get("".join(words_in(name)), "").replace(UNLABELLED, "")
+    split = _WORDS.get("".join(words_in(name)), "")
+    return "" if split == UNLABELLED else split
 
 
 def listed_split(name: str) -> str:
@@ -49,7 +48,9 @@ def listed_split(name: str) -> str:
     splits = {_WORDS[word] for word in words if word in _WORDS}
     if splits == {"train", "val"}:
         return "train"
-    return splits.pop().replace(UNLABELLED, "") if len(splits) == 1 else ""
+    if len(splits) != 1 or UNLABELLED in splits:
+        return ""
+    return splits.pop()
 
 
 @functools.lru_cache(1024)

@@ -97,14 +97,22 @@ def _json_rows(path: Path) -> Rows:
         for line, text in enumerate(file, 1):
             if has_raw_bytes(text):
                 raise not_utf8(path)
-            try:
-                records[line] = {**json.loads(text.strip() or "{}")}
-            except (ValueError, TypeError, RecursionError):
-                raise InputError(f'{path}:{line}: each line must be one JSON object, as {{"file_name": …}}.') from None
+            records[line] = _json_object(text.strip() or "{}", f"{path}:{line}")
     header = list(dict.fromkeys(itertools.chain.from_iterable(records.values())))
     yield 1, header
     for line, record in records.items():
         yield line, [clean(record.get(key)) for key in header]
+
+
+def _json_object(text: str, where: str) -> dict[str, object]:
+    fault = f'{where}: each line must be one JSON object, as {{"file_name": …}}.'
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(fault) from error
+    if not isinstance(record, dict):
+        raise InputError(fault)
+    return record
 
 
 def _workbook_rows(path: Path) -> Rows:

@@ -52,7 +52,8 @@ def with_user_splits(listing: Listing, source: Path, spec: DataSpec, to_train: b
         if not of_one_split or any(item.split in ("", "train") for item in found.items):
             listing = found
     if to_train and not spec.split_column and not any(item.split in HELD_OUT for item in listing.items):
-        refuse_unread_columns(listing, listing.tables[0] if listing.tables else source)
+        where = listing.tables[0] if listing.tables else source
+        refuse_unread_columns(listing, where)
     outdated = {not_read(path.relative_to(folder)) for path in listing.tables if path.is_relative_to(folder)}
     return replace(listing, notes=tuple(note for note in listing.notes if note not in outdated))
 
@@ -78,7 +79,8 @@ def _picture_files(listing: Listing) -> list[Path]:
 
 def _second_files(listing: Listing, files: list[Path], source: Path, spec: DataSpec) -> list[Path]:
     if source.is_dir():
-        folders = _down_to(source, shared_folder(files) if files else source)
+        shared = shared_folder(files) if files else source
+        folders = _down_to(source, shared)
         folders += [table.parent for table in listing.tables]
         if _IMAGES_ALONE.fullmatch(source.name):
             folders.append(source.parent)
@@ -94,4 +96,5 @@ def _second_files(listing: Listing, files: list[Path], source: Path, spec: DataS
 
 def _down_to(top: Path, images: Path) -> list[Path]:
     """An unpacked archive has its lists some folders down."""
-    return [top, *(folder for folder in (images, *images.parents) if top in folder.parents)]
+    below = [folder for folder in (images, *images.parents) if top in folder.parents]
+    return [top, *below]
