@@ -7,7 +7,6 @@ import torch
 
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
-from raydebias.data.colored import COLOURS
 from raydebias.data.sources import prepare
 from tests.helpers import digits
 
@@ -21,12 +20,19 @@ def test_each_class_has_exactly_its_ratio_and_the_test_set_no_bias():
             assert max(counts) - min(counts) <= 1
 
 
-def test_the_colour_is_the_bias_values():
-    train = digits().train
-    seen = torch.nn.functional.normalize(train.inputs.float().sum(dim=(2, 3)))
-    assert torch.equal(
-        (seen @ torch.nn.functional.normalize(torch.tensor([*COLOURS.values()])).T).argmax(1), train.bias
-    )
+def test_the_colour_is_the_one_that_the_bias_value_names():
+    dataset = digits()
+    red, green, blue = dataset.train.inputs.float().sum(dim=(2, 3)).T
+    looks = {
+        "red": (red > 3 * green) & (red > 2.5 * blue) & (blue > green),
+        "blue": (blue > 2.5 * green) & (green > 3 * red),
+        "olive": (green > 1.5 * red) & (red > 3 * blue),
+    }
+    for name, seen in looks.items():
+        assert torch.equal(seen, dataset.train.bias == dataset.info["bias_values"].index(name))
+    hues = torch.nn.functional.normalize(torch.stack([red, green, blue], dim=1))
+    same_value = dataset.train.bias[:, None] == dataset.train.bias
+    assert torch.equal(torch.cdist(hues, hues) < 0.08, same_value)
 
 
 def test_label_noise_spares_the_images_and_the_test_labels():
@@ -56,6 +62,11 @@ def test_real_data_is_found_under_its_root(real_data, settings, sizes, some_clas
     dataset = prepare(DataSpec(root=str(real_data), **settings))
     assert list(dataset.info["sizes"].values()) == sizes and some_class in dataset.classes
     assert not dataset.inventory.get("unreadable")
+
+
+def test_mnist_keeps_the_fingerprint_that_stored_studies_have(real_data):
+    spec = DataSpec(source="colored-mnist", root=str(real_data), max_images=3000, label_noise=0.1)
+    assert prepare(spec).fingerprint == "10d3194ca527debf1b24"
 
 
 @pytest.mark.parametrize(

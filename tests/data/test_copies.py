@@ -74,7 +74,7 @@ def test_each_kind_of_copy_joins_its_original_and_no_other(photos, edit):
     assert names[: len(photos)] == names[len(photos) :]
 
 
-@pytest.mark.parametrize("framing", [Framing(8), Framing(16), Framing(168), Framing(64, (0.5, "bicubic"))])
+@pytest.mark.parametrize("framing", [Framing(8), Framing(16), Framing(32), Framing(168), Framing(64, (0.5, "bicubic"))])
 def test_the_sets_do_not_depend_on_how_the_model_sees_the_pictures(photos, framing):
     pictures = [*map(jpeg, photos), *map(EDITS["all at once"], photos)]
     names = sets_of(pictures, framing)
@@ -164,8 +164,10 @@ def test_pictures_that_only_look_alike_stay_apart(tmp_path):
     assert joined_share([tmp_path / row["path"] for row in shapes(tmp_path, each=60, tested=0)]) == 0
 
 
-def test_one_picture_is_one_set():
-    assert len(sets_of([jpeg(blotches(0))])) == 1
+def test_data_of_one_picture_is_one_set():
+    picture = jpeg(blotches(0))
+    first, second = sets_of([picture, picture])
+    assert first == second
 
 
 def test_resized_copies_share_a_split_and_are_listed(tmp_path):

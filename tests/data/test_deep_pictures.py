@@ -194,7 +194,7 @@ def test_only_deep_pictures_and_later_pages_change_the_key():
     assert framed([plain], page=2).key != (SIDE,)
 
 
-def test_full_and_a_card_with_no_rule_read_over_the_types_range():
+def test_full_reads_over_the_types_range():
     file = encoded(TWELVE, "png")
     assert read(file, grey_levels="full")[0].max() == 16
     assert load_picture(file, Framing(SIDE)).max() == 16

@@ -23,7 +23,6 @@ from raydebias import InputError
 from raydebias.config.sections import DataSpec
 from raydebias.data import pictures
 from raydebias.data.description import describe_values
-from raydebias.data.readers import tables
 from raydebias.data.readers.choose import list_data
 from raydebias.data.sources import prepare
 from raydebias.data.split_table import encode_splits
@@ -354,7 +353,7 @@ def test_too_many_classes_and_too_large_a_table_are_refused(tmp_path):
     path = write_csv(tmp_path / "labels.csv", ("path", "label"), *(("0.png", n // 2) for n in range(20_002)))
     with pytest.raises(InputError, match="10,001 classes, and the limit is 10,000"):
         listed(path)
-    os.truncate(path, tables.MAX_BYTES + 1)
+    os.truncate(path, 250_000_001)
     with pytest.raises(InputError, match="larger than 250 MB"):
         listed(path)
 

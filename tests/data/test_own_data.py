@@ -44,11 +44,14 @@ def test_stratified_splits_are_cut_by_class_with_a_seed(tmp_path):
     assert split_of(load(tmp_path, seed=1, split_rule="stratified")) != split_of(dataset)
 
 
-def test_decoding_happens_once(tmp_path):
+def test_skipping_unreadable_images_prepares_nothing_anew(tmp_path):
     class_folders(tmp_path)
     first = load(tmp_path)
-    with mock.patch.object(ImageFile.ImageFile, "load", side_effect=AssertionError):
-        assert load(tmp_path, skip_unreadable=True) == first
+    # Counted, since an error from the decoder would pass for an unreadable image.
+    with mock.patch.object(ImageFile.ImageFile, "load") as decode:
+        again = load(tmp_path, skip_unreadable=True)
+    assert again.folder == first.folder
+    assert not decode.called
 
 
 def test_labels_keep_their_meaning_where_a_split_lacks_a_class(tmp_path):
