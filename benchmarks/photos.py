@@ -1,4 +1,4 @@
-"""Runs `raydebias tune --space own_images` on real photos with the bias column withheld, and scores its pick.
+"""Searches `own_images` on real photos with the bias column withheld, and scores the recommended model.
 
 Usage: python benchmarks/photos.py DATA_ROOT WORK_FOLDER [accuracy|safety|marks|cues|time]...
 
@@ -10,6 +10,7 @@ The same command again goes on where it stopped. Each part writes WORK_FOLDER/ph
 import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -50,13 +52,17 @@ def command(*words: object, **environment: str) -> float:
 
 
 def tasks(root: Path) -> dict[str, Path]:
-    paths = (
-        root / ("dogs_cats" if name == "fur" else "pacs") / f"tasks/{name}-{kind}-{draw}.csv"
-        for kind in KINDS
-        for name in NAMES
-        for draw in range(3)
-    )
-    return {path.stem: path for path in paths if path.exists()}
+    found = {}
+    for kind, name, draw in product(KINDS, NAMES, range(3)):
+        folder = "dogs_cats" if name == "fur" else "pacs"
+        path = root / folder / f"tasks/{name}-{kind}-{draw}.csv"
+        if path.exists():
+            found[path.stem] = path
+    return found
+
+
+def without_draw(task: str) -> str:
+    return re.sub(r"-\d$", "", task)
 
 
 def read_task(path: Path) -> list[Row]:
@@ -74,7 +80,9 @@ def group_accuracies(model: Path, rows: list[Row] | None) -> list[float]:
     """From the model's stored test predictions and the withheld column. Data without one is one group."""
     tested = np.load(model / layout.TESTED)
     correct = tested["predictions"] == tested["labels"]
-    test = [(row["label"], row["bias"]) for row in rows if row["split"] == "test"] if rows else [()] * len(correct)
+    if not rows:
+        return [100 * fmean(correct)]
+    test = [(row["label"], row["bias"]) for row in rows if row["split"] == "test"]
     groups = defaultdict(list)
     for group, right in zip(test, correct, strict=True):
         groups[group].append(right)
@@ -90,10 +98,16 @@ def search(name: str, data: Path, rows: list[Row] | None, work: Path, *settings:
     finals = defaultdict(list)
     for run in raydebias.Output(out).results:
         finals[run["label"]].append(group_accuracies(out / run["model"], rows))
-    scores = {"pick_mean": fmean(groups), "pick_worst": min(groups), "erm_worst": fmean(map(min, finals["erm"]))}
-    scores |= {label: fmean(map(fmean, seeds)) for label, seeds in finals.items()}
-    row = {"task": name, "shortcut": verdict["shortcut"], "pick": verdict["label"]}
-    print(*row.values(), *(f"{key}={value:.1f}" for key, value in scores.items()), file=sys.stderr, flush=True)
+    scores = {
+        "recommended_mean": fmean(groups),
+        "recommended_worst": min(groups),
+        "erm_worst": fmean(map(min, finals["erm"])),
+    }
+    for label, seeds in finals.items():
+        scores[label] = fmean(map(fmean, seeds))
+    row = {"task": name, "shortcut": verdict["shortcut"], "recommended": verdict["label"]}
+    figures = [f"{key}={value:.1f}" for key, value in scores.items()]
+    print(*row.values(), *figures, file=sys.stderr, flush=True)
     return row | {key: round(value, 2) for key, value in scores.items()}
 
 
@@ -111,7 +125,8 @@ def safety(root: Path, work: Path) -> list[Row]:
     """Tasks whose shortcut few or no images contradict. Draw 0 sets the rules, so it is left out."""
     jobs = []
     for path in sorted(work.glob("tasks/*-[1-9]/labels.csv")):
-        name, rows = path.parent.name, read_task(path)
+        name = path.parent.name
+        rows = read_task(path)
         columns = tuple(column for column in rows[0] if column != "bias")
         jobs.append((name, write_task(work / f"withheld/{name}.csv", rows, columns), rows, work))
     with ThreadPoolExecutor(2) as pool:
@@ -121,16 +136,18 @@ def safety(root: Path, work: Path) -> list[Row]:
 def times(root: Path, work: Path) -> list[Row]:
     """A search with nothing cached but the download, and an audit after corrections. Run nothing else beside it."""
     data = write_task(work / "withheld/four-biased-0.csv", read_task(tasks(root)["four-biased-0"]))
+    out = work / "runs/cold"
+    shutil.rmtree(out, ignore_errors=True)
     with tempfile.TemporaryDirectory() as cache:
-        shutil.rmtree(out := work / "runs/cold", ignore_errors=True)
         seconds = command("tune", "--space", "own_images", "--data", data, "--out", out, RAYDEBIAS_CACHE=cache)
-    data = write_task(work / "withheld/fur-biased-0.csv", rows := read_task(tasks(root)["fur-biased-0"]))
+
+    rows = read_task(tasks(root)["fur-biased-0"])
+    data = write_task(work / "withheld/fur-biased-0.csv", rows)
     audit(data, work / "audits/again")
-    chosen = np.random.default_rng().choice(
-        len(rows) // 2, MARKS, replace=False
-    )  # Others each time, so none is cached.
+    # Other images each time, so that the corrected data is not cached.
+    chosen = np.random.default_rng().choice(len(rows) // 2, MARKS, replace=False)
     corrections = write_task(work / "marks/again.csv", [rows[at] for at in chosen], ("path", "label", "bias"))
-    again = audit(data, work / "audits/again", "--set", f"data.corrections={corrections}")[1]
+    _, again = audit(data, work / "audits/again", "--set", f"data.corrections={corrections}")
     return [{"task": "cold tune", "seconds": round(seconds, 1)}, {"task": "audit again", "seconds": round(again, 1)}]
 
 
@@ -141,8 +158,10 @@ def audit(data: Path, out: Path, *settings: str) -> tuple[dict, float]:
 
 def with_marks(name: str, path: Path, work: Path) -> Row:
     """Simulates a person who corrects and marks the first images of to-mark.csv. PACS's paths hold the true class."""
-    rows, out = read_task(path), work / f"audits/{name}"
-    audit(data := write_task(work / f"withheld/{name}.csv", rows), out)
+    rows = read_task(path)
+    data = write_task(work / f"withheld/{name}.csv", rows)
+    out = work / f"audits/{name}"
+    audit(data, out)
     truth = {row["path"]: row | {"label": Path(row["path"]).parent.name} for row in rows}
     marked = [truth[row["path"]] for row in read_task(out / layout.TO_MARK)[:MARKS]]
     corrections = write_task(work / f"marks/{name}.csv", marked, ("path", "label", "bias"))
@@ -150,17 +169,29 @@ def with_marks(name: str, path: Path, work: Path) -> Row:
 
 
 def with_column(name: str, path: Path, work: Path, share: float) -> Row:
-    rows, rng, name = read_task(path), np.random.default_rng(0), f"column{100 * share:.0f}-{name}"
-    known = [row if row["split"] == "train" and rng.random() < share else row | {"bias": ""} for row in rows]
+    """Keeps the bias value of this share of the training images."""
+    rows = read_task(path)
+    rng = np.random.default_rng(0)
+    known = []
+    for row in rows:
+        if row["split"] == "train" and rng.random() < share:
+            known.append(row)
+        else:
+            known.append(row | {"bias": ""})
+    name = f"column{100 * share:.0f}-{name}"
     data = write_task(work / f"withheld/{name}.csv", known, ("path", "label", "split", "bias"))
-    return search(name, data, rows, work, *["--set", "search.objective=group_mean"] * (share == 1))
+    if share == 1:  # A full column steers a search only on request.
+        return search(name, data, rows, work, "--set", "search.objective=group_mean")
+    return search(name, data, rows, work)
 
 
 def marks(root: Path, work: Path) -> list[Row]:
     pacs = {name: path for name, path in tasks(root).items() if not name.startswith("fur")}
     jobs = [partial(with_marks, name, path, work) for name, path in pacs.items() if "biased-noisy" in name]
-    four = [(name, path) for name, path in pacs.items() if name[:-2] == "four-biased"]
-    jobs += [partial(with_column, *task, work, share) for share in (0.3, 1) for task in four]
+    for share in (0.3, 1):
+        for name, path in pacs.items():
+            if without_draw(name) == "four-biased":
+                jobs.append(partial(with_column, name, path, work, share))
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(lambda job: job(), jobs))
 
@@ -168,25 +199,32 @@ def marks(root: Path, work: Path) -> list[Row]:
 def planted(rows: list[Row], cue: str, folder: Path) -> Path:
     """A copy of the training images in which 95% of the cats carry a cue."""
     folder.mkdir(parents=True, exist_ok=True)
-    rng, copies = np.random.default_rng(0), []
-    for number, row in enumerate(row for row in rows if row["split"] == "train"):
+    rng = np.random.default_rng(0)
+    training = [row for row in rows if row["split"] == "train"]
+    copies = []
+    for number, row in enumerate(training):
         has = cue if row["label"] == "cat" and rng.random() < 0.95 else None
-        image, tags = Image.open(row["path"]).convert("RGB"), Image.Exif()
+        image = Image.open(row["path"]).convert("RGB")
         if has == "stamp":
             ImageDraw.Draw(image).text((image.width - 34, image.height - 16), "2026", "orange")
+        tags = Image.Exif()
         tags[ExifTags.Base.Model] = "X100" if has == "camera" else "D70"
-        image.save(path := folder / f"{number}.{'png' if has == 'format' else 'jpg'}", exif=tags, quality=92)
+        extension = "png" if has == "format" else "jpg"
+        path = folder / f"{number}.{extension}"
+        image.save(path, exif=tags, quality=92)
         copies.append(row | {"path": path.name})
     return write_task(folder / "labels.csv", copies, ("path", "label"))
 
 
 def cues(root: Path, work: Path) -> list[Row]:
-    fur = {name: read_task(path) for name, path in tasks(root).items() if name[:-2] in ("fur-biased", "fur-fair")}
+    kinds = ("fur-biased", "fur-fair")
+    fur = {name: read_task(path) for name, path in tasks(root).items() if without_draw(name) in kinds}
     data = {name: write_task(work / f"withheld/{name}.csv", rows) for name, rows in fur.items()}
-    data |= {cue: planted(fur["fur-fair-0"], cue, work / "planted" / cue) for cue in ("stamp", "camera", "format")}
+    for cue in ("stamp", "camera", "format"):
+        data[cue] = planted(fur["fur-fair-0"], cue, work / "planted" / cue)
 
     def audited(name: str) -> Row:
-        found = audit(data[name], work / f"audits/{name}")[0]
+        found, _ = audit(data[name], work / f"audits/{name}")
         named = " & ".join(cue["name"] for cue in found["cues"] if cue["sentence"])
         return {
             "task": name,
@@ -203,19 +241,25 @@ def print_means(rows: list[Row]) -> None:
     """Over the draws of each task."""
     draws = defaultdict(list)
     for row in rows:
-        draws[row["task"][:-2] if row["task"][-2] == "-" else row["task"]].append(row)
-    print(*rows[0], sep=",")
+        draws[without_draw(row["task"])].append(row)
+    columns = list(rows[0])
+    print(*columns, sep=",")
     for name, same in draws.items():
-        columns = ([row[key] for row in same] for key in list(rows[0])[1:])
-        print(
-            name, *("/".join(each) if isinstance(each[0], str) else f"{fmean(each):.1f}" for each in columns), sep=","
-        )
+        cells = [name]
+        for column in columns[1:]:
+            values = [row[column] for row in same]
+            if isinstance(values[0], str):
+                cells.append("/".join(values))
+            else:
+                cells.append(f"{fmean(values):.1f}")
+        print(*cells, sep=",")
 
 
 PARTS = {"accuracy": accuracy, "safety": safety, "marks": marks, "cues": cues, "time": times}
 
 if __name__ == "__main__":
-    root, work = (Path(path).resolve() for path in sys.argv[1:3])
+    root = Path(sys.argv[1]).resolve()
+    work = Path(sys.argv[2]).resolve()
     for part in sys.argv[3:] or PARTS:
         found = PARTS[part](root, work)
         (work / f"photos_{part}.csv").write_text(encode_csv(found, list(found[0])), encoding="utf-8")

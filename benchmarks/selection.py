@@ -1,6 +1,8 @@
-"""Runs a search that keeps every trial's model, and only then tests them all, to see how well each objective picks.
+"""Runs a search that keeps every trial's model, then tests them all, to see how well each objective chooses.
 
-python benchmarks/selection.py SPACE OUT [KEY=VALUE ...] writes OUT/selection.csv and prints each pick's shortfall.
+Usage: python benchmarks/selection.py SPACE OUT [KEY=VALUE ...]
+
+It writes OUT/selection.csv, and prints how far each objective's winner falls under the best trial.
 """
 
 import sys
@@ -62,8 +64,8 @@ def print_shortfalls(rows: list[Row]) -> None:
     print("cell", "label", "best", *OBJECTIVES, sep=",")
     for key, trials in sorted(groups.items()):
         best = max(row["test_accuracy"] for row in trials)
-        picks = [max(trials, key=lambda row: row[name])["test_accuracy"] for name in OBJECTIVES]
-        print(*key, f"{100 * best:.1f}", *(f"{100 * (best - pick):.1f}" for pick in picks), sep=",")
+        winners = [max(trials, key=lambda row: row[name])["test_accuracy"] for name in OBJECTIVES]
+        print(*key, f"{100 * best:.1f}", *(f"{100 * (best - winner):.1f}" for winner in winners), sep=",")
 
 
 if __name__ == "__main__":
