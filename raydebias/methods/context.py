@@ -37,7 +37,7 @@ class TrainContext:
     train: TrainSpec  # With its precision resolved.
     dist: DistContext
     stage_runner: Callable[[type, Settings, dict[str, Any]], Tensors]
-    proxy_predictions: Tensor  # For each training image, the class that the bias proxy gave it.
+    proxy_predictions: Tensor  # For each training image, the class that the proxy gave it.
     conflicting: Tensor | None = None  # Whether each image truly contradicts the shortcut; as for bias.
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
     step: int = 0

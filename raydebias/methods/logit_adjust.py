@@ -15,7 +15,7 @@ from raydebias.methods.context import TrainContext
 class LogitAdjust(Method):
     """Gives the loss what the shortcut already tells, so that the network learns the rest (Tsirigotis et al., 2023).
 
-    Departure: the prior is counted from the bias proxy's out-of-fold predictions.
+    Departure: the prior is counted from the proxy's out-of-fold predictions.
     """
 
     class Config(Settings):

@@ -45,7 +45,7 @@ class Pairs(NamedTuple):
 class MetaMixup(Method):
     """Weights the unbiased images up, and meta-learns on mixtures (Ragonesi, Morerio and Murino, 2023).
 
-    Departures, by default: the bias proxy makes the split, and the mixed loss reaches the backbone.
+    Departures, by default: the proxy makes the split, and the mixed loss reaches the backbone.
     """
 
     class Config(Settings):

@@ -64,7 +64,7 @@ def read_tested(out: Folder, model: str) -> dict[str, np.ndarray]:
 
 def measure_gain(out: Folder, base: ResultRow, rival: ResultRow, findings: FindingsSummary) -> Gain | None:
     """Between two final runs of one matrix cell."""
-    balance = findings.balance  # The weight of the hard images against the rest.
+    balance = findings.balance  # The weight of the conflicts against the rest.
     test, other = (read_tested(out, str(row.model)) for row in (base, rival))
     if not test or not other:
         return _unpaired(base, rival, balance)
@@ -114,7 +114,7 @@ def _worst_accuracy(correct: np.ndarray, groups: np.ndarray) -> float:
 
 
 def _on_subset(labelled: bool, count: int, others: int, change: float) -> str:
-    which = "that contradict the shortcut" if labelled else "that the bias proxy gets wrong (an estimate)"
+    which = "that contradict the shortcut" if labelled else "that the proxy gets wrong (an estimate)"
     return f"on the {count:,} test images {which}, and {100 * change:+.1f} on the other {others:,}"
 
 

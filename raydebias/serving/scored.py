@@ -62,7 +62,7 @@ def _unseen(model: SavedModel, seen: Seen, listing: Listing, splits: list[str | 
             statement = _STATEMENTS[split] if split else "The images that the model has not seen are scored."
             return _keeping(_part(listing, split), unseen, statement)
     if (uses == VALIDATED).any():
-        statement = "The model has seen all these images. Those that only picked it are scored, which flatters it."
+        statement = "The model has seen all these images. Those that only validated it are scored, which flatters it."
         return _keeping(listing, uses == VALIDATED, statement)
     raise InputError(
         f"The model trained on all {len(uses):,} images of {spec.source}, on copies of them, or on their ids, "

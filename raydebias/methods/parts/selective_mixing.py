@@ -57,7 +57,7 @@ class BiasLabels(Settings):
 
 
 class ProxyAsAuxiliary(Settings):
-    """No auxiliary model: images are alike where the bias proxy gives them one class."""
+    """No auxiliary model: images are alike where the proxy gives them one class."""
 
     kind: Literal["proxy"] = "proxy"
 

@@ -37,7 +37,7 @@ class ByConfidence(Settings):
 
 
 class ByProxy(Settings):
-    """B is what the bias proxy gets right."""
+    """B is what the proxy gets right."""
 
     kind: Literal["proxy"] = "proxy"
 
