@@ -163,7 +163,7 @@ class Document:
 
     def data_alone(self) -> "Document":
         """A space on the same data, with none of the other settings."""
-        tree = {"data": self.tree.get("data"), "methods": {"erm": {}}}
+        tree: Tree = {"data": self.tree.get("data"), "methods": {"erm": {}}}
         matrix = self.tree.get("matrix")
         if isinstance(matrix, dict):
             tree["matrix"] = {key: values for key, values in matrix.items() if key.startswith("data.")}

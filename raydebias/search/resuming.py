@@ -38,7 +38,7 @@ def _differences(old: Any, new: Any, key: str) -> dict[str, str]:
         return {}
     if not is_group(old) or not is_group(new) or old.get("kind") != new.get("kind"):
         return {key: f"was {describe(old)}, now {describe(new)}"}
-    found = {}
+    found: dict[str, str] = {}
     for name in old | new:
         found |= _differences(old.get(name, "unset"), new.get(name, "unset"), join(key, name))
     return found

@@ -1,6 +1,7 @@
 """The space from which a search resumes that began with a shipped one. That may have changed since."""
 
 import copy
+from typing import Any
 
 from raydebias.config.document import Document
 from raydebias.config.ranges import Tree
@@ -31,7 +32,7 @@ def _matrix(stored: Tree, shipped: Tree) -> Tree:
 
 
 def _search(stored: Tree, shipped: Tree, defaults: Tree) -> Tree:
-    def as_shipped(key: str) -> int:
+    def as_shipped(key: str) -> Any:
         return shipped.get(key, defaults[f"search.{key}"])
 
     return stored | {
