@@ -1,12 +1,11 @@
-"""Runs a search that keeps every trial's model, then tests them all, to see how well each objective chooses.
+"""Runs a search that keeps every trial's model, and only then tests them all, to see how well each objective chooses.
 
-Usage: python benchmarks/selection.py SPACE OUT [KEY=VALUE ...]
-
-It writes OUT/selection.csv, and prints how far each objective's winner falls under the best trial.
+python benchmarks/selection.py SPACE OUT [KEY=VALUE ...] writes OUT/selection.csv and prints each winner's shortfall.
 """
 
 import sys
 from collections import defaultdict
+from operator import itemgetter
 from pathlib import Path
 from unittest import mock
 
@@ -30,28 +29,31 @@ OBJECTIVES = ("blind", "accuracy", "group_mean")
 @torch.no_grad()
 def scored_trials(space: str, out: str, overrides: list[str]) -> list[Row]:
     plan, folder = plan_search(space, out, None, None, overrides)
-    output, rows = raydebias.Output(out), []
+    output = raydebias.Output(out)
+    rows = []
     for study in plan.studies:
         dataset = sources.prepare(study.data)
         entry = existing_manifest(folder).studies[study.name]
-        spec, dist = entry.proxy_spec, DistContext()
+        spec = entry.proxy_spec
+        dist = DistContext()
         proxy = load_proxy(folder / layout.PROXIES / entry.proxy, spec.kind, dist.device)
         validation = Validation(
             MethodFactory(dataset, entry.model, dist, pooled=True), proxy, spec, seed=plan.search.seed
         )
-        test, scored = dataset.unseal_test(), validation.scored.take(torch.arange(len(validation.scored)))
-        val_images, test_images = (as_float(images, torch.float32) for images in (scored, test.inputs))
+        test = dataset.unseal_test()
+        val_images = as_float(validation.scored.take(torch.arange(len(validation.scored))), torch.float32)
+        test_images = as_float(test.inputs, torch.float32)
+        wanted = {"state": "complete", "label": study.label} | study.cell
         for trial in output.trials:
-            if trial["state"] == "complete" and trial.items() >= ({"label": study.label} | study.cell).items():
-                model = raydebias.load_model(
-                    Path(out, layout.KEPT_TRIALS, layout.trial_run(study.name, trial["number"]))
-                )
-                logits = model(val_images)
-                row = {"cell": " ".join(map(str, study.cell.values())), "label": study.label, "number": trial["number"]}
-                scores = {name: validation.score(logits, name) for name in OBJECTIVES[1:]}
-                scores["blind"] = trial["objective"]
-                scores["test_accuracy"] = (model(test_images).argmax(dim=1) == test.labels).double().mean().item()
-                rows.append(row | {name: round(score, 5) for name, score in scores.items()})
+            if any(trial.get(key) != value for key, value in wanted.items()):
+                continue
+            model = raydebias.load_model(Path(out, layout.KEPT_TRIALS, layout.trial_run(study.name, trial["number"])))
+            logits = model(val_images)
+            row = {"cell": " ".join(map(str, study.cell.values())), "label": study.label, "number": trial["number"]}
+            scores = {name: validation.score(logits, name) for name in OBJECTIVES[1:]}
+            scores["blind"] = trial["objective"]
+            scores["test_accuracy"] = (model(test_images).argmax(dim=1) == test.labels).double().mean().item()
+            rows.append(row | {name: round(score, 5) for name, score in scores.items()})
     return rows
 
 
@@ -64,8 +66,9 @@ def print_shortfalls(rows: list[Row]) -> None:
     print("cell", "label", "best", *OBJECTIVES, sep=",")
     for key, trials in sorted(groups.items()):
         best = max(row["test_accuracy"] for row in trials)
-        winners = [max(trials, key=lambda row: row[name])["test_accuracy"] for name in OBJECTIVES]
-        print(*key, f"{100 * best:.1f}", *(f"{100 * (best - winner):.1f}" for winner in winners), sep=",")
+        winners = [max(trials, key=itemgetter(name)) for name in OBJECTIVES]
+        shortfalls = [f"{100 * (best - winner['test_accuracy']):.1f}" for winner in winners]
+        print(*key, f"{100 * best:.1f}", *shortfalls, sep=",")
 
 
 if __name__ == "__main__":

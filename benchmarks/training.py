@@ -37,7 +37,9 @@ Work = Callable[[], object]
 def usual_epoch(dataset: Dataset, folder: Path) -> Work:
     usual.write_images(dataset.train, folder / "train")
     usual.write_images(dataset.val, folder / "val")
-    train, val, network = usual.loader(folder / "train"), usual.loader(folder / "val"), usual.network()
+    train = usual.loader(folder / "train")
+    val = usual.loader(folder / "val")
+    network = usual.network()
     optimizer = torch.optim.AdamW(network.parameters(), 3e-3)
 
     def epoch() -> None:
@@ -54,11 +56,18 @@ def usual_epoch(dataset: Dataset, folder: Path) -> Work:
 def bare_products(method: Method) -> Work:
     """An epoch's matrix products, forward and backward, each in the precision that the method gives it."""
     pairs = []
-    for part, dtype in ((method.model.encoder, DTYPES[method.run.train.precision]), (method.model.head, torch.float32)):
-        for layer in (layer for layer in part.modules() if isinstance(layer, nn.Linear)):
+    parts = ((method.model.encoder, DTYPES[method.run.train.precision]), (method.model.head, torch.float32))
+    for part, dtype in parts:
+        for layer in part.modules():
+            if not isinstance(layer, nn.Linear):
+                continue
             weight = layer.weight.detach().to(dtype)
-            gradient, inputs = (torch.rand(usual.BATCH, width, dtype=dtype) for width in weight.shape)
-            pairs += [(inputs, weight.T), (gradient.T, inputs)] + [(gradient, weight)] * bool(pairs)
+            gradient = torch.rand(usual.BATCH, layer.out_features, dtype=dtype)
+            inputs = torch.rand(usual.BATCH, layer.in_features, dtype=dtype)
+            is_first = not pairs
+            pairs += [(inputs, weight.T), (gradient.T, inputs)]
+            if not is_first:  # The images need no gradient.
+                pairs.append((gradient, weight))
 
     def epoch() -> None:
         for left, right in pairs * method.run.steps_per_pass:
@@ -74,10 +83,15 @@ def main(root: str, folder: Path) -> None:
     spec = ResolvedProxy(kind="gce", scored_on="val", epochs=1)
     proxy = GceProxy.fit(ProxyInputs(dataset, dataset, ResolvedModel(backbone="mlp"), spec, TrainSpec(), DistContext()))
     guesses = proxy.findings.guesses(dataset.pooled.labels)[: len(dataset.train)]
-    erm, meta_mixup, selecmix = (
-        factory.build(method, method.Config(), TrainSpec(**method.train_defaults), 0, guesses)
-        for method in map(find_method, ("erm", "meta_mixup", "selecmix"))
-    )
+
+    def build(name: str) -> Method:
+        method = find_method(name)
+        train = TrainSpec(**method.train_defaults)
+        return factory.build(method, method.Config(), train, 0, guesses)
+
+    erm = build("erm")
+    meta_mixup = build("meta_mixup")
+    selecmix = build("selecmix")
 
     holdout = Validation(MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext(), pooled=True), proxy, spec)
 
@@ -102,7 +116,8 @@ def main(root: str, folder: Path) -> None:
     print("measure,precision,cpu_milliseconds")
     for name, times in seconds.items():
         steps = 1 if "epoch" in name else erm.run.steps_per_pass
-        print(f"{name},{'fp32' if 'usual' in name else erm.run.train.precision},{median(times) / steps * 1e3:.2f}")
+        precision = "fp32" if "usual" in name else erm.run.train.precision
+        print(f"{name},{precision},{median(times) / steps * 1e3:.2f}")
 
 
 if __name__ == "__main__":
