@@ -48,7 +48,9 @@ def _named_folder(options: Sequence[str]) -> str | None:
 def _folder_that_the_head_chose(log_text: str) -> str:
     """It follows from the head's home and RAYDEBIAS_OUT, and a Ray Job returns nothing but its log."""
     before_the_file, _, _ = log_text.rpartition(f"/{layout.RESULTS}\n")
-    _, _, folder = before_the_file.rpartition("\nResults: ")
+    _, found, folder = before_the_file.rpartition("\nResults: ")
+    if not found:
+        raise RunError("The job finished, but its log names no output folder. Name a bucket with --out.")
     return folder
 
 

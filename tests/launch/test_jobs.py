@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from raydebias import RunError
 from raydebias.launch import jobs
 
 LOG = "Report: /home/ray/runs/a b/report.html\nResults: /home/ray/runs/a b/results.csv\nCompare runs: tensorboard\n"
@@ -19,3 +20,9 @@ LOG = "Report: /home/ray/runs/a b/report.html\nResults: /home/ray/runs/a b/resul
 def test_a_job_gives_its_output_folder(monkeypatch, options, folder):
     monkeypatch.setattr(jobs, "_run", lambda *arguments: LOG)
     assert jobs.submit("http://127.0.0.1:9", Path("space.yaml"), [], options) == folder
+
+
+def test_a_log_that_names_no_folder_is_not_taken_for_one(monkeypatch):
+    monkeypatch.setattr(jobs, "_run", lambda *arguments: "Report: /runs/report.html\n")
+    with pytest.raises(RunError, match="names no output folder"):
+        jobs.submit("http://127.0.0.1:9", Path("space.yaml"), [], [])
