@@ -9,12 +9,12 @@ from statistics import fmean
 import numpy as np
 from scipy.stats import bootstrap
 
-from raydebias.report.scorecard import Z_95
 from raydebias.store import layout
 from raydebias.store.findings import FindingsSummary
 from raydebias.store.folder import Folder
 from raydebias.store.rows import ResultRow
 
+Z_95 = 1.96
 RESAMPLES = 2000
 FEWEST_IMAGES = 10
 # With fewer known bias values, and those in the minority, the proxy's errors are the better measure.

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-Z_95 = 1.96
 TINY_GROUP = 20
 SHOWN_CONFUSIONS = 10
 NO_VALUE = "no bias value"
