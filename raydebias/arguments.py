@@ -121,7 +121,8 @@ def method_name(method: Any) -> str:
     if not (isinstance(method, type) and issubclass(method, Method)):
         shown = method.__name__ if isinstance(method, type) else type(method).__name__
         raise InputError(f"A method is a name, or a subclass of raydebias.Method, not {shown}.")
-    if (short := method.__module__.removeprefix("raydebias.methods.")) in BUILT_IN and find_method(short) is method:
+    short = method.__module__.removeprefix("raydebias.methods.")
+    if short in BUILT_IN and find_method(short) is method:
         return short
     with contextlib.ExitStack() as stack:
         module = sys.modules.get(method.__module__)

@@ -125,8 +125,17 @@ def _study_changes(manifest: Manifest, study: StudySpec) -> dict[str, str]:
 def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Inputs], command: Command) -> Manifest:
     """The manifest with this plan's studies in it. Studies that the plan leaves out stay as they are."""
     plan = resolved.plan
-    empty: Tree = {"command": command, "studies": {}, "datasets": {}, "precision": None, "hardware": None}
-    empty["spreads_bias"] = True
+    if before:
+        kept = before.as_dict()
+    else:
+        kept = {
+            "command": command,
+            "studies": {},
+            "datasets": {},
+            "precision": None,
+            "hardware": None,
+            "spreads_bias": True,
+        }
     current = {
         "format": layout.STUDY_FORMAT,
         "name": plan.name,
@@ -136,12 +145,15 @@ def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Input
         "defaults": plan.defaults,
         "versions": {"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
     }
-    manifest = Manifest(**(before.as_dict() if before else empty) | current)
+    manifest = Manifest(**kept | current)
     for study in plan.studies:
-        dataset, old = inputs[study.name].trained, manifest.studies.get(study.name)
-        if not ((known := manifest.datasets.get(dataset.fingerprint)) and known.spread):
+        dataset = inputs[study.name].trained
+        known = manifest.datasets.get(dataset.fingerprint)
+        if known is None or not known.spread:
             manifest.datasets[dataset.fingerprint] = DatasetSummary(**dataset.info)
         model, proxy = resolved.choices[study.name]
+        old = manifest.studies.get(study.name)
+        kept = old.as_dict() if old else {"winner": None, "model": model.model_dump(), "final_seeds": 0}
         same_cell = (other.proxy for other in manifest.studies.values() if other.cell == study.cell)
         current = {
             "proxy": next(same_cell, digest(dataset.fingerprint, study.model, study.proxy)),
@@ -154,11 +166,10 @@ def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Input
             "reads_bias": study.reads_bias,
             "searched": searched_keys(study.tree),
             "budget": study.budget(plan.search) if command == "tune" else 0,
-            "final_seeds": max(old.final_seeds if old else 0, final_runs(study.method, plan.search.final_seeds)),
+            "final_seeds": max(kept["final_seeds"], final_runs(study.method, plan.search.final_seeds)),
             "seeded": find_learner(study.method).seeded,
             "fingerprint": dataset.fingerprint,
             "settings": _settings(study),
         }
-        empty = {"winner": None, "model": model.model_dump()}
-        manifest.studies[study.name] = StudyEntry(**(old.as_dict() if old else empty) | current)
+        manifest.studies[study.name] = StudyEntry(**kept | current)
     return manifest
