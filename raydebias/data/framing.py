@@ -61,8 +61,8 @@ def describe_levels(framing: Framing) -> tuple[str, ...]:
     for kind, ends in framing.levels or ():
         subject = f"{kind[0].upper()}{kind[1:]} images of over 8 bits"
         if ends:
-            low, high = (f"{end:,.10g}" for end in ends)
-            notes.append(f"{subject} are read over {low} to {high}, the range that they use. The model keeps it.")
+            span = " to ".join(f"{end:,.10g}" for end in ends)
+            notes.append(f"{subject} are read over {span}, the range that they use. The model keeps it.")
         else:
             notes.append(f"{subject} are not among the training images, so each is read over its own range.")
     return tuple(note.replace("X-ray images of over 8 bits", "X-rays") for note in notes)

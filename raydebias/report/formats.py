@@ -2,9 +2,10 @@
 
 import re
 
-from raydebias.report.summary import BIAS_MARK, COLLAPSE_MARK, FAILURE_MARK, Summary
+from raydebias.report.summary import BIAS_MARK, COLLAPSE_MARK, FAILURE_MARK, Entry, Summary
 from raydebias.store import tables
 
+_GREEK = {"α": "alpha", "β": "beta", "γ": "gamma", "ζ": "zeta", "η": "eta", "λ": "lambda", "τ": "tau", "σ": "sigma"}
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*"},  # These would continue the \\ before them.
@@ -19,7 +20,7 @@ _LATEX = {
     BIAS_MARK: r"$^\dagger$",
     COLLAPSE_MARK: r"$^\ddagger$",
     FAILURE_MARK: r"$^\S$",
-    **dict(zip("αβγζηλτσ", map("$\\{}$".format, "alpha beta gamma zeta eta lambda tau sigma".split()), strict=True)),  # noqa: SIM905
+    **{letter: f"$\\{name}$" for letter, name in _GREEK.items()},
 }
 
 
@@ -28,45 +29,72 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    # pdfLaTeX stops at most characters beyond Latin-1, so those stand as their code points.
-    return "".join(
-        _LATEX.get(c, c if c < "\x7f" or ("À" <= c <= "ÿ" and c not in "ÐðÞþ") else f"U+{ord(c):04X}") for c in text
-    )
+    return "".join(map(_latex_character, text))
+
+
+def _latex_character(character: str) -> str:
+    if character in _LATEX:
+        return _LATEX[character]
+    is_accented = "À" <= character <= "ÿ" and character not in "ÐðÞþ"
+    if character < "\x7f" or is_accented:
+        return character
+    return f"U+{ord(character):04X}"  # pdfLaTeX would stop at the character itself.
+
+
+def _markdown_row(cells: list[str]) -> str:
+    return "| " + " | ".join(map(_markdown, cells)) + " |"
+
+
+def _latex_row(cells: list[str]) -> str:
+    return " & ".join(map(_latex, cells)) + r" \\"
 
 
 def as_markdown(summary: Summary) -> str:
-    parts = []
+    paragraphs = []
     for column in summary.metrics:
-        header, *rows = ([_markdown(cell) for cell in row] for row in summary.table(column))
-        lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
-        parts += ["\n".join(f"| {' | '.join(line)} |" for line in lines), summary.caption(column)]
-    return "\n\n".join([*parts, " ".join(summary.legend())]) + "\n"
+        header, *rows = summary.table(column)
+        alignments = ["---"] + ["---:"] * (len(header) - 1)
+        paragraphs.append("\n".join(map(_markdown_row, [header, alignments, *rows])))
+        paragraphs.append(summary.caption(column))
+    paragraphs.append(" ".join(summary.legend()))
+    return "\n\n".join(paragraphs) + "\n"
 
 
 def as_latex(summary: Summary) -> str:
     lines = []
     for column in summary.metrics:
-        table = summary.table(column)
-        header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in table)
+        header, *rows = summary.table(column)
+        alignments = "l" + "r" * (len(header) - 1)
         caption = _latex(" ".join([summary.caption(column), *summary.legend()]))
-        lines += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
-        lines += [rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}", r"\hline", header, r"\hline", *rows]
-        lines += [r"\hline", r"\end{tabular}", r"\end{table}"]
+        lines += [
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{caption}}}",
+            rf"\begin{{tabular}}{{{alignments}}}",
+            r"\hline",
+            _latex_row(header),
+            r"\hline",
+            *map(_latex_row, rows),
+            r"\hline",
+            r"\end{tabular}",
+            r"\end{table}",
+        ]
     return "\n".join(lines) + "\n"
 
 
 def as_csv(summary: Summary) -> str:
     """A row for each study, with fractions."""
-    scores = list(dict.fromkeys([*summary.metrics, *tables.TEST_SCORES]))
-    rows = [
-        {"label": entry.label, "method": entry.study.method, **entry.study.cell}
-        | {
-            f"{score}_{name}": of(score)
-            for score in scores
-            for name, of in (("mean", entry.mean), ("std", entry.spread))
-        }
-        | {"seeds": len(entry.values("test_accuracy")), "selected_by": summary.objective}
-        | {"trials": entry.ended, "reads_bias_labels": entry.study.reads_bias}
-        for entry in summary.entries
-    ]
+    rows = [_csv_row(entry, summary) for entry in summary.entries]
     return tables.encode_csv(rows, list(rows[0]))
+
+
+def _csv_row(entry: Entry, summary: Summary) -> tables.Row:
+    row: tables.Row = {"label": entry.label, "method": entry.study.method, **entry.study.cell}
+    for score in (*summary.metrics, *tables.TEST_SCORES):
+        row[f"{score}_mean"] = entry.mean(score)
+        row[f"{score}_std"] = entry.spread(score)
+    row["seeds"] = len(entry.values("test_accuracy"))
+    row["selected_by"] = summary.objective
+    row["trials"] = entry.ended
+    row["reads_bias_labels"] = entry.study.reads_bias
+    return row

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from raydebias.report.summary import Entry, Summary
 
 RATIOS = ("data.bias_ratio", "data.planted_ratio")
 PANELS_IN_A_ROW = 4
+COLOURS = 10  # In matplotlib's cycle.
+MARKERS = "osD^"  # One for each time round the colours.
 # Without parse_math, a dollar sign in a user's label would start a formula.
 style = matplotlib.rc_context(
     {
@@ -30,8 +33,9 @@ style = matplotlib.rc_context(
 
 
 def _as_address(figure: Figure) -> str:
+    text = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # About glyphs, which the browser supplies.
-        figure.savefig(text := io.BytesIO(), format="svg", metadata={"Date": None})
+        figure.savefig(text, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue()).decode()
 
 
@@ -40,21 +44,25 @@ def accuracy_by_ratio(summary: Summary) -> str | None:
     lines: dict[str, list[Entry]] = {}
     column = summary.metrics[0]
     ratio = next((key for key in RATIOS if key in summary.manifest.space["matrix"]), "")
+    shown = set()
     for entry in summary.entries:
         if entry.study.cell.get(ratio) and entry.values(column):
             rest = (f"{key}={value}" for key, value in entry.study.cell.items() if key != ratio)
             lines.setdefault(" ".join([entry.label, *rest]), []).append(entry)
-    ratios = sorted({entry.study.cell[ratio] for line in lines.values() for entry in line})
-    if not ratios:
+            shown.add(entry.study.cell[ratio])
+    if not shown:
         return None
+    ratios = sorted(shown)
     figure = Figure((7.5, 4), layout="constrained")
     axes = figure.subplots()
     handles: list[Any] = []
     for index, line in enumerate(lines.values()):
         line.sort(key=lambda entry: entry.study.cell[ratio])
         places = [ratios.index(entry.study.cell[ratio]) for entry in line]
-        means, spreads = ([100 * (of(entry, column) or 0) for entry in line] for of in (Entry.mean, Entry.spread))
-        handles.append(axes.errorbar(places, means, spreads, marker="osD^"[index // 10 % 4], capsize=3))
+        means = [100 * (entry.mean(column) or 0) for entry in line]
+        spreads = [100 * (entry.spread(column) or 0) for entry in line]
+        marker = MARKERS[index // COLOURS % len(MARKERS)]
+        handles.append(axes.errorbar(places, means, spreads, marker=marker, capsize=3))
     axes.set_xticks(range(len(ratios)), map(str, ratios))
     axes.set(xlabel="share of training images that follow the shortcut", ylabel=f"{column.replace('_', ' ')} (%)")
     axes.grid(axis="y", alpha=0.3)
@@ -65,34 +73,36 @@ def accuracy_by_ratio(summary: Summary) -> str | None:
 @style
 def search_panels(entries: Sequence[Entry]) -> str | None:
     """One method's history, its parameters' importance, and a slice for each parameter."""
-    keys = list(dict.fromkeys(key for entry in entries for key in entry.study.searched))
-    if not keys or not any(row.objective is not None for entry in entries for row in entry.trials):
+    keys: list[str] = []
+    trials = []
+    for entry in entries:
+        keys += [key for key in entry.study.searched if key not in keys]
+        trials += entry.trials
+    if not keys or all(row.objective is None for row in trials):
         return None
-    rows = -(-len(keys) // PANELS_IN_A_ROW)
+    rows = math.ceil(len(keys) / PANELS_IN_A_ROW)
     heights = [max(2.4, 0.28 * len(keys)), 2.1 * rows]
     figure = Figure((10.5, sum(heights)), layout="constrained")
     grid = figure.add_gridspec(2, height_ratios=heights)
-    top, bottom = (figure.add_subfigure(grid[row]) for row in (0, 1))
+    top = figure.add_subfigure(grid[0])
+    bottom = figure.add_subfigure(grid[1])
     history, importance = top.subplots(1, 2)
     slices = bottom.subplots(rows, PANELS_IN_A_ROW, sharey=True, squeeze=False)
+    height = 0.8 / len(entries)  # Of a bar.
     for index, entry in enumerate(entries):
-        colour = f"C{index % 10}"
+        colour = f"C{index % COLOURS}"
         _history(history, entry, colour)
-        shares, height = importances(entry), 0.8 / len(entries)
+        shares = importances(entry)
         places = np.arange(len(keys)) - 0.4 + (index + 0.5) * height
         importance.barh(places, [shares.get(key, 0) for key in keys], height, color=colour)
         for axes, key in zip(slices.flat, keys, strict=False):
             _scatter(axes, entry, key, colour)
             axes.set_xlabel(key)
             if is_logarithmic(entry, key) and any(row.column(key) and row.objective for row in entry.trials):
-                axes.set_xscale("log")
-                low, high = axes.get_xlim()
-                axes.xaxis.set_major_formatter("{x:g}")
-                axes.xaxis.set_minor_formatter(NullFormatter())
-                axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 200 * low else (1, 3)))
+                _make_logarithmic(axes)
     history.set(title="History: the best so far", xlabel="trial", ylabel="objective")
     history.xaxis.set_major_locator(MaxNLocator(integer=True))
-    if 1 < len(entries) <= 10:
+    if 1 < len(entries) <= COLOURS:
         top.legend(loc="outside right upper", frameon=False, fontsize=8)
     importance.set_yticks(range(len(keys)), keys)
     importance.set(title="Importance (needs four complete trials)", ylim=(len(keys) - 0.5, -0.5), xlim=(0, 1))
@@ -101,6 +111,15 @@ def search_panels(entries: Sequence[Entry]) -> str | None:
     for axes in slices.flat[len(keys) :]:
         axes.set_visible(False)
     return _as_address(figure)
+
+
+def _make_logarithmic(axes: Axes) -> None:
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    ticks_in_a_decade = (1,) if high > 200 * low else (1, 3)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.xaxis.set_major_locator(LogLocator(subs=ticks_in_a_decade))
 
 
 def _history(axes: Axes, entry: Entry, colour: str) -> None:
@@ -113,6 +132,8 @@ def _history(axes: Axes, entry: Entry, colour: str) -> None:
 def _scatter(axes: Axes, entry: Entry, key: str, colour: str) -> None:
     for state, marker in (("complete", "o"), ("pruned", "x")):
         rows = [row for row in entry.trials if row.state == state and row.column(key) is not None]
-        places = [str(row.column(key)) if isinstance(row.column(key), bool) else row.column(key) for row in rows]
-        if rows:
-            axes.scatter(places, [row.column("objective") for row in rows], 14, colour, marker=marker, alpha=0.8)
+        if not rows:
+            continue
+        values = [row.column(key) for row in rows]
+        places = [str(value) if isinstance(value, bool) else value for value in values]
+        axes.scatter(places, [row.column("objective") for row in rows], 14, colour, marker=marker, alpha=0.8)

@@ -33,5 +33,7 @@ def thumbnail(pixels: np.ndarray, side: int = 168) -> str:
     """Pixels (3, height, width) as an address that holds the picture itself."""
     image = Image.fromarray(pixels.transpose(1, 2, 0))
     image.thumbnail((side, side))
-    image.save(data := io.BytesIO(), "jpeg", quality=85, subsampling=0 if image.width < 100 else 2)
+    subsampling = "4:4:4" if image.width < 100 else "4:2:0"  # A small picture needs all its colour.
+    data = io.BytesIO()
+    image.save(data, "jpeg", quality=85, subsampling=subsampling)
     return "data:image/jpeg;base64," + base64.b64encode(data.getvalue()).decode()

@@ -81,15 +81,18 @@ def execute(
         try:
             if not coordinator.finished:
                 writer.publish(coordinator.progress())
-                run = run or runner()
+                if run is None:
+                    run = runner()
                 run(coordinator)
         except BaseException:
             with contextlib.suppress(OSError, RunError):
                 writer.publish(coordinator.progress(), "stopped")
             raise
-        writer.publish(coordinator.progress(), "stopped at its time limit" if coordinator.waiting else "finished")
         if coordinator.waiting:
+            writer.publish(coordinator.progress(), "stopped at its time limit")
             log.info("Stopped at the time limit, with the best model so far. The same command goes on from here.")
+        else:
+            writer.publish(coordinator.progress(), "finished")
         _check_outcome(writer)
     return prepared.datasets
 

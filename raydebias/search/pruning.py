@@ -23,7 +23,12 @@ class Rungs:
         self.scores: dict[float, list[float]] = {share: [] for share in shares if share < 1}
 
     def _reached(self, epoch: int, epochs: int) -> list[list[float]]:
-        return [scores for share, scores in self.scores.items() if math.ceil(share * epochs - 1e-9) == epoch]
+        reached = []
+        for share, scores in self.scores.items():
+            rung_epoch = math.ceil(share * epochs - 1e-9)  # In floats, 0.28 of 25 epochs is just over 7.
+            if rung_epoch == epoch:
+                reached.append(scores)
+        return reached
 
     def add(self, epoch: int, epochs: int, score: float) -> None:
         for scores in self._reached(epoch, epochs):
