@@ -16,7 +16,6 @@ from raydebias.report.verdict import Verdict, stored_verdicts, verdicts
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import appendable_folder
-from raydebias.store.manifest import read_manifest
 from raydebias.store.output import Output
 from raydebias.wording.findings import at_cell
 
@@ -39,8 +38,9 @@ def print_plan(plan: Plan, out: Folder) -> None:
         click.echo(f"\n{study.label} ({notes})")
         for key, node in flatten(study.tree).items():
             varied = key in study.cell or f"methods.{study.label}.{key}" in study.cell
-            click.echo(f"  {key}: {'from the matrix' if varied else describe(node)}")
-    click.echo("\n".join(["", *preview(plan, read_manifest(out))]))
+            value = "from the matrix" if varied else describe(node)
+            click.echo(f"  {key}: {value}")
+    click.echo("\n".join(["", *preview(plan, out)]))
 
 
 def _print_results(summary: Summary, found: list[Verdict]) -> None:
@@ -80,7 +80,10 @@ def print_outcome(output: Output) -> None:
 def print_status(output: Output) -> None:
     summary = Summary(output)
     state, progress = read_status(Folder.at(output.path))
-    click.echo(f"{output.path}: {state}" + (f". {describe_progress(progress)}\n" if progress else "\n"))
+    line = f"{output.path}: {state}"
+    if progress:
+        line += f". {describe_progress(progress)}"
+    click.echo(f"{line}\n")
     print_table(study_table(summary))
     if any(entry.finals for entry in summary.entries):
         _print_results(summary, verdicts(summary))

@@ -14,21 +14,24 @@ from raydebias.config.resolved import ResolvedProxy
 from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
 from raydebias.data.framing import natural_size
 from raydebias.data.readers.choose import list_data
+from raydebias.data.stored_data import StoredData
 from raydebias.errors import InputError
 from raydebias.launch.capacity import this_machine
 from raydebias.learners.registry import find_learner
 from raydebias.models.backbones import make_encoder
 from raydebias.models.choice import describe_model
 from raydebias.models.classifier import two_layer_head
+from raydebias.search.stored_data import stored_data
 from raydebias.selection.folds import scoring_folds
 from raydebias.selection.proxies.registry import PROXIES
-from raydebias.store.manifest import Manifest
+from raydebias.store.folder import Folder
+from raydebias.store.manifest import read_manifest
 from raydebias.training.hardware import choose_device, describe_device, with_precision
 from raydebias.trials.known_bias import enough_marks
 from raydebias.trials.resolve import DataFacts, Resolved, resolve
 
 # Training images, their side, and the other images, for data that is generated.
-GENERATED = {
+GENERATED_SIZES = {
     "colored-digits": (23_000, 16, 12_940),
     "colored-mnist": (55_000, 28, 15_000),
     "corrupted-cifar10": (45_000, 32, 15_000),
@@ -47,10 +50,13 @@ class _Data:
     classes: int = 10
 
 
-def preview(plan: Plan, stored: Manifest | None) -> Iterator[str]:
+def preview(plan: Plan, out: Folder) -> Iterator[str]:
     device = choose_device("auto" if plan.resources.gpus else "cpu")
+    stored = read_manifest(out)
+    by_study = stored_data(stored, plan, out)
+    began_on = {study.data: by_study.get(study.name) for study in plan.studies}
     try:
-        data = {spec: _look_at(spec) for spec in dict.fromkeys(study.data for study in plan.studies)}
+        data = {spec: _look_at(spec, began_on[spec]) for spec in began_on}
     except InputError as error:
         yield f"No estimate, since the data cannot be read here: {error}"
         return
@@ -105,11 +111,11 @@ def _seconds(resolved: Resolved, data: dict[DataSpec, _Data], slots: int, device
     return sum(encodings.values()), FIXED_SECONDS + sum(proxies.values()) + training
 
 
-def _look_at(spec: DataSpec) -> _Data:
-    if spec.source in GENERATED:
-        trained, side, others = GENERATED[spec.source]
+def _look_at(spec: DataSpec, began_on: StoredData | None) -> _Data:
+    if spec.source in GENERATED_SIZES:
+        trained, side, others = GENERATED_SIZES[spec.source]
         return _limited(spec, trained, others, DataFacts(side, marked=False), classes=10)
-    listing = list_data(spec)
+    listing = list_data(spec, resumed=began_on is not None)
     splits = {item.split for item in listing.items}
     share = 1.0
     if "test" not in splits:
@@ -121,7 +127,8 @@ def _look_at(spec: DataSpec) -> _Data:
     labels = [item.label for item in pooled]
     corrected = any("bias" in listing.corrections.get(item.name, {}) for item in pooled)
     marked = enough_marks(labels, [item.bias or None for item in pooled], corrected)
-    facts = DataFacts(spec.image_size or natural_size(listing, spec), marked)
+    side = began_on.summary.shape[-1] if began_on else spec.image_size
+    facts = DataFacts(side or natural_size(listing, spec), marked)
     return _limited(spec, trained, len(listing.items) - trained, facts, len(set(labels)))
 
 
@@ -138,7 +145,7 @@ def _train(study: StudySpec, device: torch.device) -> TrainSpec:
 
 def _networks(study: StudySpec, data: _Data, proxy: ResolvedProxy) -> tuple[int, int]:
     """How many a trial trains, and how many a final run. The conflicts are not yet known, so they are guessed."""
-    share = 1 - study.data.bias_ratio if study.data.source in GENERATED else USUAL_CONFLICT_SHARE
+    share = 1 - study.data.bias_ratio if study.data.source in GENERATED_SIZES else USUAL_CONFLICT_SHARE
     folds = scoring_folds(proxy, round(share * data.trained), round(share * data.others / 2), evidence=1)
     if not folds:
         return 1, 1

@@ -3,15 +3,17 @@
 import dataclasses
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from raydebias import Output, api
+from raydebias.data.readers import choose
 from raydebias.learners.base import EpochResult
 from raydebias.parallel import DistContext
 from raydebias.search import coordinator, driver
 from raydebias.trials.run import run_job
-from tests.helpers import cli, outcomes, search, shapes, space_file, write_rows
+from tests.helpers import class_folders, cli, outcomes, search, shapes, space_file, write_rows
 
 SECTIONS = {"methods": {"erm": {}, "logit_adjust": {}}, "search": {"trials": 4, "grace": 1}}
 
@@ -49,3 +51,14 @@ def test_a_dry_run_resolves_auto_and_estimates(tmp_path, monkeypatch):
     assert "frozen and pretrained, resizing images to 168×168; images at 32×32; ridge proxy; blind objective" in printed
     assert "Estimated time" in printed and not (tmp_path / "cache").exists()
     assert "No estimate" in cli("tune", "--space", "waterbirds", "--dry-run", "--set", f"data.root={tmp_path}").stdout
+
+
+def test_a_dry_run_takes_a_stored_search_as_resuming_would(tmp_path):
+    names = class_folders(tmp_path, classes=("a", "b", "a|b"))
+    rows = [{"path": name, "label": name.partition("/")[0]} for name in names]
+    data = {"source": str(write_rows(tmp_path / "labels.csv", rows, "path", "label"))}
+    with mock.patch.object(choose, "refuse_joined_labels"):  # As a release without that check began it.
+        output = search(tmp_path, data=data, search={"trials": 1})
+    words = ["tune", "--space", tmp_path / "space.yaml", "--dry-run", "--out"]
+    assert "Estimated time" in cli(*words, output.path).stdout
+    assert "several labels" in cli(*words, tmp_path / "new").stdout
