@@ -153,7 +153,11 @@ def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Input
             manifest.datasets[dataset.fingerprint] = DatasetSummary(**dataset.info)
         model, proxy = resolved.choices[study.name]
         old = manifest.studies.get(study.name)
-        kept = old.as_dict() if old else {"winner": None, "model": model.model_dump(), "final_seeds": 0}
+        if old:
+            kept = old.as_dict()
+        else:
+            seeded = find_learner(study.method).seeded
+            kept = {"winner": None, "model": model.model_dump(), "final_seeds": 0, "seeded": seeded}
         same_cell = (other.proxy for other in manifest.studies.values() if other.cell == study.cell)
         current = {
             "proxy": next(same_cell, digest(dataset.fingerprint, study.model, study.proxy)),
@@ -167,7 +171,6 @@ def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Input
             "searched": searched_keys(study.tree),
             "budget": study.budget(plan.search) if command == "tune" else 0,
             "final_seeds": max(kept["final_seeds"], final_runs(study.method, plan.search.final_seeds)),
-            "seeded": find_learner(study.method).seeded,
             "fingerprint": dataset.fingerprint,
             "settings": _settings(study),
         }

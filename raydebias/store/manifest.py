@@ -45,7 +45,7 @@ class StudyEntry(Stored):
     searched: list[str]
     budget: int
     final_seeds: int
-    seeded: bool = True  # Otherwise every seed gives the same model.
+    seeded: bool  # Otherwise every seed gives the same model.
     fingerprint: str
     proxy: str
     proxy_kind: str

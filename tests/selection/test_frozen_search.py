@@ -196,3 +196,4 @@ def test_a_format_3_study_goes_on_with_its_own_probes(tmp_path, pretrained):
     assert [row["error"] for row in after.results] == [None] * 6
     assert recommendations(after) == [("heads", "models/heads/trial-0-seed-1", "found")]
     assert after.results[-1]["test_hard_images"] == before[0]["test_hard_images"]
+    assert "over 2 fresh seeds. Each winner" in Summary(after).caption()  # `heads` ran twice too.

@@ -19,6 +19,8 @@ def study(record: dict[str, Any]) -> None:
     record.setdefault("spreads_bias", True)
     # A shipped space was not stored apart from the `--set` flags.
     record["shipped"] = copy.deepcopy(record["space"])
+    for entry in record["studies"].values():
+        entry["seeded"] = True  # `heads` too had a final run for each seed.
     format_3_findings.study(record)
 
 
