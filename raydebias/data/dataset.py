@@ -249,7 +249,7 @@ class Dataset:
         """For final runs only. Nothing that steers a search may call this."""
         return self._open("test")
 
-    def conflicting(self, labels: Tensor, bias: Tensor) -> Tensor:
+    def true_conflicts(self, labels: Tensor, bias: Tensor) -> Tensor:
         """Which images have a bias value other than their class's usual one."""
         usual = torch.tensor(self.info["usual_bias"], device=bias.device)[labels]
         return (bias >= 0) & (usual >= 0) & (bias != usual)

@@ -17,7 +17,7 @@ def diagnose(method: Method, train: Split, dataset: Dataset) -> dict[str, float]
         return {}
     labels = train.labels.cpu()
     bias = train.bias.cpu()
-    true_conflicts = dataset.conflicting(labels, bias)
+    true_conflicts = dataset.true_conflicts(labels, bias)
     found: dict[str, float] = {}
     if "unbiased" in offered:
         found |= _split_quality(offered["unbiased"].cpu(), true_conflicts)

@@ -90,7 +90,7 @@ class MethodFactory:
             row_wise=vars(method).get("row_wise", False),
         )
         if split.bias is not None:
-            run.conflicting = self.dataset.conflicting(split.labels, split.bias)
+            run.conflicting = self.dataset.true_conflicts(split.labels, split.bias)
         reseed(run, seed, "build")
         return method(config, run)
 

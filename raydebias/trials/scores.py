@@ -33,7 +33,7 @@ def test_scores(predictions: Tensor, test: Split, conflicts: Tensor, dataset: Da
     correct = predictions == test.labels
     subsets = {"hard": conflicts, "easy": ~conflicts}
     if test.bias is not None and dataset.has_bias("train"):
-        true_conflicts = dataset.conflicting(test.labels, test.bias)
+        true_conflicts = dataset.true_conflicts(test.labels, test.bias)
         subsets["conflicting"] = true_conflicts
         subsets["aligned"] = ~true_conflicts & (test.bias >= 0)
     counted = _groups(correct, test)

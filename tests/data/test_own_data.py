@@ -202,7 +202,7 @@ class TestPublishedLayouts:
         self.dfa_tree(tmp_path, [(f"{p}pct/{a}", b, c * p) for p in (1, 2) for a, b, c in parts] + [("test/{}", 1, 6)])
         dataset = load(tmp_path, bias_ratio=0.98)
         assert dataset.info["sizes"] == {"train": 24, "val": 8, "test": 6}
-        assert dataset.conflicting(dataset.train.labels, dataset.train.bias).sum() == 4
+        assert dataset.true_conflicts(dataset.train.labels, dataset.train.bias).sum() == 4
         with pytest.raises(InputError, match=r"0\.99, 0\.98"):
             load(tmp_path, bias_ratio=0.95)
 

@@ -141,9 +141,10 @@ def test_a_planted_ratio_thins_training_and_leaves_the_test_set(tmp_path, ratio)
     whole, planted = load(path)[0], load(path, planted_ratio=ratio)[0]
     assert planted.inventory["names"]["test"] == whole.inventory["names"]["test"]
     assert sorted(planted.info["usual_bias"]) == [0, 1]
-    labels, conflicting = planted.labels("train"), planted.conflicting(planted.labels("train"), planted.bias("train"))
+    labels = planted.labels("train")
+    true_conflicts = planted.true_conflicts(labels, planted.bias("train"))
     for label in range(2):
-        assert conflicting[labels == label].float().mean() == pytest.approx(1 - ratio, abs=0.01)
+        assert true_conflicts[labels == label].float().mean() == pytest.approx(1 - ratio, abs=0.01)
 
 
 def test_planting_shares_the_values_out_and_keeps_a_shortcut_that_is_there():

@@ -70,7 +70,7 @@ def test_its_findings_cover_every_image_and_agree_with_their_summary(fitted):
 def test_most_of_its_conflicts_are_true_ones(fitted):
     inputs, proxy = fitted
     pooled = inputs.trained.pooled
-    true_conflicts = inputs.trained.conflicting(pooled.labels, pooled.bias)
+    true_conflicts = inputs.trained.true_conflicts(pooled.labels, pooled.bias)
     assert true_conflicts[proxy.findings.conflicts(pooled.labels)].float().mean() > 0.7
 
 
