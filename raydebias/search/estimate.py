@@ -127,8 +127,8 @@ def _look_at(spec: DataSpec, began_on: StoredData | None) -> _Data:
     labels = [item.label for item in pooled]
     corrected = any("bias" in listing.corrections.get(item.name, {}) for item in pooled)
     marked = enough_marks(labels, [item.bias or None for item in pooled], corrected)
-    side = began_on.summary.shape[-1] if began_on else spec.image_size
-    facts = DataFacts(side or natural_size(listing, spec), marked)
+    fixed_side = began_on.summary.shape[-1] if began_on else spec.image_size
+    facts = DataFacts(fixed_side or natural_size(listing, spec), marked)
     return _limited(spec, trained, len(listing.items) - trained, facts, len(set(labels)))
 
 
