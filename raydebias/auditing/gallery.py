@@ -25,7 +25,7 @@ def gallery(inspection: Inspection, to_mark: list[int]) -> dict[str, Any]:
     for probe in probes:
         for sheet in probe["classes"]:
             shown.update(sheet["follow"])
-            shown.update(row for row, _ in sheet["contradict"])
+            shown.update(row for row, _ in sheet["conflicts"])
     short = short_names(inspection.listed_names)
     images = _images(inspection, sorted(shown))
     for image in images.values():
@@ -37,7 +37,7 @@ def gallery(inspection: Inspection, to_mark: list[int]) -> dict[str, Any]:
         "applied": [[short.get(name, name), change] for name, change in corrections.items()],
         "toMark": to_mark[:TO_MARK],
         "suspects": suspects,
-        "proxies": probes,
+        "probes": probes,
         "images": images,
     }
 
@@ -60,7 +60,7 @@ def _probe(inspection: Inspection, number: int) -> dict[str, Any]:
         by_class.append(
             {
                 "follow": following[:count].tolist(),
-                "contradict": [[row, int(predictions[row])] for row in conflicts[:count].tolist()],
+                "conflicts": [[row, int(predictions[row])] for row in conflicts[:count].tolist()],
                 "count": len(conflicts),
             }
         )

@@ -42,13 +42,13 @@ const cards = (rows, otherwise) =>
   rows.length ? rows.map(row => card(...[row].flat())) : [element("p", {className: "note"}, otherwise)];
 
 function showSheets() {
-  const sheets = data.proxies[$("proxy").value].classes.map((sides, label) => ({...sides, label}));
+  const sheets = data.probes[$("probe").value].classes.map((sides, label) => ({...sides, label}));
   const chosen = sheets.filter(sheet => ["", String(sheet.label)].includes($("class").value));
   $("sheets").replaceChildren(...chosen.flatMap(sheet => [
     element("h3", {}, data.classes[sheet.label]),
     element("div", {className: "sides"},
       element("div", {}, element("p", {className: "note"}, "Follow it"), ...cards(sheet.follow, "None.")),
-      element("div", {}, element("p", {className: "note"}, `Contradict it: ${sheet.count}`), ...cards(sheet.contradict, "None."))),
+      element("div", {}, element("p", {className: "note"}, `Contradict it: ${sheet.count}`), ...cards(sheet.conflicts, "None."))),
   ]));
   refresh();
 }
@@ -164,10 +164,10 @@ for (const [split, rows] of Object.entries(data.suspects)) {
   if (rows.length) $("suspects").append(element("h3", {}, split), ...cards(rows));
 }
 if (!$("suspects").children.length) $("suspects").append(...cards([], "None."));
-$("proxy").append(...options(data.proxies.map(proxy => proxy.name), (_, at) => at));
+$("probe").append(...options(data.probes.map(probe => probe.name), (_, at) => at));
 $("class").append(new Option("All", ""), ...options(data.classes, (_, at) => at));
 $("label").append(...options(data.classes, name => name));
-$("proxy").onchange = $("class").onchange = showSheets;
+$("probe").onchange = $("class").onchange = showSheets;
 $("label").onchange = () => mark(current, {label: $("label").value});
 $("bias").onchange = () => $("bias").value !== stateOf(imageOf(current)).bias && setBias(current, $("bias").value);
 $("exclude").onchange = () => mark(current, {exclude: $("exclude").checked ? "yes" : ""});
