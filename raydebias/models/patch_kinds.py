@@ -1,0 +1,117 @@
+"""The kinds of patch in training images, from which a subject finder is made."""
+
+from dataclasses import dataclass
+
+import torch
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+from torch.nn import functional as F
+
+from raydebias.models.subject import SubjectFinder, directions
+
+KINDS = 24
+MOST_PATCHES = 30_000
+# A kind is subject if it lies on the picture's outer ring less than this times as often as chance would put it there.
+RING_RATIO = 0.65
+ALIKE = 0.4  # The cosine from which two kinds count as alike.
+PENALTY = 1e-3
+# A tile shows a patch and its neighbours, since one patch alone is hard to recognise.
+TILE_PATCHES = 3
+
+
+@dataclass(frozen=True)
+class PatchKinds:
+    """Tensors only, on the CPU, so that `vars(kinds)` can be stored and a choice changed without the images."""
+
+    mean: Tensor  # (channel,)
+    centres: Tensor  # (kind, channel), from the kind that is least on the ring to the one that is most.
+    shares: Tensor  # (kind,): of all patches.
+    ring_ratios: Tensor  # (kind,): how often it is on the outer ring, where chance is 1.
+    maps: Tensor  # (channel + 1, kind): for each kind, the ridge regression from a token to being of it.
+    kept: Tensor  # (kind,): which are the subject. By default, those that keep away from the picture's edge.
+
+    @classmethod
+    def fit(cls, tokens: Tensor, seed: int = 0, kinds: int = KINDS) -> "PatchKinds":
+        """`tokens` is (image, row, column, channel), of training images."""
+        ring = torch.ones(tokens.shape[:3], dtype=torch.bool)
+        ring[:, 1:-1, 1:-1] = False
+        chosen = torch.randperm(ring.numel(), generator=torch.Generator().manual_seed(seed))[:MOST_PATCHES]
+        patches = tokens.detach().cpu().flatten(0, 2)[chosen].float()
+        on_ring = ring.flatten()[chosen].float()
+        mean = patches.mean(dim=0)
+        patches = directions(patches, mean)
+
+        members = F.one_hot(_cluster(patches, kinds, seed)).float()
+        ring_ratios = on_ring @ members / members.sum(dim=0) / on_ring.mean()
+        order = ring_ratios.argsort(stable=True)
+        members = members[:, order]
+        centres = members.T @ patches / members.sum(dim=0)[:, None]
+        ring_ratios = ring_ratios[order]
+        kept = without_rims(centres, ring_ratios < RING_RATIO)
+        return cls(mean, centres, members.mean(dim=0), ring_ratios, _ridge(patches, members), kept)
+
+    def finder(self) -> SubjectFinder:
+        signs = torch.where(self.kept, 1.0, -1.0)
+        coefficients = self.maps @ signs
+        finder = SubjectFinder(len(self.mean))
+        finder.load_state_dict({"mean": self.mean, "weight": coefficients[:-1], "bias": coefficients[-1]})
+        return finder
+
+    def tiles(self, images: Tensor, tokens: Tensor, count: int = 8) -> list[Tensor]:
+        """For each kind, up to `count` of its most typical patches in `images`, as (tile, 3, side, side).
+
+        Each tile is from another image. It has the patch in its middle, and is black beyond the picture's edge.
+        """
+        grid = tokens.shape[1]
+        distances = torch.cdist(directions(tokens.cpu(), self.mean).flatten(1, 2), self.centres[None])
+        own = F.one_hot(distances.argmin(dim=2), len(self.centres)).bool()
+        nearest, places = distances.masked_fill(~own, torch.inf).min(dim=1)
+        patch = images.shape[-1] / grid
+        side = round(TILE_PATCHES * patch)
+        padded = F.pad(images.cpu(), (side // 2, side, side // 2, side))
+        tiles = []
+        for kind in range(len(self.centres)):
+            best = nearest[:, kind].argsort(stable=True)[:count]
+            best = best[nearest[best, kind].isfinite()]
+            cut = padded.new_empty(len(best), 3, side, side)
+            for tile, image in zip(cut, best.tolist(), strict=True):
+                row, column = divmod(int(places[image, kind]), grid)
+                top = int((row + 0.5) * patch)
+                left = int((column + 0.5) * patch)
+                tile.copy_(padded[image, :, top : top + side, left : left + side])
+            tiles.append(cut)
+        return tiles
+
+
+def without_rims(centres: Tensor, central: Tensor) -> Tensor:
+    """The ground beside a subject is central too. Its kind is most like one at the edge, and not like the subject's."""
+    unit = F.normalize(centres, dim=1)
+    likeness, nearest = (unit @ unit.T).fill_diagonal_(-1).max(dim=1)
+    kept = central.clone()
+    for _ in range(len(centres)):  # A kind may be most like one that was a rim itself.
+        is_rim = ~kept[nearest] & (likeness > ALIKE)
+        is_rim[0] = False  # The most central kind.
+        kept &= ~is_rim
+    return kept
+
+
+def _cluster(patches: Tensor, kinds: int, seed: int) -> Tensor:
+    """Each patch's cluster. None is empty, so few or identical patches give fewer than `kinds`."""
+    from sklearn.cluster import KMeans
+
+    # Identical patches would leave clusters empty. A random projection tells them apart faster than their rows do.
+    probe = torch.randn(patches.shape[1], generator=torch.Generator().manual_seed(seed))
+    distinct = len((patches * probe).sum(dim=1).unique())
+    # With several threads, sums are taken in an order that varies from run to run.
+    with threadpool_limits(1, "openmp"):
+        clusters = KMeans(min(kinds, distinct), n_init=1, max_iter=30, random_state=seed).fit_predict(patches.numpy())
+    return torch.from_numpy(clusters).unique(return_inverse=True)[1]
+
+
+def _ridge(patches: Tensor, targets: Tensor) -> Tensor:
+    """As (channel + 1, target). The last row is the intercept."""
+    mean = patches.mean(dim=0)
+    centred = patches - mean
+    gram = centred.T @ centred / len(patches) + PENALTY * torch.eye(len(mean))
+    slopes = torch.linalg.solve(gram, centred.T @ targets / len(patches))
+    return torch.cat([slopes, (targets.mean(dim=0) - mean @ slopes)[None]])
