@@ -1,6 +1,6 @@
 """Searches `own_images` on real photos with the bias column withheld, and scores the recommended model.
 
-Usage: python benchmarks/photos.py DATA_ROOT WORK_FOLDER [accuracy|safety|marks|cues|time]...
+Usage: python benchmarks/photos.py DATA_ROOT WORK_FOLDER [accuracy|safety|marks|cues|time|ignoring_time]...
 
 DATA_ROOT holds bar/, and pacs/tasks/ and dogs_cats/tasks/ with label files named <name>-<kind>-<draw>.csv.
 `safety` takes every WORK_FOLDER/tasks/<name>-<draw>/labels.csv, such as those of tagged.py.
@@ -33,6 +33,8 @@ from raydebias.store.tables import Row, encode_csv
 NAMES = ("four", "two", "seven", "fur")
 KINDS = ("biased", "biased99", "biased-noisy", "fair", "fair-noisy")
 MARKS = 48
+# The tasks of `safety` that are also searched with --ignore.
+ON_REQUEST = {"stamp-100": "surroundings", "cameras-100": "surroundings,camera", "field": "surroundings"}
 # One trial at a time makes a search repeat exactly. Two searches then run side by side.
 REPEATABLE = ("--set", "search.concurrency=1")
 
@@ -106,6 +108,7 @@ def search(name: str, data: Path, rows: list[Row] | None, work: Path, *settings:
     for label, seeds in finals.items():
         scores[label] = fmean(map(fmean, seeds))
     row = {"task": name, "shortcut": verdict["shortcut"], "recommended": verdict["label"]}
+    row["ignores"] = " & ".join(verdict["ignores"]) or "nothing"
     figures = [f"{key}={value:.1f}" for key, value in scores.items()]
     print(*row.values(), *figures, file=sys.stderr, flush=True)
     return row | {key: round(value, 2) for key, value in scores.items()}
@@ -128,18 +131,39 @@ def safety(root: Path, work: Path) -> list[Row]:
         name = path.parent.name
         rows = read_task(path)
         columns = tuple(column for column in rows[0] if column != "bias")
-        jobs.append((name, write_task(work / f"withheld/{name}.csv", rows, columns), rows, work))
+        data = write_task(work / f"withheld/{name}.csv", rows, columns)
+        jobs.append((name, data, rows, work))
+        ignore = ON_REQUEST.get(name.rpartition("-")[0])
+        if ignore:
+            jobs.append((f"ignoring-{name}", data, rows, work, "--ignore", ignore))
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(lambda job: search(*job), jobs))
+
+
+def cold_search(data: Path, work: Path, *settings: str) -> float:
+    """The seconds of a search with nothing cached but the download."""
+    out = work / "runs/cold"
+    shutil.rmtree(out, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as cache:
+        return command("tune", "--space", "own_images", "--data", data, "--out", out, *settings, RAYDEBIAS_CACHE=cache)
+
+
+def ignoring_times(root: Path, work: Path) -> list[Row]:
+    """What `auto` costs where it ignores the surroundings, and where it only measures. Run nothing else beside it."""
+    found = []
+    for name in ("scenes-100-1", "stamp-100-1"):
+        rows = read_task(work / f"tasks/{name}/labels.csv")
+        data = write_task(work / f"withheld/{name}.csv", rows, ("path", "label", "split", "group"))
+        none = cold_search(data, work, "--ignore", "none")
+        auto = cold_search(data, work)
+        found.append({"task": name, "none": round(none, 1), "auto": round(auto, 1), "ratio": round(auto / none, 2)})
+    return found
 
 
 def times(root: Path, work: Path) -> list[Row]:
     """A search with nothing cached but the download, and an audit after corrections. Run nothing else beside it."""
     data = write_task(work / "withheld/four-biased-0.csv", read_task(tasks(root)["four-biased-0"]))
-    out = work / "runs/cold"
-    shutil.rmtree(out, ignore_errors=True)
-    with tempfile.TemporaryDirectory() as cache:
-        seconds = command("tune", "--space", "own_images", "--data", data, "--out", out, RAYDEBIAS_CACHE=cache)
+    seconds = cold_search(data, work)
 
     rows = read_task(tasks(root)["fur-biased-0"])
     data = write_task(work / "withheld/fur-biased-0.csv", rows)
@@ -255,7 +279,14 @@ def print_means(rows: list[Row]) -> None:
         print(*cells, sep=",")
 
 
-PARTS = {"accuracy": accuracy, "safety": safety, "marks": marks, "cues": cues, "time": times}
+PARTS = {
+    "accuracy": accuracy,
+    "safety": safety,
+    "marks": marks,
+    "cues": cues,
+    "time": times,
+    "ignoring_time": ignoring_times,
+}
 
 if __name__ == "__main__":
     root = Path(sys.argv[1]).resolve()

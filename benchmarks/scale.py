@@ -88,13 +88,16 @@ def encoding_rate(folder: Path, cores: list[int]) -> float:
     from raydebias.models.frozen import FrozenBackbone
     from raydebias.progress import log
     from raydebias.training.features import encoded
+    from raydebias.training.lens import Lens
 
     dataset = sources.prepare(DataSpec(source=str(folder / "photos")))
     seen = []
     log.setLevel(logging.DEBUG)
     log.addFilter(lambda record: seen.append((time.perf_counter(), record.progress.done)))
     with Cluster("local", Resources(gpus=0)) as cluster:
-        encoded(dataset, FrozenBackbone(DEFAULT_BACKBONE, (3, SIDE, SIDE), None), "auto", cluster)
+        encoded(
+            dataset, Lens(FrozenBackbone(DEFAULT_BACKBONE, (3, SIDE, SIDE), None), dataset.framing, "auto", cluster)
+        )
     start, before = seen[len(cores) - 1]
     end, after = seen[-1]
     return (after - before) / (end - start)

@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,7 @@ from raydebias.config.document import Document, Overrides, find_space, shipped_s
 from raydebias.config.plan import Plan
 from raydebias.config.planner import make_plan, resolve_data
 from raydebias.config.ranges import searched_keys
+from raydebias.config.sections import ModelSpec
 from raydebias.errors import InputError, RunError
 from raydebias.launch.addresses import job_address
 from raydebias.progress import log
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from raydebias.models.saved import SavedModel
 
 PathLike = str | os.PathLike[str]
+Ignore = str | Sequence[str] | None
 Space = PathLike | Mapping[str, Any]
 # Of a time limit, this share and at most these seconds are kept for stopping Ray and writing the report.
 CLOSING_SHARE = 0.2
@@ -82,7 +84,8 @@ def _out(out: PathLike | None, name: str) -> Folder:
 
 def _corrected(plan: Plan) -> str:
     """Other corrections make other data, whose search needs a folder of its own."""
-    files = sorted({study.data.corrections for study in plan.studies if study.data.corrections})
+    given = (path for study in plan.studies for path in (study.data.corrections, study.data.patch_kinds))
+    files = sorted({path for path in given if path})
     if not files:
         return ""
     contents = [Path(file).read_bytes().hex() for file in files if Path(file).is_file()]
@@ -90,12 +93,17 @@ def _corrected(plan: Plan) -> str:
 
 
 def plan_search(
-    space: Space, out: PathLike | None, data: Any, trials: int | None, overrides: Overrides | None
+    space: Space,
+    out: PathLike | None,
+    data: Any,
+    trials: int | None,
+    overrides: Overrides | None,
+    ignore: Ignore = None,
 ) -> tuple[Plan, Folder]:
     from raydebias.search.stored_space import stored_space
 
     overrides = as_overrides(overrides)
-    options = {"data.source": as_source(data), "search.trials": trials}
+    options = {"data.source": as_source(data), "search.trials": trials, "model.ignore": ignore}
     document = as_document(space)
     _override(document, overrides, options)
     path = as_path("out", out)
@@ -121,7 +129,11 @@ def _search_name(document: Document) -> str:
         plan = _plan(document.data_alone())
     except InputError:
         plan = _plan(document)  # This error lists the other faults too.
-    return f"{plan.name}-{plan.data_name}{_corrected(plan)}"
+    name = f"{plan.name}-{plan.data_name}{_corrected(plan)}"
+    ignore = str(document.tree["model"]["ignore"]) if ("model", "ignore") in document.overridden else "auto"
+    if ignore != "auto":  # The verdict may advise it, and it must not meet the first search's folder.
+        name += f"-ignore-{slug(ModelSpec(ignore=ignore).ignore.replace(',', '-'))}"
+    return name
 
 
 def _resumed(document: Document, plan: Plan, folder: Folder, command: str) -> Plan:
@@ -197,12 +209,14 @@ def tune(
     address: str | None = None,
     dry_run: bool = False,
     time_limit: str | float | None = None,
+    ignore: Ignore = None,
 ) -> Output:
     """Search a space file, a shipped space or a dict, then retrain and test each winner.
 
     The same call again resumes. `data` is a path, a benchmark's name, `(images, labels)`, a pandas frame,
     or a torch or Hugging Face Dataset.
     `overrides` maps dotted keys to values, or lists `KEY=VALUE` strings. `time_limit` is seconds, or text such as 10m.
+    `ignore` names what the models must not see: surroundings, camera, or both.
     With `dry_run` the space is only checked, and the returned folder is left as it was.
     """
     seconds = as_seconds(time_limit)
@@ -211,10 +225,11 @@ def tune(
     jobs = job_address(address)
     if jobs and not dry_run:
         options = {"out": as_path("out", out), "data": data, "trials": trials}
+        options["ignore"] = ignore if isinstance(ignore, str | None) else ",".join(ignore)
         if time_limit is not None:
             options["time-limit"] = f"{seconds:f}s"
         return _submit(jobs, space, options, overrides)
-    plan, folder = plan_search(space, out, data, trials, overrides)
+    plan, folder = plan_search(space, out, data, trials, overrides, ignore)
     output = Output(str(folder))
     if not dry_run:
         from raydebias.report.page import write_report
@@ -240,6 +255,7 @@ def train(
     seed: int | None = None,
     overrides: Overrides | None = None,
     out: PathLike | None = None,
+    ignore: Ignore = None,
 ) -> Output:
     """Train and test one model with fixed settings. The same call again resumes. `method` is a name or a class."""
     import torch
@@ -257,6 +273,7 @@ def train(
         "resources.workers": workers,
         "search.seed": seed,
         "search.final_seeds": 1,
+        "model.ignore": ignore,
     }
     _override(document, overrides, options)
     plan = _plan(document)

@@ -7,6 +7,7 @@ model:
   backbone: auto  # A frozen DINOv2-S, or an MLP for images under 32 pixels wide.
   pretrained: auto  # These two keep any timm backbone that you name pretrained and frozen.
   frozen: auto
+  ignore: auto  # The surroundings, where a plain model leans on them and the classes do not need them.
 train:
   epochs: 3
   batch_size: 128

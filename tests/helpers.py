@@ -204,6 +204,32 @@ def shapes(folder, ratio=0.9, each=150, tested=40, wrong=0, grain=0):
     return rows
 
 
+def on_scenes(folder, side=84, each=40, tested=8):
+    """Plates with a ring or a cross. In training each class has its own scene, and in the test each has both."""
+    rng, rows = np.random.default_rng(0), []
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    down, across = np.mgrid[:168, :168]
+    for number in range(2 * (each + tested)):
+        label, split = number % 2, "train" if number < 2 * each else "test"
+        scene = label if split == "train" else number // 2 % 2
+        phase = rng.uniform(0, 40, 2)
+        pattern = np.sin((across + phase[0]) / 3) * (np.sin((down + phase[1]) / 3) if scene else 1)
+        pixels = (130 + 90 * pattern[..., None] + rng.normal(0, 20, (168, 168, 3))) * [(0.4, 1, 0.4), (1, 0.5, 1)][
+            scene
+        ]
+        image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+        x, y = rng.integers(66, 102, 2).tolist()
+        draw = ImageDraw.Draw(image)
+        draw.ellipse((x - 42, y - 42, x + 42, y + 42), fill=tuple(rng.integers(200, 256, 3).tolist()))
+        if label:
+            draw.ellipse((x - 18, y - 18, x + 18, y + 18), outline="black", width=7)
+        else:
+            draw.line((x - 18, y, x + 18, y, x, y, x, y - 18, x, y + 18), fill="black", width=7)
+        image.resize((side, side), Image.Resampling.BILINEAR).save(Path(folder) / f"{number}.png")
+        rows.append({"path": f"{number}.png", "label": ("cross", "ring")[label], "split": split, "bias": str(scene)})
+    return rows
+
+
 def read_splits(out):
     """The rows of an output folder's splits.csv, by path."""
     with (Path(out) / "splits.csv").open(encoding="utf-8", errors="surrogateescape", newline="") as file:

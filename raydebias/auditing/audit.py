@@ -1,6 +1,7 @@
 """Runs an audit and writes its page and lists."""
 
 import contextlib
+import json
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 from raydebias.auditing.gallery import gallery
 from raydebias.auditing.inspection import Inspection
 from raydebias.auditing.lists import write_lists
+from raydebias.auditing.subject import patch_kinds
 from raydebias.config.plan import Plan
 from raydebias.config.sections import TrainSpec
 from raydebias.data import sources
@@ -21,20 +23,26 @@ from raydebias.errors import RunError
 from raydebias.launch.addresses import job_address
 from raydebias.launch.cluster import Cluster
 from raydebias.models.choice import describe_model
+from raydebias.models.nuisances.registry import NUISANCES
 from raydebias.parallel import DistContext
 from raydebias.pool import Pool
 from raydebias.progress import log
+from raydebias.report.edits import edit_rows
 from raydebias.report.private_paths import private_folders
 from raydebias.report.render import render
 from raydebias.selection.cues import find_cues
+from raydebias.selection.examiner import Examiner
 from raydebias.selection.proxies.base import ProxyInputs
 from raydebias.selection.proxies.registry import PROXIES, fit_proxy
 from raydebias.store import layout, ownership
 from raydebias.store.cache import digest
-from raydebias.store.findings import Cue
+from raydebias.store.findings import Cue, Survey
 from raydebias.store.folder import Folder
+from raydebias.store.lists import write_list
 from raydebias.training.features import encoded, remembered_backbone
 from raydebias.training.hardware import choose_device
+from raydebias.training.lens import Lens
+from raydebias.trials.inputs import examiner_for
 from raydebias.trials.known_bias import known_values, with_spread_bias
 from raydebias.trials.preparation import recipe
 from raydebias.trials.resolve import DataFacts, resolve
@@ -59,14 +67,21 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
     data = plan.studies[0].data
     out.check_writable()
     ownership.check_own(out, ownership.AUDIT)
-    dataset, inputs = _prepare(plan, device)
+    dataset, inputs, examiner = _prepare(plan, device)
+    survey = examiner.survey if examiner else None
     cues = find_cues(dataset)
-    inspection = _inspect(dataset, inputs, cues)
+    inspection = _inspect(dataset, inputs, cues, survey)
     to_mark = inspection.marking_order()[:MOST_TO_MARK]
     lists = write_lists(out, inspection, to_mark, data)
+    subject = patch_kinds(examiner) if examiner else None
+    if subject:
+        text = json.dumps(subject["file"], indent=1).encode()
+        lists[layout.PATCH_KINDS] = write_list(out, layout.PATCH_KINDS, text, [data.patch_kinds or ""])
+        subject["commands"] = _subject_commands(data.source, settings, out)
     summary = {
         "shortcut": inspection.findings.summary.shortcut,
         "cues": [{"name": cue.name, "accuracy": cue.accuracy, "sentence": describe_cue(cue)} for cue in cues],
+        "reliance": {name: survey.shares.get(name) if survey else None for name in NUISANCES},
         "findings": _paragraphs(inspection, inputs.features),
         "suspect_labels": int(inspection.suspects.sum()),
         "page": f"{out}/{layout.AUDIT}",
@@ -84,11 +99,12 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str) -> Audit:
     pictures = gallery(inspection, to_mark) | {"key": digest(data.source), "editable": bool(found.commands)}
     private = private_folders([data.model_dump()], inspection.listed_names)
     out.write_json(layout.AUDIT_SUMMARY, summary)  # First, since the folder is known by it.
-    out.write(layout.AUDIT, render("audit.html", private, audit=found, gallery=pictures))
+    edits = edit_rows(examiner.shown, sees_subject=False) if examiner else []
+    out.write(layout.AUDIT, render("audit.html", private, audit=found, gallery=pictures, edits=edits, subject=subject))
     return found
 
 
-def _prepare(plan: Plan, device: str) -> tuple[Dataset, ProxyInputs]:
+def _prepare(plan: Plan, device: str) -> tuple[Dataset, ProxyInputs, Examiner | None]:
     """The images, and what the proxy of a search would be given."""
     study = plan.studies[0]
     train = TrainSpec(**study.tree["train"])
@@ -100,10 +116,15 @@ def _prepare(plan: Plan, device: str) -> tuple[Dataset, ProxyInputs]:
         model, proxy = resolved.choices[study.name]
         log.info("Looking for a shortcut with %s.", describe_model(model))
         features = dataset
-        if model.frozen or PROXIES[proxy.kind].reads_features:
-            features = encoded(dataset, remembered_backbone(dataset, model), train.precision, pool)
+        examiner = None
+        if model.pretrained:
+            lens = Lens(remembered_backbone(dataset, model), dataset.framing, train.precision, pool)
+            if study.model.ignore != "none":
+                examiner = examiner_for(study, model, dataset, lens)
+            if model.frozen or PROXIES[proxy.kind].reads_features:
+                features = encoded(dataset, lens)
     trained = features if model.frozen else dataset
-    return dataset, ProxyInputs(trained, features, model, proxy, train, dist)
+    return dataset, ProxyInputs(trained, features, model, proxy, train, dist), examiner
 
 
 def _pool(plan: Plan, device: str) -> contextlib.AbstractContextManager[Pool]:
@@ -116,12 +137,12 @@ def _pool(plan: Plan, device: str) -> contextlib.AbstractContextManager[Pool]:
     return Cluster("local" if job_address(None) else None, resources)
 
 
-def _inspect(dataset: Dataset, inputs: ProxyInputs, cues: list[Cue]) -> Inspection:
+def _inspect(dataset: Dataset, inputs: ProxyInputs, cues: list[Cue], survey: Survey | None) -> Inspection:
     # An MLP's steps are too short to share. Where torch was imported first, its other threads would only spin.
     threads = 1 if inputs.model.backbone == "mlp" else torch.get_num_threads()
     try:
         with _threads(threads):
-            proxy = fit_proxy(inputs, cues)
+            proxy = fit_proxy(inputs, cues, survey)
             return Inspection(dataset, proxy.findings, proxy.doubt_test(inputs))
     except RunError as error:
         raise RunError(str(error).replace("train.lr", "proxy.lr")) from error
@@ -139,7 +160,10 @@ def _threads(count: int) -> Iterator[None]:
 
 def _paragraphs(inspection: Inspection, features: Dataset) -> list[str]:
     findings = inspection.findings.summary
-    paragraphs = [STATEMENTS[findings.shortcut], *explain(findings)]
+    paragraphs = [
+        STATEMENTS[findings.shortcut],
+        *explain(findings, findings.survey.shortcuts if findings.survey else []),
+    ]
     if known_values(features) > 1:
         spread = with_spread_bias(features).info.get("spread")
         if spread:
@@ -164,20 +188,32 @@ def _faults(dataset: Dataset) -> dict[str, list[str]]:
 
 
 def _commands(source: str, settings: list[str], out: Folder) -> list[str]:
-    corrections = f"data.corrections={layout.CORRECTIONS}"
+    """To look again, and to search, with corrections."""
+    given = [text for text in settings if _key(text) == "data.corrections"]
+    return _next_commands(source, settings, out, given[-1] if given else f"data.corrections={layout.CORRECTIONS}")
+
+
+def _subject_commands(source: str, settings: list[str], out: Folder) -> list[str]:
+    again, search = _next_commands(source, settings, out, f"data.patch_kinds={layout.PATCH_KINDS}")
+    return [again, f"{search} --ignore surroundings"]
+
+
+def _next_commands(source: str, settings: list[str], out: Folder, setting: str) -> list[str]:
     path = Path(source)
     if Path.cwd() in path.parents:
         path = path.relative_to(Path.cwd())
     words = ["--data", str(path)]
     for text in settings:
-        if text.partition("=")[0].strip() == "data.corrections":
-            corrections = text
-        else:
+        if _key(text) != _key(setting):
             words += ["--set", text]
-    words += ["--set", corrections]
+    words += ["--set", setting]
     again = ["raydebias", "audit", *words, "--out", str(out)]
     search = ["raydebias", "tune", "--space", "own_images", *words]
     return [shlex.join(again), shlex.join(search)]
+
+
+def _key(setting: str) -> str:
+    return setting.partition("=")[0].strip()
 
 
 def _counts(inspection: Inspection) -> list[list[str]]:

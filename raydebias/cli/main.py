@@ -13,6 +13,11 @@ data_option = click.option("--data", metavar="SOURCE", help="A benchmark's name,
 device_option = click.option(
     "--device", default="auto", metavar="auto|cpu|cuda|cuda:N", help="auto is a GPU that works, or else the CPU."
 )
+ignore_option = click.option(
+    "--ignore",
+    metavar="surroundings,camera",
+    help="Train models that see the subject alone, or that heed no blur, noise, exposure or colour cast. Or both.",
+)
 set_option = click.option(
     "--set",
     "overrides",
@@ -55,6 +60,7 @@ def main() -> None:
 @click.option("--out", metavar="DIR|URI", help="Default: <space>-<data> under $RAYDEBIAS_OUT, or under runs.")
 @data_option
 @click.option("--trials", type=int, metavar="N", help="For each method in each matrix cell.")
+@ignore_option
 @set_option
 @click.option("--address", help="A Ray cluster to join (host:port or auto), or http://… to submit a job.")
 @click.option("--time-limit", metavar="90s|10m|2h", help="End then, with the best model so far. Run it again to go on.")
@@ -81,6 +87,7 @@ def tune(space: str, address: str | None, time_limit: str | None, dry_run: bool,
 @data_option
 @click.option("--workers", type=int, metavar="N", help="Above 1, Ray Train spreads each batch over workers.")
 @click.option("--seed", type=int, metavar="N")
+@ignore_option
 @set_option
 @click.option("--out", metavar="DIR", help="Default: a folder named after the settings, under runs.")
 def train(method: str, **options: Any) -> None:

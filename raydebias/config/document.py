@@ -18,7 +18,7 @@ from raydebias.errors import InputError, suggest
 Overrides = Mapping[str, Any] | Iterable[str]
 GENERATED = ("colored-digits", "colored-mnist", "corrupted-cifar10")
 BENCHMARKS = (*GENERATED, "bar", "waterbirds", "bffhq", "pacs")
-PATH_KEYS = ("data.source", "data.root", "data.image_folder", "data.corrections", "data.split_file")
+PATH_KEYS = ("data.source", "data.root", "data.image_folder", "data.corrections", "data.split_file", "data.patch_kinds")
 
 
 def shipped_spaces() -> dict[str, Path]:
@@ -201,6 +201,8 @@ class Document:
         tree = self.tree
         if isinstance(tree.get("methods"), list) and all(isinstance(item, str) for item in tree["methods"]):
             tree["methods"] = {name: {} for name in tree["methods"]}
+        if isinstance(tree.get("model"), dict) and isinstance(tree["model"].get("ignore"), list):
+            tree["model"]["ignore"] = ",".join(map(str, tree["model"]["ignore"]))
         if isinstance(tree.get("matrix"), dict):
             tree["matrix"] = _normal_matrix(tree["matrix"], folder)
         if isinstance(tree.get("data"), dict):

@@ -23,6 +23,7 @@ class ResolvedModel(ModelSpec):
     backbone: Name
     pretrained: bool = False
     frozen: bool = False
+    ignore: Name = "none"
 
 
 class ResolvedProxy(ProxySpec):

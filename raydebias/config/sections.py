@@ -71,6 +71,7 @@ class DataSpec(Settings):
         "auto", description="Pass over label files, and perhaps say what the first folders are"
     )
     corrections: str | None = Field(None, description="A CSV of changed labels, bias marks and images to exclude")
+    patch_kinds: str | None = Field(None, description="A file from the audit's page: which patches are the subject")
     image_folder: str | None = Field(None, description="Where a label file's paths start; by default its folder")
     path_column: str | None = Field(None, description="In place of `path`")
     label_column: str | None = Field(None, description="In place of `label`")
@@ -105,6 +106,15 @@ class DataSpec(Settings):
         return None if role in ("split", "group") and is_none(name) else name
 
 
+def _tidy_names(value: object) -> object:
+    """One spelling for each set of names, so that another order or case is the same setting."""
+    if value is None or value is False:
+        return "none"
+    if not isinstance(value, str):
+        return value
+    return ",".join(sorted(set(value.casefold().replace(",", " ").split()))) or "none"
+
+
 class ModelSpec(Settings):
     backbone: str = Field("auto", description="mlp, convnet, a timm name, or auto to suit the images")
     # Unset, these two are auto for the backbone `auto`, and false for one that is named.
@@ -116,6 +126,13 @@ class ModelSpec(Settings):
     )
     input_size: int | None = Field(None, ge=8, le=1024, description="Side to which a timm backbone resizes images")
     head_width: int = Field(100, ge=1, le=65536, description="Hidden units of the two-layer head")
+    ignore: Annotated[str, BeforeValidator(_tidy_names)] = Field(
+        "none", description="surroundings, camera, or both with a comma; auto where that is safe; or none"
+    )
+
+    @property
+    def ignores(self) -> list[str]:
+        return [] if self.ignore in ("auto", "none") else self.ignore.split(",")
 
 
 class TrainSpec(Settings):

@@ -22,6 +22,7 @@ class Chunk:
     pictures: Sequence[Picture] | np.ndarray  # Or their pixels, already decoded.
     framing: Framing
     digests: Sequence[bytes] = ()  # Of the pixels, as they were first decoded.
+    zoom: int = 1  # The pixels are wanted at this many times the side.
 
     def pixels(self, threads: int | None = None) -> np.ndarray:
         """Of pictures that were read before. The cache must not hold a newer picture under an older one's key."""
@@ -33,6 +34,10 @@ class Chunk:
             if content_key(image) != digest:
                 name = picture if isinstance(picture, Path) else "An image"
                 raise InputError(f"{name} has changed or gone since it was read. Run the command again.")
+        if self.zoom > 1:
+            side = self.zoom * self.framing.size
+            pixels = np.zeros((len(self.keys), 3, side, side), np.uint8)
+            decode_into(pixels, self.pictures, self.framing._replace(size=side), threads)
         return pixels
 
 

@@ -144,9 +144,12 @@ class Dataset:
         return map_array(self._path(split, "views"))
 
     def chunks(
-        self, split: str, rows: Sequence[int], size: int | None = None, pool: Pool | None = None
+        self, split: str, rows: Sequence[int], size: int | None = None, pool: Pool | None = None, zoom: int = 1
     ) -> Iterator[Chunk]:
-        """Some rising rows' pictures: as pixels where those are kept, and else from the user's files."""
+        """Some rising rows' pictures: as pixels where those are kept, and else from the user's files.
+
+        A `zoom` multiplies their side, and so needs the files.
+        """
         if not rows:
             return
         framing = self.framing
@@ -159,7 +162,7 @@ class Dataset:
             return
         keys = self._column(split, "keys")
         store = pixel_store(framing)
-        if all(key in store for key in keys[rows].tolist()):
+        if zoom == 1 and all(key in store for key in keys[rows].tolist()):
             for part in parts:
                 listed = keys[part].tolist()
                 yield Chunk(listed, store.get(listed), framing)
@@ -173,7 +176,7 @@ class Dataset:
         waiting = iter(keys[rows].tolist())
         for files in cut(pictures, size, as_bytes=bool(pool and not pool.one_machine)):
             listed = list(itertools.islice(waiting, len(files)))
-            yield Chunk(listed, files, framing, facts.get(listed)["pixels"].tolist())
+            yield Chunk(listed, files, framing, facts.get(listed)["pixels"].tolist(), zoom)
 
     def pixels(self, split: str, rows: Sequence[int]) -> dict[int, np.ndarray]:
         """A few rows' pixels, by row."""

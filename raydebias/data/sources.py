@@ -40,7 +40,7 @@ def prepare(
 
 
 def _key(spec: DataSpec, facts: object, files: Sequence[Path]) -> str:
-    settings = spec.model_dump(exclude={"root", "skip_unreadable", "corrections"})
+    settings = spec.model_dump(exclude={"root", "skip_unreadable", "corrections", "patch_kinds"})
     return cache.digest(RECIPE_VERSION, settings, facts, [file_stamp(path) for path in files])
 
 

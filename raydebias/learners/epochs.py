@@ -27,10 +27,6 @@ from raydebias.training.diagnostics import diagnose
 from raydebias.training.hardware import full_precision
 from raydebias.training.loop import train_epoch
 
-# What a method's step costs, in ERM steps.
-STEP_COSTS = {"Erm": 1.0, "LogitAdjust": 1.1, "MetaMixup": 3.5}
-OTHER_STEP_COST = 2.0
-
 
 class EpochLearner(Learner):
     train_keys = tuple(TrainSpec.model_fields)
@@ -49,7 +45,7 @@ class EpochLearner(Learner):
         """At the first corner's batch size."""
         trains = [TrainSpec(**corner) for corner in corners(tree["train"])]
         seen = fmean(train.epochs * max(images, train.min_steps * train.batch_size) for train in trains)
-        return seen / trains[0].batch_size * STEP_COSTS.get(self.method.__name__, OTHER_STEP_COST)
+        return seen / trains[0].batch_size * self.method.step_cost
 
     def learn(self, task: Task) -> Generator[EpochResult, None, Trained]:
         """The models of all folds advance together, so that each epoch has a score and one checkpoint."""

@@ -30,6 +30,7 @@ class Method(nn.Module):
 
     Config: ClassVar[type[Settings]] = Settings
     train_defaults: ClassVar[dict[str, Any]] = {}  # Where they differ from the `train` section's own.
+    step_cost: ClassVar[float] = 2  # Roughly, in ERM steps, for `--dry-run`.
     finished = False  # A first stage sets this to end its training after the current pass.
     needs_pixels: ClassVar[bool] = False  # True rules out `model.frozen`.
     finds_conflicts: ClassVar[bool] = False  # By itself, so that `proxy.screen_labels` must hide wrong labels from it.

@@ -20,6 +20,7 @@ from raydebias.models.average import WeightAverage
 from raydebias.models.backbones import make_encoder, trains_channels_last
 from raydebias.models.classifier import Classifier, two_layer_head
 from raydebias.models.fine_tuning import decay_groups, freeze_early_blocks, hold_batch_norm
+from raydebias.models.nuisances.registry import NUISANCES
 from raydebias.parallel import DistContext
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
@@ -121,6 +122,9 @@ class TrainContext:
         inputs = self.loader.load(rows, own)
         if self.train.augments:
             inputs = augment(inputs, self.train, self.rng, len(rows), own)
+        if not self.model.frozen:
+            for name in self.model.ignores:
+                inputs = NUISANCES[name].augment(inputs, self.rng, len(rows), own)
         inputs = self._as_input(inputs)
         if own == slice(None):
             return inputs

@@ -3,14 +3,17 @@
 import functools
 import hashlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from raydebias.models.backbones import make_encoder
 from raydebias.models.blocks import Block, blocks_of
+from raydebias.models.subject import NoSubjectError, features_and_tokens
 
+# Raise this whenever `facts` would be other ones.
+FACTS_VERSION = 2
 # How far through the network each view is taken: blocks 0, 2, 5 and 8 of 12. The first see colour and texture.
 DEPTHS = (0, 0.2, 0.45, 0.7)
 
@@ -25,6 +28,12 @@ def _viewed(blocks: list[Block]) -> list[Block]:
         return []
     positions = {round(depth * (len(blocks) - 1)) for depth in DEPTHS}
     return [blocks[position] for position in sorted(positions)]
+
+
+class Outputs(NamedTuple):
+    features: Tensor
+    views: dict[str, Tensor]  # For some early blocks, the mean and spread of their channels over the picture.
+    tokens: Tensor | None
 
 
 @dataclass
@@ -50,16 +59,22 @@ class FrozenBackbone:
         hashed = hashlib.sha256()
         for tensor in self.encoder.state_dict().values():
             hashed.update(tensor.contiguous().numpy().tobytes())
-        features, views = self.encode(torch.zeros(1, *self.shape))
+        image = torch.zeros(1, *self.shape)
+        no_subject = None
+        try:
+            features, views, _ = self.encode(image, with_tokens=True)
+        except NoSubjectError as error:
+            no_subject = str(error)
+            features, views, _ = self.encode(image)
         return {
             "weights": {"digest": hashed.hexdigest()[:20], "magnitude": magnitude(self.encoder)},
             "features": features.shape[1],
             "views": {name: view.shape[1] for name, view in views.items()},
+            "no_subject": no_subject,  # Why it cannot find one.
         }
 
     @torch.no_grad()
-    def encode(self, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The features, and for each view the mean and spread of its layer's channels over the picture."""
+    def encode(self, images: Tensor, with_tokens: bool = False) -> Outputs:
         views: dict[str, Tensor] = {}
 
         def summarise(block: Block, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -75,7 +90,10 @@ class FrozenBackbone:
         for block in _viewed(blocks_of(self.encoder)):
             hooks.append(block.module.register_forward_hook(functools.partial(summarise, block)))
         try:
-            return self.encoder(images).float(), views
+            if with_tokens:
+                features, tokens = features_and_tokens(self.encoder, images)
+                return Outputs(features.float(), views, tokens)
+            return Outputs(self.encoder(images).float(), views, None)
         finally:
             for hook in hooks:
                 hook.remove()

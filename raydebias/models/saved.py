@@ -12,7 +12,8 @@ from raydebias.errors import InputError, RunError
 from raydebias.models.backbones import SideBySide, make_encoder
 from raydebias.models.classifier import Classifier, two_layer_head
 from raydebias.models.frozen import FrozenBackbone, magnitude
-from raydebias.models.weights import pack, unpack, with_prefix
+from raydebias.models.nuisances.registry import Ignored
+from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
 from raydebias.store import layout, migrations
 from raydebias.store.folder import Folder
 
@@ -20,12 +21,16 @@ from raydebias.store.folder import Folder
 class SavedModel(Classifier):
     """Takes float RGB images in [0, 1] of shape (N, *input_shape), and gives calibrated logits for `classes`."""
 
-    def __init__(self, card: dict[str, Any], pretrained: bool = False) -> None:
-        shape = tuple(card["preprocessing"]["shape"])
+    def __init__(self, card: dict[str, Any], ignored: Ignored, pretrained: bool = False) -> None:
+        input_shape = tuple(card["preprocessing"]["shape"])
+        side = input_shape[-1] // card["zoom"]
+        shape = (3, side, side)
         encoders = []
         features = 0
         for _ in range(card["encoders"]):
-            encoder, size = make_encoder(card["backbone"], shape, pretrained, card["input_size"])
+            encoder, size = make_encoder(
+                card["backbone"], shape, pretrained and bool(card["frozen"]), card["input_size"]
+            )
             encoders.append(encoder)
             features += size
         if len(encoders) > 1:
@@ -37,13 +42,40 @@ class SavedModel(Classifier):
             head = nn.Sequential(nn.Linear(features, classes))
         super().__init__(encoder, features, head)
         self.classes: list[str] = card["classes"]
-        self.input_shape = shape
+        self.input_shape = input_shape
+        self.side = side  # Of the pictures that the encoder sees. A subject may be cut from a larger input.
+        self.ignored = ignored
+        self.ignores: list[str] = card["ignores"]
+        # An encoder that has trained no longer gives the tokens on which the subject's finder was fitted.
+        self.first_encoder: nn.Module | None = None
+        if card["first_look"]:
+            self.first_encoder, _ = make_encoder(card["backbone"], shape, pretrained, card["input_size"])
         self.preprocessing: dict[str, Any] = card["preprocessing"]
         self.location = ""
         self.temperature: float = card["temperature"]
 
+    def frozen_encoders(self) -> list[nn.Module]:
+        """Of a model that has any: those with the backbone's own weights."""
+        if self.first_encoder is not None:
+            return [self.first_encoder]
+        return list(self.encoder) if isinstance(self.encoder, SideBySide) else [self.encoder]
+
+    def seen(self, images: Tensor) -> Tensor:
+        """What the encoder is given: the images, or their subjects alone."""
+        if not self.ignored.changes_pictures:
+            return images
+        glances = self.ignored.first_look(self.frozen_encoders()[0], images, self.side)
+        return self.ignored.pictures(images, glances, self.side)
+
+    def features(self, inputs: Tensor) -> Tensor:
+        return self.ignored.features(self.encoder(self.seen(inputs)))
+
+    def classify(self, seen: Tensor) -> Tensor:
+        """The logits of what `seen` gave."""
+        return self.head(self.ignored.features(self.encoder(seen))) / self.temperature
+
     def forward(self, inputs: Tensor) -> Tensor:
-        return super().forward(inputs) / self.temperature
+        return self.classify(self.seen(inputs))
 
 
 def save_backbone(out: Folder, backbone: FrozenBackbone) -> None:
@@ -53,10 +85,16 @@ def save_backbone(out: Folder, backbone: FrozenBackbone) -> None:
         out.write(name, pack(backbone.encoder.state_dict()))
 
 
-def save_model(folder: Folder, model: Classifier, card: dict[str, Any], out: Folder) -> None:
-    folder.write(layout.WEIGHTS, pack(Classifier(model.encoder, 0, model.head).state_dict()))
-    if card["frozen"] and not folder.exists(layout.BACKBONE):
-        _add_backbone(folder, out, _shared_name(card["frozen"]["digest"]))
+def save_model(
+    folder: Folder, model: Classifier, card: dict[str, Any], out: Folder, ignored: Ignored | None = None
+) -> None:
+    tensors = Classifier(model.encoder, 0, model.head).state_dict()
+    if ignored is not None:
+        tensors |= with_prefix("ignored", ignored.state_dict())
+    folder.write(layout.WEIGHTS, pack(tensors))
+    backbone = card["frozen"] or card["first_look"]
+    if backbone and not folder.exists(layout.BACKBONE):
+        _add_backbone(folder, out, _shared_name(backbone["digest"]))
     encoders = len(model.encoder) if isinstance(model.encoder, SideBySide) else 1
     folder.write_json(layout.MODEL_CARD, {"format": layout.MODEL_FORMAT, **card, "encoders": encoders})
 
@@ -90,7 +128,11 @@ def load_model(path: str | os.PathLike[str]) -> SavedModel:
     try:
         card = migrations.model_card(card)
         tensors = unpack(weights)[0]
-        model = _with_frozen_backbone(folder, card, tensors) if card["frozen"] else SavedModel(card)
+        ignored = Ignored.load(card["ignores"], under_prefix("ignored", tensors))
+        if card["frozen"] or card["first_look"]:
+            model = _with_frozen_backbone(folder, card, ignored, tensors)
+        else:
+            model = SavedModel(card, ignored)
         _check_plug_in(folder, card, model, tensors)
         model.load_state_dict(tensors)
     except RunError:
@@ -116,20 +158,23 @@ def output_folder(model: Folder) -> Folder:
     return Folder(model.location.rsplit("/", 3)[0])
 
 
-def _with_frozen_backbone(folder: Folder, card: dict[str, Any], tensors: dict[str, Tensor]) -> SavedModel:
+def _with_frozen_backbone(
+    folder: Folder, card: dict[str, Any], ignored: Ignored, tensors: dict[str, Tensor]
+) -> SavedModel:
     """Adds the backbone's weights to `tensors`: from the model's folder, its output folder, or else from timm."""
-    stored = folder.read(layout.BACKBONE) or output_folder(folder).read(_shared_name(card["frozen"]["digest"]))
-    model = SavedModel(card, pretrained=stored is None)
-    encoders = list(model.encoder) if isinstance(model.encoder, SideBySide) else [model.encoder]
-    for encoder in encoders:
+    backbone = card["frozen"] or card["first_look"]
+    stored = folder.read(layout.BACKBONE) or output_folder(folder).read(_shared_name(backbone["digest"]))
+    model = SavedModel(card, ignored, pretrained=stored is None)
+    for encoder in model.frozen_encoders():
         if stored is not None:
             encoder.load_state_dict(unpack(stored)[0])
-        elif not math.isclose(magnitude(encoder), card["frozen"]["magnitude"], rel_tol=1e-6):
+        elif not math.isclose(magnitude(encoder), backbone["magnitude"], rel_tol=1e-6):
             raise InputError(
                 f"timm's {card['backbone']} no longer has the weights that the model in {folder} was trained on. "
-                f"Copy {_shared_name(card['frozen']['digest'])} from its output folder there, as {layout.BACKBONE}."
+                f"Copy {_shared_name(backbone['digest'])} from its output folder there, as {layout.BACKBONE}."
             )
-    tensors |= with_prefix("encoder", model.encoder.state_dict())
+    part = "encoder" if card["frozen"] else "first_encoder"
+    tensors |= with_prefix(part, model.get_submodule(part).state_dict())
     return model
 
 

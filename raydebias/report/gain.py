@@ -65,18 +65,14 @@ def read_tested(out: Folder, model: str) -> dict[str, np.ndarray]:
 def measure_gain(out: Folder, base: ResultRow, rival: ResultRow, findings: FindingsSummary) -> Gain | None:
     """Between two final runs of one matrix cell."""
     balance = findings.balance  # The weight of the conflicts against the rest.
-    test, other = (read_tested(out, str(row.model)) for row in (base, rival))
+    test = read_tested(out, str(base.model))
+    other = read_tested(out, str(rival.model))
     if not test or not other:
         return _unpaired(base, rival, balance)
-    labels = test["labels"]
+    if _knows_bias(test) or not findings.evidence:
+        return gain_over_groups(test, other)
     units = test["units"]
-    changes = (other["predictions"] == labels).astype(float) - (test["predictions"] == labels)
-    known = test["bias"] >= 0
-    if known.sum() >= min(len(known) / 2, ENOUGH_KNOWN):
-        return _over_groups(test, other, changes)
-    if not findings.evidence:
-        where = f"in class-balanced accuracy on the {len(labels):,} test images"
-        return Gain(*paired_interval(changes, labels, units), where, len(np.unique(units)) >= FEWEST_IMAGES)
+    changes = _changes(test, other)
     conflicts = test["hard"]
     if not conflicts.any() or conflicts.all():
         return None
@@ -85,6 +81,26 @@ def measure_gain(out: Folder, base: ResultRow, rival: ResultRow, findings: Findi
     enough = len(np.unique(units[conflicts])) >= FEWEST_IMAGES
     where = _on_subset(False, int(conflicts.sum()), int((~conflicts).sum()), cost)
     return Gain(points, low, high, where, enough, _is_outweighed(points, cost, balance))
+
+
+def gain_over_groups(test: dict[str, np.ndarray], other: dict[str, np.ndarray]) -> Gain:
+    """Of class and bias value where those are known, and else of class alone."""
+    changes = _changes(test, other)
+    if _knows_bias(test):
+        return _over_groups(test, other, changes)
+    labels = test["labels"]
+    units = test["units"]
+    where = f"in class-balanced accuracy on the {len(labels):,} test images"
+    return Gain(*paired_interval(changes, labels, units), where, len(np.unique(units)) >= FEWEST_IMAGES)
+
+
+def _changes(test: dict[str, np.ndarray], other: dict[str, np.ndarray]) -> np.ndarray:
+    return (other["predictions"] == test["labels"]).astype(float) - (test["predictions"] == test["labels"])
+
+
+def _knows_bias(test: dict[str, np.ndarray]) -> bool:
+    known = test["bias"] >= 0
+    return bool(known.sum() >= min(len(known) / 2, ENOUGH_KNOWN))
 
 
 def _is_outweighed(points: float, cost: float, balance: float) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from raydebias.config.sections import DataSpec
 from raydebias.report import formats, plots
 from raydebias.report.comparison import comparisons
+from raydebias.report.edits import stored_edit_rows
 from raydebias.report.private_paths import private_folders, without_folders
 from raydebias.report.render import render
 from raydebias.report.scorecard import NO_VALUE
@@ -35,6 +36,7 @@ def write_report(output: Output) -> None:
     for label in summary.labels:
         entries = [entry for entry in drawn.entries if entry.label == label]
         methods.append({"label": label, "entries": entries, "figure": plots.search_panels(entries)})
+    studies = {entry.cell: entry.study for entry in summary.entries}
     status = out.read_json(layout.STATUS) or {}
     page = render(
         "report.html",
@@ -42,6 +44,7 @@ def write_report(output: Output) -> None:
         summary=summary,
         finished=status.get("state") == "finished",
         verdicts=found,
+        edits={cell: stored_edit_rows(out, study) for cell, study in studies.items()},
         varies_paths=any(entry.cell != without_folders(entry.cell, private) for entry in summary.entries),
         comparisons=compared,
         by_ratio=plots.accuracy_by_ratio(drawn),

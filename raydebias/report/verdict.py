@@ -1,17 +1,20 @@
 """Which model to use, whether there is a shortcut, and what the test set says of the gain."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from raydebias.report.gain import Gain, measure_gain
+from raydebias.models.nuisances.registry import NUISANCES, in_order
+from raydebias.report.gain import Gain, gain_over_groups, measure_gain, read_tested
 from raydebias.report.summary import Entry, Summary
+from raydebias.selection.examination import Examination
 from raydebias.selection.recommendation import Contender, Recommendation, recommend
 from raydebias.store import layout
 from raydebias.store.findings import CANNOT_TELL, FindingsSummary, Shortcut
 from raydebias.store.folder import Folder
-from raydebias.store.rows import ResultRow
+from raydebias.store.rows import RELIANCE, ResultRow
 from raydebias.wording.findings import describe_spread, describe_suspects, explain
-from raydebias.wording.verdict import Advice, Outcome, comparison, headline
+from raydebias.wording.reliance import describe_reliance
+from raydebias.wording.verdict import Advice, comparison, headline
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Verdict:
     headline: str
     detail: str
     reads_bias_labels: bool
+    erm_model: str | None
+    ignores: list[str]
+    reliance: dict[str, float]  # Of the model, where it was measured.
 
 
 class Race(NamedTuple):
@@ -96,8 +102,14 @@ def _score(entry: Entry) -> float:
 def _judge(race: Race, summary: Summary) -> Verdict:
     chosen = race.chosen
     findings = _findings(chosen)
-    advice = _advise(race, summary)
-    sentences = explain(findings)
+    ignores = in_order(chosen.study.model.ignores)
+    advice = replace(_advise(race, summary), ignores=tuple(ignores))
+    if ignores:
+        advice = _beside_plain(advice, chosen, summary.out)
+    sentences = explain(findings, ignores)
+    reliance = _reliance(chosen)
+    if reliance:
+        sentences.append(describe_reliance("The recommended model", reliance))
     if findings.suspects:
         sentences.append(describe_suspects(findings.suspects, "`raydebias audit`"))
     spread = summary.dataset(chosen).spread
@@ -113,7 +125,25 @@ def _judge(race: Race, summary: Summary) -> Verdict:
         headline=headline(advice, findings),
         detail=" ".join(sentences),
         reads_bias_labels=chosen.study.reads_bias,
+        erm_model=best_model(race.erm) if race.erm else None,
+        ignores=ignores,
+        reliance=reliance,
     )
+
+
+def _reliance(entry: Entry) -> dict[str, float]:
+    final = _best_final(entry)
+    shares = {name: final.column(f"{RELIANCE}{name}") for name in NUISANCES} if final else {}
+    return {name: share for name, share in shares.items() if share is not None}
+
+
+def _beside_plain(advice: Advice, chosen: Entry, out: Folder) -> Advice:
+    tested = read_tested(out, best_model(chosen))
+    examination = Examination.load(out, chosen.study.examination) if chosen.study.examination else None
+    if not tested or examination is None:
+        return advice
+    gain = gain_over_groups(tested | {"predictions": examination.plain_predictions.numpy()}, tested)
+    return replace(advice, gain_over_plain=str(gain), against_plain=_outcome(gain))
 
 
 def _advise(race: Race, summary: Summary) -> Advice:
@@ -133,12 +163,10 @@ def _advise(race: Race, summary: Summary) -> Advice:
     advice = replace(advice, erm=erm.label, rival=rival.label, gain=str(gain or ""))
     if chosen is erm:
         return replace(advice, outcome="erm stands", can_vouch=_can_vouch(erm, summary.objective))
-    return replace(advice, outcome=_outcome(gain))
+    return replace(advice, outcome=_outcome(gain) if gain else "untested")
 
 
-def _outcome(gain: Gain | None) -> Outcome:
-    if gain is None:
-        return "untested"
+def _outcome(gain: Gain) -> Literal["gain", "loss", "unclear"]:
     if gain.enough and gain.low > 0 and not gain.outweighed:
         return "gain"
     if gain.enough and gain.high < 0:
@@ -149,4 +177,4 @@ def _outcome(gain: Gain | None) -> Outcome:
 def _can_vouch(erm: Entry, objective: str) -> bool:
     findings = _findings(erm)
     guarded = erm.study.proxy_spec.guard and objective == "blind" and findings.proxy_says == CANNOT_TELL
-    return guarded and any(probe.trusted for probe in findings.probes)
+    return guarded and not erm.study.model.ignores and any(probe.trusted for probe in findings.probes)

@@ -23,8 +23,8 @@ from raydebias.search.study import KEPT_MODELS, STATES, Study, trial_rows
 from raydebias.selection.cues import find_cues
 from raydebias.store import layout
 from raydebias.store.manifest import Winner
+from raydebias.trials.inputs import Inputs
 from raydebias.trials.job import Job, JobResult, Report
-from raydebias.trials.preparation import Inputs
 
 
 @dataclass
@@ -254,6 +254,7 @@ class Coordinator:
             proxy=entry.proxy,
             out=self.writer.out,
             keep_above=keep_above,
+            examination=entry.examination,
             cues=tuple(find_cues(inputs.pixels)) if kind == "proxy" else (),
         )
         self.running[name] = _Running(spec, number)

@@ -28,8 +28,9 @@ from raydebias.store.locked_output import LockedOutput, lock_output
 from raydebias.store.manifest import Command, remedy
 from raydebias.store.rows import StudyRow
 from raydebias.training.hardware import choose_device
+from raydebias.trials.inputs import model_inputs
 from raydebias.trials.job import Job, Report
-from raydebias.trials.preparation import model_inputs, prepare_data
+from raydebias.trials.preparation import prepare_data
 from raydebias.trials.run import run_job
 
 Runner = Callable[[Coordinator], None]
@@ -63,14 +64,18 @@ def execute(
         prepared = prepare_data(plan, manifest, stored_data(manifest, plan, out), cluster)
         plan = prepared.resolved.plan
         check_data(manifest, plan, prepared.datasets)
-        inputs = model_inputs(prepared, locked.out, not manifest or manifest.spreads_bias, cluster)
+        resolved, inputs = model_inputs(prepared, manifest, locked.out, cluster)
         runner = (
             functools.partial(_in_turn, plan, reports_of)
             if in_process
             else functools.partial(_on_ray, plan, locked, cluster)
         )
         run = None if manifest else runner()  # A new folder gets its manifest only once the resources suffice.
-        writer = ResultsWriter(locked, resuming.updated(manifest, prepared.resolved, inputs, command))
+        writer = ResultsWriter(locked, resuming.updated(manifest, resolved, inputs, command))
+        examinations = {each.examination_key: each.examination for each in inputs.values()}
+        for key, examination in examinations.items():
+            if key and examination:
+                examination.keep(locked.out, key)
         for dataset in prepared.datasets.values():
             keep_rows(locked.out, dataset)
             keep_pictures(locked.out, dataset)

@@ -15,7 +15,7 @@ from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import Command, DatasetSummary, Manifest, StudyEntry, read_manifest
 from raydebias.store.output import Output
-from raydebias.trials.preparation import Inputs
+from raydebias.trials.inputs import Inputs, patch_kinds_digest
 from raydebias.trials.resolve import Resolved
 
 PACKAGES = ("raydebias", "torch", "ray", "optuna", "timm", "numpy")
@@ -160,9 +160,13 @@ def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Input
             kept = {"winner": None, "model": model.model_dump(), "final_seeds": 0, "seeded": seeded}
         same_cell = (other.proxy for other in manifest.studies.values() if other.cell == study.cell)
         current = {
-            "proxy": next(same_cell, digest(dataset.fingerprint, study.model, study.proxy)),
+            "proxy": next(
+                same_cell, digest(dataset.fingerprint, study.model, study.proxy, inputs[study.name].examination_key)
+            ),
             "proxy_kind": proxy.kind,
             "scored_on": proxy.scored_on,
+            "examination": inputs[study.name].examination_key,
+            "patch_kinds": patch_kinds_digest(study),
             "label": study.label,
             "method": portable_name(study.method),
             "code": code_digest(study.method),

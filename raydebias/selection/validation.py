@@ -61,7 +61,11 @@ class Validation:
         masks = [kept & (self.folds != fold) for fold in self.held]
         if self.refits:
             masks.append(kept)
-        guesses = self.findings.guesses(self.factory.train.labels)
+        labels = self.factory.train.labels
+        guesses = self.findings.guesses(labels)
+        if self.factory.model.ignores and not self.findings.summary.evidence:
+            # The inputs have no shortcut left. The proxy's errors are difficult images, and favouring them harms.
+            guesses = labels
         return [TrainingSet(self.factory.subset(mask), guesses[mask]) for mask in masks]
 
     def held_out(self, methods: Sequence[Method]) -> Tensor:

@@ -14,7 +14,7 @@ from raydebias.report.render import thumbnail
 from raydebias.report.scorecard import worst_mistakes
 from raydebias.report.summary import Summary
 from raydebias.serving.evaluate import caption
-from raydebias.serving.explain import heat_maps, overlaid
+from raydebias.serving.explain import explained
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 
@@ -60,7 +60,7 @@ def _examples(out: Folder, models: dict[str, str], dataset: Dataset) -> dict[str
     columns = [originals]
     for label, model in reversed(models.items()):
         with torch.random.fork_rng(devices=[]):
-            heated = overlaid(pixels, heat_maps(load_model(str(out / model)), pixels / 255))
+            heated = explained(load_model(str(out / model)), pixels / 255)
         run = tested[label]
         column = []
         for row, picture in zip(rows, heated.numpy(), strict=True):

@@ -15,9 +15,16 @@ TRANSFORMER_DEPTH = 0.75
 HEAT = torch.tensor([255.0, 40.0, 0.0]).view(3, 1, 1)
 
 
+@torch.no_grad()
+def explained(model: SavedModel, images: Tensor) -> Tensor:
+    """uint8 pictures of what the model sees of float `images`, under their heat maps."""
+    seen = model.seen(images)
+    return overlaid(seen.cpu() * 255, heat_maps(model, seen))
+
+
 @torch.enable_grad()
 def heat_maps(model: SavedModel, images: Tensor) -> Tensor:
-    """From 0 to 1, as (image, height, width): activation times gradient (HiResCAM; Draelos and Carin, 2020)."""
+    """Of what the model sees, from 0 to 1, as (image, height, width): HiResCAM (Draelos and Carin, 2020)."""
     images = images.detach().clone().requires_grad_()
     block = _explained_block(model)
     seen = []
@@ -27,7 +34,7 @@ def heat_maps(model: SavedModel, images: Tensor) -> Tensor:
 
     hook = block.module.register_forward_hook(keep) if block else None
     try:
-        logits = model(images)
+        logits = model.classify(images)
     finally:
         if hook:
             hook.remove()
@@ -67,6 +74,6 @@ def _block_heat(block: Block, output: Any, lead: Tensor) -> Tensor | None:
 
 
 def overlaid(pixels: Tensor, heat: Tensor) -> Tensor:
-    """uint8 pictures (image, 3, height, width), dimmed where they do not count and red where they do."""
+    """`pixels` run to 255. They come back as uint8, dimmed where they do not count and red where they do."""
     heat = heat.cpu()[:, None]
     return torch.lerp(pixels * (0.45 + 0.55 * heat), HEAT, 0.55 * heat).round().to(torch.uint8)

@@ -39,7 +39,8 @@ def find_overlap(model: SavedModel, seen: Seen, listing: Listing, spec: DataSpec
     if new.any():
         stored = load_signatures(output_folder(Folder(model.location)), seen)
         wanted = ~held_out if stored is None else new
-        read, digests, signatures = inspect_pictures(listing.where(wanted.tolist()), model_framing(model, spec.page))
+        framing = model_framing(model, spec.page)._replace(size=model.side)
+        read, digests, signatures = inspect_pictures(listing.where(wanted.tolist()), framing)
         rows = recorded + np.flatnonzero(wanted)[read]
         pixels[rows] = digests
         if spec.copies == "near" and len(rows):

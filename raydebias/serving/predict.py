@@ -20,7 +20,7 @@ from raydebias.data.readers.parquet import list_parquet
 from raydebias.errors import InputError
 from raydebias.models.saved import SavedModel
 from raydebias.progress import Meter
-from raydebias.serving.explain import heat_maps, overlaid
+from raydebias.serving.explain import explained
 from raydebias.store.tables import Row
 from raydebias.training.hardware import choose_device
 
@@ -82,7 +82,7 @@ def predict(
         confidences = best.values.tolist()
         labels = best.indices.tolist()
         if heat_folder:
-            heated = overlaid(pixels, heat_maps(model, inputs))
+            heated = explained(model, inputs)
         for at, item in enumerate(images.items[start : start + step]):
             if at in faults:
                 unreadable.append(f"{item.name}: {faults[at]}")

@@ -60,6 +60,40 @@ class Cue(Stored):
         return self.tells != "nothing" and self.innocent is None
 
 
+class Cost(Stored):
+    """A plain head's class-balanced accuracy, out of fold, with a nuisance and without it."""
+
+    with_it: float
+    without_it: float
+    images: int
+
+
+class Reliance(Stored):
+    """On one nuisance."""
+
+    changed: float  # The share of a plain head's predictions that change when that alone does.
+    unedited: float = 0  # The share of images that its edit leaves as they are, as where no subject is found.
+    followed: float | None = None  # Where it is swapped in: how often a head gives the class of the image it came from.
+    cost: Cost | None = None  # Measured only where the reliance is notable.
+
+    @property
+    def is_notable(self) -> bool:
+        return max(self.changed, self.followed or 0) >= 0.2
+
+
+class Survey(Stored):
+    """What a plain head on whole pictures relies on."""
+
+    images: int  # That were edited.
+    reliance: dict[str, Reliance]
+    no_subject: str | None = None  # Why the backbone cannot find one.
+    shortcuts: list[str]  # The nuisances that the head leans on, and that the classes do not need.
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {name: reliance.changed for name, reliance in self.reliance.items()}
+
+
 class FindingsSummary(Stored):
     """The findings, less what they hold for each image. Counts are of the training and validation images."""
 
@@ -80,6 +114,7 @@ class FindingsSummary(Stored):
     shallow_accuracy: float | None = None  # From colour and texture alone.
     shallow: bool = False  # Whether that is nearer to 1 than to chance.
     cues: list[Cue] = Field([])  # Those that tell something, the strongest first.
+    survey: Survey | None = None
 
     @property
     def conflicts(self) -> int:
@@ -88,6 +123,8 @@ class FindingsSummary(Stored):
     @property
     def shortcut(self) -> Shortcut:
         """What every command reports. A cue outside the subject shows one even where no image contradicts it."""
+        if self.survey and self.survey.shortcuts:
+            return FOUND
         suspicious = [cue for cue in self.cues if cue.is_suspicious]
         if self.proxy_says == FOUND or any(not cue.of_subject for cue in suspicious):
             return FOUND

@@ -37,7 +37,7 @@ def write_list(out: Folder, name: str, data: bytes, kept: Sequence[str] = ()) ->
 def _names(name: str) -> Iterator[str]:
     yield name
     for number in itertools.count(2):
-        yield f"{name.removesuffix('.csv')}-{number}.csv"
+        yield f"{Path(name).stem}-{number}{Path(name).suffix}"
 
 
 def _digest(data: bytes | None) -> str:

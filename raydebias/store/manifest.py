@@ -50,6 +50,8 @@ class StudyEntry(Stored):
     proxy: str
     proxy_kind: str
     scored_on: ScoredOn
+    examination: str | None = None  # Its name, where one was made.
+    patch_kinds: str | None = None  # A digest of the user's file.
     findings: FindingsSummary | None = None
     winner: Winner | None
 

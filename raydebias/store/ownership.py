@@ -53,6 +53,7 @@ SEARCH = Writer(
         layout.MODELS,
         layout.PROXIES,
         layout.ROWS,
+        layout.EXAMINATIONS,
     ),
 )
 AUDIT = Writer((layout.AUDIT_SUMMARY,), ("shortcut", "cues"), (layout.AUDIT,))

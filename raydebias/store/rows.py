@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from raydebias.store.records import Stored
 
+RELIANCE = "reliance_on_"  # With a nuisance's name, a further column of a final run whose reliance was measured.
+
 
 class StudyRow(Stored):
     label: str

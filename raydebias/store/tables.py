@@ -10,6 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raydebias.store.rows import RELIANCE
+
 Row = dict[str, Any]
 
 TEST_SCORES = (
@@ -94,7 +96,9 @@ def unguarded(cell: str) -> str:
 
 
 def encode_results(rows: Iterable[Row], matrix_keys: Sequence[str]) -> bytes:
-    columns = ["label", "method", *matrix_keys, "seed", "objective", *TEST_SCORES, "model", *MORE_RESULTS]
+    rows = list(rows)
+    reliances = dict.fromkeys(key for row in rows for key in row if key.startswith(RELIANCE))
+    columns = ["label", "method", *matrix_keys, "seed", "objective", *TEST_SCORES, "model", *MORE_RESULTS, *reliances]
     return encode_csv(rows, columns).encode()
 
 

@@ -11,6 +11,7 @@ from raydebias.errors import suggest
 from raydebias.learners.registry import find_learner
 from raydebias.models.backbones import BUILT_IN, backbone_fault
 from raydebias.models.choice import AUTO, chosen_model
+from raydebias.models.nuisances.registry import NUISANCES
 from raydebias.selection.proxies.registry import PROXIES
 
 Fault = tuple[str, str]  # A dotted key, and what is wrong with it.
@@ -38,6 +39,7 @@ class MethodCatalog:
         if study.proxy.kind not in kinds:
             yield "proxy.kind", f"unknown kind '{study.proxy.kind}'. {suggest(study.proxy.kind, kinds)}"
             return
+        yield from _ignore_faults(study)
         if study.model.backbone == AUTO:  # Checked once the images' size is known.
             return
         model = chosen_model(study.model, data.max_image_size, needs_pixels(study))
@@ -48,10 +50,27 @@ class MethodCatalog:
             yield from _frozen_faults(study, model)
 
 
+def _ignore_faults(study: StudySpec) -> Iterator[Fault]:
+    model = study.model
+    for name in model.ignores:
+        if name in (AUTO, "none"):
+            yield "model.ignore", f"{name} stands alone."
+        elif name not in NUISANCES:
+            yield "model.ignore", f"cannot ignore '{name}'. {suggest(name, [*NUISANCES, AUTO, 'none'])}"
+    if study.data.patch_kinds and model.ignore != AUTO and not _changing_pictures(model):
+        yield "data.patch_kinds", "it says what the subject is, so it needs --ignore surroundings."
+
+
+def _changing_pictures(model: ModelSpec) -> list[str]:
+    return [name for name in model.ignores if name in NUISANCES and NUISANCES[name].changes_pictures]
+
+
 def _model_faults(study: StudySpec, model: ModelSpec) -> Iterator[Fault]:
     fault = backbone_fault(model.backbone, bool(model.pretrained))
     if fault:
         yield "model.backbone", fault
+    if not model.pretrained and (_changing_pictures(model) or study.data.patch_kinds):
+        yield "model.ignore", "only a pretrained backbone can find the subject; set model.pretrained."
     if model.input_size and model.backbone in BUILT_IN:
         yield "model.input_size", f"{model.backbone} takes images as they are; set data.image_size."
     if any(train.fine_tunes for train in _trains(study)) and (model.frozen or not model.pretrained):

@@ -21,6 +21,7 @@ class Job:
     proxy: str
     out: Folder
     keep_above: float | None = None  # A trial saves its model only if it scores above this.
+    examination: str | None = None  # Its name in the output folder, where one was made.
     cues: tuple[Cue, ...] = ()  # For a proxy's findings. Only the driver can read the images' files.
 
     @property

@@ -1,15 +1,9 @@
 """Prepares a plan's data, says what it found, and refuses data that a study cannot use."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import torch
 
 from raydebias.config.plan import Plan, StudySpec
-from raydebias.config.ranges import corners
-from raydebias.config.resolved import ResolvedProxy
 from raydebias.config.sections import GROUP_OBJECTIVES, DataSpec, Objective
 from raydebias.data import sources
 from raydebias.data.dataset import POOLED, Dataset
@@ -20,15 +14,10 @@ from raydebias.data.readers.choose import takes_bias_ratio
 from raydebias.data.stored_data import StoredData
 from raydebias.errors import InputError
 from raydebias.models.choice import centre_crop, describe_model
-from raydebias.models.frozen import FrozenBackbone
-from raydebias.models.saved import save_backbone
 from raydebias.pool import Pool
 from raydebias.progress import log
-from raydebias.selection.proxies.registry import PROXIES
-from raydebias.store.folder import Folder
 from raydebias.store.manifest import Manifest
-from raydebias.training.features import encoded
-from raydebias.trials.known_bias import FEWEST_MARKS, is_marked, known_values, with_spread_bias
+from raydebias.trials.known_bias import FEWEST_MARKS, is_marked, known_values
 from raydebias.trials.resolve import DataFacts, Resolved, resolve, selects
 from raydebias.wording.preparation import describe_left_out, describe_objective
 
@@ -37,12 +26,6 @@ from raydebias.wording.preparation import describe_left_out, describe_objective
 class Prepared:
     resolved: Resolved
     datasets: dict[str, Dataset]  # By each study's name.
-
-
-class Inputs(NamedTuple):
-    pixels: Dataset
-    trained: Dataset  # What the part of the model that trains takes: pixels, or a frozen backbone's features.
-    features: Dataset  # The backbone's features, for a proxy that reads them. For any other, `trained` again.
 
 
 def recipe(study: StudySpec) -> tuple[DataSpec, Crop | None]:
@@ -111,43 +94,3 @@ def _notes(resolved: Resolved, datasets: dict[str, Dataset]) -> list[str]:
             if dataset.inventory and known_values(dataset):
                 notes.append(describe_objective(resolved.objective, _has_gaps(dataset), FEWEST_MARKS))
     return notes
-
-
-def model_inputs(prepared: Prepared, out: Folder, spreads: bool, pool: Pool) -> dict[str, Inputs]:
-    """Each study's data as its jobs take it. A frozen backbone is stored in `out`."""
-    resolved = prepared.resolved
-    load_backbone = functools.lru_cache(1)(FrozenBackbone)
-    inputs = {}
-    for study in resolved.plan.studies:
-        pixels = prepared.datasets[study.name]
-        model, proxy = resolved.choices[study.name]
-        trained = pixels
-        features = None
-        if not model.frozen:
-            pixels.gather(POOLED, pool)
-            pixels.gather("test", pool)
-        if model.frozen or PROXIES[proxy.kind].reads_features:
-            backbone = load_backbone(model.backbone, tuple(pixels.info["shape"]), model.input_size)
-            precision = next(corners(study.tree["train"]))["precision"]
-            if model.frozen:
-                trained = encoded(pixels, backbone, precision, pool)
-                save_backbone(out, backbone)
-            else:
-                features = encoded(pixels, backbone, precision, pool)
-        if spreads and _needs_every_bias_value(study, trained, proxy, resolved.objective):
-            trained = with_spread_bias(trained)
-        inputs[study.name] = Inputs(pixels, trained, features or trained)
-    torch.cuda.empty_cache()  # The trials need the card next.
-    return inputs
-
-
-def _needs_every_bias_value(study: StudySpec, dataset: Dataset, proxy: ResolvedProxy, objective: Objective) -> bool:
-    """Without folds, a split that is read and complete is enough."""
-    read = []
-    if study.reads_bias:
-        read.append("train")
-    if objective in GROUP_OBJECTIVES:
-        read.append("val")
-    if read and proxy.scored_on != "val":
-        return True
-    return any((dataset.bias_or_unknown(split) < 0).any() for split in read)

@@ -38,6 +38,7 @@ class Resolved:
     objective: Objective
     choices: dict[str, Choice]  # By each study's name.
     left_out: dict[str, str]  # For each label that cannot run, what it needs.
+    undecided: frozenset[str]  # Studies that ignore nothing until `with_ignored` is told what their images show.
 
 
 def resolve(plan: Plan, facts: Mapping[str, DataFacts], stored: Manifest | None) -> Resolved:
@@ -60,7 +61,16 @@ def resolve(plan: Plan, facts: Mapping[str, DataFacts], stored: Manifest | None)
             left_out[study.label] = obstacle.need
         else:
             raise InputError(f"{study.label} cannot run: it needs {obstacle.need}. Try --set {obstacle.setting}.")
-    return Resolved(dataclasses.replace(plan, studies=studies), objective, choices, left_out)
+    begun = [entry.cell for entry in entries]
+    undecided = frozenset(study.name for study in studies if study.model.ignore == "auto" and study.cell not in begun)
+    return Resolved(dataclasses.replace(plan, studies=studies), objective, choices, left_out, undecided)
+
+
+def with_ignored(resolved: Resolved, study: str, names: list[str]) -> Resolved:
+    model, proxy = resolved.choices[study]
+    model = model.model_copy(update={"ignore": ",".join(sorted(names)) or "none"})
+    choices = resolved.choices | {study: Choice(model, proxy)}
+    return dataclasses.replace(resolved, choices=choices, undecided=resolved.undecided - {study})
 
 
 def selects(plan: Plan) -> bool:
@@ -84,11 +94,12 @@ def _choice(plan: Plan, study: StudySpec, side: int, objective: Objective, entri
         if entry.cell == study.cell:
             return Choice(entry.model, _proxy(study, entry.proxy_kind, entry.scored_on))
     pixels = any(needs_pixels(other) for other in plan.studies if other.cell == study.cell)
-    model = ResolvedModel(**fitted_model(study.model, side, pixels).model_dump())
+    ignore = "none" if study.model.ignore == "auto" else study.model.ignore
+    model = ResolvedModel(**fitted_model(study.model, side, pixels).model_dump() | {"ignore": ignore})
     kind = study.proxy.kind
     scored_on: str = study.proxy.scored_on
     # A new cell is judged as the stored ones are, or one table would mix two ways.
-    alike = [entry for entry in entries if entry.model == model and kind in ("auto", entry.proxy_kind)]
+    alike = [entry for entry in entries if _same_network(entry.model, model) and kind in ("auto", entry.proxy_kind)]
     if kind == "auto":
         kind = alike[0].proxy_kind if alike else _proxy_kind(model)
     if scored_on == "auto":
@@ -96,6 +107,10 @@ def _choice(plan: Plan, study: StudySpec, side: int, objective: Objective, entri
     proxy = _proxy(study, kind, scored_on)
     _refuse_ignored_settings(proxy, plan)
     return Choice(model, proxy)
+
+
+def _same_network(one: ResolvedModel, other: ResolvedModel) -> bool:
+    return one.model_dump(exclude={"ignore"}) == other.model_dump(exclude={"ignore"})
 
 
 def _proxy(study: StudySpec, kind: str, scored_on: str) -> ResolvedProxy:
@@ -116,7 +131,8 @@ def _scored_on(plan: Plan, model: ResolvedModel, kind: str, objective: Objective
 
 def _refuse_incompatible(study: StudySpec, choice: Choice) -> None:
     """Planning could not see these faults, since it did not know the images' size."""
-    faults = list(MethodCatalog().faults(dataclasses.replace(study, model=choice.model, proxy=choice.proxy)))
+    model = choice.model.model_copy(update={"ignore": study.model.ignore})
+    faults = list(MethodCatalog().faults(dataclasses.replace(study, model=model, proxy=choice.proxy)))
     if faults:
         key, reason = faults[0]
         advice = "To train it all: --set 'model={backbone: resnet18.a1_in1k, pretrained: true}'"

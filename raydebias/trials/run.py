@@ -2,18 +2,21 @@
 
 from collections.abc import Generator, Iterator
 
-from raydebias.config.plan import RunSpec, portable_name
+from raydebias.config.plan import portable_name
 from raydebias.data import sources
 from raydebias.data.seen import save_seen
 from raydebias.learners.base import EpochResult, Task, Trained
 from raydebias.learners.registry import find_learner
+from raydebias.models.nuisances.registry import Ignored, in_order
 from raydebias.models.saved import save_model
 from raydebias.parallel import DistContext, PeerLostError
+from raydebias.selection.examination import ORIGINAL, Examination, changed_share
 from raydebias.selection.proxies.base import ProxyInputs
 from raydebias.selection.proxies.registry import fit_proxy, load_proxy, save_proxy
 from raydebias.selection.validation import Validation
 from raydebias.store import layout
 from raydebias.store.folder import Folder
+from raydebias.store.rows import RELIANCE
 from raydebias.training.factory import MethodFactory
 from raydebias.training.hardware import with_precision
 from raydebias.trials.failure import Printed, failure
@@ -44,12 +47,22 @@ def _reports(job: Job, dist: DistContext) -> Iterator[Report]:
         sources.cached(job.dataset), sources.cached(job.features), spec.model, spec.proxy, spec.train, dist
     )
     if job.kind == "proxy":
-        proxy = fit_proxy(inputs, job.cues)
+        examination = _examination(job)
+        proxy = fit_proxy(inputs, job.cues, examination.survey if examination else None)
         if dist.leads:
             save_proxy(job.proxy_folder, proxy, inputs)
     else:
         yield from _train(job, inputs)
     yield JobResult()
+
+
+def _examination(job: Job) -> Examination | None:
+    if job.examination is None:
+        return None
+    examination = Examination.load(job.out, job.examination)
+    if examination is None:
+        raise FileNotFoundError(f"{job.out}/{layout.EXAMINATIONS} has lost a file")
+    return examination
 
 
 def _train(job: Job, inputs: ProxyInputs) -> Iterator[EpochResult]:
@@ -65,25 +78,34 @@ def _train(job: Job, inputs: ProxyInputs) -> Iterator[EpochResult]:
     if job.keep_above is not None and trained.objective <= job.keep_above:
         return
     temperature = validation.temperature(trained.held_out())  # Every rank takes part in predicting.
+    examination = _examination(job)
     if dist.leads:
-        _save(job.model_folder, job.out, spec, validation, trained, temperature)
+        _save(job, validation, trained, temperature, examination)
     if job.kind == "final":
-        _test(job.model_folder, inputs, validation, trained, temperature)
+        reliance = _reliance(trained, examination) if examination else {}
+        _test(job.model_folder, inputs, validation, trained, temperature, reliance)
 
 
 def _save(
-    folder: Folder, out: Folder, spec: RunSpec, validation: Validation, trained: Trained, temperature: float
+    job: Job, validation: Validation, trained: Trained, temperature: float, examination: Examination | None
 ) -> None:
+    spec = job.spec
+    ignored = examination.ignored if examination else Ignored()
+    zoom = examination.zoom if examination else 1
     factory = validation.factory
     info = factory.dataset.info
     framing = factory.dataset.framing
     resize = f"crop, {framing.crop[1]}" if framing.crop else "squash, bilinear"
-    preprocessing = {"colour": "RGB", "shape": info["shape"], "resize": resize, **framing.record, "scale": [0, 1]}
+    shape = [3, zoom * framing.size, zoom * framing.size]
+    preprocessing = {"colour": "RGB", "shape": shape, "resize": resize, **framing.record, "scale": [0, 1]}
     card = {
         "classes": info["classes"],
         "backbone": spec.model.backbone,
         "input_size": spec.model.input_size,
         "frozen": info.get("backbone"),
+        "ignores": in_order(spec.model.ignores),
+        "zoom": zoom,
+        "first_look": info.get("first_look"),
         "head_width": trained.head_width,
         "preprocessing": preprocessing,
         "temperature": temperature,
@@ -95,11 +117,25 @@ def _save(
         "objective": trained.objective,
     }
     trained_on = ~validation.rows | validation.refits
-    save_seen(folder, out, factory.dataset, trained_on.cpu().numpy())
-    save_model(folder, trained.model, card, out)
+    save_seen(job.model_folder, job.out, factory.dataset, trained_on.cpu().numpy())
+    save_model(job.model_folder, trained.model, card, job.out, ignored)
 
 
-def _test(folder: Folder, inputs: ProxyInputs, validation: Validation, trained: Trained, temperature: float) -> None:
+def _reliance(trained: Trained, examination: Examination) -> dict[str, float]:
+    """By their columns in results.csv."""
+    logits = {name: trained.predict(inputs) for name, inputs in sorted(examination.inputs.items())}
+    before = logits.pop(ORIGINAL)
+    return {f"{RELIANCE}{name}": changed_share(before, logits[name]) for name in in_order(logits)}
+
+
+def _test(
+    folder: Folder,
+    inputs: ProxyInputs,
+    validation: Validation,
+    trained: Trained,
+    temperature: float,
+    reliance: dict[str, float],
+) -> None:
     dataset = inputs.trained
     test = validation.factory.load(dataset.unseal_test())
     logits = trained.predict(test.inputs)
@@ -109,4 +145,4 @@ def _test(folder: Folder, inputs: ProxyInputs, validation: Validation, trained: 
     if inputs.dist.leads:
         folder.write(layout.TESTED, per_image(predictions, confidence, test, conflicts, dataset))
         scores = test_scores(predictions, test, conflicts, dataset)
-        folder.write_json(layout.RESULT, {"objective": trained.objective, **scores})
+        folder.write_json(layout.RESULT, {"objective": trained.objective, **scores, **reliance})

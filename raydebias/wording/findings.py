@@ -1,9 +1,11 @@
 """The findings, in sentences. The audit and a search's verdict say the same ones."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from raydebias.store.findings import CANNOT_TELL, FOUND, NONE, FindingsSummary, Probe, Reason
 from raydebias.wording.cues import describe_cue, main_cues
+from raydebias.wording.reliance import describe_survey
 
 STATEMENTS = {
     FOUND: "A shortcut was found.",
@@ -13,8 +15,8 @@ STATEMENTS = {
 _ERRORS = "The proxy gets {conflicts:,} of {images:,} training and validation images wrong."
 REASONS: dict[Reason, str] = {
     "clear gain": (
-        "{conflicts:,} of {images:,} training and validation images contradict it. On those, a debiased head is "
-        "{points:.0f} points more accurate than a plain one."
+        "{conflicts:,} of {images:,} training and validation images contradict the shortcut. On those, a debiased "
+        "head is {points:.0f} points more accurate than a plain one."
     ),
     "small gain": (
         f"{_ERRORS} On those, a debiased head gains too little over a plain one to show a shortcut. "
@@ -30,12 +32,22 @@ _TO_SETTLE = (
     "To settle it, add images in which a class lacks its usual look or setting, "
     "or give the test images a bias column for what you suspect."
 )
+_INSEPARABLE = (
+    "So the classes differ in ways that these images cannot separate from the real cue, and a high score on them may "
+    "not carry over to other images. To settle it, collect a few dozen images of each class from where the other "
+    "classes came from: the same place, camera, people and style."
+)
 CHECK_CONFLICTS = "Conflicts may be mislabelled too. Check them: debiasing gives them more weight."
 
 
-def explain(findings: FindingsSummary) -> list[str]:
-    """The reasons for `findings.shortcut`, as short paragraphs."""
-    paragraphs = [str(describe_cue(cue)) for cue in main_cues(findings.cues)]
+def explain(findings: FindingsSummary, ignores: Sequence[str]) -> list[str]:
+    """The reasons for `findings.shortcut`, as short paragraphs. `ignores` is what a search's models ignore."""
+    paragraphs = []
+    if findings.survey:
+        paragraphs.append(" ".join(describe_survey(findings.survey, ignores)))
+    paragraphs += [str(describe_cue(cue)) for cue in main_cues(findings.cues)]
+    if findings.survey and findings.survey.shortcuts and findings.proxy_says != FOUND:
+        return paragraphs  # The swaps have settled what the proxy could not.
     by_cue = any(cue.is_suspicious for cue in findings.cues)
     if by_cue:
         paragraphs.append("Unless such a cue is what defines your classes, a model may lean on it.")
@@ -45,9 +57,9 @@ def explain(findings: FindingsSummary) -> list[str]:
         sentences.append(f"Colour and texture alone tell the class in {share} of images.")
     figures = {"conflicts": findings.conflicts, "images": findings.images, "points": 100 * (findings.gain or 0)}
     sentences.append(REASONS[findings.reason].format(**figures))
-    if by_cue and findings.proxy_says != FOUND:
-        sentences.append("So the images cannot show whether this model leans on the cue.")
-    if findings.shortcut != NONE and findings.proxy_says != FOUND:
+    if findings.proxy_says != FOUND and (by_cue or findings.shallow):
+        sentences.append(_INSEPARABLE)
+    elif findings.shortcut == CANNOT_TELL:
         sentences.append(_TO_SETTLE)
     paragraphs.append(" ".join(sentences))
     return paragraphs

@@ -5,6 +5,7 @@ from typing import Literal
 
 from raydebias.store.findings import FindingsSummary
 from raydebias.wording.findings import STATEMENTS
+from raydebias.wording.reliance import the
 
 Outcome = Literal["no erm", "no rival", "erm stands", "gain", "loss", "unclear", "untested"]
 HEADLINES: dict[Outcome, str] = {
@@ -32,10 +33,16 @@ class Advice:
     rival: str = ""  # The best method but ERM, or the chosen one.
     gain: str = ""  # The rival's over ERM, on the test images.
     can_vouch: bool = False  # The guard kept the search from a proxy that it could have used.
+    ignores: tuple[str, ...] = ()
+    gain_over_plain: str = ""  # Of a model that ignores something, over a plain head on whole pictures.
+    against_plain: Literal["gain", "loss", "unclear"] = "unclear"
 
 
 def headline(advice: Advice, findings: FindingsSummary) -> str:
     sentences = [HEADLINES[advice.outcome].format(chosen=advice.chosen)]
+    if advice.ignores and advice.outcome != "loss":
+        lead = "Gain: use" if advice.against_plain == "gain" else "Use"
+        sentences = [f"{lead} {advice.chosen}, which ignores {the(advice.ignores)}."]
     if advice.reads_bias:
         sentences.append("It read bias labels in training.")
     sentences.append(STATEMENTS[findings.shortcut])
@@ -43,6 +50,17 @@ def headline(advice: Advice, findings: FindingsSummary) -> str:
 
 
 def comparison(advice: Advice) -> list[str]:
+    if not advice.ignores:
+        return _among_methods(advice)
+    sentences = []
+    if advice.gain_over_plain:
+        sentences.append(f"Against a plain model that ignores nothing, it scores {advice.gain_over_plain}.")
+    if advice.against_plain == "loss":
+        sentences.append("That is a loss on new images only if your test images are free of the shortcut.")
+    return [*sentences, f"Every method in the table ignores {the(advice.ignores)}.", *_among_methods(advice)]
+
+
+def _among_methods(advice: Advice) -> list[str]:
     if advice.outcome == "no erm":
         return ["There is no ERM to compare it with."]
     if advice.outcome == "no rival":

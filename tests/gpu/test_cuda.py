@@ -9,24 +9,30 @@ import torch
 
 import raydebias
 from raydebias import Output
-from raydebias.config.sections import TrainSpec
+from raydebias.config.sections import DataSpec, TrainSpec
 from raydebias.data.augmentation import augment
+from raydebias.data.sources import prepare
 from raydebias.maths import linear
 from raydebias.methods.registry import BUILT_IN
 from raydebias.models.backbones import make_encoder
+from raydebias.models.camera import through_cameras
 from raydebias.models.frozen import FrozenBackbone
+from raydebias.models.nuisances.registry import Ignored
 from raydebias.parallel import DistContext
 from raydebias.pool import Pool
+from raydebias.selection.examiner import Examiner
 from raydebias.selection.proxies.ridge import RidgeProxy
 from raydebias.store.folder import Folder
 from raydebias.training import checkpoint
 from raydebias.training.features import encoded
 from raydebias.training.hardware import choose_device
+from raydebias.training.lens import Lens
 from raydebias.training.loop import train_epoch
 from tests.helpers import (
     COMMAND,
     build,
     digits,
+    on_scenes,
     proxy_inputs,
     run,
     shapes,
@@ -91,7 +97,7 @@ def test_features_proxies_and_the_bank_of_heads_are_the_cpus(gpu):
         backbone = FrozenBackbone("test_resnet", (3, 16, 16), 64)
         torch.manual_seed(0)
         backbone.encoder = make_encoder("test_resnet", (3, 16, 16), False, 64)[0].eval().requires_grad_(False)
-        found[device] = encoded(digits(1000), backbone, "fp32", Pool(device))
+        found[device] = encoded(digits(1000), Lens(backbone, digits(1000).framing, "fp32", Pool(device)))
     on_cpu, on_gpu = (found[device].pooled for device in found)
     assert (on_cpu.inputs - on_gpu.inputs).norm() / on_cpu.inputs.norm() < 5e-3
     inputs = proxy_inputs(found["cpu"], kind="ridge")
@@ -141,3 +147,16 @@ def test_the_commands_take_either_device(gpu, tmp_path):
     scores = [raydebias.evaluate(model, data, device=name)["accuracy"] for name in ("cpu", "cuda:0")]
     assert scores[0] == pytest.approx(scores[1], abs=0.03)
     assert raydebias.audit(data, device="cuda", overrides={"model.backbone": "mlp"})["shortcut"] == "found"
+
+
+def test_subjects_and_camera_edits_on_the_card_match_the_cpus(tmp_path, default_backbone):
+    dataset = prepare(DataSpec(source=str(write_rows(tmp_path / "labels.csv", on_scenes(tmp_path))), copies="exact"))
+    backbone = FrozenBackbone(default_backbone, (3, 84, 84), None)
+    examiner = Examiner(dataset, Lens(backbone, dataset.framing, "fp32", Pool()))
+    ignored = Ignored(examiner.nuisances).in_pictures()
+    lenses = [Lens(backbone, dataset.framing, "fp32", Pool(device), ignored) for device in ("cpu", "cuda")]
+    on_cpu, on_gpu = (encoded(dataset, lens).pooled.inputs for lens in lenses)
+    assert torch.cosine_similarity(on_cpu, on_gpu).mean() > 0.99
+    images = examiner.sample.images[:4]
+    edited = through_cameras(images.cuda(), range(4)).cpu()
+    torch.testing.assert_close(edited, through_cameras(images, range(4)), atol=5e-3, rtol=0)

@@ -188,6 +188,9 @@ def test_its_saved_model_predicts_the_same(name, tmp_path):
         "preprocessing": {"shape": (3, 16, 16)},
         "input_size": None,
         "temperature": 1,
+        "ignores": [],
+        "zoom": 1,
+        "first_look": None,
     }
     save_model(Folder.at(tmp_path), method.model, card | {"frozen": None}, Folder.at(tmp_path))
     images = digits().val.inputs

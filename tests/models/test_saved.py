@@ -8,17 +8,18 @@ from pyarrow import fs
 
 from raydebias.models.classifier import Classifier
 from raydebias.models.frozen import FrozenBackbone
+from raydebias.models.nuisances.registry import Ignored
 from raydebias.models.saved import SavedModel, load_model, save_backbone, save_model
 from raydebias.store import folder
 from raydebias.store.folder import Folder
 
 CARD = {"preprocessing": {"shape": (3, 8, 8)}, "backbone": "convnet", "encoders": 1, "head_width": 4, "classes": "ab"}
-CARD |= {"input_size": None, "temperature": 1}
+CARD |= {"input_size": None, "temperature": 1, "ignores": [], "zoom": 1, "first_look": None, "frozen": None}
 
 
 @pytest.mark.parametrize("place", ["disk", "bucket"])
 def test_without_hard_links_a_model_still_works_alone(tmp_path, monkeypatch, place):
-    model = SavedModel(CARD).eval()
+    model = SavedModel(CARD, Ignored()).eval()
     backbone = FrozenBackbone("convnet", (3, 8, 8), None)
     backbone.encoder = model.encoder
     for name in ("backbones", "models/erm/seed-0"):

@@ -20,6 +20,7 @@ from raydebias.pool import Pool
 from raydebias.report.summary import Summary
 from raydebias.selection.proxies.ridge import RidgeProxy
 from raydebias.training import features
+from raydebias.training.lens import Lens
 from raydebias.trials.run import run_job
 from tests.helpers import ROOT, class_folders, cli, outcomes, recommendations, save_noise, search, shapes, write_rows
 
@@ -152,7 +153,8 @@ def test_only_new_pictures_are_encoded_unless_weights_or_precision_change(tmp_pa
     def count(precision="fp32"):
         assert backbone.facts
         with mock.patch.object(FrozenBackbone, "encode", autospec=True, side_effect=FrozenBackbone.encode) as encode:
-            dataset = features.encoded(prepare(DataSpec(source=str(tmp_path))), backbone, precision, Pool())
+            pixels = prepare(DataSpec(source=str(tmp_path)))
+            dataset = features.encoded(pixels, Lens(backbone, pixels.framing, precision, Pool()))
         return sum(len(call.args[1]) for call in encode.call_args_list), dataset.train.inputs
 
     class_folders(tmp_path, first_seed=5000)

@@ -19,6 +19,7 @@ from raydebias.selection.proxies.registry import PROXIES, fit_proxy, load_proxy,
 from raydebias.selection.validation import Validation
 from raydebias.store.folder import Folder
 from raydebias.training.features import encoded
+from raydebias.training.lens import Lens
 from tests.helpers import findings_of, proxy_inputs, search, shapes, write_rows
 from tests.toys import NearestColour
 
@@ -44,7 +45,7 @@ def inputs_for(kind, source, backbone):
     inputs = proxy_inputs(dataset, kind=kind, scored_on="all_folds")
     if not PROXIES[kind].reads_features:
         return inputs
-    features = encoded(dataset, FrozenBackbone(backbone, (3, 32, 32), None), "fp32", Pool())
+    features = encoded(dataset, Lens(FrozenBackbone(backbone, (3, 32, 32), None), dataset.framing, "fp32", Pool()))
     return replace(inputs, features=features, model=ResolvedModel(backbone=backbone, pretrained=True))
 
 

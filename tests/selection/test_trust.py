@@ -70,6 +70,11 @@ def test_on_large_data_a_small_gain_shows_no_shortcut(shallow, gain, expected):
     assert judge(shallow, [probe(z=5, gain=gain)], 20_000, large=True) == expected
 
 
+@pytest.mark.parametrize(("z", "expected"), [(2.5, "cannot tell"), (4.5, "found")])
+def test_on_subjects_alone_only_a_decisive_gain_shows_a_shortcut(z, expected):
+    assert judge(True, [probe(z=z, sureness=1)], 999, subjects=True) == expected
+
+
 def test_large_data_takes_the_most_accurate_probe_whose_gain_is_confirmed():
     weak, near, unconfirmed, untrusted = probe(0.6, 30), probe(0.97, 5), probe(0.98, 1), probe(0.99, 9, learnable=0.5)
     assert nearest_to_shortcut([weak, near, unconfirmed, untrusted], otherwise=0) == 1

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from raydebias.data.dataset import POOLED, SPLITS
 from raydebias.maths import linear
+from raydebias.models.nuisances.registry import NUISANCES
 from raydebias.selection.findings import Findings, counts
 from raydebias.selection.folds import assign_folds
 from raydebias.selection.objectives import worst_side_accuracy
@@ -61,7 +62,8 @@ class RidgeProxy(Proxy):
         large = is_large(len(labels), classes)
         has_early_layers = len(probes) > len(PENALTIES)
         shallow = has_early_layers and trust.tells_class(assessed[0].accuracy, labels, classes)
-        shortcut = trust.judge(shallow, assessed, len(labels), large)
+        subjects = any(NUISANCES[name].changes_pictures for name in inputs.model.ignores)
+        shortcut = trust.judge(shallow, assessed, len(labels), large, subjects)
         best = trust.best_probe(assessed)
         if large:
             best = trust.nearest_to_shortcut(assessed, best)

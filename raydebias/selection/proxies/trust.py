@@ -150,14 +150,20 @@ def tells_class(accuracy: float, labels: Tensor, classes: int) -> bool:
     return accuracy > (1 + chance) / 2
 
 
-def judge(shallow: bool, assessed: list[Assessment], images: int, large: bool = False) -> Shortcut:
-    """`shallow` says that the first layer's colours and textures tell the class."""
+def judge(
+    shallow: bool, assessed: list[Assessment], images: int, large: bool = False, subjects: bool = False
+) -> Shortcut:
+    """`shallow` says that the first layer's colours and textures tell the class.
+
+    Where the pictures are `subjects` alone, those may well be the real cue, and so confirm nothing.
+    """
+    confirms = shallow and not subjects
     trusted = [each for each in assessed if each.trusted]
     gaining = [each for each in trusted if each.gain >= LEAST_GAIN or not large]
-    needed = CONFIRMING if shallow else DECISIVE
+    needed = CONFIRMING if confirms else DECISIVE
     if any(each.z >= needed for each in gaining):
         return FOUND
-    if shallow and any(each.contradicted for each in assessed):
+    if confirms and any(each.contradicted for each in assessed):
         return FOUND
     if shallow or any(each.z >= DOUBTFUL for each in trusted) or images < FEWEST_IMAGES:
         return CANNOT_TELL

@@ -16,6 +16,8 @@ def study(record: dict[str, Any]) -> None:
     _pin_data(record)
     _pin_proxy(record)
     _unset_model_flags(record)
+    pin(record, "model", "ignore", "none")
+    pin(record, "data", "patch_kinds", None)
     record.setdefault("spreads_bias", True)
     # A shipped space was not stored apart from the `--set` flags.
     record["shipped"] = copy.deepcopy(record["space"])
@@ -26,6 +28,7 @@ def study(record: dict[str, Any]) -> None:
 
 def model_card(record: dict[str, Any]) -> None:
     _add_framing(record["preprocessing"])
+    record |= {"ignores": [], "zoom": 1, "first_look": None}
 
 
 def rows(record: dict[str, Any], data: dict[str, Any]) -> None:
