@@ -15,7 +15,7 @@ MOST_GAIN = 1.5
 MOST_CAST = 1.25
 MOST_GAMMA = 1.3
 # What a head pays for leaning on the edits, against what it pays for its weights. See `camera_map`.
-STRENGTH = 12.0
+STRENGTH = 100.0
 
 
 def through_cameras(images: Tensor, seeds: Sequence[int]) -> Tensor:
