@@ -14,6 +14,7 @@ MOST_PATCHES = 30_000
 # A kind is subject if it lies on the picture's outer ring less than this times as often as chance would put it there.
 RING_RATIO = 0.65
 ALIKE = 0.4  # The cosine from which two kinds count as alike.
+BESIDE = 0.9  # The share of a rim's patches that lie beside a larger subject.
 PENALTY = 1e-3
 # A tile shows a patch and its neighbours, since one patch alone is hard to recognise.
 TILE_PATCHES = 3
@@ -47,7 +48,8 @@ class PatchKinds:
         members = members[:, order]
         centres = members.T @ patches / members.sum(dim=0)[:, None]
         ring_ratios = ring_ratios[order]
-        kept = without_rims(centres, ring_ratios < RING_RATIO)
+        counts = _members(tokens.cpu(), mean, centres).sum(dim=1)
+        kept = without_rims(centres, ring_ratios < RING_RATIO, counts)
         return cls(mean, centres, members.mean(dim=0), ring_ratios, _ridge(patches, members), kept)
 
     def finder(self) -> SubjectFinder:
@@ -64,7 +66,7 @@ class PatchKinds:
         """
         grid = tokens.shape[1]
         distances = torch.cdist(directions(tokens.cpu(), self.mean).flatten(1, 2), self.centres[None])
-        own = F.one_hot(distances.argmin(dim=2), len(self.centres)).bool()
+        own = _members(tokens.cpu(), self.mean, self.centres)
         nearest, places = distances.masked_fill(~own, torch.inf).min(dim=1)
         patch = images.shape[-1] / grid
         side = round(TILE_PATCHES * patch)
@@ -83,16 +85,23 @@ class PatchKinds:
         return tiles
 
 
-def without_rims(centres: Tensor, central: Tensor) -> Tensor:
-    """The ground beside a subject is central too. Its kind is most like one at the edge, and not like the subject's."""
+def without_rims(centres: Tensor, central: Tensor, counts: Tensor) -> Tensor:
+    """The ground beside a subject is central too. `counts` has the patches of each image and kind.
+
+    A rim is most like a kind at the edge, and lies in pictures that have more of some other subject.
+    """
     unit = F.normalize(centres, dim=1)
     likeness, nearest = (unit @ unit.T).fill_diagonal_(-1).max(dim=1)
-    kept = central.clone()
-    for _ in range(len(centres)):  # A kind may be most like one that was a rim itself.
-        is_rim = ~kept[nearest] & (likeness > ALIKE)
-        is_rim[0] = False  # The most central kind.
-        kept &= ~is_rim
-    return kept
+    doubtful = central & ~central[nearest] & (likeness > ALIKE)
+    sure_patches = counts[:, central & ~doubtful].sum(dim=1, keepdim=True)
+    beside_a_subject = (counts * (counts < sure_patches)).sum(dim=0)
+    return central & ~(doubtful & (beside_a_subject >= BESIDE * counts.sum(dim=0)))
+
+
+def _members(tokens: Tensor, mean: Tensor, centres: Tensor) -> Tensor:
+    """As (image, place, kind): which kind each patch is of."""
+    distances = torch.cdist(directions(tokens, mean).flatten(1, 2), centres[None])
+    return F.one_hot(distances.argmin(dim=2), len(centres)).bool()
 
 
 def _cluster(patches: Tensor, kinds: int, seed: int) -> Tensor:

@@ -123,11 +123,13 @@ def test_a_mark_of_the_subjects_colour_stays_out_where_the_scores_are_sure():
     assert not masks[0, 0, 45].any()
 
 
-def test_a_central_kind_that_is_most_like_the_ground_is_no_subject():
+@pytest.mark.parametrize(("leaf_patches", "is_kept"), [(20, False), (0, True)])
+def test_a_central_kind_like_the_ground_is_a_rim_only_beside_another_subject(leaf_patches, is_kept):
     leaf, vein, lone, rim, ground = [1, 0, 0, 0], [1, 0.3, 0, 0], [0, 0, 0, 1], [0.3, 0, 1, 0], [0, 0, 1, 0]
     central = torch.tensor([True, True, True, True, False])
-    kept = without_rims(torch.tensor([leaf, vein, lone, rim, ground]), central)
-    assert kept.tolist() == [True, True, True, False, False]
+    counts = torch.tensor([[20, 5, 5, 0, 70], [leaf_patches, 0, 0, 8, 70]])
+    kept = without_rims(torch.tensor([leaf, vein, lone, rim, ground]), central, counts)
+    assert kept.tolist() == [True, True, True, is_kept, False]
 
 
 def test_a_seed_decides_the_kinds_and_leaves_other_random_numbers_alone():
