@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from raydebias.config.ranges import Tree
 from raydebias.config.resolved import ResolvedModel, ResolvedProxy
+from raydebias.config.sections import GROUP_OBJECTIVES
 from raydebias.learners.base import EpochResult, Learner, Obstacle, Task, Trained
 from raydebias.models.classifier import Classifier
 from raydebias.selection.scored_bank import ALL_FOLDS, ScoredBank, score_bank
@@ -37,7 +38,8 @@ class BankLearner(Learner):
         started = time.perf_counter()
         validation = task.validation
         count = task.config.averaged
-        scored = score_bank(validation, task.config, task.objective)
+        plain = validation.nothing_is_left and task.objective not in GROUP_OBJECTIVES
+        scored = score_bank(validation, task.config, task.objective, plain)
         logits = scored.held_out(count)
         objective = validation.score(logits, task.objective)
         seconds = time.perf_counter() - started

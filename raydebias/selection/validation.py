@@ -53,6 +53,11 @@ class Validation:
         self.scored = factory.train.where(self.rows)
         self.conflicts = self.findings.conflicts(labels)[self.rows]
 
+    @property
+    def nothing_is_left(self) -> bool:
+        """Of a shortcut, once nuisances are ignored. The proxy's errors are then difficult images, and no conflicts."""
+        return bool(self.factory.model.ignores) and not self.findings.summary.evidence
+
     def training_sets(self, method: type[Method]) -> list[TrainingSet]:
         """What to train each model on. The last model is the one that ships."""
         kept = torch.ones_like(self.rows)
@@ -63,8 +68,7 @@ class Validation:
             masks.append(kept)
         labels = self.factory.train.labels
         guesses = self.findings.guesses(labels)
-        if self.factory.model.ignores and not self.findings.summary.evidence:
-            # The inputs have no shortcut left. The proxy's errors are difficult images, and favouring them harms.
+        if self.nothing_is_left:
             guesses = labels
         return [TrainingSet(self.factory.subset(mask), guesses[mask]) for mask in masks]
 

@@ -74,6 +74,11 @@ def test_by_default_a_scene_that_no_image_contradicts_is_ignored(searched):
     assert "Surroundings swapped" in page and "What the model sees" in page
 
 
+def test_no_head_is_trained_against_what_is_left_where_that_is_no_shortcut(searched):
+    chosen = [row["candidate.proxy"] for row in Output(searched[0]).trials if row.get("candidate.chosen")]
+    assert chosen == [None] * 3
+
+
 def test_the_audit_measures_the_same_reliance(searched, scenes, tmp_path):
     audited = raydebias.audit(scenes[2], overrides=SETTINGS, out=tmp_path)
     assert audited["shortcut"] == "found"
