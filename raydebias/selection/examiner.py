@@ -67,9 +67,10 @@ class Examiner:
             reliance = self._reliance(name)
             if reliance.is_notable:
                 count = min(max(SAMPLE, COSTED_OF_A_CLASS * self.classes), MOST_COSTED)
-                reliance.cost = self._cost(name, count)
+                reliance.cost = self._cost(name, count, zoom=1)  # So that no file is decoded again.
             if is_leaned_on(reliance) and keeps(reliance, PROMISING, chance):
-                reliance.cost = self._cost(name, MOST_COSTED)  # A search that ignores it finds these features cached.
+                # A search that then ignores it finds these features cached.
+                reliance.cost = self._cost(name, MOST_COSTED, _zoom(self.dataset))
                 if keeps(reliance, ENOUGH, chance):
                     shortcuts.append(name)
             measured[name] = reliance
@@ -93,10 +94,10 @@ class Examiner:
             reliance.followed = int((swapped == own[donors])[telling].sum()) / max(int(telling.sum()), 1)
         return reliance
 
-    def _cost(self, name: str, count: int) -> Cost:
+    def _cost(self, name: str, count: int, zoom: int) -> Cost:
         """On up to `count` training images."""
         nuisance = copy.deepcopy(self.nuisances[name])
-        lens = self._lens_without(Ignored({name: nuisance}))
+        lens = self._lens_without(Ignored({name: nuisance}), zoom)
         rows = sample_rows(self.dataset, count)
         if nuisance.pairs:  # Roughly, from the sample's pairs alone.
             nuisance.fit_features(lens.of_rows(self.dataset, self.rows), lens.of_pictures(self._edited[name]))
@@ -127,7 +128,7 @@ class Examiner:
     def examination(self, names: Sequence[str], frozen: bool) -> Examination:
         """For a model that ignores these. Only a `frozen` one has features that a nuisance could be taken out of."""
         ignored = Ignored({name: self.nuisances[name] for name in in_order(names)})
-        lens = self._lens_without(ignored)
+        lens = self._lens_without(ignored, _zoom(self.dataset))
         if frozen and names:
             self._fit_features(ignored, lens)
         pictures = {ORIGINAL: as_bytes(self.sample.images)} | self._edited
@@ -151,10 +152,10 @@ class Examiner:
     def _plain_heads(self) -> Tensor:
         return _heads(self.whole.inputs(POOLED), self.labels, self.folds, self.classes, PENALTY)
 
-    def _lens_without(self, ignored: Ignored) -> Lens:
+    def _lens_without(self, ignored: Ignored, zoom: int) -> Lens:
         if not ignored.changes_pictures:
             return self.lens
-        return replace(self.lens, ignored=ignored.in_pictures(), zoom=_zoom(self.dataset))
+        return replace(self.lens, ignored=ignored.in_pictures(), zoom=zoom)
 
     def _fit_features(self, ignored: Ignored, lens: Lens) -> None:
         for nuisance in ignored.nuisances.values():

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 import raydebias
+from raydebias.learners.registry import LEARNERS
 from raydebias.methods.base import Method, Stage
 from raydebias.methods.registry import BUILT_IN, find_method
 from tests.helpers import ROOT, class_folders, cli, space_file
@@ -59,7 +60,7 @@ def test_every_method_in_the_package_is_listed():
             if issubclass(value, Method) and not issubclass(value, Stage):
                 written.add(value)
     names = [line.split()[0] for line in cli("methods").stdout.splitlines()]
-    assert written - {Method} <= {find_method(name) for name in names}
+    assert written - {Method} <= {find_method(name) for name in names if name not in LEARNERS}
 
 
 def test_own_images_takes_the_other_mixing(trained):
@@ -119,7 +120,7 @@ def test_audit_names_every_fault_and_keeps_names_as_text(tmp_path):
     result = cli("audit", "--data", tmp_path / "images", "--out", tmp_path / "out")
     page = (tmp_path / "out/audit.html").read_text(encoding="utf-8")
     assert result.exit_code == 0 and "<b>" not in page and "&lt;b&gt;" in page
-    for expected in ("broken.png", "copy.png", "mislabelled", "Too few"):
+    for expected in ("broken.png", "copy.png", "mislabelled", "too few conflicts"):
         assert expected in result.stdout and expected in page
 
 

@@ -15,6 +15,7 @@ import raydebias
 from raydebias.config.sections import DataSpec
 from raydebias.data.readers.choose import list_data
 from raydebias.maths.calibration import temperature
+from raydebias.models.nuisances.registry import Ignored
 from raydebias.models.saved import SavedModel
 from raydebias.serving.explain import heat_maps
 from tests.helpers import ROOT, class_folders, cli, save_noise, shapes, space_file, write_rows
@@ -93,7 +94,8 @@ def test_a_model_divides_its_logits_by_its_temperature(searched):
 
 def test_a_heat_map_lies_where_the_model_looks():
     card = {"preprocessing": {"shape": (3, 16, 16)}, "backbone": "mlp", "encoders": 1, "head_width": 8, "classes": "ab"}
-    model = SavedModel(card | {"input_size": None, "temperature": 1}).requires_grad_(False)
+    card |= {"input_size": None, "temperature": 1, "ignores": [], "zoom": 1, "first_look": None, "frozen": None}
+    model = SavedModel(card, Ignored()).requires_grad_(False)
     model.encoder[1].weight.view(-1, 3, 16, 16)[..., 4:] = 0
     heat = heat_maps(model, torch.rand(4, 3, 16, 16))
     assert heat[..., :4].amax(dim=(1, 2)).min() > 0.5 and heat[..., 5:].max() == 0

@@ -12,6 +12,7 @@ from raydebias.config.document import Document, shipped_spaces
 from raydebias.config.planner import make_plan
 from raydebias.config.ranges import corners, searched_keys
 from raydebias.config.sections import SECTIONS, TrainSpec
+from raydebias.learners.registry import find_learner
 from raydebias.methods.registry import BUILT_IN, find_method
 from raydebias.search.sampling import draw_config
 from raydebias.trials.catalog import MethodCatalog
@@ -31,8 +32,10 @@ def plan(tmp_path):
 def check_draws(study, seed=0):
     trial = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed)).ask()
     for config in (draw_config(trial, study.tree), *corners(study.tree)):
-        run = study.run(config, "blind", 0)
-        assert find_method(study.method).Config(**run.params).model_dump() == run.params
+        params = dict(config)
+        train = params.pop("train")
+        assert TrainSpec(**train).model_dump() == train
+        assert find_learner(study.method).Config(**params).model_dump() == params
 
 
 def test_exponents_are_numbers_everywhere(plan):
