@@ -124,6 +124,7 @@ def _prepare(plan: Plan, device: str) -> tuple[Dataset, ProxyInputs, Examiner | 
             if model.frozen or PROXIES[proxy.kind].reads_features:
                 features = encoded(dataset, lens)
     trained = features if model.frozen else dataset
+    model = model.model_copy(update={"ignore": "none"})  # An audit shows the whole pictures.
     return dataset, ProxyInputs(trained, features, model, proxy, train, dist), examiner
 
 

@@ -29,6 +29,7 @@ from raydebias.store.manifest import read_manifest
 from raydebias.training.hardware import choose_device, describe_device, with_precision
 from raydebias.trials.known_bias import enough_marks
 from raydebias.trials.resolve import DataFacts, Resolved, resolve
+from raydebias.wording.reliance import the
 
 # Training images, their side, and the other images, for data that is generated.
 GENERATED_SIZES = {
@@ -69,6 +70,10 @@ def preview(plan: Plan, out: Folder) -> Iterator[str]:
             f"Resolved: {describe_model(model)}; images at {side}×{side}; {proxy.kind} proxy; "
             f"{resolved.objective} objective; {_train(study, device).precision} on {describe_device(device)}."
         )
+        if study.name in resolved.undecided and model.pretrained:
+            lines.append("The images will decide whether to ignore the surroundings, which doubles the encoding.")
+        elif model.ignores:
+            lines.append(f"The models ignore {the(model.ignores)}. That takes more encoding than is counted below.")
     yield from dict.fromkeys(lines)
     try:
         slots = this_machine(plan.resources.device).per_trial(plan.resources).slots

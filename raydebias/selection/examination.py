@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from raydebias.models.nuisances.registry import Ignored
@@ -26,7 +27,7 @@ class Examination:
     plain_predictions: Tensor  # For the test images, of a plain head on whole pictures.
 
     def keep(self, out: Folder, key: str) -> None:
-        if out.exists(_name(key)):
+        if self.load(out, key):
             return
         tensors = {"plain_predictions": self.plain_predictions}
         tensors |= with_prefix("ignored", self.ignored.state_dict())
@@ -42,10 +43,11 @@ class Examination:
 
     @classmethod
     def load(cls, out: Folder, key: str) -> "Examination | None":
-        data = out.read(_name(key))
-        if data is None:
+        """None where it is missing or damaged. The training images give it again."""
+        try:
+            tensors, record = unpack(out.read(_name(key)) or b"")
+        except SafetensorError:
             return None
-        tensors, record = unpack(data)
         return cls(
             survey=Survey(**record["survey"]),
             ignored=Ignored.load(record["ignores"], under_prefix("ignored", tensors)),

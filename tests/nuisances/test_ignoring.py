@@ -120,6 +120,17 @@ def test_a_search_resumes_with_the_finder_that_it_stored(searched, scenes, tmp_p
     assert "model.ignore: was auto, now none" in tune(scenes[2], out, "--ignore", "none", code=2).stderr
 
 
+def test_a_damaged_examination_is_made_again(searched, scenes, tmp_path):
+    out = shutil.copytree(searched[0], tmp_path / "out")
+    (file,) = (out / "examinations").iterdir()
+    whole = file.read_bytes()
+    file.write_bytes(whole[:100])
+    assert "The models ignore the surroundings" in tune(scenes[2], out, "--dry-run").stdout
+    tune(scenes[2], out)
+    assert verdict_of(out) == searched[1]
+    assert len(file.read_bytes()) == len(whole)
+
+
 def test_where_the_classes_need_the_scene_it_is_kept_and_the_way_to_ignore_it_is_priced(scenes, tmp_path):
     costs = [Cost(with_it=0.99, without_it=0.55, images=63)] * 2
     with mock.patch.object(Examiner, "_cost", side_effect=costs):
