@@ -1,12 +1,19 @@
-"""torch's AdamW or SGD, with what the loop and the checkpoint need of it."""
+"""torch's AdamW or SGD, with what the loop and the checkpoint need of it.
+
+These are its functions and not its classes, which import the compiler: two seconds in every process.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
-ParameterGroup = dict[str, Any]  # As torch.optim takes it: `params`, `lr` and `weight_decay`.
+ParameterGroup = dict[str, Any]  # `params`, the peak `lr`, and `weight_decay`.
+_ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+_SGD: dict[str, Any] = {"momentum": 0.9, "dampening": 0, "nesterov": False}
 
 
 class Optimizer:
@@ -16,21 +23,15 @@ class Optimizer:
         """`groups` divide those of `parameters` that train. A checkpoint lists them in the order of `parameters`."""
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.batches = 0  # Whose gradients have added up since the last step.
-        groups = groups or [{"params": []}]  # torch refuses no groups, which is what a frozen encoder has.
-        self.inner: torch.optim.Optimizer
-        if kind == "sgd":
-            self.inner = torch.optim.SGD(groups, momentum=0.9, fused=True)
-        else:
-            self.inner = torch.optim.AdamW(groups, fused=True)
-        self._peak_rates = [group["lr"] for group in self.inner.param_groups]
+        self.kind = kind
+        self.groups = groups
         # The fused kernels need state that is laid out like its parameter, so a checkpoint is copied into this.
-        for parameter in self.parameters:
-            self.inner.state[parameter] = _first_state(parameter, kind)
+        self.state = {parameter: _first_state(parameter, kind) for parameter in self.parameters}
 
     def tensors(self) -> dict[str, Tensor]:
         found = {}
         for slot, parameter in enumerate(self.parameters):
-            for name, tensor in self.inner.state[parameter].items():
+            for name, tensor in self.state[parameter].items():
                 found[f"{slot}.{name}"] = tensor
         return found
 
@@ -43,14 +44,26 @@ class Optimizer:
             tensor.masked_fill_(tensor.abs() < torch.finfo(tensor.dtype).tiny, 0)
 
     def zero_grad(self) -> None:
-        self.inner.zero_grad()
+        for parameter in self.parameters:
+            parameter.grad = None
 
+    @torch.no_grad()
     def step(self, factor: float) -> None:
         """One step at `factor` times the peak learning rates."""
         self.batches = 0
-        for group, peak in zip(self.inner.param_groups, self._peak_rates, strict=True):
-            group["lr"] = peak * factor
-        self.inner.step()
+        for group in self.groups:
+            weights = [parameter for parameter in group["params"] if parameter.grad is not None]
+            gradients = [parameter.grad for parameter in weights]
+            states = [self.state[parameter] for parameter in weights]
+            settings = {"lr": factor * group["lr"], "weight_decay": group["weight_decay"], "maximize": False}
+            if self.kind == "sgd":
+                momenta: list[Tensor | None] = [state["momentum_buffer"] for state in states]
+                sgd(weights, gradients, momenta, fused=True, **settings, **_SGD)
+            else:
+                means = [state["exp_avg"] for state in states]
+                squares = [state["exp_avg_sq"] for state in states]
+                steps = [state["step"] for state in states]
+                adamw(weights, gradients, means, squares, [], steps, fused=True, **settings, **_ADAMW)
 
 
 def _first_state(parameter: Tensor, kind: str) -> dict[str, Tensor]:

@@ -30,12 +30,12 @@ class StackOptimizer(Optimizer):
         self._stand_ins = {
             slot: torch.zeros_like(each) for slot, each in enumerate(self.parameters) if slot not in self._large
         }
-        groups = [{"params": list(self._stand_ins.values()), "lr": 1.0, "weight_decay": 0.0}]
+        self.kind = "adamw"
+        self.state = {}
+        self.groups = [{"params": list(self._stand_ins.values()), "lr": 1.0, "weight_decay": 0.0}]
         if self._large:
             for views, rate, decay in zip(self._views, rates, decays, strict=True):
-                groups.append({"params": views, "lr": rate, "weight_decay": decay})
-        self.inner = torch.optim.AdamW(groups, fused=True)
-        self._peak_rates = [group["lr"] for group in self.inner.param_groups]
+                self.groups.append({"params": views, "lr": rate, "weight_decay": decay})
         self._counters = torch.zeros(len(self._stand_ins) + len(rates) * len(self._large), device=first.device)
         counters = iter(self._counters)
         for slot, stand_in in self._stand_ins.items():
@@ -46,7 +46,7 @@ class StackOptimizer(Optimizer):
                 self._set_state(view, mean[trial], square[trial], next(counters))
 
     def _set_state(self, parameter: Tensor, mean: Tensor, square: Tensor, counter: Tensor) -> None:
-        self.inner.state[parameter] = {"exp_avg": mean, "exp_avg_sq": square, "step": counter}
+        self.state[parameter] = {"exp_avg": mean, "exp_avg_sq": square, "step": counter}
 
     def tensors(self) -> dict[str, Tensor]:
         """Each has a leading axis of trials."""
@@ -54,10 +54,6 @@ class StackOptimizer(Optimizer):
         for slot, (mean, square) in enumerate(self._moments):
             found |= {f"{slot}.exp_avg": mean, f"{slot}.exp_avg_sq": square}
         return found
-
-    def zero_grad(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
 
     @torch.no_grad()
     def step(self, factor: float) -> None:

@@ -65,7 +65,7 @@ def test_the_backbone_has_its_own_rate_and_norms_and_tokens_no_decay():
     method = build("erm", backbone="test_vit", lr=0.5, weight_decay=0.1, backbone_lr_scale=0.25, decay_norms=False)
     names = {parameter: name for name, parameter in method.model.named_parameters()}
     rates = {}
-    for group in method.optimizer.inner.param_groups:
+    for group in method.optimizer.groups:
         for parameter in group["params"]:
             rates[names[parameter]] = (group["lr"], group["weight_decay"])
     assert (rates["head.0.weight"], rates["head.0.bias"]) == ((0.5, 0.1), (0.5, 0))
