@@ -1,5 +1,7 @@
 """The commands. Heavy imports stay inside their bodies, so that `--help` answers at once."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -8,6 +10,9 @@ from typing import Any
 import click
 
 from raydebias.errors import InputError, RunError
+
+# Python's own 700 has it walk the objects of torch and Ray again and again as they load: a third of the start-up.
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 data_option = click.option("--data", metavar="SOURCE", help="A benchmark's name, or the path of your own data.")
 device_option = click.option(
@@ -31,6 +36,8 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         from raydebias.cli.display import showing_progress
 
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)  # Or it walks them all once more as it ends.
         # A machine that is being taken away sends SIGTERM, and a background job starts with SIGINT ignored.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.default_int_handler)
