@@ -1,6 +1,7 @@
-"""What a search's commands print on standard output."""
+"""What a search's commands print. Slow imports stay in the bodies, since `status` is run again and again."""
 
 import shlex
+from typing import TYPE_CHECKING
 
 import click
 
@@ -8,16 +9,17 @@ from raydebias.cli.display import describe_progress
 from raydebias.cli.lists import print_statement, print_table
 from raydebias.config.plan import Plan
 from raydebias.config.ranges import describe, flatten
-from raydebias.report.answers import answers
 from raydebias.report.status import read_status, study_table
 from raydebias.report.summary import Summary
-from raydebias.report.verdict import Verdict, stored_verdicts, verdicts
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import appendable_folder
 from raydebias.store.output import Output
 from raydebias.wording.answers import describe_answers
 from raydebias.wording.findings import at_cell
+
+if TYPE_CHECKING:
+    from raydebias.report.verdict import Verdict
 
 
 def print_plan(plan: Plan, out: Folder) -> None:
@@ -52,13 +54,15 @@ def _print_tables(summary: Summary) -> None:
 
 
 def _print_answers(summary: Summary) -> None:
+    from raydebias.report.answers import answers
+
     for label in summary.labels:
         answered = answers([entry for entry in summary.entries if entry.label == label], summary)
         if answered and answered.late_gain is not None:  # Of a few trials, the page says that they are too few.
             click.echo("\n  ".join([f"\nThe trials of {label}:", *describe_answers(answered)]))
 
 
-def _print_verdicts(found: list[Verdict], out: Folder) -> None:
+def _print_verdicts(found: list["Verdict"], out: Folder) -> None:
     for verdict in found:
         print_statement(verdict.statement, f"Verdict{at_cell(verdict.cell)}. ")
         click.echo(f"  Model: {out}/{verdict.model}")
@@ -67,6 +71,8 @@ def _print_verdicts(found: list[Verdict], out: Folder) -> None:
 
 
 def print_outcome(output: Output) -> None:
+    from raydebias.report.verdict import stored_verdicts
+
     summary = Summary(output)
     _print_tables(summary)
     if summary.manifest.command == "train":
@@ -94,5 +100,7 @@ def print_status(output: Output) -> None:
     click.echo(f"{line}\n")
     print_table(study_table(summary))
     if any(entry.finals for entry in summary.entries):
+        from raydebias.report.verdict import verdicts
+
         _print_tables(summary)
         _print_verdicts(verdicts(summary), summary.out)

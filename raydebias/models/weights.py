@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-_RECORD = "__record__"
+from raydebias.store.records import RECORD
 
 
 def pack(tensors: Mapping[str, Tensor], record: Any = None) -> bytes:
@@ -16,13 +16,13 @@ def pack(tensors: Mapping[str, Tensor], record: Any = None) -> bytes:
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
     }
     if record is not None:
-        plain[_RECORD] = torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8)
+        plain[RECORD] = torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8)
     return safetensors.torch.save(plain)
 
 
 def unpack(data: bytes) -> tuple[dict[str, Tensor], Any]:
     tensors = safetensors.torch.load(data)
-    record = tensors.pop(_RECORD, None)
+    record = tensors.pop(RECORD, None)
     if record is None:
         return tensors, None
     return tensors, json.loads(record.numpy().tobytes())

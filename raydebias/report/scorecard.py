@@ -53,14 +53,16 @@ def _common_confusions(confusion: np.ndarray, classes: Sequence[str]) -> list[di
 
 
 def counts_of(correct: np.ndarray) -> dict[str, Any]:
-    """With Wilson's 95% interval."""
-    from scipy.stats import binomtest  # Half a second, which `status` need not pay.
-
     count = len(correct)
     right = int(correct.sum())
-    low, high = binomtest(right, count).proportion_ci(method="wilson")
-    interval = [float(low), float(high)]
-    return {"images": count, "correct": right, "accuracy": right / count, "interval": interval}
+    return {"images": count, "correct": right, "accuracy": right / count, "interval": wilson_interval(right, count)}
+
+
+def wilson_interval(right: int, count: int) -> list[float]:
+    """At 95%."""
+    from scipy.stats import binomtest  # Half a second, which `status` pays only once there is a verdict.
+
+    return [float(end) for end in binomtest(right, count).proportion_ci(method="wilson")]
 
 
 def thin_groups(

@@ -5,19 +5,19 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
 from pydantic import BaseModel
-from scipy.stats import binomtest
 
 from raydebias.config.document import GENERATED
-from raydebias.models.nuisances.registry import NUISANCES, in_order
 from raydebias.report import gain
 from raydebias.report.commands import with_data
+from raydebias.report.scorecard import wilson_interval
 from raydebias.report.summary import Entry, Summary
-from raydebias.selection.examination import Examination
 from raydebias.selection.recommendation import Contender, Recommendation, recommend
 from raydebias.store import layout
 from raydebias.store.findings import CANNOT_TELL, FindingsSummary, Shortcut
 from raydebias.store.folder import Folder
+from raydebias.store.records import unpack_arrays
 from raydebias.store.rows import RELIANCE, ResultRow
 from raydebias.wording.gain import Gain
 from raydebias.wording.statement import Statement
@@ -137,14 +137,25 @@ def _judge(race: Race, summary: Summary) -> Verdict:
 
 def _reliance(entry: Entry) -> dict[str, float]:
     final = _best_final(entry)
-    shares = {name: final.column(f"{RELIANCE}{name}") for name in NUISANCES} if final else {}
+    columns = final.as_dict() if final else {}
+    shares = {key.removeprefix(RELIANCE): share for key, share in columns.items() if key.startswith(RELIANCE)}
     return {name: share for name, share in shares.items() if share is not None}
+
+
+def _examined(entry: Entry, out: Folder) -> tuple[tuple[str, ...], np.ndarray | None]:
+    """What its models ignore, in order, and a plain head's test predictions. `status` reads these without torch."""
+    key = entry.study.examination
+    unpacked = unpack_arrays(out.read(layout.examination(key))) if key else None
+    if unpacked is None:
+        return tuple(entry.study.model.ignores), None
+    arrays, record = unpacked
+    return tuple(record["ignores"]), arrays["plain_predictions"]
 
 
 def _advise(race: Race, summary: Summary) -> Advice:
     chosen = race.chosen
     erm = race.erm
-    ignores = tuple(in_order(chosen.study.model.ignores))
+    ignores, plain = _examined(chosen, summary.out)
     advice = Advice(
         chosen=chosen.label,
         leader=race.entries[race.recommendation.leader].label,
@@ -154,7 +165,7 @@ def _advise(race: Race, summary: Summary) -> Advice:
         commands=_commands(race, summary.out),
         erm=erm.label if erm else "",
         ignores=ignores,
-        over_plain=_over_plain(chosen, summary.out) if ignores else None,
+        over_plain=_over_plain(chosen, plain, summary.out) if ignores else None,
         tested=_tested(chosen, summary.out, summary.objective),
         reliance=_reliance(chosen),
         target_images=_target_images(chosen, summary),
@@ -199,12 +210,11 @@ def _over_erm(erm: Entry, rival: Entry, out: Folder) -> Gain | None:
     return gain.measure_gain(base[0], gain.runs_of(base, erm.study.seeded), runs, _findings(rival))
 
 
-def _over_plain(chosen: Entry, out: Folder) -> Gain | None:
+def _over_plain(chosen: Entry, predictions: np.ndarray | None, out: Folder) -> Gain | None:
     tested = _predicted(chosen, out)
-    examination = Examination.load(out, chosen.study.examination) if chosen.study.examination else None
-    if not tested or examination is None:
+    if not tested or predictions is None:
         return None
-    plain = gain.runs_of([tested[0] | {"predictions": examination.plain_predictions.numpy()}], seeded=False)
+    plain = gain.runs_of([tested[0] | {"predictions": predictions}], seeded=False)
     return gain.gain_over_groups(tested[0], plain, gain.runs_of(tested, chosen.study.seeded))
 
 
@@ -231,7 +241,7 @@ def _tested(entry: Entry, out: Folder, objective: str) -> Tested | None:
 
 
 def _has_fallen(score: float, accuracy: float, images: int) -> bool:
-    at_most = binomtest(round(accuracy * images), images).proportion_ci(method="wilson").high
+    at_most = wilson_interval(round(accuracy * images), images)[1]
     return bool(accuracy <= score - COLLAPSE and at_most <= score - COLLAPSE / 2)
 
 

@@ -39,13 +39,13 @@ class Examination:
             "ignores": list(self.ignored.nuisances),
             "zoom": self.zoom,
         }
-        out.write(_name(key), pack(tensors, record))
+        out.write(layout.examination(key), pack(tensors, record))
 
     @classmethod
     def load(cls, out: Folder, key: str) -> "Examination | None":
         """None where it is missing or damaged. The training images give it again."""
         try:
-            tensors, record = unpack(out.read(_name(key)) or b"")
+            tensors, record = unpack(out.read(layout.examination(key)) or b"")
         except SafetensorError:
             return None
         return cls(
@@ -62,7 +62,3 @@ def changed_share(before: Tensor, after: Tensor) -> float:
     """Reliance: the share of predictions that an edit changes. Both are logits."""
     changed = before.argmax(dim=1) != after.argmax(dim=1)
     return float(changed.to(torch.float64).mean())
-
-
-def _name(key: str) -> str:
-    return f"{layout.EXAMINATIONS}/{key}.safetensors"

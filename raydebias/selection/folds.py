@@ -2,13 +2,15 @@
 
 import math
 import warnings
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from raydebias.config.resolved import ResolvedProxy
 from raydebias.errors import InputError
+
+if TYPE_CHECKING:  # `status` counts folds, and needs no torch.
+    from torch import Tensor
 
 # StratifiedGroupKFold takes milliseconds for each group, so single images are dealt into this many beforehand.
 BUNDLES_IN_A_FOLD = 20
@@ -28,7 +30,7 @@ def scoring_folds(spec: ResolvedProxy, train_conflicts: int, val_conflicts: int,
     return min(math.ceil(ENOUGH_CONFLICTS / in_a_fold), spec.cv_folds)
 
 
-def assign_folds(labels: Tensor, units: np.ndarray, count: int, seed: int) -> Tensor:
+def assign_folds(labels: "Tensor", units: np.ndarray, count: int, seed: int) -> "Tensor":
     """Each row's fold, with the classes spread evenly. Very small data gets fewer folds."""
     from sklearn.model_selection import StratifiedGroupKFold  # A trial's worker never pays for this import.
 
@@ -46,7 +48,7 @@ def assign_folds(labels: Tensor, units: np.ndarray, count: int, seed: int) -> Te
         for fold, (_, held_out) in enumerate(splitter.split(classes, classes, groups)):
             folds[held_out] = fold
     _, without_gaps = np.unique(folds, return_inverse=True)
-    return torch.from_numpy(without_gaps).to(labels.device)
+    return labels.new_tensor(without_gaps)
 
 
 def _bundled(classes: np.ndarray, units: np.ndarray, bundles: int, seed: int) -> np.ndarray:

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from raydebias.maths.linear import judging_weights
 from raydebias.maths.metrics import group_counts
-
-TARGET_SHARE = 0.9
+from raydebias.selection.recommendation import TARGET_SHARE
 
 
 def group_score(correct: Tensor, labels: Tensor, bias: Tensor, objective: str) -> float:

@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from raydebias.selection.objectives import TARGET_SHARE
 from raydebias.store.findings import FOUND, FindingsSummary
+
+TARGET_SHARE = 0.9  # Of the `target` objective. The rest is accuracy on all images.
 
 
 class Contender(NamedTuple):

@@ -100,3 +100,7 @@ def final_run(study: str, number: int | None, seed: int) -> str:
     if number is None:
         return f"{slug(study)}/seed-{seed}"
     return f"{slug(study)}/trial-{number}-seed-{seed}"
+
+
+def examination(key: str) -> str:
+    return f"{EXAMINATIONS}/{key}.safetensors"

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import safetensors.numpy
-from safetensors import SafetensorError
 
 from raydebias.store import layout, migrations
 from raydebias.store.findings import FindingsSummary
 from raydebias.store.folder import Folder
-
-_RECORD = "__record__"
+from raydebias.store.records import RECORD, unpack_arrays
 
 
 @dataclass(frozen=True)
@@ -30,16 +28,16 @@ def write_proxy(folder: Folder, proxy: ProxyFile) -> None:
         "precision": proxy.precision,
     }
     encoded = np.frombuffer(json.dumps(record).encode(), np.uint8)
-    folder.write(layout.PROXY, safetensors.numpy.save(proxy.arrays | {_RECORD: encoded}))
+    folder.write(layout.PROXY, safetensors.numpy.save(proxy.arrays | {RECORD: encoded}))
 
 
 def read_proxy(folder: Folder) -> ProxyFile | None:
     """None where it is missing or damaged. Its seed gives it again."""
-    try:
-        arrays = safetensors.numpy.load(folder.read(layout.PROXY) or b"")
-    except SafetensorError:
+    unpacked = unpack_arrays(folder.read(layout.PROXY))
+    if unpacked is None:
         return None
-    record = migrations.proxy(json.loads(arrays.pop(_RECORD).tobytes()), arrays, folder)
+    arrays, stored = unpacked
+    record = migrations.proxy(stored, arrays, folder)
     if record is None:
         return None
     return ProxyFile(arrays, FindingsSummary(**record["summary"]), record["device"], record["precision"])
