@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Ray starts many processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run setup lint test test-quick test-cluster test-ray-up test-gpu
 
@@ -22,7 +24,7 @@ test-quick: setup
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not cluster and not ray_up and not gpu"
 
 test-cluster: setup
-	$(BIN)/pytest -m cluster
+	$(BIN)/pytest -n 2 -m cluster
 
 test-ray-up: setup
 	$(BIN)/python -c "import timm; timm.create_model('vit_small_patch14_reg4_dinov2.lvd142m', pretrained=True)"

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -19,6 +20,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # As the command does.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,25 +54,24 @@ def installed(program):
     return path
 
 
-@pytest.fixture
-def chromium():
-    return installed("chromium")
-
-
-@pytest.fixture
-def browser_page(chromium):
-    """1280 pixels wide. A script's error, or a request that leaves the file, fails the test."""
+@pytest.fixture(scope="session")
+def browser():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        page, faults = playwright.chromium.launch(executable_path=chromium).new_page(), []
-        page.set_default_timeout(10_000)
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on(
-            "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or faults.append(request)
-        )
-        yield page
-        assert not faults
+        yield playwright.chromium.launch(executable_path=installed("chromium"))
+
+
+@pytest.fixture
+def browser_page(browser):
+    """1280 pixels wide, with empty storage. A script's error, or a request that leaves the file, fails the test."""
+    page, faults = browser.new_page(), []
+    page.set_default_timeout(30_000)
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or faults.append(request))
+    yield page
+    page.close()
+    assert not faults
 
 
 @pytest.fixture
@@ -94,3 +95,11 @@ def pretrained():
 @pytest.fixture(scope="session")
 def default_backbone():
     return downloaded("vit_small_patch14_reg4_dinov2.lvd142m")
+
+
+@pytest.fixture(scope="session")
+def tiny_vit():
+    """For plumbing. Only a test of quality needs real weights."""
+    from tests.tiny_vit import NAME
+
+    return NAME

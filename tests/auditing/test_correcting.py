@@ -1,6 +1,8 @@
 """Correcting labels on the audit's page, round after round."""
 
+import contextlib
 import csv
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -15,20 +17,24 @@ QUICK = {"model.backbone": "mlp", "proxy.epochs": 6, "data.copies": "exact"}
 
 
 @pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("images")
-    rows = shapes(folder, each=300, tested=10, ratio=0.93)
+def audited(tmp_path_factory):
+    """A working folder after its first audit, and a copy from which each test gets it back."""
+    folder = tmp_path_factory.mktemp("working")
+    rows = shapes(folder / "images", each=300, tested=10, ratio=0.93)
     for row in rows[:-20]:
         row["bias"] = "sketch" if row["path"] in {f"{number}.png" for number in range(550, 600)} else ""
-    write_rows(folder / "labels.csv", rows)
-    return folder
+    write_rows(folder / "images/labels.csv", rows)
+    with contextlib.chdir(folder):
+        raydebias.audit("images/labels.csv", overrides=QUICK, out="out")
+    return folder, shutil.copytree(folder, tmp_path_factory.mktemp("copy"), dirs_exist_ok=True)
 
 
 @pytest.fixture
-def page(browser_page, source, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(source, "images")
-    audit(browser_page)
+def page(browser_page, audited, monkeypatch):
+    folder, copy = audited
+    shutil.rmtree(folder)
+    monkeypatch.chdir(shutil.copytree(copy, folder))
+    browser_page.goto((folder / "out/audit.html").as_uri())
     return browser_page
 
 
@@ -187,7 +193,7 @@ def test_the_first_screen_has_the_shortcut_in_words_and_pictures_and_what_to_do(
         assert box["y"] + box["height"] < page.viewport_size["height"]
     assert page.is_visible("#to-mark") and "press b, type the word" in page.inner_text("#marking")
     named = page.evaluate("[...document.querySelectorAll('.strip')].map(strip => strip.querySelector('p').textContent)")
-    found = raydebias.audit("images/labels.csv", overrides=QUICK, out="out")
+    found = json.loads(Path("out/audit.json").read_bytes())
     assert all(any(cue["sentence"] in title for title in named) for cue in found["cues"] if cue["sentence"])
 
 

@@ -46,7 +46,11 @@ def test_help_needs_no_torch():
 def test_training_and_predicting_need_no_ray(trained, tmp_path):
     model, images = trained
     assert not {"ray", "optuna"} & imported_by("predict", model, images)
-    assert "ray" not in imported_by("train", "--method", "erm", "--data", images, "--out", tmp_path)
+    assert not {"ray", "torch._dynamo"} & imported_by("train", "--method", "erm", "--data", images, "--out", tmp_path)
+
+
+def test_status_needs_no_torch(trained):
+    assert "torch" not in imported_by("status", trained[0].parents[2])
 
 
 def test_methods_prints_a_line_for_each():

@@ -11,8 +11,6 @@ import torch
 from PIL import Image
 
 from raydebias import Output, load_model
-from raydebias.config.sections import DataSpec
-from raydebias.data.sources import prepare
 from tests.helpers import class_folders, cli, digits, write_split
 
 pytestmark = pytest.mark.slow
@@ -52,7 +50,7 @@ def onnx_logits(model, images, path):
 
 
 def test_coloured_digits_as_png_files(tmp_path):
-    dataset = prepare(DataSpec(bias_ratio=0.99))
+    dataset = digits(5000, 0.98)
     write_split(dataset.train, tmp_path / "images")
     write_split(digits(300).unseal_test(), tmp_path / "new")
     assert "A shortcut was found" in cli("audit", "--data", tmp_path / "images", "--out", tmp_path / "a").stdout

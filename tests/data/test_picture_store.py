@@ -56,11 +56,11 @@ def photos(folder):
     return sorted(map(str, names))
 
 
-@pytest.mark.parametrize(("backbone", "side"), [("pretrained", 64), ("mlp", 32)])
+@pytest.mark.parametrize(("backbone", "side"), [("tiny_vit", 64), ("mlp", 32)])
 def test_an_audit_and_then_a_search_decode_each_photo_once(tmp_path, request, backbone, side):
     names = photos(tmp_path / "images")
-    if backbone == "pretrained":
-        backbone = request.getfixturevalue("pretrained")
+    if backbone == "tiny_vit":
+        backbone = request.getfixturevalue("tiny_vit")
     common = ["--data", tmp_path / "images", "--set", f"model.backbone={backbone}", "--set", f"data.image_size={side}"]
     short = ["--set", "search.trials=1", "--set", "search.final_seeds=1", "--set", "train.epochs=1"]
     with counted_decodes() as decodes:

@@ -19,6 +19,30 @@ from tests.helpers import started, wait_for
 BIN = Path(sys.executable).parent
 
 
+class Gate:
+    """Jobs whose name fits `jobs` wait until it opens, so that a search cannot end before a test has acted on it.
+
+    A job reads its checkpoint as it starts, and writes it after each epoch. It `passes` the first few of those.
+    """
+
+    def __init__(self, folder, jobs, passes=0):
+        self.file = folder / "gate"
+        self.file.touch()
+        folders = [str(Path(__file__).with_name("gate")), os.environ.get("PYTHONPATH")]
+        self.variables = {
+            "PYTHONPATH": os.pathsep.join(filter(None, folders)),
+            "TEST_GATE": str(self.file),
+            "TEST_GATE_PATTERN": f"*/checkpoints/*/{jobs}/*",
+            "TEST_GATE_PASSES": str(passes),
+        }
+
+    def wait_for(self, processes):
+        wait_for(lambda: len(list(self.file.parent.glob("gate-holds-*"))) >= processes)
+
+    def open(self):
+        self.file.unlink()
+
+
 def answers(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -55,7 +79,8 @@ def kill(processes):
             process.kill()
 
 
-_ports = itertools.count(20000)
+# Tests run side by side, so each of xdist's processes has a range.
+_ports = itertools.count(20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")))
 
 
 def quiet_port():

@@ -17,6 +17,7 @@ from tests.cli.test_commands import documented_plug_in
 from tests.helpers import COMMAND, ROOT, outcomes, run, search, shapes, space_file, started, wait_for, write_rows
 from tests.launch.clusters import (
     BIN,
+    Gate,
     aws_client,
     family,
     kill,
@@ -55,13 +56,16 @@ def test_two_workers_for_each_trial_survive_pruning_and_a_killed_worker(tmp_path
     assert "pruned" in {row["state"] for row in alone.trials}
     out, dashboard = tmp_path / "out", quiet_port()
     words = ["tune", "--space", space_file(tmp_path, **space, resources={"workers": 2}), "--out", out]
+    gate = Gate(tmp_path, "trial-1", passes=2)
     with (
-        quiet_environment(RAY_API_SERVER_ADDRESS=f"http://127.0.0.1:{dashboard}") as environment,
+        quiet_environment(RAY_API_SERVER_ADDRESS=f"http://127.0.0.1:{dashboard}", **gate.variables) as environment,
         ray_node(environment, *head_options(quiet_port(), dashboard), "--num-cpus=2") as head,
         started([*COMMAND, *words, "--address", "auto"], env=environment) as process,
     ):
-        wait_for(lambda: list(out.glob("checkpoints/*/trial-1/*.safetensors")))
+        gate.wait_for(1)
+        assert list(out.glob("checkpoints/*/trial-1/*.safetensors"))
         kill(titled(head.pid, "ray::RayTrainWorker")[-1:])
+        gate.open()
         assert process.wait() == 0, process.stdout.read()
         states = ask_ray(environment, GROUPS)
     assert set(states) == {"REMOVED"} and len(states) >= 3  # The driving actor's, and Ray Train's two.
@@ -95,18 +99,20 @@ def test_train_with_two_workers_on_a_private_ray(tmp_path):
 def test_a_search_spans_two_nodes_and_survives_losing_one(tmp_path):
     port, out = quiet_port(), tmp_path / "out"
     in_two_batches = {"trials": 8, "batch": 4, "concurrency": "auto"}
-    space = space_file(tmp_path, train={"epochs": 6, "min_steps": 200}, search=in_two_batches)
+    space = space_file(tmp_path, train={"epochs": 6}, search=in_two_batches)
+    gate = Gate(tmp_path, "trials-*")
     with (
-        quiet_environment(RAYDEBIAS_CACHE=str(tmp_path / "first")) as environment,
+        quiet_environment(RAYDEBIAS_CACHE=str(tmp_path / "first"), **gate.variables) as environment,
         ray_node(environment, *head_options(port, quiet_port()), "--num-cpus=1"),
         second_node(environment | {"RAYDEBIAS_CACHE": str(tmp_path / "second")}, f"127.0.0.1:{port}") as second,
         started(
             [*COMMAND, "tune", "--space", space, "--out", out, "--address", f"127.0.0.1:{port}"], env=environment
         ) as process,
     ):
-        wait_for(lambda: len(list(out.glob("tensorboard/*/trial-*"))) == 8)
-        wait_for(lambda: list(tmp_path.glob("second/data/*/dataset.json")))
+        gate.wait_for(2)
+        assert len(list(out.glob("tensorboard/*/trial-*"))) == 8
         kill(family(second.pid))
+        gate.open()
         assert process.wait() == 0, process.stdout.read()
     assert len(list(tmp_path.glob("second/data/*/dataset.json"))) == 1
     assert len(trials := Output(out).trials) == 8 and {row["state"] for row in trials} <= {"complete", "pruned"}
@@ -116,15 +122,19 @@ def test_two_nodes_share_the_encoding_and_the_second_fetches_no_pixels(tmp_path,
     data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=250))
     model, port = {"backbone": pretrained, "pretrained": True, "frozen": True, "input_size": 192}, quiet_port()
     sections = {"data": {"source": str(data), "max_images": None, "image_size": 64}, "model": model}
-    space = space_file(tmp_path, **sections, train={"min_steps": 400}, search={"trials": 6, "concurrency": "auto"})
+    space = space_file(tmp_path, **sections, search={"trials": 2, "concurrency": "auto"})
+    gate = Gate(tmp_path, "trial-*")
     words = ["tune", "--space", space, "--out", tmp_path / "out", "--address", f"127.0.0.1:{port}"]
+    first = {"RAYDEBIAS_CACHE": str(tmp_path / "first"), "HF_HUB_CACHE": HF_HUB_CACHE}
     with (
-        quiet_environment(RAYDEBIAS_CACHE=str(tmp_path / "first"), HF_HUB_CACHE=HF_HUB_CACHE) as environment,
+        quiet_environment(**first, **gate.variables) as environment,
         ray_node(environment, *head_options(port, quiet_port()), "--num-cpus=1") as head,
         second_node(environment | {"RAYDEBIAS_CACHE": str(tmp_path / "second")}, f"127.0.0.1:{port}") as second,
         started([*COMMAND, *words], env=environment) as process,
     ):
         wait_for(lambda: all(titled(node.pid, "ray::_Worker.run") for node in (head, second)) or process.poll())
+        gate.wait_for(2)
+        gate.open()
         assert process.wait() == 0, process.stdout.read()
     assert not [*tmp_path.glob("second/pictures/pixels-*"), *tmp_path.glob("*/pixels")]
     assert [np.load(path).ndim for path in tmp_path.glob("second/data/*/*-inputs.npy")] == [2, 2]
@@ -166,7 +176,7 @@ def autoscaling_head(tmp_path, dashboard, module=FAKE_PROVIDER):
     for kind in types.values():
         kind["resources"] |= {"object_store_memory": 100_000_000}
     config = {"available_node_types": types, "head_node_type": "ray.head.default", "provider": provider}
-    config |= {"cluster_name": "fake", "max_workers": shipped["max_workers"], "idle_timeout_minutes": 0.2}
+    config |= {"cluster_name": "fake", "max_workers": shipped["max_workers"], "idle_timeout_minutes": 0.1}
     empty = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
     config |= {f"{name}_commands": [] for name in empty} | {"auth": {}, "file_mounts": {}, "cluster_synced_files": []}
     (tmp_path / "fake.yaml").write_text(json.dumps(config))

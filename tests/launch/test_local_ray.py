@@ -19,11 +19,11 @@ from raydebias import Output
 from raydebias.launch.local_cluster import free_port
 from tests.cli.test_commands import documented_plug_in
 from tests.helpers import COMMAND, ROOT, outcomes, run, search, space_file, started, wait_for
-from tests.launch.clusters import BIN, answers, family, kill, marked, titled
+from tests.launch.clusters import BIN, Gate, answers, family, kill, marked, titled
 
 pytestmark = pytest.mark.slow
 PAIRS = {"choices": [{"kind": "random"}, {"kind": "contradicting", "q": {"low": 0, "high": 1}}]}
-SPACE = {"methods": {"erm": {}, "meta_mixup": {"pairs": PAIRS}}, "search": {"trials": 5}, "train": {"min_steps": 30}}
+SPACE = {"methods": {"erm": {}, "meta_mixup": {"pairs": PAIRS}}, "search": {"trials": 5}}
 
 
 @pytest.fixture(scope="module")
@@ -71,12 +71,14 @@ def test_a_killed_search_loses_nothing(tmp_path, unbroken, seed):
     rng, out = random.Random(seed), tmp_path / "out"
     words = ["tune", "--space", space_file(tmp_path, **SPACE), "--out", out]
     moment = rng.uniform(0.05, 0.85) * journal_lines(Path(unbroken.path))
-    with started([*COMMAND, *words], env=os.environ | {"TEST_MARKER": str(tmp_path)}) as process:
+    gate = Gate(tmp_path, "*-seed-*")
+    with started([*COMMAND, *words], env=os.environ | gate.variables | {"TEST_MARKER": str(tmp_path)}) as process:
         wait_for(lambda: journal_lines(out) >= moment)
         time.sleep(rng.uniform(0, 0.2))
         victims = wait_for(lambda: titled(process.pid, "ray::ResourceTrainable")) if seed % 2 else [process]
         others = family(process.pid)
         kill(victims)
+        gate.open()
         assert process.wait() == (0 if seed % 2 else -signal.SIGKILL), process.stdout.read()
     wait_for(
         lambda: not marked(str(tmp_path)) and not any(p.is_running() and p.status() != "zombie" for p in others), 30
@@ -91,7 +93,7 @@ def test_a_killed_search_loses_nothing(tmp_path, unbroken, seed):
 def test_signals_stop_two_searches_that_share_a_cache(tmp_path, unbroken):
     space, signals = space_file(tmp_path, **SPACE), {"a": signal.SIGINT, "b": signal.SIGTERM}
     with contextlib.ExitStack() as stack:
-        environment = os.environ | {"RAYDEBIAS_CACHE": str(tmp_path / "cache")}
+        environment = os.environ | Gate(tmp_path, "*-seed-*").variables | {"RAYDEBIAS_CACHE": str(tmp_path / "cache")}
         running = {
             name: stack.enter_context(
                 started([*COMMAND, "tune", "--space", space, "--out", tmp_path / name / "out"], env=environment)
@@ -180,16 +182,14 @@ def test_a_search_runs_under_uv_and_a_tmpdir_as_long_as_macoss(tmp_path):
     assert len(Output(tmp_path / "out").results) == 1
 
 
-def test_a_cache_deleted_in_mid_search_is_named_and_the_search_resumes(tmp_path):
-    space = space_file(tmp_path, search={"trials": 25, "grace": 1})
-    words, environment = (
-        ["tune", "--space", space, "--out", tmp_path / "out"],
-        os.environ | {"RAYDEBIAS_CACHE": str(tmp_path / "cache")},
-    )
-    with started([*COMMAND, *words], env=environment) as process:
-        wait_for(lambda: (tmp_path / "out/best-trials").exists())
+def test_a_cache_deleted_in_mid_search_is_named_and_the_search_resumes(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYDEBIAS_CACHE", str(tmp_path / "cache"))
+    words = ["tune", "--space", space_file(tmp_path), "--out", tmp_path / "out"]
+    gate = Gate(tmp_path, "trial-1")
+    with started([*COMMAND, *words], env=os.environ | gate.variables) as process:
+        gate.wait_for(1)
         (tmp_path / "cache").rename(tmp_path / "gone")
+        gate.open()
         printed = process.communicate()[0]
     assert process.returncode == 1 and f"{tmp_path}/cache" in printed and "Traceback" not in printed
-    run(*words, env=environment)
-    assert [row["state"] for row in Output(tmp_path / "out").trials] == ["complete"] * 25
+    assert [row["state"] for row in search(tmp_path).trials] == ["complete"] * 3

@@ -66,14 +66,14 @@ def test_on_the_mlp_each_trial_gets_the_model_and_the_curves_that_it_gets_alone(
 @pytest.mark.parametrize(
     ("name", "width"), [("logit_adjust", 0), ("meta_mixup", 0), ("selecmix", 0), ("meta_mixup", 40)]
 )
-def test_on_frozen_features_too_with_folds_and_a_probe_for_each(tmp_path, pretrained, name, width):
+def test_on_frozen_features_too_with_folds_and_a_probe_for_each(tmp_path, tiny_vit, name, width):
     rows = shapes(tmp_path, ratio=0.8, each=60, tested=5, grain=60)
     method = {key: value for key, value in METHODS[name].items() if key != "train"}
     with mock.patch("raydebias.store.findings.FindingsSummary.guiding", [0, 1, 2]):
         alone, together = both_ways(
             tmp_path,
             data={"source": str(write_rows(tmp_path / "labels.csv", rows))},
-            model={"backbone": pretrained, "pretrained": True, "frozen": True, "head_width": width},
+            model={"backbone": tiny_vit, "pretrained": True, "frozen": True, "head_width": width},
             proxy={"cv_folds": 2},
             methods={name: method},
             train=EXACT | {"probe": {"choices": [1, 2, 3]}},

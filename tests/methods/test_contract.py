@@ -155,7 +155,7 @@ def test_every_field_changes_the_run(name, params):
     assert not ignored
 
 
-@every_method
+@pytest.mark.parametrize("name", ["erm", "meta_mixup", "lff"])  # The loop is shared: one model, a meta step, and two.
 def test_every_train_field_changes_the_run(name):
     base = {"epochs": 1, "min_steps": 1, "batch_size": 128, "precision": "fp32", "weight_decay": 0.1}
     before = weights(trained(name, **base))

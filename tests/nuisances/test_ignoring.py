@@ -153,11 +153,12 @@ def test_both_rules_must_hold(followed, without_it, expected):
     assert (is_leaned_on(reliance) and keeps(reliance, ENOUGH, chance=0.5)) == expected
 
 
-def test_a_larger_file_gives_the_subject_more_pixels_in_predict_and_in_onnx(tmp_path, default_backbone):
+def test_a_larger_file_gives_the_subject_more_pixels_in_predict_and_in_onnx(tmp_path, tiny_vit):
     onnxruntime = pytest.importorskip("onnxruntime")
     rows = on_scenes(tmp_path, side=168, each=15, tested=4)
     data = write_rows(tmp_path / "labels.csv", rows)
-    printed = tune(data, None, "--ignore", "camera, Surroundings", methods="[heads]").stdout
+    words = ("--ignore", "camera, Surroundings", f"--set=model.backbone={tiny_vit}")
+    printed = tune(data, None, *words, methods="[heads]").stdout
     out = Path(printed.partition("Report: ")[2].splitlines()[0]).parent
     assert out.name.endswith("labels-ignore-camera-surroundings")
     assert verdict_of(out)["ignores"] == ["surroundings", "camera"]
@@ -237,18 +238,15 @@ def audited(scenes, tmp_path_factory):
 
 
 class TestCorrectingTheFinder:
-    def test_a_click_on_the_page_reaches_the_model(self, audited, scenes, searched, chromium, tmp_path):
-        from playwright.sync_api import sync_playwright
-
+    def test_a_click_on_the_page_reaches_the_model(self, audited, scenes, searched, browser_page, tmp_path):
         out, usual = audited
-        with sync_playwright() as playwright:
-            page = playwright.chromium.launch(executable_path=chromium).new_page()
-            page.goto((out / "audit.html").as_uri())
-            page.locator(".kind").first.click()
-            page.locator(".kind").last.click()
-            with page.expect_download() as download:
-                page.click("#save-kinds")
-            download.value.save_as(tmp_path / "kinds.json")
+        page = browser_page
+        page.goto((out / "audit.html").as_uri())
+        page.locator(".kind").first.click()
+        page.locator(".kind").last.click()
+        with page.expect_download() as download:
+            page.click("#save-kinds")
+        download.value.save_as(tmp_path / "kinds.json")
         saved = json.loads((tmp_path / "kinds.json").read_bytes())
         assert saved["keep"] == [*usual["keep"][1:], 24]
         words = ("--ignore", "surroundings", "--set", f"data.patch_kinds={tmp_path / 'kinds.json'}")

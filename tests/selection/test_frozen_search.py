@@ -112,7 +112,7 @@ def test_the_backbone_is_stored_once_and_a_model_works_alone(searched, tmp_path,
         load_model(copy)
 
 
-def test_an_interrupted_trial_resumes_all_its_folds(searched, pretrained, tmp_path):
+def test_an_interrupted_trial_resumes_all_its_folds(searched, tiny_vit, tmp_path):
     def interrupted(job):
         for report in run_job(job, DistContext()):
             yield report
@@ -122,9 +122,9 @@ def test_an_interrupted_trial_resumes_all_its_folds(searched, pretrained, tmp_pa
     settings = {"methods": {"selecmix": {}}, "search": {"trials": 1, "final_seeds": 0}}
     data = searched[0] / "labels.csv"
     with pytest.raises(KeyboardInterrupt):
-        frozen(tmp_path / "a", pretrained, data, interrupted, **settings)
+        frozen(tmp_path / "a", tiny_vit, data, interrupted, **settings)
     with mock.patch.object(Dataset, "unseal_test", side_effect=AssertionError):
-        resumed, unbroken = (frozen(tmp_path / name, pretrained, data, **settings) for name in "ab")
+        resumed, unbroken = (frozen(tmp_path / name, tiny_vit, data, **settings) for name in "ab")
     assert outcomes(resumed) == outcomes(unbroken) and recommendations(resumed)[0][1] == "best-trials/selecmix/trial-0"
 
 
@@ -180,9 +180,9 @@ def test_an_audit_and_a_search_say_the_same(tmp_path, pretrained, ratio, state):
     assert all(paragraph in verdict["headline"] + verdict["detail"] for paragraph in audited["findings"])
 
 
-def test_the_heads_run_once_whatever_the_seeds(searched, pretrained, tmp_path):
+def test_the_heads_run_once_whatever_the_seeds(searched, tiny_vit, tmp_path):
     sections = {"methods": {"erm": {}, "heads": {}}, "search": {"trials": 1, "final_seeds": 3}}
-    output = frozen(tmp_path, pretrained, searched[0] / "labels.csv", **sections)
+    output = frozen(tmp_path, tiny_vit, searched[0] / "labels.csv", **sections)
     assert [row["label"] for row in output.results] == ["erm", "erm", "erm", "heads"]
     assert "over 3 fresh seeds. heads has no seed, and runs once." in Summary(output).caption()
 

@@ -14,7 +14,7 @@ def test_each_test_image_gets_the_same_prediction_and_confidence(tmp_path, reque
     rows = shapes(tmp_path, ratio=0.5, each=30, tested=15, grain=90)
     model = {"backbone": "mlp"}
     if kind == "frozen":
-        model = {"backbone": request.getfixturevalue("pretrained"), "pretrained": True, "frozen": True}
+        model = {"backbone": request.getfixturevalue("tiny_vit"), "pretrained": True, "frozen": True}
     source = write_rows(tmp_path / "labels.csv", rows)
     train = {"precision": "bf16", "lr": 1e-3}
     output = search(tmp_path, data={"source": str(source)}, model=model, train=train, search={"trials": 1})
