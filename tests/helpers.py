@@ -5,6 +5,7 @@ import csv
 import functools
 import json
 import logging
+import math
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from raydebias.cli.main import main
 from raydebias.config.resolved import ResolvedModel, ResolvedProxy
 from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
 from raydebias.data import sources
+from raydebias.learners.base import EpochResult, Round
 from raydebias.methods.registry import find_method
 from raydebias.parallel import DistContext
 from raydebias.report.summary import Summary
@@ -33,6 +35,7 @@ from raydebias.store.findings import FindingsSummary, Probe
 from raydebias.store.tables import encode_csv
 from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch
+from raydebias.trials.job import JobResult
 from raydebias.trials.run import run_job
 
 ROOT = Path(__file__).parents[1]
@@ -56,6 +59,25 @@ def space_file(folder, **sections):
 
 def in_process(job):
     return run_job(job, DistContext())
+
+
+def by_rate(job):
+    return [1 / (1 + math.log(job.spec.train.lr / 3e-3) ** 2)] * job.spec.train.epochs
+
+
+def scripted(scores=by_rate):
+    """Real proxies and final runs, and trials that train nothing and report what `scores(job)` gives."""
+
+    def reports_of(job):
+        if job.kind == "trial":
+            return [*(EpochResult(epoch, score, 1.0, {}) for epoch, score in enumerate(scores(job), 1)), JobResult()]
+        if job.kind != "batch":
+            return in_process(job)
+        curves = {number: reports_of(trial)[:-1] for number, trial in job.trials.items()}
+        epochs = zip(*curves.values(), strict=True)
+        return [*(Round(dict(zip(curves, results, strict=True)), set(), {}) for results in epochs), JobResult()]
+
+    return reports_of
 
 
 def without_ray():

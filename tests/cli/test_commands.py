@@ -135,6 +135,7 @@ def documented_plug_in(folder):
     return {"focal": {"method": "focal.py:Focal", "power": {"low": 0, "high": 4}}}
 
 
+@pytest.mark.slow
 def test_the_documented_plug_in_is_searchable_and_its_study_can_move(tmp_path):
     (first := tmp_path / "first").mkdir()
     space_file(first, methods=documented_plug_in(first))

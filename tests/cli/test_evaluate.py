@@ -32,6 +32,7 @@ def searched(tmp_path_factory):
     return folder, rows, run, folder / "out" / run["model"]
 
 
+@pytest.mark.slow
 def test_the_test_split_scores_as_it_did_in_the_search(searched, tmp_path):
     folder, _, run, model = searched
     result = cli("evaluate", model, "--data", folder / "labels.csv", "--out", tmp_path)
@@ -46,6 +47,7 @@ def test_the_test_split_scores_as_it_did_in_the_search(searched, tmp_path):
     assert page.count(" sure)<span") == len(card["mistakes"]) == min(80 - card["correct"], 40)
 
 
+@pytest.mark.slow
 def test_data_without_splits_is_scored_whole_even_with_one_class(searched):
     folder, rows, _, model = searched
     rings = [row for row in rows if row["label"] == "ring"][-30:]
@@ -55,6 +57,7 @@ def test_data_without_splits_is_scored_whole_even_with_one_class(searched):
         raydebias.evaluate(model, write_rows(folder / "stars.csv", [rings[0] | {"label": "star"}]))
 
 
+@pytest.mark.slow
 def test_the_report_opens_with_the_recommended_model_against_erm(searched):
     page = (searched[0] / "out/report.html").read_text(encoding="utf-8")
     parts = ["What to do next", "raydebias predict", "Worst group", "Confusion matrix of", "Mistakes:", "All methods"]
@@ -64,6 +67,7 @@ def test_the_report_opens_with_the_recommended_model_against_erm(searched):
 
 
 @pytest.mark.parametrize("columns", [("path",), ("label", "path", "split")])
+@pytest.mark.slow
 def test_predict_takes_a_label_file_and_draws_heat_maps(searched, tmp_path, columns):
     folder, rows, _, model = searched
     listed = write_rows(folder / "some.csv", [row | {"label": ""} for row in rows[-3:]], *columns)
@@ -86,6 +90,7 @@ def test_the_temperature_undoes_overconfidence():
     assert (flawless / temperature(flawless, flawless.argmax(dim=1), torch.ones(10))).softmax(dim=1).max() < 0.97
 
 
+@pytest.mark.slow
 def test_a_model_divides_its_logits_by_its_temperature(searched):
     model, images = raydebias.load_model(searched[3]), torch.rand(2, 3, 32, 32)
     assert model.temperature != 1

@@ -72,6 +72,7 @@ def test_predictions_replace_earlier_ones_unless_those_are_read_or_annotated():
     assert cli("predict", "model", "data", "--out", "p.csv").exit_code == 2 and Path("p.csv").read_text() == annotated
 
 
+@pytest.mark.slow
 def test_an_export_replaces_an_earlier_one_but_no_other_model_from_torch():
     for _ in range(2):
         assert cli("export", "model", "--out", "model.onnx").exit_code == 0
@@ -110,6 +111,7 @@ def test_a_link_to_other_files_is_not_empty_and_a_report_needs_a_search():
     assert cli("report", "data").exit_code == 2 and contents() == before
 
 
+@pytest.mark.slow
 def test_commands_share_a_folder_while_their_names_are_free():
     Path("out/backbones").mkdir(parents=True)
     for litter in (".DS_Store", ".lock", "backbones/0123abcd.safetensors"):

@@ -74,6 +74,7 @@ def space():
     return TINY | {"data": {}, "methods": {"erm": None, "mine": {"method": Scaled, "scale": scale}}}
 
 
+@pytest.mark.slow
 def test_a_dict_with_a_class_is_searched_and_resumes(tmp_path):
     with without_ray():
         raydebias.tune(space(), data=(IMAGES, LABELS), out=tmp_path, trials=2)

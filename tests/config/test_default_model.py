@@ -58,6 +58,7 @@ def test_auto_refuses_a_setting_that_it_cannot_obey(tmp_path, key):
         chosen_model(ModelSpec(**{key: False}), 224)
 
 
+@pytest.mark.slow
 def test_train_takes_the_pretrained_backbone_for_photos(tmp_path, default_backbone):
     data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, ratio=0.5, each=12, tested=4))
     output = raydebias.train("erm", data=data, out=tmp_path / "out")

@@ -144,6 +144,7 @@ def test_an_absolute_path_may_be_named_by_last_parts_that_fit_one_image(tmp_path
 
 
 @pytest.mark.parametrize("command", ["audit", "train", "tune", "evaluate"])
+@pytest.mark.slow
 def test_every_command_says_how_many_corrections_it_applied(tmp_path, monkeypatch, caplog, command):
     monkeypatch.chdir(tmp_path)
     class_folders("data", each=20)
@@ -192,6 +193,7 @@ def test_marks_that_all_follow_the_class_steer_nothing(tmp_path):
     assert not is_marked(prepare(DataSpec(source=str(write_rows(tmp_path / "labels.csv", blanked)))))
 
 
+@pytest.mark.slow
 def test_spread_values_serve_the_objective_and_the_methods(partly_filled, tmp_path):
     def searched(path, objective):
         sections = {"data": {"source": str(path)}, "methods": {"group_dro": {}}, "search": {"objective": objective}}

@@ -207,6 +207,7 @@ def test_a_range_holds_the_values_and_is_never_empty(kind, ends):
     assert low <= min(ends) and max(ends) <= high and low < high
 
 
+@pytest.mark.slow
 def test_a_model_repeats_its_range_and_page_on_one_image(tmp_path):
     """The classes differ in brightness alone, on the second page alone."""
     rng = np.random.default_rng(0)

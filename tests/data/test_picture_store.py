@@ -57,6 +57,7 @@ def photos(folder):
 
 
 @pytest.mark.parametrize(("backbone", "side"), [("tiny_vit", 64), ("mlp", 32)])
+@pytest.mark.slow
 def test_an_audit_and_then_a_search_decode_each_photo_once(tmp_path, request, backbone, side):
     names = photos(tmp_path / "images")
     if backbone == "tiny_vit":

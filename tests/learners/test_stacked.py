@@ -13,6 +13,7 @@ from raydebias.learners import stacked
 from raydebias.learners.base import Round
 from tests.helpers import in_process, outcomes, search, shapes, write_rows
 
+pytestmark = pytest.mark.slow
 EXACT = {"precision": "fp64", "epochs": 2, "min_steps": 8, "weight_decay": {"low": 1e-2, "high": 1, "log": True}}
 MIXING = {"choices": [{"kind": "uniform", "upper": {"low": 0.2, "high": 1}}, {"kind": "beta", "alpha": 0.5}]}
 METHODS = {
@@ -62,7 +63,6 @@ def test_on_the_mlp_each_trial_gets_the_model_and_the_curves_that_it_gets_alone(
         assert all(other_scalars[tag] == pytest.approx(values, rel=1e-5) for tag, values in scalars.items())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "width"), [("logit_adjust", 0), ("meta_mixup", 0), ("selecmix", 0), ("meta_mixup", 40)]
 )

@@ -206,6 +206,7 @@ class Twice(nn.Module):
         return torch.cat([self.encoder(alone), alone.flatten(1)], dim=1)
 
 
+@pytest.mark.slow
 def test_onnx_looks_again_as_torch_does_in_a_batch_of_any_size(kinds, tmp_path):
     images, _ = red_boxes(5, seed=1)
     images[2] = GROUNDS[0]

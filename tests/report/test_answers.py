@@ -47,6 +47,7 @@ def said(summary):
     return describe_answers(answers(summary.entries, summary))
 
 
+@pytest.mark.slow
 def test_the_terminal_and_the_page_give_the_same_answers(searched):
     printed, output = searched
     page = html.unescape(Path(output.path, "report.html").read_text(encoding="utf-8"))

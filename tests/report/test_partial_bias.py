@@ -10,6 +10,8 @@ import pytest
 from raydebias.report.gain import gain_over_groups, runs_of
 from tests.helpers import cli, search, shapes, write_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):

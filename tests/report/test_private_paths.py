@@ -52,6 +52,7 @@ def test_the_evaluations_page(data, tmp_path):
     assert re.search(r'title="(cat|dog)/\w+\.png"', passed_on(tmp_path / "out/evaluation.html", tmp_path))
 
 
+@pytest.mark.slow
 def test_the_report_of_a_matrix_over_paths(data, tmp_path):
     class_folders(other := tmp_path / "other", each=20)
     space = space_file(tmp_path, search={"trials": 2}, train={"epochs": 1})

@@ -39,6 +39,7 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_the_tables_have_their_promised_columns(folder):
     trials = pq.read_table(folder / "trials.parquet").column_names
     assert trials[:7] == ["label", "method", "data.bias_ratio", "number", "state", "objective", "seconds"]

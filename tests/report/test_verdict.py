@@ -89,6 +89,7 @@ def output(tmp_path_factory):
 @pytest.mark.parametrize(
     ("winner", "headline"), [("group_dro", "Gain"), ("erm", "Not confirmed"), (None, "Not proven")]
 )
+@pytest.mark.slow
 def test_the_test_set_changes_the_headline_and_never_the_model(output, winner, headline):
     for row in output.results:
         tested = dict(np.load(path := Path(output.path, row["model"], "tested.npz")))

@@ -19,6 +19,8 @@ from raydebias.training.factory import MethodFactory
 from raydebias.trials.run import run_job
 from tests.helpers import class_folders, cli, digits, outcomes, save_noise, search
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ CODE = """import raydebias
 from torch import nn
 from torch.nn import functional as F
 
+pytestmark = pytest.mark.slow
 class Mine(raydebias.Method):
     def updates(self, batch):
         print("about to divide")

@@ -18,7 +18,18 @@ from raydebias.store.folder import Folder
 from raydebias.store.locked_output import lock_output
 from raydebias.trials.failure import failure
 from raydebias.trials.run import run_job
-from tests.helpers import ROOT, class_folders, cli, in_process, outcomes, read_splits, save_noise, search, space_file
+from tests.helpers import (
+    ROOT,
+    class_folders,
+    cli,
+    in_process,
+    outcomes,
+    read_splits,
+    save_noise,
+    scripted,
+    search,
+    space_file,
+)
 
 SPACE = {"methods": {"erm": {}, "meta_mixup": {}}, "search": {"trials": 5}}
 
@@ -31,11 +42,12 @@ def unbroken(tmp_path_factory):
 def noting(names):
     def reports_of(job):
         names.append(job.name)
-        return run_job(job, DistContext())
+        return scripted()(job)
 
     return reports_of
 
 
+@pytest.mark.slow
 def test_a_search_that_is_stopped_again_and_again_equals_an_unbroken_one(tmp_path, unbroken):
     fresh = itertools.count(1)
     seen = set()
@@ -59,6 +71,7 @@ def test_a_search_that_is_stopped_again_and_again_equals_an_unbroken_one(tmp_pat
 
 
 @pytest.mark.parametrize("writes", [0, 3, 9, 20, 47])
+@pytest.mark.slow
 def test_a_full_disk_is_one_message_and_the_study_resumes(tmp_path, unbroken, writes):
     words, count = ["tune", "--space", space_file(tmp_path, **SPACE), "--out", tmp_path / "out"], itertools.count()
 
@@ -80,7 +93,7 @@ def test_an_unwritable_folder_is_the_users_fault(tmp_path):
 
 def test_an_extension_runs_only_what_is_new(tmp_path):
     space = {"matrix": {"data.bias_ratio": [0.9]}, "search": {"trials": 2}}
-    before = outcomes(search(tmp_path, **space))
+    before = outcomes(search(tmp_path, scripted(), **space))
 
     def new_runs(**change):
         space.update(change)
@@ -114,6 +127,7 @@ def test_an_incomparable_change_is_refused_with_the_difference(unbroken, change,
     assert shown in str(caught.value) and unbroken.study == before
 
 
+@pytest.mark.slow
 def test_changed_images_are_refused(tmp_path):
     class_folders(tmp_path / "pets")
     search(tmp_path, data={"source": "pets"})
@@ -125,16 +139,16 @@ def test_changed_images_are_refused(tmp_path):
 
 
 def test_a_later_releases_defaults_leave_a_study_valid(tmp_path, monkeypatch):
-    search(tmp_path, methods={"meta_mixup": {}}, search={"trials": 1})
+    search(tmp_path, scripted(), methods={"meta_mixup": {}}, search={"trials": 1})
     monkeypatch.setattr(MetaMixup, "train_defaults", {"weight_decay": 0.123})
-    output = search(tmp_path, methods={"meta_mixup": {}}, search={"trials": 2})
+    output = search(tmp_path, scripted(), methods={"meta_mixup": {}}, search={"trials": 2})
     assert output.study["studies"]["meta_mixup"]["winner"]["config"]["train"]["weight_decay"] == 1
 
 
 def test_the_order_of_matrix_keys_does_not_matter(tmp_path):
     matrix = {"data.bias_ratio": [0.9], "train.epochs": [1]}
-    before = search(tmp_path, matrix=matrix).trials
-    assert search(tmp_path, matrix=dict(reversed(matrix.items()))).trials == before
+    before = search(tmp_path, scripted(), matrix=matrix).trials
+    assert search(tmp_path, scripted(), matrix=dict(reversed(matrix.items()))).trials == before
 
 
 def test_a_final_run_that_ran_out_of_memory_is_tried_again(tmp_path):
@@ -146,6 +160,7 @@ def test_a_final_run_that_ran_out_of_memory_is_tried_again(tmp_path):
     assert search(tmp_path).results[0]["error"] is None
 
 
+@pytest.mark.slow
 def test_a_deleted_proxy_is_trained_again(tmp_path, unbroken):
     search(tmp_path, search={"trials": 1})
     shutil.rmtree(tmp_path / "out" / layout.PROXIES)
@@ -175,6 +190,7 @@ class TestStoredFormats:
         assert all(row in outcomes(after) for row in before if row["state"] != "running")
         assert {row["state"] for row in after.trials} == {"complete"} and len(after.results) == 2
 
+    @pytest.mark.slow
     def test_a_study_of_an_earlier_own_images_space_resumes_and_extends(self, tmp_path):
         stored = shutil.copytree(ROOT / "tests/stored/own-images-1", tmp_path / "study")
         before = [row for row in outcomes(Output(stored / "out")) if row["state"] == "complete"]
@@ -189,6 +205,7 @@ class TestStoredFormats:
         assert [row["label"] for row in after.trials] == sorted(["erm", "logit_adjust", "meta_mixup"] * 2)
         assert after.study["space"]["data"]["split_rule"] == "stratified" and len(after.results) == 3
 
+    @pytest.mark.slow
     def test_a_study_on_data_with_leaks_keeps_its_splits_and_marks(self, tmp_path):
         stored = shutil.copytree(ROOT / "tests/stored/own-images-3", tmp_path / "study")
         before = [row for row in outcomes(Output(stored / "out")) if row["state"] == "complete"]

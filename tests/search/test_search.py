@@ -16,29 +16,17 @@ from raydebias.config.planner import make_plan
 from raydebias.config.sections import SearchSpec
 from raydebias.data import sources
 from raydebias.data.dataset import Dataset
-from raydebias.learners.base import EpochResult
 from raydebias.parallel import DistContext
 from raydebias.search.sampling import draw_config, sampler_for
 from raydebias.selection.pruning import Rungs
 from raydebias.trials.catalog import MethodCatalog
-from raydebias.trials.job import JobResult
 from raydebias.trials.run import run_job
-from tests.helpers import class_folders, digits, outcomes, recommendations, search
+from tests.helpers import class_folders, digits, outcomes, recommendations, scripted, search
 
 PAPERS = {"erm": {}, "meta_mixup": {"zeta": {"low": 0.1, "high": 10}}, "selecmix": {}}
 
 
-def scripted(scores):
-    """Real proxies and final runs, and trials that report what `scores(job)` gives."""
-
-    def reports_of(job):
-        if job.kind != "trial":
-            return run_job(job, DistContext())
-        return [*(EpochResult(number, score, 1.0, {}) for number, score in enumerate(scores(job), 1)), JobResult()]
-
-    return reports_of
-
-
+@pytest.mark.slow
 def test_tpe_beats_random_draws_at_the_shipped_budget():
     plan = make_plan(Document.read("meta_mixup"), MethodCatalog())
     tree, budget = plan.studies[-1].tree, plan.search.trials
@@ -62,11 +50,12 @@ def test_tpe_beats_random_draws_at_the_shipped_budget():
 
 
 def test_the_first_trial_is_the_defaults_and_a_fixed_method_runs_once(tmp_path):
-    output = search(tmp_path, methods={"meta_mixup": PAPERS["meta_mixup"], "erm": {"train": {"lr": 0.01}}})
+    output = search(tmp_path, scripted(), methods={"meta_mixup": PAPERS["meta_mixup"], "erm": {"train": {"lr": 0.01}}})
     assert [row["label"] for row in output.trials] == ["meta_mixup"] * 3 + ["erm"]
     assert (output.trials[0]["zeta"], output.trials[0]["train.lr"]) == (1, 1e-3)
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_search(tmp_path):
     first, again, other = (
         search(tmp_path / f, methods=PAPERS, search={"seed": s}) for f, s in zip("abc", (5, 5, 6), strict=True)
@@ -75,6 +64,7 @@ def test_one_seed_gives_one_search(tmp_path):
     assert outcomes(first) != outcomes(other)
 
 
+@pytest.mark.slow
 def test_scrambled_bias_labels_and_test_labels_change_no_objective(tmp_path, monkeypatch):
     honest = search(tmp_path / "honest", methods=PAPERS)
     source = digits(300, 0.9).folder
@@ -87,6 +77,7 @@ def test_scrambled_bias_labels_and_test_labels_change_no_objective(tmp_path, mon
     assert [row["test_accuracy"] for row in scrambled.results] != [row["test_accuracy"] for row in honest.results]
 
 
+@pytest.mark.slow
 def test_only_final_runs_open_the_test_split(tmp_path):
     with mock.patch.object(Dataset, "unseal_test", side_effect=AssertionError):
         output = search(tmp_path, methods=PAPERS, search={"final_seeds": 0})
@@ -131,6 +122,7 @@ def test_rungs_are_shares_of_the_schedule_after_a_grace_period():
     assert [epoch for epoch in range(1, 21) if rungs.should_stop(epoch, 20, 0.1)] == [10]
 
 
+@pytest.mark.slow
 def test_the_score_and_the_weights_come_from_the_same_epoch(tmp_path):
     assert search(tmp_path / "a", scripted(lambda job: [0.5, 0.9, 0.6])).trials[0]["objective"] == 0.6
     output = search(tmp_path / "b", search={"objective": "accuracy"}, train={"precision": "fp32"})
@@ -143,6 +135,7 @@ def test_the_score_and_the_weights_come_from_the_same_epoch(tmp_path):
         assert (predictions == val.labels).sum().item() / len(val) == score
 
 
+@pytest.mark.slow
 def test_a_nan_trial_fails_once_and_never_wins(tmp_path):
     runs = []
 
@@ -165,6 +158,7 @@ def test_when_every_trial_fails_the_first_cause_is_given(tmp_path):
         search(tmp_path, train={"lr": {"low": 1e14, "high": 1e15}})
 
 
+@pytest.mark.slow
 def test_only_the_best_few_keep_weights(tmp_path):
     output = search(tmp_path, search={"trials": 12, "grace": 1})
     best = sorted(output.trials, key=lambda row: -row["objective"])[:3]

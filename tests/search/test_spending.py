@@ -11,7 +11,7 @@ from raydebias.config.sections import SearchSpec
 from raydebias.search.forecast import Forecast
 from raydebias.search.spending import batch_size
 from raydebias.trials.catalog import MethodCatalog
-from tests.helpers import outcomes, search
+from tests.helpers import outcomes, scripted, search
 
 BRIEF = {"epochs": 1}
 
@@ -35,7 +35,7 @@ def test_a_study_has_at_least_three_batches_unless_it_is_told_otherwise(batch, b
 
 @pytest.mark.parametrize("sampler", ["tpe", "gp", "random"])
 def test_each_sampler_proposes_different_trials_within_a_batch(tmp_path, sampler):
-    output = search(tmp_path, train=BRIEF, search={"trials": 9, "sampler": sampler, "final_seeds": 0})
+    output = search(tmp_path, scripted(), train=BRIEF, search={"trials": 9, "sampler": sampler, "final_seeds": 0})
     assert len({row["train.lr"] for row in output.trials if row["state"] == "complete"}) >= (
         5 if sampler == "gp" else 9
     )  # GP returns to a bound.
@@ -43,7 +43,7 @@ def test_each_sampler_proposes_different_trials_within_a_batch(tmp_path, sampler
 
 def test_a_study_starts_from_the_best_trials_of_the_next_lower_ratio(tmp_path):
     matrix = {"data.bias_ratio": [0.95, 0.5, 0.8]}
-    output = search(tmp_path, train=BRIEF, matrix=matrix, search={"trials": 12, "final_seeds": 0})
+    output = search(tmp_path, scripted(), train=BRIEF, matrix=matrix, search={"trials": 12, "final_seeds": 0})
     rows = {ratio: [row for row in output.trials if row["data.bias_ratio"] == ratio] for ratio in (0.5, 0.8, 0.95)}
     for lower, higher in ((0.5, 0.8), (0.8, 0.95)):
         best = sorted(rows[lower], key=lambda row: (-row["objective"], row["number"]))[:3]

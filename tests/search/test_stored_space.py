@@ -42,6 +42,7 @@ def planned(space="demo", out=None, data=None, trials=None, overrides=None):
     return api.plan_search(space, out, data, trials, overrides)[0]
 
 
+@pytest.mark.slow
 def test_a_changed_shipped_space_resumes_and_extends(ship, caplog):
     ship(FIRST)
     first = tune(overrides=FLAGS)

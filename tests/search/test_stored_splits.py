@@ -11,6 +11,8 @@ from raydebias.search import driver
 from raydebias.store import layout
 from tests.helpers import ROOT, class_folders, in_process, outcomes, read_splits, save_noise, search, write_rows
 
+pytestmark = pytest.mark.slow
+
 
 def table(folder):
     names = class_folders(folder, each=20)

@@ -34,6 +34,7 @@ def limited(folder, monkeypatch, seconds):
 
 
 @pytest.mark.parametrize(("seconds", "used", "states", "finals"), [(0, 3, "c", 0), (14, 14, "crc", 2)])
+@pytest.mark.slow
 def test_it_ends_with_a_model_and_goes_on_later(tmp_path, monkeypatch, seconds, used, states, finals):
     output, now = limited(tmp_path, monkeypatch, seconds)
     assert (now, "".join(row["state"][0] for row in output.trials), len(output.results)) == (used, states, finals)

@@ -17,6 +17,8 @@ from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch
 from tests.helpers import digits, findings_of, proxy_inputs
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_cut_by_hand():
     assert margins(torch.tensor([[1.0, 4.0, 2.0]]), torch.tensor([2]), torch.tensor([1])).tolist() == [-2]

@@ -241,6 +241,7 @@ def test_predictions_that_cannot_be_used_are_refused(data, tmp_path, text, messa
         evaluate(tmp_path / "p.csv", data, tmp_path)
 
 
+@pytest.mark.slow
 def test_our_model_its_onnx_file_and_its_predictions_score_alike(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     class_folders("photos")

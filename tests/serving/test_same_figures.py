@@ -8,6 +8,8 @@ import pytest
 import raydebias
 from tests.helpers import search, shapes, write_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("kind", ["from scratch", "frozen"])
 def test_each_test_image_gets_the_same_prediction_and_confidence(tmp_path, request, kind):
