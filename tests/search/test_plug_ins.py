@@ -12,11 +12,11 @@ from raydebias.parallel import DistContext
 from raydebias.trials.run import run_job
 from tests.helpers import search
 
+pytestmark = pytest.mark.slow
 CODE = """import raydebias
 from torch import nn
 from torch.nn import functional as F
 
-pytestmark = pytest.mark.slow
 class Mine(raydebias.Method):
     def updates(self, batch):
         print("about to divide")
