@@ -59,6 +59,7 @@ EDITS: dict[str, Callable[[Image.Image, np.random.Generator], bytes]] = {
     "resized": lambda image, rng: jpeg(resized(image, rng)),
     "compressed": lambda image, rng: jpeg(image, rng.integers(20, 76)),
     "flipped": lambda image, rng: jpeg(ImageOps.mirror(image) if rng.random() < 0.75 else ImageOps.flip(image)),
+    "turned": lambda image, rng: jpeg(image.rotate(rng.choice([90, 270]), expand=True)),
     "blurred": lambda image, rng: jpeg(image.filter(ImageFilter.GaussianBlur(rng.uniform(0.5, 2)))),
     "cropped": lambda image, rng: jpeg(cropped(image, rng)),
     "cropped flipped resized and compressed": lambda image, rng: jpeg(

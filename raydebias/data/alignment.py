@@ -5,17 +5,20 @@ positive, and off the second where negative.
 """
 
 import functools
+import itertools
+from typing import NamedTuple
 
 import numpy as np
 
 from raydebias.data.signatures import SIDE
 
 Sloped = tuple[np.ndarray, np.ndarray, np.ndarray]
-FLIPS = ((1, 1), (1, -1), (-1, 1), (-1, -1))  # The direction of each axis.
+# Whether the axes are swapped, and then the direction of each: every quarter turn and mirror image.
+TURNS = tuple(itertools.product((False, True), (1, -1), (1, -1)))
 MOST_CUT = 0.16
 _COARSEST = 8
 _MARGIN = 0.03  # Smoothing sees past a crop's edge in the whole picture alone, so edges never match.
-# A pair is dropped as soon as more than this share of its variance stays unexplained. That only saves time.
+# A pair is dropped as soon as more than this share of its variance stays unexplained.
 _MOST_LEFT_AT_FIRST = 0.15
 _MOST_LEFT = 0.06
 _STEPS = 1024  # Places along a side at which a picture can be sampled.
@@ -28,24 +31,32 @@ def view(pictures: np.ndarray, cuts: np.ndarray, points: int) -> np.ndarray:
     return weights[places[:, 0]] @ pictures @ weights[places[:, 1]].mT
 
 
-def overlaid(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The positions of the pairs that fit at all, and the part that both of such a pair show, the same way up."""
+class Overlaid(NamedTuple):
+    alike: np.ndarray  # For each pair, whether its broad shapes agree.
+    rows: np.ndarray  # The pairs that fit in detail too.
+    first: np.ndarray  # The part that both of such a pair show, the same way up.
+    second: np.ndarray
+
+
+def overlaid(first: np.ndarray, second: np.ndarray) -> Overlaid:
     whole = np.zeros((1, 2, 2), np.float32)
     ours = _with_slopes(first, whole, _COARSEST)
-    values, down, across = _with_slopes(second, whole, _COARSEST)
+    theirs = {False: _with_slopes(second, whole, _COARSEST), True: _with_slopes(second.mT, whole, _COARSEST)}
     tries = []
-    for y, x in FLIPS:
-        flipped = (values[:, ::y, ::x], y * down[:, ::y, ::x], x * across[:, ::y, ::x])
-        tries.append(_step(ours, flipped, whole))
+    for swapped, y, x in TURNS:
+        values, down, across = (each[:, ::y, ::x] for each in theirs[swapped])
+        tries.append(_step(ours, (values, y * down, x * across), whole))
     all_cuts = np.stack([cuts for cuts, _ in tries])
     all_left = np.stack([left for _, left in tries])
-    rows = np.flatnonzero(all_left.min(axis=0) < _MOST_LEFT_AT_FIRST)
-    flips = all_left.argmin(axis=0)[rows]
-    cuts = all_cuts[flips, rows]
+    alike = all_left.min(axis=0) < _MOST_LEFT_AT_FIRST
+    rows = np.flatnonzero(alike)
+    turns = all_left.argmin(axis=0)[rows]
+    cuts = all_cuts[turns, rows]
     first = first[rows]
     second = second[rows]
-    for number, (y, x) in enumerate(FLIPS):
-        second[flips == number] = second[flips == number, ::y, ::x]
+    for number, (swapped, y, x) in enumerate(TURNS):
+        chosen = second[turns == number]
+        second[turns == number] = (chosen.mT if swapped else chosen)[:, ::y, ::x]
     for points in (_COARSEST, 12, 16, 24):
         cuts, left = _step(_with_slopes(first, cuts, points), _with_slopes(second, -cuts, points), cuts)
         fits = left < _MOST_LEFT
@@ -53,7 +64,7 @@ def overlaid(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndar
         first = first[fits]
         second = second[fits]
         cuts = cuts[fits]
-    return rows, view(first, cuts, SIDE), view(second, -cuts, SIDE)
+    return Overlaid(alike, rows, view(first, cuts, SIDE), view(second, -cuts, SIDE))
 
 
 def _step(ours: Sloped, theirs: Sloped, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from raydebias.config.sections import DataSpec
 from raydebias.data.decoding import fact_store, mapped_signatures
-from raydebias.data.likeness import mismatches
+from raydebias.data.likeness import COMPARISON, compared
 from raydebias.data.neighbours import NEIGHBOURS, crop_proof_projection, nearest_pairs, placed
 from raydebias.data.pictures import Framing
 from raydebias.data.splitting import inseparable
@@ -19,6 +19,14 @@ from raydebias.progress import Meter
 # A set that holds most of a class, and more than this many of its pictures, leaves nothing to test that class on.
 ALWAYS_WHOLE = 20
 PARTS = 10  # Such a set is cut into at least this many.
+# Look-alikes are of one make where so many of their pairs that pass for copies, and this share, have two labels.
+FEWEST_MIXED = 3
+MIXED = 0.03
+MOSTLY = 0.25  # Where this share of the pictures are, so is the rest.
+# There a copy's gap is this small in grey levels, and this small against the gap to the picture's fourth nearest.
+_MOST_GAP = 1.3
+_MOST_RATIO = 0.6
+_RIVAL = 3
 _ROUNDS = 3
 _BATCH = 256
 
@@ -45,7 +53,7 @@ def find_copies(keys: list[bytes], labels: np.ndarray, framing: Framing, spec: D
 def near_sets(signatures: np.ndarray, labels: np.ndarray, asking: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
     """The number of each picture's set, and notes. Copies are sought of the pictures that are `asking`."""
     with threadpool_limits(1):  # The matrices are tiny, so more threads would only spin.
-        links = _links(signatures, asking)
+        links = _links(signatures, labels, asking)
     sets = _connected(links, len(signatures))
     too_large = _fills_a_class(sets, labels)
     if not too_large.any():
@@ -58,32 +66,55 @@ def near_sets(signatures: np.ndarray, labels: np.ndarray, asking: np.ndarray) ->
     return _cut(links, sets, too_large), (note,)
 
 
-def _links(signatures: np.ndarray, asking: np.ndarray) -> np.ndarray:
+def _links(signatures: np.ndarray, labels: np.ndarray, asking: np.ndarray) -> np.ndarray:
     """Rows (pairs, 2) that are near copies, the closest first. They are enough to connect each set."""
     count = len(signatures)
     places = placed(signatures, crop_proof_projection(signatures))
-    links = np.empty((0, 2), np.intp)
-    gaps = np.empty(0, np.float32)
+    pairs = np.empty((0, 2), np.intp)
+    found = np.empty(0, COMPARISON)
     sets = np.arange(count)
     for _ in range(_ROUNDS):
-        pairs = nearest_pairs(places, sets, asking)
-        found = _compare(signatures, pairs)
-        links = np.concatenate([links, pairs[found < 1]])
-        gaps = np.concatenate([gaps, found[found < 1]])
-        sets = _connected(links, count)
+        new = nearest_pairs(places, sets, asking)
+        pairs, first = np.unique(np.concatenate([pairs, new]), axis=0, return_index=True)
+        found = np.concatenate([found, _compare(signatures, new)])[first]
+        joined = (found["mismatch"] < 1) & ~_merely_alike(pairs, found, labels)
+        before, sets = sets, _connected(pairs[joined], count)
         # In a large set, a picture's nearest may all be of that set, and hide more distant copies.
         asking = np.bincount(sets)[sets] > NEIGHBOURS
-        if not (found < 1).any() or not asking.any():
+        if sets.max() == before.max() or not asking.any():
             break
-    return links[gaps.argsort(kind="stable")]
+    return pairs[joined][found["mismatch"][joined].argsort(kind="stable")]
+
+
+def _merely_alike(pairs: np.ndarray, found: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Manufactured parts all share their edges. Among those, a copy must match closely, and better than others do."""
+    crowds = _connected(pairs[found["alike"]], len(labels))
+    passing = pairs[found["mismatch"] < 1]
+    matches = np.bincount(crowds[passing[:, 0]], minlength=len(labels))
+    mixed = np.bincount(crowds[passing[:, 0]], np.not_equal(*labels[passing].T), len(labels))
+    of_one_make = (mixed >= np.maximum(FEWEST_MIXED, MIXED * matches))[crowds]
+    of_one_make |= of_one_make.mean() >= MOSTLY
+    rivals = _rival_gaps(pairs, found["gap"], len(labels))[pairs].min(axis=1)
+    stands_out = found["gap"] < np.minimum(_MOST_GAP, _MOST_RATIO * rivals)
+    return of_one_make[pairs[:, 0]] & ~stands_out
+
+
+def _rival_gaps(pairs: np.ndarray, gaps: np.ndarray, count: int) -> np.ndarray:
+    """For each picture, the gap that has _RIVAL smaller ones. Infinite where fewer pictures fit it."""
+    rows = pairs.ravel()
+    order = np.lexsort([gaps.repeat(2), rows])
+    ranks = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+    rivals = np.full(count, np.inf)
+    rivals[rows[order[ranks == _RIVAL]]] = gaps[order[ranks == _RIVAL] // 2]
+    return rivals
 
 
 def _compare(signatures: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     meter = Meter("Comparing similar images", len(pairs), quiet_seconds=2)
-    found = np.empty(len(pairs), np.float32)
+    found = np.empty(len(pairs), COMPARISON)
     for start in range(0, len(pairs), _BATCH):
         first, second = signatures["grey"][pairs[start : start + _BATCH].T]
-        found[start : start + _BATCH] = mismatches(first, second)
+        found[start : start + _BATCH] = compared(first, second)
         meter.add(len(first))
     return found
 

@@ -21,18 +21,22 @@ _PATCH_CELLS = 3
 _MOST_IN_A_PATCH = 0.4
 _CELLS = 8  # Along a side.
 _NOISE = 6  # The energy, in squared grey levels, below which a cell counts as blank.
+# Of a pair. A `mismatch` under 1 may be a copy. The `gap` is in grey levels, and takes in broad shading too.
+COMPARISON = np.dtype([("alike", bool), ("mismatch", np.float32), ("gap", np.float32)])
 
 
-def mismatches(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For pairs of signatures' grey pictures, how much they differ. Copies are below 1."""
-    found = np.full(len(first), np.inf, np.float32)
-    rows, ours, theirs = overlaid(first.astype(np.float32), second.astype(np.float32))
+def compared(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A COMPARISON for each pair of signatures' grey pictures."""
+    found = np.full(len(first), np.inf, COMPARISON)
+    found["alike"], rows, ours, theirs = overlaid(first.astype(np.float32), second.astype(np.float32))
+    centred = [each - each.mean(axis=(1, 2), keepdims=True) for each in (ours, theirs)]
+    found["gap"][rows] = np.sqrt(np.square(_unexplained(*_levelled(*centred))).mean(axis=(1, 2)))
     allowed = np.minimum((corners(ours, theirs) - FEWEST_CORNERS) * _MISMATCH_FOR_A_CORNER, _MOST_MISMATCH)
     judged = allowed > 0
     differing, detailed = _by_cell(ours[judged], theirs[judged])
     overall = differing.sum(axis=1) / detailed.sum(axis=1)
     patch = np.sort(differing, axis=1)[:, -_PATCH_CELLS]
-    found[rows[judged]] = np.maximum(overall / allowed[judged], patch / _MOST_IN_A_PATCH)
+    found["mismatch"][rows[judged]] = np.maximum(overall / allowed[judged], patch / _MOST_IN_A_PATCH)
     return found
 
 
@@ -52,20 +56,24 @@ def corners(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
 
 def _by_cell(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The share of each cell's detail that differs, and from 0 to 1 whether it has any."""
-    ours = _detail(ours)
-    theirs = _detail(theirs)
-    contrast = (_energy(ours) / _energy(theirs)) ** 0.25
-    ours /= contrast
-    theirs *= contrast
-    gap = _unexplained(ours - theirs, (ours + theirs) / 2)
+    ours, theirs = _levelled(_detail(ours), _detail(theirs))
+    gap = _unexplained(ours, theirs)
     energy = _cells(ours**2 + theirs**2)
     differing = _cells(gap**2) / (energy + _NOISE)
     detailed = energy / (energy + _NOISE)
     return differing.reshape(-1, _CELLS**2), detailed.reshape(-1, _CELLS**2)
 
 
-def _unexplained(gap: np.ndarray, shared: np.ndarray) -> np.ndarray:
-    """What is left of a difference once blur and a slight turn of the camera are allowed for."""
+def _levelled(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """At one contrast."""
+    contrast = (_energy(ours) / _energy(theirs)) ** 0.25
+    return ours / contrast, theirs * contrast
+
+
+def _unexplained(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """What is left of their difference once blur and a slight turn of the camera are allowed for."""
+    gap = ours - theirs
+    shared = (ours + theirs) / 2
     down, across = np.gradient(shared, axis=(1, 2))
     offsets = np.arange(SIDE, dtype=np.float32) - (SIDE - 1) / 2
     causes = np.stack([down * offsets - across * offsets[:, None], laplace(shared, axes=(1, 2)), shared], axis=1)

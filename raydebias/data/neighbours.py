@@ -68,9 +68,16 @@ def _squared_distances(some: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def _features(signatures: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    """Where a picture is bright, busy and coloured, and how much of each it has. Flips change none of it."""
+    """No flip or quarter turn changes them."""
     grey = view(signatures["grey"].astype(np.float32), cuts, _POINTS)
     chroma = [view(plane.astype(np.float32), cuts, CHROMA_SIDE) for plane in signatures["chroma"].swapaxes(0, 1)]
+    upright = _layout(grey, chroma)
+    turned = _layout(grey.mT, [plane.mT for plane in chroma])
+    return np.hstack([upright + turned, np.abs(upright - turned)]) / 2
+
+
+def _layout(grey: np.ndarray, chroma: list[np.ndarray]) -> np.ndarray:
+    """Where a picture is bright, busy and coloured, and how much of each it has. Flips change none of it."""
     down, across = np.abs(np.gradient(grey, axis=(1, 2)))
     parts = []
     for plane, waves in ((grey, 6), (down, 4), (across, 4), (chroma[0], 3), (chroma[1], 3)):
