@@ -28,7 +28,7 @@ from raydebias.config.sections import ModelSpec
 from raydebias.errors import InputError, RunError
 from raydebias.launch.addresses import job_address
 from raydebias.progress import log
-from raydebias.store import ownership
+from raydebias.store import layout, ownership
 from raydebias.store.cache import digest
 from raydebias.store.cache_limit import using_the_cache
 from raydebias.store.folder import Folder
@@ -36,6 +36,7 @@ from raydebias.store.layout import slug
 from raydebias.store.locked_output import default_out
 from raydebias.store.manifest import Manifest, read_manifest
 from raydebias.store.output import Output
+from raydebias.store.written import Written
 
 if TYPE_CHECKING:
     from raydebias.auditing.audit import Audit
@@ -304,8 +305,12 @@ def run_audit(
     document.tree["train"] = {"batch_size": search["train"]["batch_size"]}  # It bounds a deep proxy's.
     _override(document, texts, {"data.source": as_source(data)})
     plan = _plan(document)
-    folder = _out(out, f"audit-{plan.data_name}")
+    name = f"audit-{plan.data_name}"
+    work = digest(plan.studies[0].data.source)
     with _storage_errors():
+        if not out and Written(default_out(name), work).state(layout.AUDIT) not in ("free", "own"):
+            name += f"-{work[:6]}"
+        folder = _out(out, name)
         return audit(plan, folder, texts, device, as_path("compare", compare)), folder
 
 
@@ -342,24 +347,27 @@ def evaluate(
     classes: str | Sequence[str] | None = None,
     image_size: int | tuple[int, int] | None = None,
     scale: str | None = None,
+    prediction_column: str | None = None,
 ) -> dict[str, Any]:
     """Score a model on unseen images, of the test split if there is one. Returns what evaluation.json holds.
 
     `model` is one of ours, an ONNX file, a CSV of path,prediction, or a callable from a batch of float RGB images in
-    [0, 1] to logits. A callable needs `classes` and `image_size`. `scale` feeds a model other values, such as imagenet.
+    [0, 1] to logits. A callable needs `classes` and `image_size`. `scale` states what it takes, such as imagenet.
     """
     from raydebias.serving.any_model import open_model
     from raydebias.serving.evaluate import evaluate
 
     check_type("scale", scale, str | None, "text")
+    check_type("prediction_column", prediction_column, str | None, "text")
     document = Document("evaluate", {"data": {"source": None}})
     _override(document, overrides, {"data.source": as_source(data)})
     spec = resolve_data(document)
-    opened = open_model(model, spec, device, classes, image_size, scale)
+    opened = open_model(model, spec, device, classes, image_size, scale, prediction_column)
     with _storage_errors():
-        folder = _out(out, f"evaluate-{Path(spec.source).stem}-{digest(opened.name)[:6]}")
+        work = digest(opened.identity, opened.classes, spec)
+        folder = _out(out, f"evaluate-{Path(spec.source).stem}-{work[:6]}")
         ownership.check_own(folder, ownership.EVALUATION)
-        return evaluate(opened, spec, folder, device)
+        return evaluate(opened, spec, Written(folder, work), device)
 
 
 def predictions(

@@ -34,9 +34,10 @@ from raydebias.selection.examiner import Examiner
 from raydebias.selection.proxies.base import ProxyInputs
 from raydebias.selection.proxies.registry import PROXIES, fit_proxy
 from raydebias.store import layout, ownership
+from raydebias.store.cache import digest
 from raydebias.store.findings import Cue, Survey
 from raydebias.store.folder import Folder
-from raydebias.store.lists import write_list
+from raydebias.store.written import Written
 from raydebias.training.features import encoded, remembered_backbone
 from raydebias.training.hardware import choose_device
 from raydebias.training.lens import Lens
@@ -82,12 +83,13 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str, compared_fo
     cues = find_cues(dataset)
     inspection = _inspect(dataset, inputs, cues, survey)
     to_mark = inspection.marking_order()[:MOST_TO_MARK]
-    lists = write_lists(out, inspection, to_mark, comparison.paths_to_label if comparison else None, data)
+    written = Written(out, work=digest(data.source))
+    lists = write_lists(written, inspection, to_mark, comparison.paths_to_label if comparison else None, data)
     commands = Commands(data, settings, out, folder)
     subject = patch_kinds(examiner) if examiner else None
     if subject:
         text = json.dumps(subject["file"], indent=1).encode()
-        lists[layout.PATCH_KINDS] = write_list(out, layout.PATCH_KINDS, text, [data.patch_kinds or ""])
+        lists[layout.PATCH_KINDS] = written.write_list(layout.PATCH_KINDS, text, [data.patch_kinds or ""])
     statement = _statement(inspection, inputs.features, comparison, lists, commands)
     summary = {
         "shortcut": inspection.findings.summary.shortcut,
@@ -112,9 +114,9 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str, compared_fo
         useful_lists=_useful_lists(inspection, lists),
         summary=summary,
     )
-    out.write_json(layout.AUDIT_SUMMARY, summary)  # First, since the folder is known by it.
+    written.write_json(layout.AUDIT_SUMMARY, summary)
     page = audit_page(inspection, to_mark, examiner, comparison, commands, audit=found, subject=subject)
-    out.write(layout.AUDIT, page)
+    written.write(layout.AUDIT, page)
     return found
 
 

@@ -9,8 +9,6 @@ from raydebias.config.document import PATH_KEYS
 from raydebias.config.sections import DataSpec
 from raydebias.store.folder import Folder
 
-CORRECTIONS = "data.corrections"
-
 
 @dataclass(frozen=True)
 class Commands:
@@ -36,6 +34,6 @@ class Commands:
             values[key] = whole or value
         values |= changes or {}
         words = ["raydebias", *start, "--data", self.data.source, *flags]
-        for key in sorted(values, key=CORRECTIONS.__eq__):  # Last, where the page's script puts the file that it saves.
+        for key in values:
             words += ["--set", f"{key}={values[key]}"]
         return shlex.join(words)

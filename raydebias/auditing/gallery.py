@@ -16,12 +16,13 @@ ON_A_SIDE = 12
 BUDGET = 800
 
 
-def gallery(inspection: Inspection, to_mark: list[int]) -> dict[str, Any]:
+def gallery(inspection: Inspection, to_mark: list[int], pairs: list[tuple[int, int]]) -> dict[str, Any]:
+    """`pairs` are the typical images and conflicts with which the page opens."""
     dataset = inspection.dataset
     probes = [_probe(inspection, number) for number in inspection.shown_probes]
     suspects = _suspects(inspection)
     first_to_mark = to_mark[:TO_MARK]
-    shown = set(first_to_mark)
+    shown = set(first_to_mark).union(*pairs)
     for split in suspects:
         shown.update(row for row, _ in split["shown"])
     for probe in probes:
@@ -40,6 +41,7 @@ def gallery(inspection: Inspection, to_mark: list[int]) -> dict[str, Any]:
         "applied": [[short.get(name, name), change] for name, change in corrections.items()],
         "uncorrected": [[short.get(name, name), own] for name, own in uncorrected.items()],
         "listing": digest(sorted(inspection.listed_names)),
+        "pairs": pairs,
         "toMark": first_to_mark,
         "suspects": suspects,
         "probes": probes,

@@ -7,9 +7,8 @@ from raydebias.config.sections import DataSpec
 from raydebias.data.dataset import POOLED
 from raydebias.data.split_table import write_splits
 from raydebias.store import layout, ownership
-from raydebias.store.folder import Folder
-from raydebias.store.lists import write_list
 from raydebias.store.tables import csv_bytes
+from raydebias.store.written import Written
 
 CONFLICT_COLUMNS = ("path", "split", "label", "prediction", "confidence")
 SUSPECT_COLUMNS = ("path", "split", "label", "prediction", "confirm")
@@ -18,12 +17,12 @@ LABEL_COLUMNS = ("path", "label")
 
 
 def write_lists(
-    out: Folder, inspection: Inspection, to_mark: list[int], to_label: list[str] | None, spec: DataSpec
+    written: Written, inspection: Inspection, to_mark: list[int], to_label: list[str] | None, spec: DataSpec
 ) -> dict[str, str]:
     """Returns the name that each list got, by its usual name."""
     kept = [path for path in (spec.source, spec.corrections, spec.split_file, spec.target_images) if path]
-    if ownership.SEARCH.wrote(out):
-        kept.append(str(out / layout.SPLITS))  # It says what that search trained on.
+    if ownership.SEARCH.wrote(written.out):
+        kept.append(str(written.out / layout.SPLITS))  # It says what that search trained on.
     tables = {
         layout.CONFLICTS: csv_bytes(_conflicts(inspection), CONFLICT_COLUMNS),
         layout.SUSPECTS: csv_bytes(_suspects(inspection), SUSPECT_COLUMNS),
@@ -31,8 +30,8 @@ def write_lists(
     }
     if to_label is not None:
         tables[layout.TO_LABEL] = csv_bytes(_to_label(inspection, to_label), LABEL_COLUMNS)
-    names = {name: write_list(out, name, data, kept) for name, data in tables.items()}
-    splits = write_splits(out, inspection.dataset, kept)
+    names = {name: written.write_list(name, data, kept) for name, data in tables.items()}
+    splits = write_splits(written, inspection.dataset, kept)
     if splits:
         names[layout.SPLITS] = splits
     return names

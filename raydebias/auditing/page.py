@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from raydebias.auditing.commands import Commands
 from raydebias.auditing.comparison import KINDS, Comparison
@@ -48,21 +49,24 @@ def audit_page(
     for cue in findings.cues:
         cues[cue.name] = cue_strip(cue, str(describe_cue(cue)), pixels, inspection.names, labels)
     lead = None
-    if examiner and examiner.survey.shortcuts:
+    pairs = []
+    if examiner and (examiner.survey.shortcuts or findings.followed_surroundings):
         lead = _by_class(examiner, dataset.classes)
     elif findings.proxy_says == FOUND:
-        lead = _sides(inspection, labels)
+        pairs = _sides(inspection)
     elif findings.lead_cue:
         lead = cues[findings.lead_cue.name]
     compared = _compared(comparison, inspection) if comparison else None
     if compared and comparison and comparison.unfamiliar_share >= MANY:
         lead = compared["strips"].pop(0)
-    script = gallery(inspection, to_mark) | {
+        pairs = []
+    script = gallery(inspection, to_mark, pairs) | {
         "key": digest(data.source),
         "editable": bool(dataset.inventory),
         "run": uuid.uuid4().hex,
         "corrected": bool(data.corrections),
-        "firstSave": _first_free_number(data.corrections),
+        "firstSave": _first_free_number(layout.CORRECTIONS, data.corrections),
+        "firstKindsSave": _first_free_number(layout.PATCH_KINDS, data.patch_kinds),
     }
     new_names = [item.name for item in comparison.album.listing.items] if comparison else []
     private = private_folders([data.model_dump()], inspection.listed_names, new_names)
@@ -84,12 +88,12 @@ def audit_page(
     )
 
 
-def _first_free_number(given: str | None) -> int:
+def _first_free_number(name: str, given: str | None) -> int:
     """A browser would rename a download whose name is taken, and the commands would then name the older file."""
-    stem = Path(layout.CORRECTIONS).stem
+    stem, suffix = name.split(".")
     folders = [Path.cwd(), Path(given).parent] if given else [Path.cwd()]
     number = 1
-    while any((folder / f"{stem}{f'-{number}' if number > 1 else ''}.csv").exists() for folder in folders):
+    while any((folder / f"{stem}{f'-{number}' if number > 1 else ''}.{suffix}").exists() for folder in folders):
         number += 1
     return number
 
@@ -101,30 +105,26 @@ def _by_class(examiner: Examiner, classes: list[str]) -> Strip:
         images = as_bytes(sample.images[sample.labels == label][:IN_A_ROW])
         rows[classes[label]] = [picture(pixels.numpy()) for pixels in images]
     title = f"Training images of {len(rows)} of the {len(classes)} classes."
-    return strip(f"{title} Look at {the(examiner.survey.shortcuts)} in each row.", rows)
+    return strip(f"{title} Look at {the(examiner.survey.shortcuts or ['surroundings'])} in each row.", rows)
 
 
-def _sides(inspection: Inspection, labels: list[str]) -> Strip:
-    """Each column has a typical image and a conflict of one class."""
-    best = inspection.findings.summary.best
-    rising = inspection.margins[best].argsort(stable=True).tolist()
-    conflicts = set(inspection.conflicts.tolist())
-    by_class: dict[str, tuple[list[int], list[int]]] = {}
-    for row in rising:
-        following, contradicting = by_class.setdefault(labels[row], ([], []))
-        (contradicting if row in conflicts else following).append(row)
-    usable = [sides for sides in by_class.values() if all(sides)][:IN_A_ROW]
+def _sides(inspection: Inspection) -> list[tuple[int, int]]:
+    """Pairs of a typical image and a conflict of one class.
+
+    The probe's surest errors are the likeliest to be wrong labels, so these are those that another probe gets right.
+    """
+    margins = inspection.margins
+    labels = inspection.judged_labels
+    falling = margins[inspection.findings.summary.best].argsort(descending=True, stable=True)
+    conflicts = inspection.conflicts[margins[-1, inspection.conflicts].argsort(descending=True, stable=True)]
+    following = falling[~torch.isin(falling, conflicts)]
+    classes = [label for label in labels[conflicts].unique() if label in labels[following]][:IN_A_ROW]
     pairs = []
-    for following, contradicting in usable:
-        typical = following[::-1][len(following) // 4 :]
-        pairs += list(zip(typical, contradicting, strict=False))[: IN_A_ROW // len(usable)]
-    images = inspection.dataset.pixels(POOLED, [row for pair in pairs for row in pair])
-    rows = {}
-    for side, title in enumerate(("Most look like these", "A few contradict that")):
-        rows[title] = [picture(images[pair[side]], inspection.names[pair[side]], labels[pair[side]]) for pair in pairs]
-    return strip(
-        "Each column is of one class. What the upper picture has and the lower one lacks is the shortcut.", rows
-    )
+    for label in classes:
+        typical = following[labels[following] == label].tolist()
+        own = conflicts[labels[conflicts] == label].tolist()
+        pairs += list(zip(typical[len(typical) // 4 :], own, strict=False))[: IN_A_ROW // len(classes)]
+    return pairs
 
 
 def _compared(comparison: Comparison, inspection: Inspection) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 from raydebias.data.patch_kinds_file import as_record
 from raydebias.report.render import thumbnail
 from raydebias.selection.examiner import Examiner
+from raydebias.store.cache import digest
 from raydebias.training.encoding import as_bytes
 
 TILES = 6
@@ -20,4 +21,5 @@ def patch_kinds(examiner: Examiner) -> dict[str, Any] | None:
     for tiles, share in zip(sample.kinds.tiles(sample.images, sample.tokens, TILES), sample.kinds.shares, strict=True):
         pictures = [thumbnail(tile.numpy(), TILE_SIDE) for tile in as_bytes(tiles)]
         kinds.append({"tiles": pictures, "share": float(share)})
-    return {"kinds": kinds, "file": as_record(sample.kinds, examiner.lens.backbone)}
+    file = as_record(sample.kinds, examiner.lens.backbone)
+    return {"kinds": kinds, "file": file, "digest": digest(file)}

@@ -151,8 +151,9 @@ def audit(**options: Any) -> None:
 @click.option("--classes", metavar="a,b,c", help="In the order of the model's outputs, where its file names none.")
 @click.option("--image-size", type=int, metavar="N", help="The side to feed an ONNX model that takes any.")
 @click.option(
-    "--scale", metavar="0..1|imagenet|-1..1|0..255", help="The values that an ONNX model takes. Default: 0..1"
+    "--scale", metavar="0..1|imagenet|-1..1|0..255|caffe", help="The values that it takes. Default: all are compared."
 )
+@click.option("--prediction-column", metavar="NAME", help="In a table of predictions, in place of `prediction`.")
 @set_option
 @click.option("--out", metavar="DIR", help="Default: a folder named after the data, under runs.")
 @device_option
@@ -177,7 +178,7 @@ def evaluate(**options: Any) -> None:
 def predict(out: str | None, **options: Any) -> None:
     """Write each image's prediction and confidence, and whether it is unlike the training images."""
     from raydebias import api
-    from raydebias.cli.out_file import out_file
+    from raydebias.cli.out_file import note_written, out_file
     from raydebias.data.listing import refuse
     from raydebias.serving.predict import COLUMNS, unfamiliar_share
     from raydebias.store.folder import write_whole
@@ -192,6 +193,7 @@ def predict(out: str | None, **options: Any) -> None:
     table = csv_bytes(rows, columns)
     if path:
         write_whole(path, table)
+        note_written(path, "predict")
     else:
         click.echo(table, nl=False)
     if rows:
@@ -204,13 +206,14 @@ def predict(out: str | None, **options: Any) -> None:
 @click.option("--out", required=True, metavar="FILE.onnx")
 def export(model: str, out: str) -> None:
     """Write a model as an ONNX file. Weights of over 2 GB go beside it, in FILE.onnx.data."""
-    from raydebias.cli.out_file import out_file
+    from raydebias.cli.out_file import note_written, out_file
     from raydebias.models.saved import load_model
     from raydebias.serving.export import OPSET, write_onnx
 
     path = out_file(out, "export")
     loaded = load_model(model)
     files = " and ".join(map(str, write_onnx(loaded, path)))
+    note_written(path, "export")
     shape = ", ".join(map(str, loaded.input_shape))
     click.echo(f"Wrote {files}, with opset {OPSET}. It takes float RGB images in [0, 1] of shape (N, {shape}).")
 

@@ -1,24 +1,28 @@
-"""The file that `predict` or `export` writes. It may replace only what the same command wrote before."""
+"""The file that `predict` or `export` writes. It may replace only what the same command wrote there, unedited."""
 
-import mmap
+import contextlib
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from raydebias.data.pictures import is_image
 from raydebias.errors import InputError
-from raydebias.serving.predict import COLUMNS
 from raydebias.store import layout
+from raydebias.store.cache import cache_root, digest
+from raydebias.store.folder import Folder
+from raydebias.store.written import Written
 
 _MODEL_FILES = (layout.MODEL_CARD, layout.WEIGHTS, layout.BACKBONE, layout.RESULT, layout.TESTED, layout.TRAINED_ON)
-_ANY_COLUMN = "|".join(COLUMNS)
-_OWN_FILES = {
-    # Another column is a user's work.
-    "predict": re.compile(rf"path,prediction(,({_ANY_COLUMN}))*\n".encode()),
-    # ONNX has its version and its producer. Torch exports users' own models too, but not with our `classes`.
-    "export": re.compile(rb"\x08.\x12\x07pytorch.*\n\x07classes\x12.{1,4}\[\"", re.DOTALL),
-}
+
+
+def _beside(path: Path, command: str) -> Written:
+    """The folder is the user's, so the records are in the cache."""
+    return Written(Folder.at(path.parent), command, Folder.at(cache_root() / "written" / digest(str(path.parent))))
+
+
+def note_written(path: Path, command: str) -> None:
+    with contextlib.suppress(OSError):  # A cache that cannot be written only makes the next command refuse.
+        _beside(path, command).claim(path.name, path.read_bytes())
 
 
 def out_file(out: str, command: str, inputs: Iterable[str] = ()) -> Path:
@@ -45,9 +49,6 @@ def _in_the_way(path: Path, command: str, inputs: Iterable[str]) -> str | None:
     given = (Path(place).expanduser() for place in inputs)
     if any(place.exists() and place.samefile(path) for place in given):
         return "one of the inputs"
-    if not path.stat().st_size:
-        return None
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        if not _OWN_FILES[command].match(contents):
-            return f"a file that is not as `{command}` wrote it, and would be lost"
+    if path.stat().st_size and _beside(path, command).state(path.name) != "own":
+        return f"a file that is not as `{command}` wrote it, and would be lost"
     return None

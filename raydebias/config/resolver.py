@@ -90,6 +90,8 @@ class Resolver:
         return defaults | self.given(model, raw, path, scope, fixed)
 
     def _field(self, model: type[BaseModel], name: str, raw: Any, path: KeyPath, scope: str, fixed: str) -> Any:
+        if name == "grey_levels" and isinstance(raw, list):  # The one setting that is a pair.
+            return self._value(model, name, " to ".join(map(str, raw)), path)
         if fixed and isinstance(raw, dict | list):
             return self.fault(path, f"takes one plain value. {fixed}")
         if isinstance(raw, dict) and "choices" in raw:

@@ -1,12 +1,23 @@
 """The sections of a space file that do not depend on the method."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    TypeAdapter,
+    ValidationError,
+)
 
 Objective = Literal["blind", "worst_group", "group_mean", "accuracy", "target"]
 GROUP_OBJECTIVES = ("worst_group", "group_mean")
+IDS_OUTSIDE_TABLES = ("folder", "prefix", "patientid", "studyinstanceuid")
 Seed = Annotated[int, Field(ge=0, le=2**31)]
 
 
@@ -33,6 +44,18 @@ def _check_source(value: object) -> object:
     if value in (None, ""):
         raise ValueError("this space needs your data: add --data PATH")
     return value
+
+
+def _tidy_levels(value: object) -> object:
+    """[low, high] becomes one plain value, such as `0 to 80`."""
+    if value in ("auto", "full"):
+        return value
+    ends = value.split(" to ") if isinstance(value, str) else value
+    with contextlib.suppress(ValidationError):
+        low, high = TypeAdapter(tuple[FiniteFloat, FiniteFloat]).validate_python(ends)
+        if low < high:
+            return f"{low:.10g} to {high:.10g}"
+    raise ValueError("expected auto, full, or the values for black and white, as in [0, 80]")
 
 
 def is_none(value: object) -> bool:
@@ -67,7 +90,7 @@ class DataSpec(Settings):
     test_share: float = Field(0.15, gt=0, lt=0.5, description="Cut from training where there is no test split")
     skip_unreadable: bool = Field(False, description="Leave unreadable images out instead of refusing the data")
     skip_unlabelled: bool = Field(False, description="Leave rows with a blank label out instead of refusing the data")
-    layout: Literal["auto", "folders", "class_folders", "split_folders"] = Field(
+    layout: Literal["auto", "folders", "class_folders", "split_folders", "site_folders"] = Field(
         "auto", description="Pass over label files, and perhaps say what the first folders are"
     )
     corrections: str | None = Field(None, description="A CSV of changed labels, bias marks and images to exclude")
@@ -82,9 +105,12 @@ class DataSpec(Settings):
     split_file: str | None = Field(
         None, description="A file, or a folder of lists, that gives the splits; by default found, or none"
     )
+    held_out: str | None = Field(
+        None, description="Which to use of several kinds of validation or test split, as in id_val,id_test; or all"
+    )
     bias_column: str | None = Field(None, description="In place of `bias`")
     group_column: str | None = Field(
-        None, description="Ids, such as patients, that must not straddle a split; by default found by name, or none"
+        None, description="Ids, such as patients, that stay in one split: a column, folder, prefix, PatientID or none"
     )
     overlap: Literal["leave_out", "keep"] = Field(
         "leave_out", description="What becomes of training images whose picture or id your held-out splits have too"
@@ -95,8 +121,8 @@ class DataSpec(Settings):
     dicom: bool = Field(True, description="Whether DICOM files count as images")
     copies: Literal["near", "exact"] = Field("near", description="Which copies of a picture are kept in one split")
     page: int | None = Field(None, ge=1, description="Which page to read of files that have several, from 1")
-    grey_levels: Literal["auto", "full"] = Field(
-        "auto", description="Read images of over 8 bits over the range that they use, or over their type's"
+    grey_levels: Annotated[str, BeforeValidator(_tidy_levels)] = Field(
+        "auto", description="Read images of over 8 bits over the range that they use, their type's, or [low, high]"
     )
 
     @property
@@ -106,6 +132,8 @@ class DataSpec(Settings):
     def column(self, role: str) -> str | None:
         """The column that is named for a role."""
         name = getattr(self, f"{role}_column")
+        if role == "group" and (name or "").casefold() in IDS_OUTSIDE_TABLES:
+            return None
         return None if role in ("split", "group") and is_none(name) else name
 
 

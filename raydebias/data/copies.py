@@ -36,15 +36,18 @@ class Copies(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def find_copies(keys: list[bytes], labels: np.ndarray, framing: Framing, spec: DataSpec) -> Copies:
-    """Among pictures that were decoded."""
+def find_copies(
+    keys: list[bytes], labels: np.ndarray, framing: Framing, spec: DataSpec, asking: np.ndarray | None = None
+) -> Copies:
+    """Among pictures that were decoded. Near copies are sought of all, or of those that are `asking`."""
     digests = fact_store(framing).get(keys)["pixels"].tolist()
     if spec.copies == "exact":
         return Copies(digests)
     # Sorted, so that the order of the listing decides nothing.
     distinct, first, rows = np.unique(keys, return_index=True, return_inverse=True)
     with mapped_signatures(distinct.tolist(), framing) as signatures:
-        near, notes = near_sets(signatures, labels[first], asking=np.ones(len(distinct), bool))
+        asks = np.isin(np.arange(len(distinct)), rows if asking is None else rows[asking])
+        near, notes = near_sets(signatures, labels[first], asks)
     sets = inseparable(digests, (near[rows] + 1).tolist()).tolist()
     names = dict(sorted(zip(sets, digests, strict=True), reverse=True))  # The lowest digest of each set.
     return Copies([names[number] for number in sets], notes)

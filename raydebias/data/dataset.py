@@ -20,7 +20,7 @@ from torch import Tensor
 
 from raydebias.data.chunks import Chunk, cut, rows_in_a_chunk
 from raydebias.data.decoding import fact_store, pixel_store, signature_store, store_pixels
-from raydebias.data.picture_store import content_key
+from raydebias.data.picture_store import DECODING_VERSION, content_key
 from raydebias.data.pictures import Framing, Picture
 from raydebias.pool import Pool
 from raydebias.store import cache
@@ -212,7 +212,7 @@ class Dataset:
             rows_name = content_key(b"".join(self.keys(split))).decode()
         else:
             rows_name = self.fingerprint
-        key = cache.digest(rows_name, *self.framing.key)
+        key = cache.digest(rows_name, *self.framing.key, DECODING_VERSION)
         path = cache.cache_root() / "pixels" / key / "pixels.npy"
         if path.parent.is_dir() and not _maps(path):
             shutil.rmtree(path.parent, ignore_errors=True)

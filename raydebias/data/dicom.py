@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from raydebias.data.grey_levels import Deep
+from raydebias.data.grey_levels import SCANS, UNITLESS, WINDOWED, Deep, Range
+from raydebias.store.cache import digest
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
 SIGNATURE = slice(128, 132)
@@ -20,6 +21,7 @@ SIGNATURE = slice(128, 132)
 _BARE_STARTS = tuple(bytes([8, 0, element, 0]) for element in (0x00, 0x05, 0x08, 0x16))
 # An X-ray's values have no unit, and each detector fills its own number of bits.
 _RADIOGRAPHS = ("CR", "DX", "IO", "MG", "PX", "RF", "RG", "XA")
+ID_TAGS = ("PatientID", "StudyInstanceUID")
 AIR = -1024  # In CT, anything lower is padding.
 
 
@@ -73,6 +75,12 @@ def _named_as_damaged() -> Iterator[None]:
         raise ValueError(f"a damaged DICOM file ({reason})") from error
 
 
+def id_digests(path: Any) -> tuple[str, ...]:
+    """Of a file's ID_TAGS. Empty for one that it lacks."""
+    tags = _pydicom().dcmread(path, stop_before_pixels=True, specific_tags=ID_TAGS, force=True)
+    return tuple(digest(str(tags[name].value)) if tags.get(name) else "" for name in ID_TAGS)
+
+
 class Scan:
     """One file. Its pixels are read only when they are asked for."""
 
@@ -100,19 +108,26 @@ class Scan:
             return ""
         if self._tags.get("Modality") in _RADIOGRAPHS:
             return f"{self._bits}-bit X-ray"
-        return "DICOM"
+        if self._window(0):
+            return WINDOWED
+        return {"CT": "CT", "MR": UNITLESS, "PT": UNITLESS}.get(self._tags.get("Modality"), SCANS)
 
-    def _scaling(self, frame: int) -> Any:
-        """The tags that hold the rescale. A file of several frames may have them in a group."""
+    def _of_frame(self, frame: int, sequence: str) -> Any:
+        """The tags that hold a frame's rescale or window. A file of several frames may have them in a group."""
         shared = self._tags.get("SharedFunctionalGroupsSequence") or []
         own = list(self._tags.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
-        for group in (*own, *shared):
-            if group.get("PixelValueTransformationSequence"):
-                return group.PixelValueTransformationSequence[0]
-        return self._tags
+        return next((group.get(sequence)[0] for group in (*own, *shared) if group.get(sequence)), self._tags)
+
+    def _window(self, frame: int) -> Range | None:
+        """The first, where it has several."""
+        tags = self._of_frame(frame, "FrameVOILUTSequence")
+        if tags.get("WindowCenter") in (None, "") or not tags.get("WindowWidth"):
+            return None
+        centre, width = (float(np.ravel(value)[0]) for value in (tags.WindowCenter, tags.WindowWidth))
+        return (centre - width / 2, centre + width / 2) if width > 0 else None
 
     def _rescale(self, frame: int) -> tuple[float, float]:
-        tags = self._scaling(frame)
+        tags = self._of_frame(frame, "PixelValueTransformationSequence")
         return float(tags.get("RescaleSlope") or 1), float(tags.get("RescaleIntercept") or 0)
 
     def _is_as_stored(self, frame: int) -> bool:
@@ -142,9 +157,10 @@ class Scan:
             if not self.kind:
                 values = 255 - stored if inverted else stored
                 return Image.fromarray(values.astype(np.uint8))
+            window = self._window(frame) if self.kind == WINDOWED else None
             if inverted and self._is_as_stored(frame):
-                return Deep.white_at_zero(stored, self.kind, self._bits)
-            return Deep(self._rescaled(stored, frame), self.kind, inverted)
+                return Deep.white_at_zero(stored, self.kind, self._bits, window)
+            return Deep(self._rescaled(stored, frame), self.kind, inverted, window=window)
 
     def _rescaled(self, stored: np.ndarray, frame: int) -> np.ndarray:
         if self._tags.get("ModalityLUTSequence"):
@@ -160,8 +176,10 @@ class Scan:
             meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian  # The standard's default.
         syntax = meta.TransferSyntaxUID
         try:
-            available = pydicom.pixels.get_decoder(syntax).is_available
+            plugins = pydicom.pixels.get_decoder(syntax).available_plugins
         except NotImplementedError:
             raise ValueError(f"pydicom cannot decode its compression, {syntax.name}") from None
-        if not available:
+        if syntax == pydicom.uid.JPEGExtended12Bit and self._bits > 8 and "pylibjpeg" not in plugins:
+            raise ValueError("JPEG of 12 bits needs a decoder: pip install pylibjpeg pylibjpeg-libjpeg")
+        if syntax.is_compressed and not plugins:
             raise ValueError(f"its compression, {syntax.name}, needs a decoder: pip install python-gdcm")

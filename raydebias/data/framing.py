@@ -15,7 +15,7 @@ import numpy as np
 from raydebias.config.sections import DataSpec
 from raydebias.data.chunks import MOST_ROWS, cut
 from raydebias.data.decoding import stamp_key
-from raydebias.data.grey_levels import Levels, Range, common_range
+from raydebias.data.grey_levels import EVERY_KIND, UNITLESS, WINDOWED, Levels, Range, common_range
 from raydebias.data.listing import Listing, refuse
 from raydebias.data.picture_store import PictureStore, content_key
 from raydebias.data.pictures import (
@@ -38,33 +38,38 @@ _EXTREMES = np.dtype([("low", "f8"), ("high", "f8")])
 
 
 def choose_framing(listing: Listing, spec: DataSpec, crop: Crop | None) -> Framing:
-    """Good enough to cut the splits with. `fitted_to_training` then settles the grey levels."""
-    contents = _contents(listing, spec.page)
+    """Good enough to cut the splits with. Its grey levels are then measured again, on the training split alone."""
     if spec.page is None:
-        _refuse_pages(listing, contents)
+        _refuse_pages(listing, _contents(listing, spec.page))
     rows = [row for row, item in enumerate(listing.items) if item.split in ("", "train")]
-    levels = _levels(listing, contents, rows, spec.page) if spec.grey_levels == "auto" else None
-    return Framing(spec.image_size or natural_size(listing, spec), crop, levels, spec.page)
+    return Framing(spec.image_size or natural_size(listing, spec), crop, grey_levels(listing, rows, spec), spec.page)
 
 
-def fitted_to_training(framing: Framing, listing: Listing, training_rows: Sequence[int]) -> Framing:
-    """With grey levels in which no held-out image has a say. Ranges are round, so they seldom change."""
-    if not framing.levels:
-        return framing
-    contents = _contents(listing, framing.page)
-    return framing._replace(levels=_levels(listing, contents, training_rows, framing.page))
+def grey_levels(listing: Listing, rows: Sequence[int], spec: DataSpec) -> Levels | None:
+    """In which only these rows have a say. Ranges are round, so they seldom change with the rows."""
+    if spec.grey_levels == "full":
+        return None
+    if spec.grey_levels != "auto":
+        low, high = map(float, spec.grey_levels.split(" to "))
+        return ((EVERY_KIND, (low, high)),)
+    contents = _contents(listing, spec.page)
+    levels = []
+    for kind in sorted({found.deep_kind for found in contents} - {""}):
+        of_kind = [row for row in rows if contents[row].deep_kind == kind and kind not in (WINDOWED, UNITLESS)]
+        levels.append((kind, _range(listing, of_kind, kind, spec.page)))
+    return tuple(levels)
 
 
 def describe_levels(framing: Framing) -> tuple[str, ...]:
     """A note for each kind of deep picture in the data."""
     notes = []
     for kind, ends in framing.levels or ():
-        subject = f"{kind[0].upper()}{kind[1:]} images of over 8 bits"
+        subject = "Images" if kind == EVERY_KIND else f"{kind[0].upper()}{kind[1:]} images"
         if ends:
-            span = " to ".join(f"{end:,.10g}" for end in ends)
-            notes.append(f"{subject} are read over {span}, the range that they use. The model keeps it.")
+            reading = "are read over " + " to ".join(f"{end:,.10g}" for end in ends)
         else:
-            notes.append(f"{subject} are not among the training images, so each is read over its own range.")
+            reading = f"are each read over {'the window in their file' if kind == WINDOWED else 'their own range'}"
+        notes.append(f"{subject} of over 8 bits {reading}. For another range: --set 'data.grey_levels=[LOW, HIGH]'")
     return tuple(note.replace("X-ray images of over 8 bits", "X-rays") for note in notes)
 
 
@@ -91,7 +96,7 @@ def _contents(listing: Listing, page: int | None) -> list[Contents]:
         # Bytes in memory are quicker to look at than to look up.
         unknown = [isinstance(picture, Path) or not is_ordinary(picture) for picture in part]
         pictures = list(itertools.compress(part, unknown))
-        found = iter(_remembered(store, _CONTENTS, pictures, lambda picture: read_contents(picture, page), map))
+        found = iter(remembered(store, _CONTENTS, pictures, lambda picture: read_contents(picture, page), map))
         for looked_up in unknown:
             header = next(found) if looked_up else None
             contents.append(Contents(*header) if header else Contents())
@@ -110,14 +115,6 @@ def _refuse_pages(listing: Listing, contents: list[Contents]) -> None:
     )
 
 
-def _levels(listing: Listing, contents: list[Contents], rows: Sequence[int], page: int | None) -> Levels:
-    levels = []
-    for kind in sorted({found.deep_kind for found in contents} - {""}):
-        of_kind = [row for row in rows if contents[row].deep_kind == kind]
-        levels.append((kind, _range(listing, of_kind, kind, page)))
-    return tuple(levels)
-
-
 def _range(listing: Listing, rows: list[int], kind: str, page: int | None) -> Range | None:
     """From a sample that is chosen by name, so that new images replace little of it."""
     items = listing.items
@@ -128,13 +125,13 @@ def _range(listing: Listing, rows: list[int], kind: str, page: int | None) -> Ra
     extremes: list[Range] = []
     with ThreadPoolExecutor(THREADS) as pool:
         for part in cut(sample, 2 * THREADS, as_bytes=False):
-            found = _remembered(store, _EXTREMES, part, lambda picture: read_deep(picture, page).extremes(), pool.map)
+            found = remembered(store, _EXTREMES, part, lambda picture: read_deep(picture, page).extremes(), pool.map)
             extremes += filter(None, found)
             meter.add(len(part))
     return common_range(kind, extremes) if extremes else None
 
 
-def _remembered(
+def remembered(
     store: PictureStore,
     dtype: np.dtype,
     pictures: list[Picture],

@@ -13,12 +13,17 @@ Levels = tuple[tuple[str, Range | None], ...]
 
 INTEGERS = "integer"
 FLOATS = "floating-point"
+SCANS = "DICOM"  # Its range also serves any scan whose own kind is not listed.
+WINDOWED = "windowed DICOM"
+UNITLESS = "MR or PET"  # Their values differ from scan to scan, so each is read over its own.
+EVERY_KIND = "all"  # The range that a user gave.
 # This share of the pictures may pass each end of the range, so that a few odd ones do not move it.
 ODD_SHARE = 0.1
 # Values that would fill less of the usual range than this get a range around themselves.
 LEAST_FILL = 1 / 16
 # A picture whose own range is this many times as wide is on another scale, such as 16 bits among 12.
 OTHER_SCALE = 4
+BRIGHTEST_SHARE = 0.002  # Of an MR or PET scan's pixels, so that a vessel or a bladder does not darken the rest.
 COMMON_BITS = (8, 10, 12, 14, 16)
 # What instruments write for a stuck pixel or for no reading.
 MARKERS = (65535, -32768, -9999)
@@ -33,13 +38,15 @@ class Deep:
     kind: str
     inverted: bool = False  # The low end of the range is white.
     alpha: Image.Image | None = None
+    window: Range | None = None  # The range at which its file says to show it.
 
     @classmethod
-    def white_at_zero(cls, values: np.ndarray, kind: str, bits: int) -> "Deep":
+    def white_at_zero(cls, values: np.ndarray, kind: str, bits: int, window: Range | None = None) -> "Deep":
         """Of unsigned integers. A 16-bit file that leaves its top bits empty does not say where black is."""
-        if bits >= 16 and values.max() < 2 ** (bits - 2):
-            return cls(values, kind, inverted=True)
-        return cls(2**bits - 1 - values, kind)
+        if bits >= 16 and np.median(values) < 2 ** (bits - 2):
+            return cls(values, kind, inverted=True, window=window)
+        top = 2**bits - 1
+        return cls(top - values, kind, window=window and (top - window[1], top - window[0]))
 
     def extremes(self) -> Range:
         """The lowest and the highest reading, or NaN where it has none."""
@@ -64,7 +71,11 @@ class Deep:
         return image
 
     def _range(self, levels: Levels) -> Range:
-        shared = dict(levels).get(self.kind)
+        ranges = dict(levels)
+        given = ranges.get(EVERY_KIND)
+        if given:
+            return given
+        shared = ranges.get(self.kind, ranges.get(SCANS) if self.kind in ("CT", WINDOWED, UNITLESS) else None)
         if shared and np.mean((self.values < shared[0]) | (self.values > shared[1])) <= 0.5:
             return shared
         own = self._own_range()
@@ -74,7 +85,12 @@ class Deep:
 
     def _own_range(self) -> Range:
         """One picture says little of its scale, so it gets a common one wherever it fits."""
+        if self.window:
+            return self.window
         low, high = self.extremes()
+        if self.kind == UNITLESS and low < high:
+            white = float(np.quantile(self.values[self.values <= high], 1 - BRIGHTEST_SHARE))
+            return low, white if white > low else high
         tops = (1,) if self.kind == FLOATS else (2**bits - 1 for bits in COMMON_BITS)
         for top in tops:
             if low >= 0 and high <= top:

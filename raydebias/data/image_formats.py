@@ -94,6 +94,8 @@ def deep_values(image: Image.Image, open_again: Callable[[], contextlib.Abstract
 
 def _deep_colours(image: Any, open_again: Callable[[], contextlib.AbstractContextManager[Any]]) -> Deep:
     """Pillow keeps the high byte of each value. Told the other byte order, it keeps the low one."""
+    if getattr(image, "use_load_libtiff", False) and image.tag_v2.get(Tag.PlanarConfiguration) == 2:
+        raise ValueError("a compressed 16-bit TIFF with a plane for each colour; save it uncompressed, or as PNG")
     if _raw_mode(image, image.tile[0]) == "LA;16B":
         parts = _decoded_as(image, lambda mode: "RGBA")
         return Deep(parts[..., 0] * np.uint16(256) + parts[..., 1], INTEGERS, alpha=Image.fromarray(parts[..., 2]))

@@ -28,6 +28,8 @@ class Item(NamedTuple):
     extra: tuple[str, ...] = ()  # Its cells in the label file's other columns.
     line: int = 0  # In the label file.
     target: bool = False  # It is from where the model will be used.
+    ids: tuple[str, ...] = ()  # By which other data may know its patient, or whatever gave it its group.
+    split_name: str = ""  # As the data has it, such as id_test.
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Listing:
     metrics: tuple[str, ...] = ("test_accuracy",)  # The columns by which this data's papers compare methods.
     extra_columns: tuple[str, ...] = ()
     tables: tuple[Path, ...] = ()  # The files from which its labels and splits were read.
-    id_columns: tuple[str, ...] = ()  # Those that gave the items' groups, though no setting named them.
+    id_columns: tuple[str, ...] = ()  # Those that gave the items' groups.
+    published: bool = False  # It is laid out as a paper's benchmark, whose folders and names tie no images.
     corrections: dict[str, dict[str, str]] = field(default_factory=dict)  # Those applied, by the image's name.
     uncorrected: dict[str, tuple[str, str]] = field(default_factory=dict)  # Those images' own label and bias value.
     notes: tuple[str, ...] = ()  # What was left out or not read.
@@ -47,6 +50,17 @@ class Listing:
     @classmethod
     def of_files(cls, items: list[Item], files: list[Path], *metrics: str) -> "Listing":
         return cls(items, lambda: iter(files), files, metrics or cls.metrics)
+
+    def picture_files(self) -> list[Path]:
+        """Empty unless each picture is a file."""
+        pictures = itertools.takewhile(lambda picture: isinstance(picture, Path), self.pictures())
+        files = [picture for picture in pictures if isinstance(picture, Path)]
+        return files if len(files) == len(self.items) else []
+
+    def of_rows(self, rows: Iterable[int]) -> "Listing":
+        """In the listing's own order."""
+        wanted = set(rows)
+        return self.where([row in wanted for row in range(len(self.items))])
 
     def where(self, kept: Sequence[bool]) -> "Listing":
         items = list(itertools.compress(self.items, kept))

@@ -8,9 +8,9 @@ import numpy as np
 
 from raydebias.config.sections import DataSpec
 from raydebias.data.copies import find_copies
-from raydebias.data.dataset import LEFT_OUT, SPLITS
+from raydebias.data.dataset import LEFT_OUT, POOLED_SPLITS, SPLITS
 from raydebias.data.decoding import decode_new
-from raydebias.data.framing import choose_framing, describe_levels, fitted_to_training
+from raydebias.data.framing import choose_framing, describe_levels, grey_levels
 from raydebias.data.listing import Item, Listing, refuse
 from raydebias.data.pictures import Crop
 from raydebias.data.planting import planted_rows, planted_values
@@ -19,7 +19,7 @@ from raydebias.data.sampling import limited_rows, noisy_labels
 from raydebias.data.split_table import split_lines
 from raydebias.data.splitting import cut_splits, inseparable, unit_draws, without_overlap
 from raydebias.data.stored_data import StoredData, listed_table, stored_splits, table_to_store
-from raydebias.data.target_images import check_enough, describe_twins, without_twins
+from raydebias.data.target_images import check_enough, without_twins
 from raydebias.data.writer import DatasetWriter
 from raydebias.errors import InputError
 from raydebias.pool import Pool
@@ -48,28 +48,33 @@ def build_own(
     bias_values = distinct_names((item.bias for item in items if item.bias), "bias values")
     labels = numbered([item.label for item in items], classes)
     bias = numbered([item.bias for item in items], bias_values)
-    pictures, copy_notes = find_copies(keys.tolist(), labels, framing, spec)
     groups = [item.group for item in items]
-    units = inseparable(pictures, groups)
-    given = np.array([item.split for item in items], "U5")
     target = np.array([item.target for item in items])
+    own = int((~target).sum())  # Target images come last. They have no say in the others' splits.
+    pictures, copy_notes = find_copies(keys[:own].tolist(), labels[:own], framing, spec)
+    own_units = inseparable(pictures, groups[:own])
+    if target.any():
+        with_targets = find_copies(keys.tolist(), labels, framing, spec, asking=target).names
+        pictures = (inseparable([*pictures, *[b""] * target.sum()], with_targets) + 1).tolist()
+    units = inseparable(pictures, groups)
     if spec.target_images:
         check_enough(len(set(keys[target].tolist())), spec.target_images, classes)
     overlap_notes: tuple[str, ...] = ()
     listed = listed_table(items, keys)
     fingerprint = None
     try:
-        if spec.overlap == "leave_out":
-            given = without_twins(given, units, target)
-            twins = given == LEFT_OUT
-            given = without_overlap(given, units)
-            overlap_notes = describe_twins(int(twins.sum())) + _describe_overlap(items, given, units, twins)
         if stored and stored.rows:
             chosen = stored_splits(stored, listed, classes, spec)
             splits = _placed(chosen, len(items))
             fingerprint = stored.summary.fingerprint
         else:
-            splits = cut_splits(given, labels, units, unit_draws(units, keys, groups, spec.seed), target, spec)
+            splits = np.full(len(items), "train", "U8")
+            splits[:own], overlap_notes = _cut(items[:own], labels[:own], own_units, keys[:own], spec)
+            if spec.overlap == "leave_out":
+                splits, twin_notes = without_twins(splits, units, target)
+                overlap_notes += twin_notes
+            if not set(SPLITS) <= set(splits):
+                raise InputError("Every image of a held-out split shares its picture or its id with a target image.")
             chosen = {split: np.flatnonzero(splits == split) for split in SPLITS}
     except InputError as error:
         refuse(f"{error} These images cannot be read:", unreadable)
@@ -81,7 +86,7 @@ def build_own(
         if spec.planted_ratio is not None:
             usual = _plant(chosen, labels, bias, keys, classes, spec)
         if framing.levels:
-            framing = fitted_to_training(framing, listing, readable[chosen["train"]].tolist())
+            framing = framing._replace(levels=grey_levels(listing, readable[chosen["train"]].tolist(), spec))
             decode_new(listing, framing, pool)
         chosen = {split: rows[limited_rows(spec, split, len(rows))] for split, rows in chosen.items()}
         if target.any():  # Whatever thinned the splits, these stay.
@@ -99,10 +104,11 @@ def build_own(
     inventory = {
         "unreadable": unreadable,
         "duplicates": [_describe(rows, items, splits) for rows in _sharing(pictures)],
-        "straddling_ids": _straddling(groups, splits),
+        "straddling_ids": _straddling(items, splits),
         "untrained_classes": np.delete(classes, labels[chosen["train"]]).tolist(),
         "names": names,
-        "notes": listing.notes + _describe_ids(listing) + overlap_notes + copy_notes + describe_levels(framing),
+        "ids": [items[row].ids for split in POOLED_SPLITS for row in chosen[split]],
+        "notes": listing.notes + overlap_notes + copy_notes + describe_levels(framing),
         "extra_columns": listing.extra_columns,
         "extra": extras,
         "corrections": listing.corrections,
@@ -132,19 +138,21 @@ def _describe_faults(listing: Listing, faults: dict[int, str]) -> list[str]:
     return [f"{file_names.get(name, name)}: {fault}" for name, fault in named]
 
 
-def _describe_ids(listing: Listing) -> tuple[str, ...]:
-    if not listing.id_columns:
-        return ()
-    count = len({item.group for item in listing.items} - {""})
-    return (
-        f"Images that share a value of {' or '.join(map(repr, listing.id_columns))} stay in one split and fold "
-        f"({count:,} ids). To split them freely: --set data.group_column=none",
-    )
+def _cut(
+    items: list[Item], labels: np.ndarray, units: np.ndarray, keys: np.ndarray, spec: DataSpec
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each row's split, and notes on those that are left out."""
+    given = np.array([item.split for item in items], "U5")
+    if spec.overlap == "leave_out":
+        given = without_overlap(given, units)
+    notes = _describe_overlap(items, given, units)
+    draws = unit_draws(units, keys, [item.group for item in items], spec.seed)
+    return cut_splits(given, labels, units, draws, spec), notes
 
 
-def _describe_overlap(items: list[Item], given: np.ndarray, units: np.ndarray, twins: np.ndarray) -> tuple[str, ...]:
-    """Refuses where too little is left to train on. `twins` were left out for another reason."""
-    left = (given == LEFT_OUT) & ~twins
+def _describe_overlap(items: list[Item], given: np.ndarray, units: np.ndarray) -> tuple[str, ...]:
+    """Refuses where too little is left to train on."""
+    left = given == LEFT_OUT
     notes = []
     for was, name in ((("", "train"), "training"), (("val",), "validation")):
         rows = [row for row in np.flatnonzero(left) if items[row].split in was]
@@ -212,9 +220,10 @@ def _sharing(keys: Sequence[Hashable]) -> list[list[int]]:
     return [found for key, found in rows.items() if key and len(found) > 1]
 
 
-def _straddling(groups: list[str], splits: np.ndarray) -> list[str]:
-    """The ids that stand in several splits."""
-    return [groups[rows[0]] for rows in _sharing(groups) if len(set(splits[rows]) - {LEFT_OUT}) > 1]
+def _straddling(items: list[Item], splits: np.ndarray) -> list[str]:
+    """An image of each id that stands in several splits."""
+    sets = _sharing([item.group for item in items])
+    return [f"that of {items[rows[0]].name}" for rows in sets if len(set(splits[rows]) - {LEFT_OUT}) > 1]
 
 
 def _describe(rows: list[int], items: list[Item], splits: np.ndarray) -> list[dict[str, str]]:

@@ -14,6 +14,7 @@ from raydebias.store.folder import write_whole
 
 KIND = "pictures"
 KEY_TYPE = "S24"
+DECODING_VERSION = 2  # Raise this whenever a file would give other pixels.
 
 
 def content_key(data: Any) -> bytes:
@@ -24,7 +25,7 @@ class PictureStore:
     """One array for each key, in shards that are only ever added. `about` is all that the arrays depend on."""
 
     def __init__(self, name: str, *about: Any) -> None:
-        self.folder = cache.cache_root() / KIND / f"{name}-{cache.digest(about)}"
+        self.folder = cache.cache_root() / KIND / f"{name}-{cache.digest(about, DECODING_VERSION)}"
         cache.mark_used(self.folder)
         self._places: dict[bytes, tuple[str, int]] = {}
         for path in sorted(self.folder.glob("*.keys.npy")):

@@ -169,8 +169,9 @@ def _opened(picture: Picture, frame: int = 0) -> Iterator[Image.Image | dicom.Sc
             _check_size(scan)
             yield scan
         else:
-            file = io.BytesIO(picture) if isinstance(picture, bytes) else picture
-            with Image.open(file) as image:
+            # Given a name, Pillow maps an uncompressed TIFF, and scrambles one that is stored on its side.
+            file = io.BytesIO(picture) if isinstance(picture, bytes) else picture.open("rb")
+            with file, Image.open(file) as image:
                 if frame:
                     image.seek(frame)
                 _check_size(image)

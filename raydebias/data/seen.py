@@ -12,9 +12,9 @@ import numpy as np
 
 from raydebias.data.dataset import POOLED, Dataset
 from raydebias.data.decoding import fact_store, signature_store
-from raydebias.data.picture_store import KEY_TYPE
+from raydebias.data.picture_store import KEY_TYPE, content_key
 from raydebias.errors import InputError
-from raydebias.store import layout
+from raydebias.store import layout, migrations
 from raydebias.store.folder import Folder
 
 UNSEEN, VALIDATED, TRAINED = range(3)
@@ -29,7 +29,13 @@ class Seen:
     labels: np.ndarray
     uses: np.ndarray  # VALIDATED or TRAINED.
     held_out: np.ndarray  # The keys of test images that share no picture or id with those.
-    fingerprint: np.ndarray  # The data's, which names its signatures.
+    fingerprint: np.ndarray  # The data's, which names its signatures and salts the digests of its ids.
+    ids: np.ndarray
+    id_rows: np.ndarray  # For each of those, an image that has it.
+
+
+def id_digest(key: str, salt: str) -> bytes:
+    return content_key(ascii((salt, key)).encode())
 
 
 def keep_pictures(out: Folder, dataset: Dataset) -> None:
@@ -41,6 +47,7 @@ def keep_pictures(out: Folder, dataset: Dataset) -> None:
     np.save(signatures, signature_store(dataset.framing).get(keys))
     out.write(_signatures_name(dataset.fingerprint), signatures.getvalue())
     apart = ~np.isin(dataset.units("test"), dataset.units(POOLED))
+    ids = [(key, row) for row, own in enumerate(dataset.inventory["ids"]) for key in own]
     seen = Seen(
         keys=np.array(keys, KEY_TYPE),
         pixels=fact_store(dataset.framing).get(keys)["pixels"],
@@ -48,6 +55,8 @@ def keep_pictures(out: Folder, dataset: Dataset) -> None:
         uses=np.full(len(keys), TRAINED, np.uint8),
         held_out=np.array(dataset.keys("test"), KEY_TYPE)[apart],
         fingerprint=np.array(dataset.fingerprint),
+        ids=np.array([id_digest(key, dataset.fingerprint) for key, _ in ids], KEY_TYPE),
+        id_rows=np.array([row for _, row in ids], np.int32),
     )
     _write(out, _record_name(dataset.fingerprint), seen)
 
@@ -87,8 +96,8 @@ def _read(folder: Folder, name: str) -> Seen | None:
     if data is None:
         return None
     try:
-        return Seen(**np.load(io.BytesIO(data)))
-    except (ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        return Seen(**migrations.seen(dict(np.load(io.BytesIO(data)))))
+    except (ValueError, EOFError, KeyError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         raise _damaged(folder, name) from error
 
 

@@ -17,7 +17,7 @@ from raydebias.store import cache
 
 CACHE_KIND = "data"
 # Raise this whenever the same settings and files would give other arrays.
-RECIPE_VERSION = 8
+RECIPE_VERSION = 9
 
 
 def prepare(
@@ -32,7 +32,7 @@ def prepare(
 
     listing = list_data(spec, resumed=began_on is not None)
     facts = (listing.items, listing.metrics, listing.extra_columns, listing.corrections, listing.notes, crop)
-    key = _key(spec, (*facts, listing.left_out, listing.id_columns, listing.uncorrected), listing.files)
+    key = _key(spec, (*facts, listing.left_out, listing.uncorrected), listing.files)
     if began_on and not _is_cached(key, began_on.summary.fingerprint):
         key = cache.digest(key, began_on.summary.fingerprint, began_on.rows is None)
     build = functools.partial(build_own, listing, crop, began_on, pool or Pool(), spec)

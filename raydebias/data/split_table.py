@@ -7,10 +7,10 @@ import numpy as np
 
 from raydebias.data.dataset import LEFT_OUT, SPLIT_TABLE, Dataset
 from raydebias.data.listing import Item
+from raydebias.data.readers.ties import HIDDEN
 from raydebias.store import layout
-from raydebias.store.folder import Folder
-from raydebias.store.lists import write_list
 from raydebias.store.tables import csv_bytes
+from raydebias.store.written import Written
 
 COLUMNS = ("path", "label", "split", "group")
 
@@ -21,13 +21,17 @@ def split_lines(
     """A set that is kept together is named by its first id, or else by its first image. `absent` were never read."""
     groups: dict[int, str] = {}
     for item, unit in zip(items, units.tolist(), strict=True):
-        if item.group:
+        if _shown_id(item):
             groups.setdefault(unit, item.group)
     lines = []
     for item, split, unit in zip(items, splits.tolist(), units.tolist(), strict=True):
         groups.setdefault(unit, item.name)
         lines.append((item.name, item.label, split, groups[unit]))
-    return lines + [(item.name, item.label, LEFT_OUT, item.group or item.name) for item in absent]
+    return lines + [(item.name, item.label, LEFT_OUT, _shown_id(item) or item.name) for item in absent]
+
+
+def _shown_id(item: Item) -> str:
+    return "" if item.group.startswith(HIDDEN) else item.group
 
 
 def encode_splits(dataset: Dataset) -> bytes:
@@ -36,8 +40,8 @@ def encode_splits(dataset: Dataset) -> bytes:
     return csv_bytes((dict(zip(COLUMNS, line, strict=True)) for line in lines), COLUMNS)
 
 
-def write_splits(out: Folder, dataset: Dataset, kept: Sequence[str] = ()) -> str | None:
+def write_splits(written: Written, dataset: Dataset, kept: Sequence[str] = ()) -> str | None:
     """Returns the list's name. A generated benchmark has no files to list."""
     if not dataset.inventory:
         return None
-    return write_list(out, layout.SPLITS, encode_splits(dataset), kept)
+    return written.write_list(layout.SPLITS, encode_splits(dataset), kept)

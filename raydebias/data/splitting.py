@@ -45,11 +45,11 @@ def without_overlap(given: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 
 def cut_splits(
-    given: np.ndarray, labels: np.ndarray, units: np.ndarray, draws: np.ndarray, target: np.ndarray, spec: DataSpec
+    given: np.ndarray, labels: np.ndarray, units: np.ndarray, draws: np.ndarray, spec: DataSpec
 ) -> np.ndarray:
-    """Each row's split. A missing split takes its share from training, in whole units, and never a `target` image."""
+    """Each row's split. A missing split takes its share from training, in whole units."""
     splits = np.where(given == "", "train", given)
-    pool = np.flatnonzero((splits == "train") & ~target)
+    pool = np.flatnonzero(splits == "train")
     shares = {"test": spec.test_share, "val": spec.val_share}
     missing = {name: share for name, share in shares.items() if name not in given}
     # A unit with a row in a given split stays in training, so that the cut leaks nothing more.

@@ -13,8 +13,8 @@ from raydebias.data.dataset import LEFT_OUT
 from raydebias.data.listing import Item, Listing, clean, refuse
 from raydebias.data.pictures import image_files
 from raydebias.data.readers.class_folders import list_class_folders
-from raydebias.data.readers.ids import known_id
 from raydebias.data.readers.tables import read_rows
+from raydebias.data.readers.ties import known_id, possible_ids
 from raydebias.errors import InputError, suggest
 from raydebias.store.tables import unguarded
 
@@ -24,16 +24,22 @@ FEWEST = 10
 
 def with_target_images(listing: Listing, spec: DataSpec) -> Listing:
     path = Path(str(spec.target_images))
-    id_column = spec.column("group") or next(iter(listing.id_columns), "")
     try:
-        given = _in_folders(path) if path.is_dir() else _in_table(path, id_column)
+        given = _in_folders(path) if path.is_dir() else _in_table(path, listing.id_columns)
     except OSError as error:
         raise InputError(f"Cannot read data.target_images, {path}: {error.strerror}.") from None
     _check_labels(given, {item.label for item in listing.items} - {""}, path)
+    files = [Path(item.name) for item in given]
+    columns = () if path.is_dir() else listing.id_columns
+    keys = possible_ids(replace(Listing.of_files(given, files), extra_columns=columns), spec.group_column or "")
+    groups = {key: item.group for item in listing.items for key in item.ids}
     blank_cells = ("",) * len(listing.extra_columns)
-    # They look unlike the others, which must not make their labels suspect.
-    items = [item._replace(split="train", checked=True, extra=blank_cells, target=True) for item in given]
-    files = [Path(item.name) for item in items]
+    items = []
+    for item, own in zip(given, keys, strict=True):
+        ids = tuple(sorted(own & groups.keys()))
+        group = groups[ids[0]] if ids else next(filter(None, map(known_id, item.extra)), "")
+        # They look unlike the others, which must not make their labels suspect.
+        items.append(item._replace(split="train", checked=True, extra=blank_cells, target=True, group=group, ids=ids))
     note = f"{len(items):,} labelled images from where the model will be used are added to the training images."
     return replace(
         listing,
@@ -49,7 +55,7 @@ def _in_folders(path: Path) -> list[Item]:
     return [Item(str(file), item.label) for item, file in zip(listed.items, listed.files, strict=True)]
 
 
-def _in_table(path: Path, id_column: str) -> list[Item]:
+def _in_table(path: Path, id_columns: tuple[str, ...]) -> list[Item]:
     """A path must lead to its file. Seeking one by its name could find another image, such as one of the data's own."""
     (_, header), *rows = read_rows(path)
     names = [clean(name).casefold() for name in header]
@@ -69,7 +75,8 @@ def _in_table(path: Path, id_column: str) -> list[Item]:
         elif label and not Path(file).is_file():
             faults.append(f"line {line}: there is no file {file}")
         elif label:
-            items.append(Item(file, label, group=known_id(cells.get(clean(id_column).casefold(), "")), line=line))
+            ids = tuple(cells.get(clean(name).casefold(), "") for name in id_columns)
+            items.append(Item(file, label, extra=ids, line=line))
     refuse(f"{path} has rows that cannot be used:", faults, "A path is whole, or starts from that file's folder.")
     return items
 
@@ -92,13 +99,8 @@ def check_enough(count: int, path: object, classes: Iterable[str]) -> None:
         )
 
 
-def without_twins(given: np.ndarray, units: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The given splits, less the held-out images that share a picture or an id with a target image."""
-    held_out = np.isin(given, ("val", "test"))
-    return np.where(held_out & np.isin(units, units[target]), LEFT_OUT, given)
-
-
-def describe_twins(count: int) -> tuple[str, ...]:
-    if not count:
-        return ()
-    return (f"Left out of your test or validation split, since data.target_images has the picture or id: {count:,}.",)
+def without_twins(splits: np.ndarray, units: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The splits, less the held-out images that share a picture or an id with a target image, and a note on those."""
+    twins = np.isin(splits, ("val", "test")) & np.isin(units, units[target])
+    note = f"Left out of the test or validation split, since data.target_images has the picture or id: {twins.sum():,}."
+    return np.where(twins, LEFT_OUT, splits), (note,) if twins.any() else ()

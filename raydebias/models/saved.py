@@ -17,6 +17,7 @@ from raydebias.models.nuisances.registry import Ignored
 from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
 from raydebias.store import layout, migrations
 from raydebias.store.folder import Folder
+from raydebias.store.written import Written
 
 
 class SavedModel(Classifier):
@@ -105,12 +106,14 @@ def save_model(
         tensors |= with_prefix("ignored", ignored.state_dict())
     if familiarity is not None:
         tensors |= with_prefix("familiarity", familiarity.state_dict())
-    folder.write(layout.WEIGHTS, pack(tensors))
+    written = Written(out)
+    place = f"{folder}/".removeprefix(f"{out}/")
+    written.write(place + layout.WEIGHTS, pack(tensors))
     backbone = card["frozen"] or card["first_look"]
     if backbone and not folder.has_contents(layout.BACKBONE):
         _add_backbone(folder, out, _shared_name(backbone["digest"]))
     encoders = len(model.encoder) if isinstance(model.encoder, SideBySide) else 1
-    folder.write_json(layout.MODEL_CARD, {"format": layout.MODEL_FORMAT, **card, "encoders": encoders})
+    written.write_json(place + layout.MODEL_CARD, {"format": layout.MODEL_FORMAT, **card, "encoders": encoders})
 
 
 def _add_backbone(folder: Folder, out: Folder, name: str) -> None:

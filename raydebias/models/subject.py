@@ -23,6 +23,9 @@ OUTLINE_SIDE = 56
 OUTLINE_REACH = 5
 # Colours that vary less than this within a window are no edge.
 FLAT_VARIANCE = 2e-4
+# The middle of a solar cell or of a wall is as like its rim as this, in its tokens, and no colour steps by this much.
+SAME_STUFF = 0.8
+LEAST_STEP = 0.085
 
 
 class NoSubjectError(InputError):
@@ -95,6 +98,23 @@ def locate(images: Tensor, scores: Tensor) -> Subjects:
     left, right = _extent((rough | whole)[:, 0].any(dim=1))
     top, bottom = _extent((rough | whole)[:, 0].any(dim=2))
     return Subjects(masks | whole, torch.stack([left, top, right, bottom], dim=1).to(images.dtype), found)
+
+
+def stands_out(images: Tensor, tokens: Tensor, scores: Tensor) -> Tensor:
+    """Which images have a subject that is of other stuff than the rest, or that an edge parts from it."""
+    subjects = locate(images, scores)
+    on_subject = (scores[:, 0, :, :, None] > 0).to(tokens.dtype)
+    likeness = F.cosine_similarity((tokens * on_subject).sum(dim=(1, 2)), (tokens * (1 - on_subject)).sum(dim=(1, 2)))
+    small = F.interpolate(images, OUTLINE_SIDE, mode="area")
+    inside = F.interpolate(subjects.masks.to(images.dtype), OUTLINE_SIDE)
+    outer_rim, inner_rim = (F.max_pool2d(side, 5, 1, 2) - side for side in (inside, 1 - inside))
+    outer, inner = (
+        F.avg_pool2d(small * rim, 7, 1, 3) / F.avg_pool2d(rim, 7, 1, 3).clamp(min=1e-3)
+        for rim in (outer_rim, inner_rim)
+    )
+    steps = (outer - inner).abs().amax(dim=1, keepdim=True) * outer_rim
+    step = steps.sum(dim=(1, 2, 3)) / outer_rim.sum(dim=(1, 2, 3)).clamp(min=1)
+    return subjects.found & ((likeness < SAME_STUFF) | (step > LEAST_STEP))
 
 
 def look_again(images: Tensor, scores: Tensor, side: int) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.stats import bootstrap, t
 
+from raydebias.report import scorecard
 from raydebias.store import layout
 from raydebias.store.findings import FindingsSummary
 from raydebias.store.folder import Folder
@@ -21,8 +22,6 @@ from raydebias.wording.statement import counted
 Z_95 = 1.96
 RESAMPLES = 2000
 FEWEST_IMAGES = 10
-# With fewer known bias values, and those in the minority, the proxy's errors are the better measure.
-ENOUGH_KNOWN = 100
 
 Predicted = dict[str, np.ndarray]
 
@@ -45,8 +44,7 @@ def runs_of(tested: Sequence[Predicted], seeded: bool) -> Runs:
 
 
 def knows_bias(test: Predicted) -> bool:
-    known = test["bias"] >= 0
-    return bool(known.sum() >= min(len(known) / 2, ENOUGH_KNOWN))
+    return scorecard.knows_bias(int((test["bias"] >= 0).sum()), len(test["bias"]))
 
 
 def measure_gain(test: Predicted, base: Runs, rival: Runs, findings: FindingsSummary) -> Gain | None:

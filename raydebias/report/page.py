@@ -25,6 +25,7 @@ from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import DatasetSummary, StudyEntry
 from raydebias.store.output import Output
+from raydebias.store.written import Written
 from raydebias.wording.answers import describe_answers
 from raydebias.wording.evaluation import NO_VALUE
 
@@ -33,7 +34,8 @@ def write_report(output: Output) -> None:
     summary = Summary(output)
     out = summary.out
     found = verdicts(summary)
-    out.write_json(layout.VERDICT, [verdict.model_dump() for verdict in found])
+    written = Written(out)
+    written.write_json(layout.VERDICT, [verdict.model_dump() for verdict in found])
     compared = comparisons(summary)
     private = private_folders([entry.study.settings["data"] for entry in summary.entries], _pictured(compared))
     drawn = _for_figures(summary, private)
@@ -67,9 +69,9 @@ def write_report(output: Output) -> None:
         command=lambda entry: retrain_command(entry, summary),
         groups=lambda entry: group_table(entry, summary.dataset(entry)),
     )
-    out.write(layout.REPORT, page)
+    written.write(layout.REPORT, page)
     for name, as_text in zip(layout.TABLES, (formats.as_markdown, formats.as_latex, formats.as_csv), strict=True):
-        out.write(name, as_text(summary).encode())
+        written.write(name, as_text(summary).encode())
 
 
 def _edits(out: Folder, study: StudyEntry) -> Strip | None:

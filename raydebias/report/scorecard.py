@@ -9,6 +9,7 @@ import numpy as np
 
 from raydebias.wording.evaluation import NO_VALUE
 
+ENOUGH_KNOWN = 100
 TINY_GROUP = 20
 SHOWN_CONFUSIONS = 10
 
@@ -63,6 +64,18 @@ def wilson_interval(right: int, count: int) -> list[float]:
     from scipy.stats import binomtest  # Half a second, which `status` pays only once there is a verdict.
 
     return [float(end) for end in binomtest(right, count).proportion_ci(method="wilson")]
+
+
+def knows_bias(known: int, images: int) -> bool:
+    """With fewer known bias values, and those in the minority, the proxy's errors are the better measure."""
+    return known > 0 and known >= min(images / 2, ENOUGH_KNOWN)
+
+
+def class_balanced(groups: Sequence[Sequence[int]]) -> float:
+    """From each group's class, bias value, images and right answers."""
+    labels, _, sizes, right = np.array(groups).T
+    images = np.bincount(labels, sizes)
+    return float(np.mean(np.bincount(labels, right)[images > 0] / images[images > 0]))
 
 
 def thin_groups(

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
+from raydebias.config.document import BENCHMARKS
 from raydebias.config.ranges import describe, flatten
-from raydebias.report.scorecard import thin_groups
+from raydebias.report.scorecard import class_balanced, knows_bias, thin_groups
 from raydebias.selection.folds import ENOUGH_CONFLICTS, FEWEST_CONFLICTS, scoring_folds
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import DatasetSummary, StudyEntry
@@ -19,6 +20,11 @@ from raydebias.wording.findings import describe_few_conflicts, describe_weak_evi
 BIAS_MARK = "†"
 COLLAPSE_MARK = "‡"
 FAILURE_MARK = "§"
+BALANCED = "test_class_balanced_accuracy"  # It follows from `test_groups`.
+_MEANINGS = {
+    "test_hard_accuracy": "Test accuracy on the images that seem to contradict the shortcut",
+    BALANCED: "Test accuracy with every class counting the same",
+}
 
 
 def in_effect(method: str, values: Row) -> Row:
@@ -52,7 +58,7 @@ class Entry:
         return sum(row.state != "running" for row in self.trials)
 
     def values(self, column: str) -> list[float]:
-        values = (row.column(column) for row in self.finals)
+        values = (_balanced(row) if column == BALANCED else row.column(column) for row in self.finals)
         return [value for value in values if value is not None]
 
     def mean(self, column: str) -> float | None:
@@ -154,6 +160,22 @@ class Summary:
         self.objective: str = self.manifest.objective
         # The columns by which the data's own papers compare methods.
         self.metrics = list(dict.fromkeys(name for info in self.manifest.datasets.values() for name in info.metrics))
+        is_own = any(entry.study.settings["data"]["source"] not in BENCHMARKS for entry in self.entries)
+        if is_own and self.manifest.command == "tune" and self.metrics == ["test_accuracy"]:
+            self.metrics = [*self._measure_of_verdicts(), *self.metrics]
+
+    def _measure_of_verdicts(self) -> list[str]:
+        """It leads, since plain accuracy on test images that share the shortcut favours ERM."""
+        entry = next((entry for entry in self.entries if entry.values("test_accuracy")), None)
+        if entry is None:
+            return []
+        groups = next((row.test_groups for row in entry.finals if row.test_groups), [])
+        if knows_bias(sum(size for _, bias, size, _ in groups if bias >= 0), sum(group[2] for group in groups)):
+            return ["test_group_mean_accuracy"]
+        findings = entry.study.findings
+        if findings and findings.evidence and not entry.study.model.ignores and entry.values("test_hard_accuracy"):
+            return ["test_hard_accuracy"]
+        return [BALANCED] if groups else []
 
     def dataset(self, entry: Entry) -> DatasetSummary:
         return self.manifest.datasets[entry.study.fingerprint]
@@ -170,7 +192,7 @@ class Summary:
         return rows
 
     def caption(self, column: str = "test_accuracy") -> str:
-        name = column.replace("_", " ").capitalize()
+        name = _MEANINGS.get(column, column.replace("_", " ").capitalize())
         if self.manifest.command == "train":
             return f"{name} (%) of one run."
         runs = [len(entry.values(column)) for entry in self.entries if entry.study.seeded]
@@ -218,6 +240,10 @@ class Summary:
             return []
         cells = {entry.cell: entry.study for entry in self.entries}
         return [warning for cell, study in cells.items() for warning in _score_warnings(cell, study)]
+
+
+def _balanced(row: ResultRow) -> float | None:
+    return class_balanced(row.test_groups) if row.test_groups else None
 
 
 def _score_warnings(cell: str, study: StudyEntry) -> list[str]:

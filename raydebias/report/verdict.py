@@ -2,7 +2,6 @@
 
 import shlex
 from dataclasses import replace
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from pydantic import BaseModel
 from raydebias.config.document import GENERATED
 from raydebias.report import gain
 from raydebias.report.commands import with_data
-from raydebias.report.scorecard import wilson_interval
+from raydebias.report.scorecard import class_balanced, wilson_interval
 from raydebias.report.summary import Entry, Summary
 from raydebias.selection.recommendation import Contender, Recommendation, recommend
 from raydebias.store import layout
@@ -185,8 +184,9 @@ def _commands(race: Race, out: Folder) -> NextCommands:
         return shlex.join(["raydebias", "evaluate", f"{out}/{best_model(entry)}", "--data", "FOLDER"])
 
     data = race.chosen.study.settings["data"]
-    audit = "" if data["source"] in GENERATED else with_data(["audit"], data)
-    return NextCommands(evaluate(race.chosen), evaluate(race.erm) if race.erm else "", audit)
+    starts = (["audit"], ["tune", "--space", "own_images"])
+    on_data = ["" if data["source"] in GENERATED else with_data(words, data) for words in starts]
+    return NextCommands(evaluate(race.chosen), evaluate(race.erm) if race.erm else "", *on_data)
 
 
 def _finished(entry: Entry) -> list[ResultRow]:
@@ -223,13 +223,8 @@ def _tested(entry: Entry, out: Folder, objective: str) -> Tested | None:
     final = _best_final(entry)
     if final is None or not final.test_groups or final.objective is None:
         return None
-    by_class: dict[int, list[int]] = {}
-    for label, _, size, right in final.test_groups:
-        counts = by_class.setdefault(label, [0, 0])
-        counts[0] += right
-        counts[1] += size
-    accuracy = fmean(right / size for right, size in by_class.values())
-    images = sum(size for _, size in by_class.values())
+    accuracy = class_balanced(final.test_groups)
+    images = sum(size for _, _, size, _ in final.test_groups)
     # The objective may weigh the classes alike or not, so both kinds of accuracy must fall.
     fell_to = accuracy if _has_fallen(final.objective, max(accuracy, final.test_accuracy or 0), images) else None
     if objective == "worst_group":

@@ -200,9 +200,12 @@ class Coordinator:
 
     def _end_batch(self, job: Job) -> None:
         leaders = {trial.number for trial in self.batches.pop(job.name).leaders}
-        job.checkpoint_folder.clear()
+        self._remove(layout.CHECKPOINTS, job.name)
         for number in job.trials.keys() - leaders:  # A batch that ran again has saved its ended trials again.
-            job.trials[number].model_folder.clear()
+            self._remove(layout.KEPT_TRIALS, job.trials[number].name)
+
+    def _remove(self, kind: str, run: str) -> None:
+        self.writer.written.sweep(f"{kind}/{run}")
 
     def _watch_clock(self) -> None:
         """End the trials in time for one final run of each winner, but never before each cell has a model."""
@@ -268,10 +271,11 @@ class Coordinator:
         interrupted |= {layout.batch_run(study.spec.name, numbers).rpartition("/")[2] for numbers in batches}
         kept = interrupted | {f"trial-{trial.number}" for trial in study.leaders}
         for kind, needed in ((layout.CHECKPOINTS, interrupted), (layout.KEPT_TRIALS, kept)):
-            folder = self.writer.out / kind / layout.slug(study.spec.name)
-            for run in {name.partition("/")[0] for name in folder.files()} - needed:
-                if "seed-" not in run or self.writer.result(f"{layout.slug(study.spec.name)}/{run}"):
-                    (folder / run).clear()
+            slug = layout.slug(study.spec.name)
+            names = (self.writer.out / kind / slug).files()
+            for run in {name.partition("/")[0] for name in names if "/" in name} - needed:
+                if "seed-" not in run or self.writer.result(f"{slug}/{run}"):
+                    self._remove(kind, f"{slug}/{run}")
 
     def _start_trials(self, study: Study) -> Job:
         """One, or a batch of them."""
@@ -343,7 +347,7 @@ class Coordinator:
                 job.model_folder.write_json(layout.RESULT, {"error": error})
             self.writer.result(job.name)
         if job.kind == "trial" or not error:
-            job.checkpoint_folder.clear()
+            self._remove(layout.CHECKPOINTS, job.name)
         self.tick()
 
     def _end_trial(self, job: Job, running: _Running, state: TrialState, error: str | None) -> None:
@@ -356,7 +360,7 @@ class Coordinator:
         self.journal.commit()
         self.writer.trial_rows[name, trial.number] = trial_rows(trial, self.entries[name])
         for number in before - {leader.number for leader in study.leaders}:
-            (job.out / layout.KEPT_TRIALS / layout.trial_run(name, number)).clear()
+            self._remove(layout.KEPT_TRIALS, layout.trial_run(name, number))
         if self.plan.search.give_up and not study.running:
             self._give_up_if_behind(study)
         self._settle(running.spec)

@@ -85,7 +85,7 @@ def execute(
             keep_pictures(locked.out, dataset)
         data = plan.studies[0].data
         given = [path for path in (data.source, data.corrections, data.split_file, data.target_images) if path]
-        write_splits(locked.out, next(iter(prepared.datasets.values())), given)
+        write_splits(writer.written, next(iter(prepared.datasets.values())), given)
         coordinator = Coordinator(plan, inputs, writer, deadline)
         try:
             if not coordinator.finished:

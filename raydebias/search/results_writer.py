@@ -13,6 +13,7 @@ from raydebias.store.manifest import Manifest
 from raydebias.store.proxy_file import read_proxy
 from raydebias.store.rows import ResultRow, TrialRow
 from raydebias.store.tables import Row
+from raydebias.store.written import Written
 from raydebias.trials.job import Job, JobResult
 
 # The tables are rewritten whole, so doing it for every event would make long searches quadratic.
@@ -23,6 +24,7 @@ class ResultsWriter:
     def __init__(self, locked: LockedOutput, manifest: Manifest) -> None:
         self.locked = locked
         self.out = locked.out
+        self.written = Written(locked.out)
         self.manifest = manifest
         self.trial_rows: dict[tuple[str, int], list[TrialRow]] = {}
         self._results: dict[str, Row] = {}
@@ -63,7 +65,7 @@ class ResultsWriter:
         """Remove what studies left that had only failed, under code that has since been edited."""
         for name in self.manifest.restart:
             for kind in (layout.CHECKPOINTS, layout.LOGS, layout.MODELS, layout.TENSORBOARD):
-                (self.out / kind / layout.slug(name)).clear()
+                self.written.sweep(f"{kind}/{layout.slug(name)}")
             log.info("The code of %s has changed, so its failed runs start again.", name)
         if self.manifest.restart:
             self.manifest.restart = []
@@ -184,8 +186,8 @@ class ResultsWriter:
             trials = sorted(self.trial_rows, key=lambda key: (order[key[0]], key[1]))
             rows = [row.as_dict() for key in trials for row in self.trial_rows[key]]
             searched = [key for entry in studies.values() for key in entry.searched]
-            self.out.write(layout.TRIALS, tables.encode_trials(rows, keys, searched))
-        self.out.write(layout.RESULTS, tables.encode_results(map(ResultRow.as_dict, self.result_rows()), keys))
+            self.written.write(layout.TRIALS, tables.encode_trials(rows, keys, searched))
+        self.written.write(layout.RESULTS, tables.encode_results(map(ResultRow.as_dict, self.result_rows()), keys))
         while self._changed_boards:
             self.locked.mirror(self._changed_boards.pop().path)
         status = {"state": state, "updated": time.time()} | dataclasses.asdict(progress)

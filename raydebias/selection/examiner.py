@@ -26,6 +26,7 @@ from raydebias.training.features import encoded
 from raydebias.training.lens import Lens
 
 SAMPLE = 96
+TESTED = 64  # Test images on which a final run's reliance is measured.
 SHOWN = 8
 FOLDS = 5
 PENALTY = 1e-4
@@ -56,6 +57,8 @@ class Examiner:
         for name, nuisance in NUISANCES.items():
             if not (nuisance.changes_pictures and self.no_subject):
                 self.nuisances[name] = nuisance.fit(self.sample)
+        absences = {name: nuisance.absence(self.sample) for name, nuisance in self.nuisances.items()}
+        self.absent = {name: why for name, why in absences.items() if why}
         self.whole = encoded(dataset, replace(lens, watched=Ignored(self.nuisances).in_pictures()))
         self.folds = assign_folds(self.labels, dataset.units(POOLED), FOLDS, seed=0)
         self.survey = self._survey()
@@ -64,7 +67,7 @@ class Examiner:
         chance = 1 / len(self.labels.unique())
         measured = {}
         shortcuts = []
-        for name in self.nuisances:
+        for name in self._edited:
             reliance = self._reliance(name)
             if reliance.is_notable:
                 count = min(max(SAMPLE, COSTED_OF_A_CLASS * self.classes), MOST_COSTED)
@@ -75,7 +78,13 @@ class Examiner:
                 if keeps(reliance, ENOUGH, chance):
                     shortcuts.append(name)
             measured[name] = reliance
-        return Survey(images=len(self.rows), reliance=measured, no_subject=self.no_subject, shortcuts=shortcuts)
+        return Survey(
+            images=len(self.rows),
+            reliance=measured,
+            no_subject=self.no_subject,
+            absent=self.absent,
+            shortcuts=shortcuts,
+        )
 
     def _reliance(self, name: str) -> Reliance:
         """Each image and its edited copy go to a head that did not train on that image."""
@@ -84,8 +93,9 @@ class Examiner:
         folds = self.folds[self.rows]
         before = out_of_fold(originals, self._plain_heads, folds)
         after = out_of_fold(edited, self._plain_heads, folds)
-        unedited = (self._edited[name] == as_bytes(self.sample.images)).flatten(1).all(dim=1)
-        reliance = Reliance(changed=changed_share(before, after), unedited=float(unedited.double().mean()))
+        touched = were_edited(self._edited[name], as_bytes(self.sample.images))
+        changed = changed_share(before[touched], after[touched])
+        reliance = Reliance(changed=changed, unedited=1 - float(touched.double().mean()))
         donors = self.nuisances[name].donors(self.sample)
         if donors is not None:
             heads = _heads(self.whole.inputs(POOLED), self.labels, self.folds, self.classes, HEAVY_PENALTY)
@@ -132,11 +142,9 @@ class Examiner:
         lens = self._lens_without(ignored, _zoom(self.dataset))
         if frozen and names:
             self._fit_features(ignored, lens)
-        pictures = {ORIGINAL: as_bytes(self.sample.images)} | self._edited
+        pictures = self._edited_test_images()
         if frozen:
-            inputs = {name: lens.of_pictures(edited) for name, edited in self._edited.items()}
-            inputs[ORIGINAL] = lens.of_rows(self.dataset, self.rows)
-            inputs = {name: ignored.features(features) for name, features in inputs.items()}
+            inputs = {name: ignored.features(lens.of_pictures(each)) for name, each in pictures.items()}
         elif ignored.changes_pictures:
             seeing = replace(lens, extras=("pictures",))
             inputs = {name: seeing.of_pictures(each, "pictures") for name, each in pictures.items()}
@@ -145,9 +153,26 @@ class Examiner:
         plain = linear.apply(self.whole.inputs("test"), self._plain_heads[-1]).argmax(dim=1)
         return Examination(self.survey, ignored, lens.zoom, inputs, self.shown, plain)
 
+    def _edited_test_images(self) -> dict[str, Tensor]:
+        """They only measure a final run, which has trained on all the others. Every edit has changed each of them."""
+        rows = sample_rows(self.dataset, TESTED, "test")
+        images = self._images(rows, "test")
+        labels = self.dataset.labels("test")[rows]
+        if len(labels.unique()) < 2:
+            return {}
+        tokens = None if self.no_subject else replace(self.lens, extras=("tokens",)).of_pictures(images, "tokens")
+        sample = Sample(images / 255, labels, tokens, self.sample.kinds)
+        edited = {name: as_bytes(self.nuisances[name].edited(sample)) for name in self._edited}
+        edited = {name: each for name, each in edited.items() if were_edited(each, images).any()}
+        kept = torch.ones(len(rows), dtype=torch.bool)
+        for each in edited.values():
+            kept &= were_edited(each, images)
+        return {name: each[kept] for name, each in ({ORIGINAL: images} | edited).items()} if kept.any() else {}
+
     @functools.cached_property
     def _edited(self) -> dict[str, Tensor]:
-        return {name: as_bytes(nuisance.edited(self.sample)) for name, nuisance in self.nuisances.items()}
+        present = {name: nuisance for name, nuisance in self.nuisances.items() if name not in self.absent}
+        return {name: as_bytes(nuisance.edited(self.sample)) for name, nuisance in present.items()}
 
     @functools.cached_property
     def _plain_heads(self) -> Tensor:
@@ -179,14 +204,19 @@ class Examiner:
         glances = {name: each[repeated] for name, each in lens.glances(self.dataset, rows).items()}
         return features[repeated], lens.of_pictures(torch.cat(edited), glances=glances)
 
-    def _images(self, rows: list[int]) -> Tensor:
-        return torch.from_numpy(np.stack(list(self.dataset.pixels("train", rows).values())))
+    def _images(self, rows: list[int], split: str = "train") -> Tensor:
+        return torch.from_numpy(np.stack(list(self.dataset.pixels(split, rows).values())))
 
 
-def sample_rows(dataset: Dataset, count: int) -> list[int]:
-    """Rising rows of the training split, from each class alike. By their keys, so that new images replace few."""
-    keys = dataset.keys("train")
-    labels = dataset.labels("train").tolist()
+def were_edited(edited: Tensor, images: Tensor) -> Tensor:
+    """An edit that changed nothing says nothing."""
+    return (edited != images).flatten(1).any(dim=1)
+
+
+def sample_rows(dataset: Dataset, count: int, split: str = "train") -> list[int]:
+    """Rising rows of a split, from each class alike. By their keys, so that new images replace few."""
+    keys = dataset.keys(split)
+    labels = dataset.labels(split).tolist()
     by_key = sorted(range(len(keys)), key=keys.__getitem__)
     chosen = in_turn([labels[row] for row in by_key])[:count]
     return sorted(by_key[at] for at in chosen)

@@ -3,6 +3,7 @@
 import numbers
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +22,29 @@ _KINDS = "a model's folder, an ONNX file, a CSV of path,prediction, or in Python
 
 
 def open_model(
-    model: Any, spec: DataSpec, device: str, classes: Any = None, image_size: Any = None, scale: str | None = None
+    model: Any,
+    spec: DataSpec,
+    device: str,
+    classes: Any = None,
+    image_size: Any = None,
+    scale: str | None = None,
+    column: str | None = None,
 ) -> Runnable | PredictionFile:
     """An option that the model has no use for is refused, or the user would think that it had acted."""
     names = _classes(classes)
     size = _size(image_size)
     if scale is not None and scale not in SCALES:
         raise InputError(f"'{scale}' is no scale. {suggest(scale, SCALES)}")
-    if isinstance(model, str | os.PathLike):
+    is_path = isinstance(model, str | os.PathLike)
+    if column and not (is_path and Path(model).suffix.lower() in tables.SUFFIXES):
+        raise InputError("Only a table of predictions has a prediction column. Leave it out.")
+    if is_path:
         path = Path(model).expanduser()
         suffix = path.suffix.lower()
         if suffix in tables.SUFFIXES and not path.is_dir():
             if size or scale:
                 raise InputError(f"{path} holds predictions, so no image is fed to it. Leave the size and scale out.")
-            return PredictionFile(path.absolute(), names)
+            return PredictionFile(path.absolute(), names, column)
         if suffix == ".onnx" and not path.is_dir():
             if not path.exists():
                 raise InputError(f"{path} does not exist.")
@@ -54,11 +64,9 @@ def open_model(
 
 
 def _scaled(model: Runnable, scale: str | None) -> Runnable:
-    if scale in (None, model.scale):
-        return model
-    if model.knows_scale:
+    if model.knows_scale and scale not in (None, model.scale):
         raise InputError(f"{model.name} takes values {SCALES[model.scale].about}. Leave the scale out.")
-    return model.scaled(str(scale))
+    return replace(model, scale=scale, told_scale=True) if scale else model
 
 
 def _classes(given: Any) -> list[str] | None:

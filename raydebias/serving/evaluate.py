@@ -1,31 +1,31 @@
 """`raydebias evaluate`: any model's scores on labelled images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from raydebias.config.document import GENERATED
 from raydebias.config.sections import DataSpec
+from raydebias.data.framing import describe_levels, grey_levels
 from raydebias.data.listing import Listing, refuse
 from raydebias.data.own import numbered
 from raydebias.data.pictures import Framing
 from raydebias.data.readers.labels import distinct_names
 from raydebias.errors import InputError
 from raydebias.models.nuisances.registry import NUISANCES
-from raydebias.report.commands import with_data
 from raydebias.report.scorecard import counts_of, scorecard, worst_mistakes
 from raydebias.serving.by_cue import CueSides, cue_sides
 from raydebias.serving.evaluation_page import evaluation_page
-from raydebias.serving.misfits import misfits
+from raydebias.serving.feeds import better_order, check_feed, sample_for_checks
 from raydebias.serving.predict import predict, unfamiliar_share
 from raydebias.serving.prediction_file import PredictionFile
-from raydebias.serving.reliance import pixels_for, probe_reliance, sample_of
+from raydebias.serving.reliance import probe_reliance
 from raydebias.serving.runnable import Runnable
 from raydebias.serving.scored import Scored, choose_predicted, choose_scored, list_labelled
 from raydebias.store import layout
-from raydebias.store.folder import Folder
 from raydebias.store.tables import Row
+from raydebias.store.written import Written
 from raydebias.wording.cues import describe_cue
 from raydebias.wording.evaluation import Evaluated, Misfit, evaluation_statement
 
@@ -40,10 +40,13 @@ class Answers:
     rows: dict[int, Row]  # As `predict` gives them, by the listing's rising rows.
     notes: list[str]
     framing: Framing  # By which to read the pictures, at some size.
+    misfits: list[Misfit]
+    model: Runnable | None = None  # As it was fed.
 
 
-def evaluate(model: Runnable | PredictionFile, spec: DataSpec, out: Folder, device: str) -> dict[str, Any]:
+def evaluate(model: Runnable | PredictionFile, spec: DataSpec, written: Written, device: str) -> dict[str, Any]:
     """Write evaluation.json and its page, and return the first."""
+    out = written.out
     out.check_writable()
     listing = list_labelled(spec)
     answers = _run(model, listing, spec) if isinstance(model, Runnable) else _read(model, listing, spec)
@@ -57,21 +60,17 @@ def evaluate(model: Runnable | PredictionFile, spec: DataSpec, out: Folder, devi
     card["page"] = f"{out}/{layout.EVALUATION_PAGE}"
     probed = None
     unmeasured = [NOT_RUN]
-    suspicions = []
-    if isinstance(model, Runnable):
-        probed = probe_reliance(model, scored, labels, sides.album.framing.size, device)
-        card["input"] = model.fed
+    if answers.model:
+        probed = probe_reliance(answers.model, scored, labels, sides.album.framing.size, device)
+        card["input"] = answers.model.fed
         card["reliance"] |= probed.shares
         unmeasured = [f"Its reliance on the {name} is unknown: {why}." for name, why in probed.unmeasured.items()]
-        suspicions = [] if model.is_ours else _misfits(model, sides)
-    commands = ["", ""]
-    if spec.source not in GENERATED:
-        commands = [with_data(words, spec.model_dump()) for words in (["audit"], ["tune", "--space", "own_images"])]
-    statement = evaluation_statement(Evaluated(card, suspicions, unmeasured, *commands))
+    is_own = spec.source not in GENERATED
+    statement = evaluation_statement(Evaluated(card, answers.misfits, unmeasured, answers.scored.unanswered, is_own))
     card["statement"] = statement.model_dump()
     page = evaluation_page(card, spec, scored, mistakes, answers.framing, sides, probed)
-    out.write(layout.EVALUATION_PAGE, page)
-    out.write_json(layout.EVALUATION, card)
+    written.write(layout.EVALUATION_PAGE, page)
+    written.write_json(layout.EVALUATION, card)
     return card
 
 
@@ -79,21 +78,42 @@ def _run(model: Runnable, listing: Listing, spec: DataSpec) -> Answers:
     scored = choose_scored(model.saved, listing, spec)
     chosen = listing.where(scored.mask.tolist())
     _check_classes(chosen, model.classes, spec)
+    misfits: list[Misfit] = []
+    notes = list(listing.notes)
+    if not model.is_ours:
+        model = replace(model, framing=_with_levels(model.framing, listing, spec))
+        model, misfits = check_feed(model, listing, scored.mask)
+        notes += describe_levels(model.framing)
     unreadable: list[str] = []
     positions = np.flatnonzero(scored.mask).tolist()
     rows = {positions[at]: row for at, row in predict(model, chosen, unreadable)}
     if not spec.skip_unreadable or not rows:
         refuse("These images cannot be read:", unreadable, "Mend them, or add --set data.skip_unreadable=true")
-    notes = [f"{len(unreadable):,} unreadable images are left out."] if unreadable else []
-    return Answers(model.classes, scored, rows, [*listing.notes, *notes], model.framing)
+    if unreadable:
+        notes.append(f"{len(unreadable):,} unreadable images are left out.")
+    scored = scored._replace(unanswered=len(unreadable))
+    return Answers(model.classes, scored, rows, notes, model.framing, misfits, model)
 
 
 def _read(table: PredictionFile, listing: Listing, spec: DataSpec) -> Answers:
-    classes, predicted, notes = table.read(listing)
+    classes, predicted, notes, by_position = table.read(listing)
     scored = choose_predicted(listing, predicted)
     _check_classes(listing.where(scored.mask.tolist()), classes, spec)
+    misfit = None
+    if by_position:
+        labels = numbered([item.label if row in predicted else "" for row, item in enumerate(listing.items)], classes)
+        sample = sample_for_checks(listing, scored.mask, labels)
+        positions = numbered([predicted[row]["prediction"] for row in sample], classes)
+        _, misfit = better_order(classes, positions, labels[sample])
     rows = {row: predicted[row] for row in np.flatnonzero(scored.mask).tolist()}
-    return Answers(classes, scored, rows, [*listing.notes, *notes], Framing(1, page=spec.page))
+    framing = _with_levels(Framing(1, page=spec.page), listing, spec)
+    return Answers(classes, scored, rows, [*listing.notes, *notes], framing, [misfit] if misfit else [])
+
+
+def _with_levels(framing: Framing, listing: Listing, spec: DataSpec) -> Framing:
+    """As a search on this data would read it."""
+    training = [row for row, item in enumerate(listing.items) if item.split in ("", "train")]
+    return framing._replace(levels=grey_levels(listing, training or range(len(listing.items)), spec))
 
 
 def _check_classes(listing: Listing, classes: list[str], spec: DataSpec) -> None:
@@ -137,14 +157,3 @@ def _by_cue(sides: CueSides, right: np.ndarray) -> list[dict[str, Any]]:
             }
         )
     return found
-
-
-def _misfits(model: Runnable, sides: CueSides) -> list[Misfit]:
-    items = sides.album.listing.items
-    labels = numbered([item.label for item in items], model.classes)
-    usable = np.flatnonzero(sides.teaches & (labels >= 0))
-    if not len(usable):
-        return []
-    rows = usable[sample_of(labels[usable])]
-    sample = sides.album.listing.where(np.isin(np.arange(len(items)), rows).tolist())
-    return misfits(model, pixels_for(model, sample), labels[rows])

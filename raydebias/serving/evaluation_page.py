@@ -63,7 +63,7 @@ def evaluation_page(
 def _mistakes(about: list[dict[str, Any]], scored: Listing, rows: list[int], framing: Framing) -> list[Picture]:
     """One whose file cannot be read stays black: a file of predictions is scored without its images."""
     pixels = np.zeros((len(rows), 3, MISTAKE_SIDE, MISTAKE_SIDE), np.uint8)
-    wanted = scored.where(np.isin(np.arange(len(scored.items)), rows).tolist())
+    wanted = scored.of_rows(rows)
     decode_into(pixels, list(wanted.pictures()), framing._replace(size=MISTAKE_SIDE))
     by_row = dict(zip(sorted(rows), pixels, strict=True))
     return [mistake(by_row[row], each, MISTAKE_SIDE) for row, each in zip(rows, about, strict=True)]
@@ -73,9 +73,13 @@ def _edited(probed: Probed, name: str, classes: list[str]) -> Strip:
     """As many of those shown have changed as of the whole sample."""
     edited = probed.edited[name]
     changed = edited.predictions != probed.original.predictions
+    touched = probed.touched(name)
     count = int(changed.sum())
-    of_changed = min(max(round(EDITS_SHOWN * count / len(changed)), 1), count)
-    rows = torch.cat([changed.nonzero()[:of_changed], (~changed).nonzero()[: EDITS_SHOWN - of_changed]]).flatten()
+    total = int(touched.sum())
+    of_changed = min(max(round(EDITS_SHOWN * count / total), 1), count)
+    rows = torch.cat(
+        [changed.nonzero()[:of_changed], (touched & ~changed).nonzero()[: EDITS_SHOWN - of_changed]]
+    ).flatten()
 
     def pictures(answered: Answered) -> list[Picture]:
         shown = []
@@ -84,6 +88,6 @@ def _edited(probed: Probed, name: str, classes: list[str]) -> Strip:
             shown.append(picture(answered.pixels[row].numpy(), probed.listing.items[row].name, answer))
         return shown
 
-    changes = f"the model's answer changes for {count} of {len(changed)} images"
+    changes = f"the model's answer changes for {count} of {total} images"
     title = f"With the {name} changed, {changes}. Of the {len(rows)} that are shown, the first {of_changed} changed."
     return strip(title, {"As they are": pictures(probed.original), title_of_edit(name): pictures(edited)})

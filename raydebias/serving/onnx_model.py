@@ -1,5 +1,6 @@
 """Runs an ONNX file: anyone's, or one that `export` wrote."""
 
+import ast
 import importlib.util
 import json
 from dataclasses import replace
@@ -25,11 +26,12 @@ def of_onnx(path: Path, classes: list[str] | None, size: tuple[int, int] | None,
     session = _open(path)
     metadata = session.get_modelmeta().custom_metadata_map
     source = _input(session, path)
-    colours_last = source.shape[1] != 3
+    colours_last = source.shape[1] != 3 and source.shape[3] == 3
     shape = _shape(source.shape[1:3] if colours_last else source.shape[2:], size, path)
-    names = _classes(_stated(metadata, "classes"), classes, path)
+    names = _classes(_stated(metadata, "classes") or _numbered_names(metadata), classes, path)
     outputs = [output.name for output in session.get_outputs()]
-    wanted = ["logits" if "logits" in outputs else outputs[0]]
+    of_floats = [output.name for output in session.get_outputs() if output.type in _TYPES]  # A label may come first.
+    wanted = ["logits" if "logits" in outputs else (of_floats or outputs)[0]]
     preprocessing = _stated(metadata, "preprocessing")
     is_ours = isinstance(preprocessing, dict) and preprocessing.get("scale") == [0, 1] and "shape" in preprocessing
     if is_ours and "unfamiliar" in outputs:
@@ -83,7 +85,7 @@ def _open(path: Path) -> Any:
 def _input(session: Any, path: Path) -> Any:
     inputs = session.get_inputs()
     source = inputs[0] if len(inputs) == 1 else None
-    if source is None or len(source.shape) != 4 or 3 not in (source.shape[1], source.shape[3]):
+    if source is None or len(source.shape) != 4 or (_is_fixed(source.shape[1]) and 3 not in source.shape[1::2]):
         taken = " and ".join(f"'{each.name}' of shape ({', '.join(map(str, each.shape))})" for each in inputs)
         raise InputError(
             f"{path} takes {taken or 'no input'}, and evaluate needs {_NEEDED}. "
@@ -113,6 +115,15 @@ def _stated(metadata: dict[str, str], key: str) -> Any:
     try:
         return json.loads(metadata.get(key, ""))
     except ValueError:
+        return None
+
+
+def _numbered_names(metadata: dict[str, str]) -> list[Any] | None:
+    """Ultralytics writes its classes as the text of a Python dict."""
+    try:
+        names = ast.literal_eval(metadata.get("names", ""))
+        return [names[number] for number in range(len(names))]
+    except (ValueError, SyntaxError, TypeError, LookupError, MemoryError, RecursionError):
         return None
 
 

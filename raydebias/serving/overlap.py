@@ -10,7 +10,7 @@ from raydebias.data.decoding import inspect_pictures, picture_keys
 from raydebias.data.listing import Listing
 from raydebias.data.own import numbered
 from raydebias.data.picture_store import KEY_TYPE
-from raydebias.data.seen import UNSEEN, Seen, load_signatures
+from raydebias.data.seen import UNSEEN, Seen, id_digest, load_signatures
 from raydebias.data.splitting import inseparable
 from raydebias.models.saved import SavedModel, output_folder
 from raydebias.serving.runnable import model_framing
@@ -58,4 +58,14 @@ def find_overlap(model: SavedModel, seen: Seen, listing: Listing, spec: DataSpec
     units = inseparable([*seen.keys.tolist(), *keys.tolist()], pixels.tolist(), near.tolist(), ids)
     uses = np.full(len(units), UNSEEN)
     np.maximum.at(uses, units[:recorded], seen.uses)
+    np.maximum.at(uses, units[recorded:], _uses_of_ids(seen, listing))
     return Overlap(np.where(held_out, UNSEEN, uses[units[recorded:]]), notes)
+
+
+def _uses_of_ids(seen: Seen, listing: Listing) -> list[int]:
+    """For each image, the most use that the model made of any of its ids."""
+    # Sorted, so that the greater use comes last.
+    by_id = dict(sorted(zip(seen.ids.tolist(), seen.uses[seen.id_rows].tolist(), strict=True)))
+    salt = str(seen.fingerprint)
+    uses = ([by_id.get(id_digest(key, salt), UNSEEN) for key in item.ids if by_id] for item in listing.items)
+    return [max(each, default=UNSEEN) for each in uses]

@@ -2,38 +2,60 @@
 
 import math
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from raydebias.data.listing import Listing, clean, refuse
 from raydebias.data.places import Places
+from raydebias.data.readers.columns import PATH_NAMES, header_fault, squeezed
 from raydebias.data.readers.labels import distinct_names
 from raydebias.data.readers.tables import read_rows
 from raydebias.errors import InputError, suggest
 from raydebias.store.tables import Row, unguarded
 
-COLUMNS = ("path", "prediction", "confidence", "unfamiliar")
+# The headings that each column may have, in order of preference. timm writes filename, index and prob.
+HEADINGS = {
+    "path": PATH_NAMES,
+    "prediction": ("prediction", "pred", "predicted", "predictedlabel", "predictedclass", "ypred", "index"),
+    "confidence": ("confidence", "prob", "probability", "score"),
+    "unfamiliar": ("unfamiliar",),
+}
+
+
+class Predictions(NamedTuple):
+    classes: list[str]
+    rows: dict[int, Row]  # Like `predict`'s, for each image of the listing that has one.
+    notes: list[str]
+    by_position: bool  # They are numbers, which only the order of `--classes` names.
 
 
 @dataclass(frozen=True)
 class PredictionFile:
     path: Path
-    given_classes: list[str] | None  # They also name predictions that are numbers.
+    classes: list[str] | None  # As they were given. They also name predictions that are numbers.
+    column: str | None = None
+
+    @property
+    def identity(self) -> tuple[str, str | None]:
+        return self.name, self.column
 
     @property
     def name(self) -> str:
         return str(self.path)
 
-    def read(self, listing: Listing) -> tuple[list[str], dict[int, Row], list[str]]:
-        """The classes, a row like `predict`'s for each image of the listing that has one, and notes."""
-        classes = self.given_classes or distinct_names((item.label for item in listing.items), "labels")
+    def read(self, listing: Listing) -> Predictions:
+        classes = self.classes or distinct_names((item.label for item in listing.items), "labels")
         places = Places(listing, any_ending=True)
         found: dict[int, Row] = {}
         faults = []
         strangers = []
-        for line, cells in self._lines():
+        lines = self._lines()
+        endings = Counter(ending for name in {cells["path"] for _, cells in lines} for ending in _endings(name))
+        for line, cells in lines:
             name = cells["path"]
-            fitting = self._find(places, name)
+            fitting = self._find(places, name, endings)
             if not fitting:
                 strangers.append(name)
             elif len(fitting) > 1:
@@ -60,34 +82,36 @@ class PredictionFile:
             notes.append(
                 f"Predictions for images that the data lacks: {len(strangers):,}, such as {Path(strangers[0]).name}."
             )
-        return classes, found, notes
+        by_position = any(cells["prediction"].removesuffix(".0") not in ("", *classes) for _, cells in lines[:100])
+        return Predictions(classes, found, notes, by_position)
 
     def _lines(self) -> list[tuple[int, dict[str, str]]]:
         try:
             (_, header), *rows = read_rows(self.path)
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
-        names = [clean(name).casefold() for name in header]
-        if names.count("path") != 1 or names.count("prediction") != 1:
-            raise InputError(
-                f"{self.path} needs a header with the columns path and prediction, each once. "
-                f"Its first row has: {', '.join(header)[:200]}"
-            )
+        names = [squeezed(clean(name)) for name in header]
+        headings = HEADINGS | ({"prediction": (squeezed(self.column),)} if self.column else {})
+        columns = {role: next((name for name in own if name in names), None) for role, own in headings.items()}
+        if any(names.count(columns[role] or "\0") != 1 for role in ("path", "prediction")):
+            fault = "it needs the columns path and prediction, each once; name yours with --prediction-column NAME"
+            raise header_fault(self.path, fault, header)
         long = [f"line {line}: more cells than the header has" for line, row in rows if any(row[len(names) :])]
         refuse(f"{self.path} has rows that cannot be used:", long, "Put quotes around a cell with a separator.")
         lines = []
         for line, row in rows:
             cells = {name: clean(unguarded(cell)) for name, cell in zip(names, row, strict=False)}
-            lines.append((line, dict.fromkeys(COLUMNS, "") | cells))
+            lines.append((line, {role: cells.get(name, "") if name else "" for role, name in columns.items()}))
         return lines
 
-    def _find(self, places: Places, name: str) -> list[list[int]]:
-        """A path may start from the data's folder, from the table's, or from here."""
+    def _find(self, places: Places, name: str, endings: Counter[str]) -> list[list[int]]:
+        """A path may start from the data's folder, the table's or here, or with another machine's folders."""
         if not name:
             return []
         starts = (self.path.parent, Path())
         whole = [os.path.abspath(start / name) for start in starts]  # noqa: PTH100 (links stay, as in the data)
-        return next(filter(None, map(places.find, [name, *whole])), [])
+        own_endings = [ending for ending in _endings(name) if endings[ending] == 1]
+        return next(filter(None, map(places.find, [name, *whole, *own_endings])), [])
 
     def _class_of(self, prediction: str, classes: list[str]) -> str | None:
         if prediction in classes:
@@ -96,9 +120,15 @@ class PredictionFile:
         if number in classes:
             return number
         named_by_numbers = any(name.isdecimal() for name in classes)  # A position could then be taken for a name.
-        if self.given_classes and not named_by_numbers and number in map(str, range(len(classes))):
+        if self.classes and not named_by_numbers and number in map(str, range(len(classes))):
             return classes[int(number)]
         return None
+
+
+def _endings(name: str) -> list[str]:
+    """From the longest to the file's name alone."""
+    parts = name.replace("\\", "/").split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def _row(name: str, prediction: str, cells: dict[str, str]) -> Row:

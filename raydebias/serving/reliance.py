@@ -17,7 +17,7 @@ from raydebias.models.nuisances.base import Sample
 from raydebias.models.nuisances.registry import NUISANCES
 from raydebias.models.patch_kinds import PatchKinds
 from raydebias.pool import Pool
-from raydebias.selection.examiner import SAMPLE
+from raydebias.selection.examiner import SAMPLE, were_edited
 from raydebias.serving.runnable import Runnable
 from raydebias.training.encoding import as_bytes
 from raydebias.training.features import remembered_backbone
@@ -40,16 +40,19 @@ class Probed:
     edited: dict[str, Answered]  # By the nuisance's name.
     unmeasured: dict[str, str]  # Why a nuisance is not among them.
 
+    def touched(self, name: str) -> Tensor:
+        return were_edited(self.edited[name].pixels, self.original.pixels)
+
     @property
     def shares(self) -> dict[str, float]:
-        before = self.original.predictions
-        return {name: float((each.predictions != before).double().mean()) for name, each in self.edited.items()}
+        changed = {name: each.predictions != self.original.predictions for name, each in self.edited.items()}
+        return {name: float(each[self.touched(name)].double().mean()) for name, each in changed.items()}
 
 
 def probe_reliance(model: Runnable, listing: Listing, labels: np.ndarray, side: int, device: str) -> Probed:
     """`listing` has images that can be read, and `side` is their own typical one."""
     rows = sample_of(labels)
-    listing = listing.where(np.isin(np.arange(len(labels)), rows).tolist())
+    listing = listing.of_rows(rows)
     pixels = pixels_for(model, listing)
     original = Answered(pixels, model(pixels).logits.argmax(dim=1))
     if len(rows) < FEWEST_IMAGES:
@@ -72,18 +75,20 @@ def probe_reliance(model: Runnable, listing: Listing, labels: np.ndarray, side: 
         if nuisance.changes_pictures and tokens is None:
             unmeasured[name] = no_subject
             continue
-        copies = as_bytes(nuisance.fit(sample).edited(sample))
-        if torch.equal(copies, pixels):
-            unmeasured[name] = "no subject could be told from the rest of the images"
+        fitted = nuisance.fit(sample)
+        absence = fitted.absence(sample)
+        if absence:
+            unmeasured[name] = absence
         else:
+            copies = as_bytes(fitted.edited(sample))
             edited[name] = Answered(copies, model(copies).logits.argmax(dim=1))
     return Probed(listing, original, edited, unmeasured)
 
 
-def sample_of(labels: np.ndarray) -> np.ndarray:
-    """Rising rows, from each class alike."""
+def sample_of(labels: np.ndarray, count: int = SAMPLE) -> np.ndarray:
+    """Rows from each class in turn."""
     shuffled = np.random.default_rng(0).permutation(len(labels))
-    return np.sort(shuffled[in_turn(labels[shuffled].tolist())[:SAMPLE]])
+    return shuffled[in_turn(labels[shuffled].tolist())[:count]]
 
 
 def pixels_for(model: Runnable, listing: Listing, side: int | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """Any model that can be run on pictures: one of ours, an ONNX file, or a Python callable."""
 
 import copy
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -26,14 +27,17 @@ class Scale(NamedTuple):
     about: str
     mean: tuple[float, ...] = (0,)
     spread: tuple[float, ...] = (1,)
+    colours: str = "RGB"
 
 
 USUAL_SCALE = "0..1"
+RARE_SCALE = "caffe"
 SCALES = {
     USUAL_SCALE: Scale("from 0 to 1"),
     "imagenet": Scale("normalised by ImageNet's mean and deviation", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     "-1..1": Scale("from -1 to 1", (0.5,), (0.5,)),
     "0..255": Scale("from 0 to 255", (0,), (1 / 255,)),
+    RARE_SCALE: Scale("from 0 to 255, less ImageNet's means", (0.48502, 0.45796, 0.40760), (1 / 255,), "BGR"),
 }
 
 
@@ -52,6 +56,7 @@ class Runnable:
     layout: str = "(N, 3, {height}, {width})"  # As the model itself takes them.
     scale: str = USUAL_SCALE
     knows_scale: bool = False  # The model states it, so it is no guess.
+    told_scale: bool = False  # The user has stated it.
     is_ours: bool = False
     saved: SavedModel | None = None
 
@@ -63,11 +68,21 @@ class Runnable:
     def fed(self) -> str:
         """In a sentence."""
         height, width = self.shape
+        scale = SCALES[self.scale]
         fitted = "cropped at the centre" if self.framing.crop else "resized whole"
         return (
-            f"The model was fed RGB images, {fitted} to {width}×{height}, with values {SCALES[self.scale].about}, "
+            f"The model was fed {scale.colours} images, {fitted} to {width}×{height}, with values {scale.about}, "
             f"in batches of shape {self.layout.format(height=height, width=width)}."
         )
+
+    @property
+    def identity(self) -> Any:
+        """A file is known by its path, and a callable by its answers for some made-up pictures."""
+        if os.path.isabs(self.name):  # noqa: PTH117
+            return self.name
+        side = self.framing.size
+        pixels = np.random.default_rng(0).integers(0, 256, (2, 3, side, side), np.uint8)
+        return self.name, self(torch.from_numpy(pixels)).logits.tolist()
 
     def scaled(self, scale: str) -> "Runnable":
         return replace(self, scale=scale)
@@ -85,7 +100,8 @@ class Runnable:
         if images.shape[-2:] != self.shape:
             images = F.interpolate(images, self.shape, mode="bilinear", antialias=True)
         scale = SCALES[self.scale]
-        return (images - torch.tensor(scale.mean).view(-1, 1, 1)) / torch.tensor(scale.spread).view(-1, 1, 1)
+        images = (images - torch.tensor(scale.mean).view(-1, 1, 1)) / torch.tensor(scale.spread).view(-1, 1, 1)
+        return images.flip(1) if scale.colours == "BGR" else images
 
 
 def model_framing(model: SavedModel, page: int | None) -> Framing:
@@ -96,7 +112,7 @@ def model_framing(model: SavedModel, page: int | None) -> Framing:
 
 def foreign_framing(shape: tuple[int, int], spec: DataSpec) -> Framing:
     crop = (1.0, "bilinear") if spec.resize == "crop" else None
-    return Framing(max(shape), crop, None, spec.page)
+    return Framing(max(shape), crop, (), spec.page)
 
 
 def of_saved(model: SavedModel, wanted_device: str, page: int | None) -> Runnable:

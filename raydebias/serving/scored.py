@@ -29,6 +29,7 @@ class Scored(NamedTuple):
     statement: str
     notes: tuple[str, ...] = ()
     left_out: int | None = None  # Images that the model saw before. None where that was not checked.
+    unanswered: int = 0  # Images of the split that have no prediction.
 
 
 def list_labelled(spec: DataSpec) -> Listing:
@@ -72,7 +73,7 @@ def choose_predicted(listing: Listing, predicted: Collection[int]) -> Scored:
             f"{len(lacking):,} of {in_split.sum():,} images have no prediction, such as "
             f"{listing.items[lacking[0]].name}, and are left out. The figures say nothing of those."
         )
-    return Scored(in_split & has_one, statement, tuple(notes))
+    return Scored(in_split & has_one, statement, tuple(notes), unanswered=len(lacking))
 
 
 def _splits(items: list[Item]) -> list[str | None]:

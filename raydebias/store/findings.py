@@ -94,6 +94,7 @@ class Survey(Stored):
     images: int  # That were edited.
     reliance: dict[str, Reliance]
     no_subject: str | None = None  # Why the backbone cannot find one.
+    absent: dict[str, str] = Field({})  # For each nuisance that the images lack, how that shows.
     shortcuts: list[str]  # The nuisances that the head leans on, and that the classes do not need.
 
     @property
@@ -143,6 +144,14 @@ class FindingsSummary(Stored):
         return suspicious[0] if suspicious else None
 
     @property
+    def followed_surroundings(self) -> float | None:
+        """The share of a plain model's answers that go with them, where that is the strongest sign that there is."""
+        share = self.survey.shares.get("surroundings", 0) if self.survey else 0
+        cue = self.lead_cue
+        outdone = self.proxy_says == FOUND and cue is not None and cue.accuracy > share
+        return share if share >= 0.5 and not outdone else None
+
+    @property
     def shortcut(self) -> Shortcut:
         """What every command reports. A cue outside the subject shows one even where no image contradicts it."""
         if self.survey and self.survey.shortcuts:
@@ -150,4 +159,4 @@ class FindingsSummary(Stored):
         suspicious = [cue for cue in self.cues if cue.is_suspicious]
         if self.proxy_says == FOUND or any(not cue.of_subject for cue in suspicious):
             return FOUND
-        return CANNOT_TELL if suspicious else self.proxy_says
+        return CANNOT_TELL if suspicious or self.followed_surroundings else self.proxy_says

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import tempfile
 import time
 import uuid
@@ -38,6 +37,10 @@ def write_whole(path: Path, data: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, indent=1, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,7 @@ class Folder:
                 raise InputError(f"Cannot write to {self}: {error.strerror}. Use another --out.") from None
 
     def write_json(self, name: str, value: Any) -> None:
-        self.write(name, json.dumps(value, indent=1, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+        self.write(name, json_bytes(value))
 
     def exists(self, name: str) -> bool:
         return self._info(name).type != fs.FileType.NotFound
@@ -156,11 +159,6 @@ class Folder:
                 system.delete_file(self._path(name))
 
         self._ask(delete)
-
-    def clear(self) -> None:
-        """Delete the folder and all in it."""
-        if not self.remote:
-            shutil.rmtree(self.location, ignore_errors=True)
-            return
-        for name in self.files():
-            self.remove(name)
+        if not self.remote:  # As in a bucket, a folder goes with its last file.
+            with contextlib.suppress(OSError):
+                Path(self._path(name)).parent.rmdir()

@@ -7,8 +7,8 @@ from typing import Any
 from raydebias.errors import InputError
 from raydebias.store.cache import digest
 
-STUDY_FORMAT = 4
-MODEL_FORMAT = 4
+STUDY_FORMAT = 5
+MODEL_FORMAT = 5
 
 STUDY = "study.json"
 STUDY_BACKUP = "study.backup.json"
@@ -28,7 +28,7 @@ TO_LABEL = "to-label.csv"
 CORRECTIONS = "corrections.csv"
 PATCH_KINDS = "patch-kinds.json"
 SPLITS = "splits.csv"
-LISTS = ".lists.json"  # The digests of the lists as they were written.
+WRITTEN = ".written"  # The digests of files as they were written.
 EVALUATION = "evaluation.json"
 EVALUATION_PAGE = "evaluation.html"
 EXAMPLES = "examples.json"

@@ -12,6 +12,7 @@ from raydebias.errors import InputError
 from raydebias.store import layout
 from raydebias.store.cache import PARTIAL
 from raydebias.store.folder import Folder
+from raydebias.store.written import Written
 
 SHOWN = 3
 # What file managers and git leave in a folder, and what a search leaves if it ends before its first record.
@@ -59,15 +60,15 @@ SEARCH = Writer(
 AUDIT = Writer((layout.AUDIT_SUMMARY,), ("shortcut", "cues"), (layout.AUDIT,))
 EVALUATION = Writer((layout.EVALUATION,), ("group_mean_accuracy", "confusion"), (layout.EVALUATION_PAGE,))
 _MODEL = Writer((layout.MODEL_CARD,), ("format", "backbone", "preprocessing"))
-_LISTS = Writer((layout.LISTS,), ("digests",))
 
 
 def check_own(out: Folder, writer: Writer) -> None:
     """Commands may share a folder, as long as the newcomer's names are free in it."""
     if writer.wrote(out):
         return
-    if any(other.wrote(out) for other in (SEARCH, AUDIT, EVALUATION, _MODEL, _LISTS)):
-        foreign = [name for name in (*writer.records, *writer.names) if out.exists(name)]
+    if out.exists(layout.WRITTEN) or any(other.wrote(out) for other in (SEARCH, AUDIT, EVALUATION, _MODEL)):
+        names = (*writer.records, *writer.names)
+        foreign = [name for name in names if out.exists(name) and not Written(out).is_recorded(name)]
     else:
         foreign = list(itertools.islice(itertools.filterfalse(_LITTER.fullmatch, _files(out)), SHOWN + 1))
     if foreign:

@@ -78,12 +78,12 @@ def encode_csv(rows: Iterable[Row], columns: Sequence[str]) -> str:
         runs = isinstance(value, str) and value.startswith(_FORMULA_STARTS) and not re.fullmatch(r"[+-][\d.]+", value)
         return f"'{value}" if runs else value
 
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(cell, columns))
-    for row in rows:
-        writer.writerow(cell(row.get(column)) for column in columns)
-    return text.getvalue()
+    def line(values: Iterable[Any]) -> str:
+        text = io.StringIO()
+        csv.writer(text).writerow(map(cell, values))  # It quotes a carriage return only if its lines end in one.
+        return text.getvalue().removesuffix("\r\n") + "\n"
+
+    return line(columns) + "".join(line(map(row.get, columns)) for row in rows)
 
 
 def csv_bytes(rows: Iterable[Row], columns: Sequence[str]) -> bytes:

@@ -179,8 +179,8 @@ def _save(
 def _reliance(trained: Trained, examination: Examination) -> dict[str, float]:
     """By their columns in results.csv."""
     logits = {name: trained.predict(inputs) for name, inputs in sorted(examination.inputs.items())}
-    before = logits.pop(ORIGINAL)
-    return {f"{RELIANCE}{name}": changed_share(before, logits[name]) for name in in_order(logits)}
+    names = in_order(logits.keys() - {ORIGINAL})
+    return {f"{RELIANCE}{name}": changed_share(logits[ORIGINAL], logits[name]) for name in names}
 
 
 def _test(

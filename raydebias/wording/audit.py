@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from raydebias.store.findings import FOUND, NONE, Cue, FindingsSummary
 from raydebias.wording import findings as found
 from raydebias.wording.cues import describe_difference
-from raydebias.wording.reliance import describe_reliance, the
+from raydebias.wording.reliance import describe_absent, describe_reliance, the
 from raydebias.wording.statement import Statement, Step, capitalised
 from raydebias.wording.unfamiliar import MANY
 
@@ -82,7 +82,7 @@ def describe_compared_cue(cue: Cue) -> str:
 
 def _model(findings: FindingsSummary) -> list[str]:
     survey = findings.survey
-    sentences = [describe_reliance("A plain model", survey.shares)] if survey else []
+    sentences = [describe_reliance("A plain model", survey.shares), *describe_absent(survey)] if survey else []
     if survey and survey.shortcuts:
         return [*sentences, f"A search will train models that ignore {the(survey.shortcuts)}."]
     if findings.proxy_says == FOUND:
@@ -97,13 +97,12 @@ def _steps(audited: Audited) -> list[Step]:
         return [Step(text="Search this benchmark with raydebias tune.")]
     findings = audited.findings
     compared = audited.compared
-    steps = []
+    steps = found.steps_to_ignore(findings, findings.survey.shortcuts if findings.survey else [], audited.search)
     if audited.suspects:
         steps.append(found.step_for_suspects(audited.suspects, findings))
     if audited.asks_for_marks:
         text = "Optional: mark the shortcut in some pictures on the audit's page, to guide the search."
         steps.append(Step(text=text))
-    steps += found.steps_to_ignore(findings, findings.survey.shortcuts if findings.survey else [])
     if compared and compared.unfamiliar_share >= MANY:
         count = min(FIRST_TO_LABEL, compared.to_label)
         text = f"Fill in the labels of the first {count} rows of {compared.list_name}. Then search with them:"

@@ -27,6 +27,7 @@ class Misfit(NamedTuple):
     option: str  # That would mend it.
     then: float  # The accuracy on a sample of the data, with the option and without.
     now: float
+    mended: bool = False  # The figures are with the option.
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class Evaluated:
     card: Card
     misfits: list[Misfit]
     unmeasured: list[str]  # Sentences on what could not be checked.
-    audit: str  # Commands. Empty for a generated benchmark.
-    search: str
+    unanswered: int  # Images that have no prediction.
+    is_own: bool  # The data is a user's, and no generated benchmark.
 
 
 def group_name(group: dict[str, Any], card: Card) -> str:
@@ -55,15 +56,12 @@ def describe_interval(counts: dict[str, Any]) -> str:
 
 def evaluation_statement(evaluated: Evaluated) -> Statement:
     card = evaluated.card
-    warnings = [
-        f"The model seems to expect {misfit.expects}, so these figures are unfair to it."
-        for misfit in evaluated.misfits
-    ]
+    warnings = list(map(_describe_misfit, evaluated.misfits))
     if (card["unfamiliar_share"] or 0) >= MANY:
         warnings.append(f"{card['unfamiliar_share']:.0%} of these images are unlike the model's training images.")
     return Statement(
         warnings=warnings,
-        headline=_headline(card),
+        headline=_headline(card, evaluated.unanswered),
         data=_data(card),
         model=[*_model(card), *evaluated.unmeasured],
         next=_steps(evaluated),
@@ -90,8 +88,19 @@ def _is_clearly_under(counts: dict[str, Any] | None, others: dict[str, Any]) -> 
     return bool(counts["interval"][1] < others["accuracy"] - CLEAR_GAP)
 
 
-def _headline(card: Card) -> str:
+def _describe_misfit(misfit: Misfit) -> str:
+    if not misfit.mended:
+        return f"The model seems to expect {misfit.expects}, so these figures are unfair to it."
+    return (
+        f"The model seems to expect {misfit.expects} than 0 to 1, so it was fed as with {misfit.option}. "
+        f"On a sample of the data it then gets {misfit.then:.0%} right, against {misfit.now:.0%}."
+    )
+
+
+def _headline(card: Card, unanswered: int) -> str:
     start = f"The model gets {card['accuracy']:.0%} right"
+    if unanswered:
+        start += f" on the {card['images']:,} of {card['images'] + unanswered:,} images that have a prediction"
     classes = len(card["classes"])
     if classes > 1 and card["images"] >= FEWEST_IMAGES * classes and card["interval"][0] <= 1 / classes:
         start += ", no better than guessing"
@@ -151,24 +160,27 @@ def _model(card: Card) -> list[str]:
 
 def _steps(evaluated: Evaluated) -> list[Step]:
     card = evaluated.card
-    if evaluated.misfits:
-        return [_step_for(misfit) for misfit in evaluated.misfits]
-    steps = []
+    steps = [_step_for(misfit) for misfit in evaluated.misfits if not misfit.mended]
+    if steps:
+        return steps
     relied = relied_on(card)
     cue = followed_cue(card)
-    if evaluated.audit and (card["unfamiliar_share"] or 0) >= MANY:
+    if evaluated.is_own and (card["unfamiliar_share"] or 0) >= MANY:
         text = "Train on images like these. With your training data as DATA, this lists which of a folder to label:"
         steps.append(Step(text=text, command="raydebias audit --data DATA --compare FOLDER"))
-    if evaluated.search and relied:
+    # No command names this data: images that were given for scoring must not train.
+    if evaluated.is_own and relied:
         text = (
-            f"If {the(relied)} should not decide the class, train a model that is blind to that, and compare the two:"
+            f"If {the(relied)} should not decide the class, train a model that is blind to that, and compare the two. "
+            "DATA stands for your training images:"
         )
-        steps.append(Step(text=text, command=f"{evaluated.search} --ignore {','.join(relied)}"))
-    elif evaluated.audit and (cue or _is_clearly_under(card["worst_group"], card)):
-        text = "Look for the cause in the training images:"
+        command = f"raydebias tune --space own_images --data DATA --ignore {','.join(relied)}"
+        steps.append(Step(text=text, command=command))
+    elif evaluated.is_own and (cue or _is_clearly_under(card["worst_group"], card)):
+        text = "Look for the cause in your training images, with those as DATA:"
         if cue:
             text = f"Unless {the_cue(cue['name'])} is what defines your classes, it is a shortcut. {text}"
-        steps.append(Step(text=text, command=evaluated.audit))
+        steps.append(Step(text=text, command="raydebias audit --data DATA"))
     if card["mistakes"]:
         steps.append(Step(text="Look at the worst mistakes on the page, for what they share and for wrong labels."))
     if not relied and not cue:

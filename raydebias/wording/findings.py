@@ -47,6 +47,11 @@ def describe_shortcut(findings: FindingsSummary) -> str:
         return f"A shortcut was found: {the(findings.survey.shortcuts)} alone give the class away."
     if findings.shortcut == NONE:
         return "No shortcut was found."
+    if findings.followed_surroundings:
+        sign = f"{findings.followed_surroundings:.0%} of a plain model's answers follow the surroundings"
+        if findings.shortcut == FOUND:
+            return f"A shortcut was found: {sign}."
+        return f"Cannot tell whether there is a shortcut: {sign}, which may be what defines the classes."
     cue = findings.lead_cue
     if cue is None:
         if findings.shortcut == FOUND:
@@ -83,7 +88,7 @@ def describe_data(findings: FindingsSummary) -> list[str]:
             "contradict the shortcut, and a model can learn from those to do without it."
         )
     else:
-        sentences.append(_INSEPARABLE if sentences else _UNCLEAR)
+        sentences.append(_INSEPARABLE if sentences or findings.followed_surroundings else _UNCLEAR)
     return sentences
 
 
@@ -96,11 +101,16 @@ def steps_to_settle(findings: FindingsSummary) -> list[Step]:
     return [Step(text=_TO_SETTLE)] if findings.shortcut == CANNOT_TELL else []
 
 
-def steps_to_ignore(findings: FindingsSummary, ignores: Sequence[str]) -> list[Step]:
-    """Where conflicts exist, learning from them is the surer way, and ignoring may hide them."""
-    if findings.survey is None or findings.proxy_says == FOUND:
+def steps_to_ignore(findings: FindingsSummary, ignores: Sequence[str], search: str) -> list[Step]:
+    """`search` is the command. Learning from conflicts is the surer way, and ignoring may hide them."""
+    if findings.survey is None or not _offers_ignoring(findings):
         return []
-    return [Step(text=offer) for offer in describe_offers(findings.survey, ignores)]
+    offers = describe_offers(findings.survey, ignores)
+    return [Step(text=text, command=search and f"{search} {option}") for option, text in offers.items()]
+
+
+def _offers_ignoring(findings: FindingsSummary) -> bool:
+    return findings.proxy_says != FOUND or bool(findings.followed_surroundings)
 
 
 def step_for_suspects(count: int, findings: FindingsSummary, command: str = "") -> Step:
@@ -113,8 +123,8 @@ def step_for_suspects(count: int, findings: FindingsSummary, command: str = "") 
 def evidence(findings: FindingsSummary, ignores: Sequence[str]) -> list[str]:
     """The further reasons for `findings.shortcut`. `ignores` is what a search's models ignore."""
     sentences = describe_survey(findings.survey, ignores) if findings.survey else []
-    if findings.survey and findings.proxy_says == FOUND:
-        sentences += describe_offers(findings.survey, ignores)
+    if findings.survey and not _offers_ignoring(findings):
+        sentences += describe_offers(findings.survey, ignores).values()
     sentences += [str(describe_cue(cue)) for cue in main_cues(findings)]
     if findings.survey and findings.survey.shortcuts and findings.proxy_says != FOUND:
         return sentences  # The swaps have settled what the proxy could not.

@@ -33,7 +33,7 @@ def describe_decision(survey: Survey, ignores: Sequence[str], by_request: bool) 
 
 def describe_survey(survey: Survey, ignores: Sequence[str]) -> list[str]:
     """`ignores` is what the model ignores. An audit has no model, and gives what a search would."""
-    sentences = [describe_reliance("A plain model", survey.shares)]
+    sentences = [describe_reliance("A plain model", survey.shares), *describe_absent(survey)]
     if survey.no_subject:
         sentences.append(
             f"The surroundings were not swapped, since this backbone finds no subject: {survey.no_subject}"
@@ -54,15 +54,22 @@ def describe_survey(survey: Survey, ignores: Sequence[str]) -> list[str]:
     return sentences
 
 
-def describe_offers(survey: Survey, ignores: Sequence[str]) -> list[str]:
-    """For each nuisance that a plain model leans on, and that is kept."""
-    costs = {name: reliance.cost for name, reliance in survey.reliance.items() if name not in ignores}
-    return [_offer(name, cost, ignores) for name, cost in costs.items() if cost]
+def describe_absent(survey: Survey) -> list[str]:
+    return [f"Reliance on the {name} is not measured: {why}." for name, why in survey.absent.items()]
 
 
-def _offer(name: str, cost: Cost, ignores: Sequence[str]) -> str:
+def describe_offers(survey: Survey, ignores: Sequence[str]) -> dict[str, str]:
+    """By its option: a sentence for each nuisance that a plain model leans on, and that is kept."""
+    offers = {}
+    for name, reliance in survey.reliance.items():
+        if reliance.cost and name not in ignores:
+            option = f"--ignore {','.join([*ignores, name])}"
+            offers[option] = _offer(name, reliance.cost, option)
+    return offers
+
+
+def _offer(name: str, cost: Cost, option: str) -> str:
     """The cost is known only on images like the training images, so a small one is no promise."""
-    option = f"--ignore {','.join([*ignores, name])}"
     offer = f"If the {name} should not decide the class, try a second search with {option}."
     if cost.without_it < cost.with_it - NOTABLE_COST:
         offer += f" On your training images that takes accuracy from about {cost.with_it:.0%} to {cost.without_it:.0%}."

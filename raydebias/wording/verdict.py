@@ -26,7 +26,8 @@ class NextCommands(NamedTuple):
 
     evaluate: str
     evaluate_erm: str
-    audit: str  # Empty for a generated benchmark.
+    audit: str  # These two are empty for a generated benchmark.
+    search: str = ""
 
 
 class Tested(NamedTuple):
@@ -187,7 +188,7 @@ def _steps(advice: Advice, findings: FindingsSummary, harmed: bool) -> list[Step
     if advice.over_plain and describe_harm(advice.over_plain, "", ""):
         text = f"If {the(advice.ignores)} may decide the class after all, run the same search with --ignore none."
         steps.append(Step(text=text))
-    steps += found.steps_to_ignore(findings, advice.ignores)
+    steps += found.steps_to_ignore(findings, advice.ignores, commands.search)
     if commands.audit and not advice.target_images:
         steps += found.steps_to_settle(findings)
     if findings.suspects and commands.audit:

@@ -26,7 +26,12 @@ from raydebias.data.readers.labels import only_labelled, refuse_joined_labels
 from raydebias.data.readers.parquet import has_images, list_parquet
 from raydebias.data.readers.split_files import holds_only_splits
 from raydebias.data.readers.split_names import split_in
-from raydebias.data.readers.user_splits import named_split_file, with_user_splits, without_left_out
+from raydebias.data.readers.user_splits import (
+    named_split_file,
+    with_one_kind_held_out,
+    with_user_splits,
+    without_left_out,
+)
 from raydebias.data.target_images import with_target_images
 from raydebias.errors import InputError
 from raydebias.store.layout import is_own_file
@@ -66,10 +71,12 @@ def takes_bias_ratio(spec: DataSpec) -> bool:
 def list_data(spec: DataSpec, to_train: bool = True, resumed: bool = False) -> Listing:
     """A `resumed` search checks its labels against those that it stored, so doubts about them do not stop it."""
     listing = _list_source(spec, to_train, resumed)
+    if spec.source in BENCHMARKS:
+        listing = replace(listing, published=True)
     refuse_many_rows(len(listing.items), spec.source)
     if not resumed:
         refuse_joined_labels(listing, listing.tables[0] if len(listing.tables) == 1 else spec.source)
-    listing = with_ids(listing, spec)
+    listing = with_ids(with_one_kind_held_out(listing, spec), spec, to_train, resumed)
     if spec.target_images and to_train:
         listing = with_target_images(listing, spec)
     if spec.corrections:
@@ -117,7 +124,7 @@ def _list_folder(folder: Path, spec: DataSpec, to_train: bool, resumed: bool) ->
     if spec.column("group") or spec.bias_column or spec.label_column:
         raise InputError(f"A column is named under data, but no label file in {folder} is read.")
     try:
-        listing = list_class_folders(folder, images, spec.layout)
+        listing = list_class_folders(folder, images, spec.layout, doubts=not resumed)
     except InputError as error:
         raise InputError(" ".join([str(error), *_ignored(folder, others)])) from None
     listing = with_user_splits(listing, folder, spec, to_train)

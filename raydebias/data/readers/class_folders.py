@@ -6,28 +6,37 @@ from pathlib import Path
 
 from raydebias.data.listing import Item, Listing, clean
 from raydebias.data.readers.split_names import SPLIT_NAMES, UNLABELLED, split_in
+from raydebias.data.readers.ties import is_id_name
 from raydebias.errors import InputError
 
 Parts = dict[Path, tuple[str, ...]]
+MOST_SITES = 9  # More are ids, as patients are, and no bias values.
 _NEEDS_TABLE = "Labels in file names need a CSV with path and label."
 _AS_CLASSES = "Only if the first folders themselves are your classes, add --set data.layout=class_folders"
 
 
-def list_class_folders(folder: Path, images: list[Path], layout: str) -> Listing:
-    """`images` are all that lie below `folder`."""
+def list_class_folders(folder: Path, images: list[Path], layout: str, doubts: bool = False) -> Listing:
+    """`images` are all that lie below `folder`. With `doubts`, folders that may be sites are refused."""
     found = {path: path.relative_to(folder).parts for path in images}
     tops = _by_top(found)
     splits = {} if layout == "class_folders" else _split_folders(folder, tops, layout == "split_folders")
     if len(tops) == 1 and not splits and _is_nested(*tops.values()):
         (top,) = tops
-        return list_class_folders(folder / top, list(tops[top]), layout)  # As an unpacked archive has it.
+        return list_class_folders(folder / top, list(tops[top]), layout, doubts)  # As an unpacked archive has it.
     if splits:
         labelled, notes = _in_splits(folder, tops, splits)
     else:
         labelled = {path: ("", *parts) for path, parts in found.items()}
         notes = []
     if layout != "class_folders" and not splits:
-        notes += _check_for_deeper_splits(folder, tops)
+        _check_for_deeper_splits(folder, tops)
+    sites = {path: parts[1] for path, parts in labelled.items()} if layout == "site_folders" else {}
+    if sites:
+        labelled = {path: (parts[0], *parts[2:]) for path, parts in labelled.items()}
+    elif doubts and layout != "class_folders":
+        _check_for_sites(folder, labelled)
+    if len(set(sites.values())) > MOST_SITES:
+        sites = {}
     files = [path for path in images if len(labelled.get(path, ())) > 2]
     if not files:
         raise InputError(f"{folder} has no class folders with images in them, no label file and no Parquet files.")
@@ -43,7 +52,8 @@ def list_class_folders(folder: Path, images: list[Path], layout: str) -> Listing
     items = []
     for path in files:
         split, label = labelled[path][:2]
-        items.append(Item("/".join(found[path]), clean(label), split))
+        split_name = found[path][0] if split else ""
+        items.append(Item("/".join(found[path]), clean(label), split, clean(sites.get(path)), split_name=split_name))
     if layout != "class_folders" and {"images", "masks"} <= {item.label.casefold() for item in items}:
         raise InputError(f"{folder} holds images and masks, which are for segmentation. {_AS_CLASSES}")
     return replace(Listing.of_files(items, files), notes=tuple(notes))
@@ -112,9 +122,8 @@ def _in_splits(folder: Path, tops: dict[str, Parts], splits: dict[str, str]) -> 
     return labelled, notes
 
 
-def _check_for_deeper_splits(folder: Path, tops: dict[str, Parts]) -> list[str]:
+def _check_for_deeper_splits(folder: Path, tops: dict[str, Parts]) -> None:
     """The first folders are about to become the classes. What lies in them may say otherwise."""
-    notes = []
     contents = []
     depths = set()
     for top, below in tops.items():
@@ -127,10 +136,24 @@ def _check_for_deeper_splits(folder: Path, tops: dict[str, Parts]) -> list[str]:
         has_splits = {"train"} < {split_in(name) for name in inner} - {""}
         if has_splits and any(split_in(name) == "train" and len(_by_top(inner[name])) > 1 for name in inner):
             raise InputError(f"{folder / top} holds splits of its own: give that folder. {_AS_CLASSES}")
-    if len(contents) > 1 and len(set(contents)) == 1 and len(contents[0]) > 1:
+    if len(depths) > 1 and len(set(contents)) == 1 and len(contents[0]) > 1:
         alike = f"{', '.join(list(tops)[:3])} each hold the same folders ({', '.join(sorted(contents[0])[:5])})"
-        if len(depths) > 1:
-            raise InputError(f"In {folder}, {alike}, at different depths. Give one of them. {_AS_CLASSES}")
-        if not all(map(split_in, contents[0])):
-            notes.append(f"{alike}. All are read as images of the outer classes: if that is wrong, use a label file.")
-    return notes
+        raise InputError(f"In {folder}, {alike}, at different depths. Give one of them. {_AS_CLASSES}")
+
+
+def _check_for_sites(folder: Path, labelled: Parts) -> None:
+    """As in DomainBed, the classes may be the second folders, where most of those stand in several first ones."""
+    pairs = {parts[1:3] for parts in labelled.values() if len(parts) > 3 and not split_in(parts[2])}
+    outer = sorted({top for top, _ in pairs})
+    inner = Counter(name for _, name in pairs)
+    repeated = sorted(name for name, count in inner.items() if count > 1)
+    # Patients may be numbered anew in each class, or have images in several.
+    are_numbered = all(any(map(str.isdigit, name)) for name in inner) and len(inner) > len(outer)
+    are_ids = all(map(is_id_name, inner)) or (are_numbered and len(pairs) < len(inner) * len(outer))
+    if len(repeated) < max(2, len(inner) / 2) or are_ids:
+        return
+    raise InputError(
+        f"In {folder}, {', '.join(outer[:3])} hold folders of the same names ({', '.join(repeated[:5])}), so either "
+        "may be the classes. If the first folders are sites, with the classes in them, add "
+        f"--set data.layout=site_folders. {_AS_CLASSES}"
+    )

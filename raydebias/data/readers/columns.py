@@ -3,9 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from pathlib import Path
 
 from raydebias.config.sections import DataSpec, is_none
 from raydebias.data.listing import clean
+from raydebias.data.pictures import is_image
 from raydebias.data.readers.split_names import split_in, split_value
 from raydebias.errors import InputError
 
@@ -62,6 +64,17 @@ def missing_column(name: str, role: str) -> str:
 
 def header_fault(where: object, fault: str, header: Sequence[str]) -> InputError:
     listed = ", ".join(filter(None, header))[:200]
+    words = [word for cell in header for word in cell.split()]
+    causes = []
+    if any(is_image(Path(word)) for word in words):
+        causes.append("it has no header")
+    if len(header) == 1 and len(words) > 1 and (causes or squeezed(words[0]) in PATH_NAMES):
+        causes.append("its columns are parted by spaces")
+    if causes:
+        return InputError(
+            f"{where} cannot be read: {', and '.join(causes)}. Its first row is: {listed}\n"
+            "Save it with commas between the columns, under a header that names them, such as path,label."
+        )
     return InputError(
         f"{where}: {fault}. The first row must be the header, with no title above it, and it has: {listed}"
     )

@@ -1,6 +1,7 @@
 """For layouts that write the label into each file's name."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from raydebias.data.listing import Item, Listing, clean, refuse
@@ -23,4 +24,4 @@ def by_file_name(folder: Path, parts: list[tuple[Path, str]], pattern: str, form
             else:
                 faults.append(name)
     refuse(f"These files in {folder} are not named {form}:", faults)
-    return Listing.of_files(items, files, *metrics)
+    return replace(Listing.of_files(items, files, *metrics), published=True)

@@ -1,161 +1,198 @@
-"""Columns of ids, such as patients, whose images must stay in one split."""
+"""Which ties are ids, whose images stay in one split. One that may be is used or refused, and never dropped.
 
-import re
+A tie is an id where it says so, or where it parts the images into many small sets. To keep a small set together costs
+almost nothing where that guess is wrong, and to split a patient costs the whole result.
+"""
+
+import functools
+import itertools
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
-from raydebias.config.sections import DataSpec
+from raydebias.config.sections import DataSpec, is_none
 from raydebias.data.listing import Listing, clean
-from raydebias.data.readers.split_names import words_in
+from raydebias.data.readers.split_names import HELD_OUT
+from raydebias.data.readers.ties import HIDDEN, Tie, in_folders, in_names, in_tables, possible_ids
 from raydebias.data.splitting import inseparable
+from raydebias.errors import InputError
 
-_PEOPLE = "patient|pat|subject|subj|participant|person|individual|identity|donor|animal|user|writer|signer"
-_OCCASIONS = (
-    "lesion|case|study|studyinstance|series|seriesinstance|exam|scan|slide|wsi|specimen|sample|"
-    "video|clip|sequence|seq|track|burst|session|visit|plant|scene"
-)
-_ID = "id|ids|uid|uuid|no|nr|num|number|code|key|idx|index|name"
-# Other occasions may be a kind or a count, as `plant_name`, `scene_id` and `visit_no` often are.
-_SURE_OCCASIONS = "(lesion|specimen|slide|wsi|video|clip|burst|track|instance)(ids?|uu?id)|(slide|wsi|video|clip)name"
-# Their ids name a kind of image, which the audit should weigh as a shortcut.
-_KINDS = re.compile(
-    "class|label|categor|target|species|breed|type|attr|bias|domain|env|source|site|hospital|cent(er|re)|"
-    "camera|device|scanner|background|place|colou?r|style|fold|split"
-)
-_UNKNOWN = {"-", "-1", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "missing"}
-PERSON, OCCASION, LIKELY_PERSON, LIKELY_OCCASION, POSSIBLE = range(5)
-FEWEST_IDS = 3
-# A column such as `group` may instead hold a value for each pair of class and background.
-FEWEST_POSSIBLE_IDS = 10
-SMALL_GROUP = 30
+MANY = 10
+MANY_FOR_A_CLASS = 3  # With fewer, they may be the shortcut itself, such as a colour for each class.
+SMALL = 0.2  # The share of the images that a small set may hold.
+# The share of the training images that a stated id may cost by standing in a held-out split too, and that a guess may.
+MOST_LOST = {True: 0.5, False: 0.1}
+_PASS_OVER = "If they are no ids, add --set data.group_column=none"
 
 
-def with_ids(listing: Listing, spec: DataSpec) -> Listing:
-    """Each item gets its id. The columns of ids leave the others, among which the audit looks for shortcuts."""
-    ranks = {}
-    cells = {}
-    for at, name in enumerate(listing.extra_columns):
-        rank = _rank(name)
-        if rank is not None:
-            ranks[at] = rank
-            cells[at] = [known_id(item.extra[at]) for item in listing.items]
-    found = [at for at in ranks if _holds_ids(cells[at], ranks[at], listing)]
-    if spec.column("group"):
-        listing = replace(listing, items=[item._replace(group=known_id(item.group)) for item in listing.items])
-    elif not spec.group_column:
-        repeating = [at for at in found if _repeats(cells[at])]
-        if any(ranks[at] == PERSON and all(cells[at]) for at in found if at not in repeating):
-            # Each person has one image, so a visit that many images share is only a count.
-            counts = [at for at in repeating if ranks[at] == LIKELY_OCCASION and _is_large(cells[at])]
-            repeating = [at for at in repeating if at not in counts]
-        repeating.sort(key=lambda at: (ranks[at], len(set(cells[at]))))
-        listing = _grouped(listing, {listing.extra_columns[at]: cells[at] for at in repeating})
-    named = clean(spec.column("group")).casefold()
-    found += [at for at, name in enumerate(listing.extra_columns) if clean(name).casefold() == named]
-    return _without_columns(listing, found) if found else listing
+def with_ids(listing: Listing, spec: DataSpec, to_train: bool = True, resumed: bool = False) -> Listing:
+    """Each item gets its id. Doubts stop only a command that is about to cut splits."""
+    named = clean(spec.group_column).casefold()
+    ties = list(in_tables(listing, named))
+    # The audit looks for shortcuts among the other columns.
+    of_ids = {tie.name for tie in ties if tie.is_column and tie.stated and not _follows_class(tie, listing)}
+    used: list[Tie] = []
+    if not is_none(named):
+        if not listing.published:
+            ties += _best_level(in_folders(listing), listing) + _best_level(in_names(listing), listing)
+        used = [_named(ties, named)] if named else _chosen(ties, listing, spec, to_train and not resumed)
+    used.sort(key=lambda tie: _count(tie.cells))
+    groups = functools.reduce(_joined, used, [""] * len(listing.items))
+    kept = [name not in of_ids for name in listing.extra_columns]
+    # Data that is scored may have one image of each patient, so there a model's own record says which ids count.
+    possible = [] if to_train or is_none(named) else possible_ids(listing, named)
+    items = []
+    for row, item in enumerate(listing.items):
+        ids = tuple(possible[row] if possible else filter(None, (tie.key(row) for tie in used)))
+        items.append(item._replace(group=groups[row], ids=ids, extra=tuple(itertools.compress(item.extra, kept))))
+    return replace(
+        listing,
+        items=items,
+        extra_columns=tuple(itertools.compress(listing.extra_columns, kept)),
+        id_columns=tuple(tie.name for tie in used if tie.is_column),
+        notes=listing.notes if named else listing.notes + _describe(used, groups),
+    )
 
 
-def is_id_name(name: str) -> bool:
-    return _rank(name) is not None
+def _best_level(levels: Iterator[Tie], listing: Listing) -> list[Tie]:
+    """The coarsest that looks like ids, since the finer ones lie within it."""
+    ties = [tie for tie in levels if not _follows_class(tie, listing)]
+    likely = [tie for tie in ties if tie.stated or _is_fine(tie.cells, listing)]
+    return (likely or ties)[:1]
 
 
-def _rank(name: str) -> int | None:
-    """How surely a column's name stands for ids. None where it does not."""
-    words = words_in(name)
-    joined = "".join(words)
-    if re.fullmatch(f"{_PEOPLE}|.*animal(name|code)", joined) and joined not in ("patient", "participant"):
-        return LIKELY_PERSON
-    if re.fullmatch(f".*({_PEOPLE})({_ID})|patient|participant|pid|mrn", joined):
-        return PERSON
-    if re.fullmatch(f".*({_SURE_OCCASIONS})", joined):
-        return OCCASION
-    if re.fullmatch(f"{_OCCASIONS}|.*({_OCCASIONS})({_ID})", joined):
-        return LIKELY_OCCASION
-    if re.fullmatch(f"groups?({_ID})?", joined):
-        return POSSIBLE
-    if words[-1:] in (["id"], ["uid"], ["uuid"]) and not _KINDS.search(joined):
-        return POSSIBLE
-    return None
+def _named(ties: list[Tie], name: str) -> Tie:
+    found = next((tie for tie in ties if clean(tie.name).casefold() == name), None)
+    if found is None:
+        raise InputError(f"data.group_column: this data has no ids in '{name}'. {_PASS_OVER}")
+    return found
 
 
-def known_id(cell: str) -> str:
-    """Empty for an unknown one. pandas writes 12 as 12.0 in a table that has a gap, and not in the next."""
-    if cell.casefold() in _UNKNOWN:
-        return ""
-    whole = cell.removesuffix(".0")
-    return whole if whole.isdecimal() else clean(cell)
+def _chosen(ties: list[Tie], listing: Listing, spec: DataSpec, cuts_splits: bool) -> list[Tie]:
+    ties = [tie for tie in ties if not _follows_class(tie, listing)]
+    ties.sort(key=lambda tie: (not tie.stated, not _keeps_to_classes(tie, listing), -_count(tie.cells)))
+    used: list[Tie] = []
+    groups = [""] * len(listing.items)
+    for tie in ties:
+        joined = _joined(groups, tie)
+        if not _may_be_ids(tie, joined, listing, is_first=not _repeats(groups)):
+            continue
+        doubt = _doubt(tie, joined, listing, spec)
+        if doubt and cuts_splits:
+            raise InputError(doubt)
+        if not doubt:
+            used.append(tie)
+            groups = joined
+    return used
+
+
+def _may_be_ids(tie: Tie, joined: list[str], listing: Listing, is_first: bool) -> bool:
+    """`joined` are its sets together with those of the surer ties."""
+    if tie.stated:
+        # Lesions that are numbered anew for each patient would join all patients.
+        return is_first or _count(joined) >= min(_count(tie.cells), MANY)
+    if is_first and tie.name == "folder" and not tie.is_column and _is_numbered(tie):
+        return True
+    if not _repeats(tie.cells) or not _is_fine(tie.cells, listing) or not _is_fine(joined, listing):
+        return False
+    if _keeps_to_classes(tie, listing):
+        return True
+    # A measurement repeats too, but by chance: seldom, or across the user's own splits.
+    repeated = sum(size for size in _sizes(tie.cells) if size > 1)
+    return is_first and 2 * repeated >= len(joined) and _shared(tie.cells, listing, of_held_out=True) < MOST_LOST[False]
+
+
+def _doubt(tie: Tie, joined: list[str], listing: Listing, spec: DataSpec) -> str:
+    """Why the user must decide. Empty where the tie can simply be used."""
+    example = next(filter(None, tie.cells), HIDDEN)
+    about = tie.about if example.startswith(HIDDEN) else f"{tie.about}, such as '{example[:60]}',"
+    lead = f"Images that share {about} may belong together, as those of one patient do"
+    use = f"add --set 'data.group_column={tie.name}'"
+    lost = _shared(tie.cells, listing, of_held_out=False)
+    if spec.overlap == "leave_out" and lost > MOST_LOST[tie.stated]:
+        return (
+            f"{lead}. Your own splits part them: {lost:.0%} of the training images share one with a held-out image. "
+            f"To leave those out, {use}. {_PASS_OVER}. To train on them though it flatters the scores: "
+            "--set data.overlap=keep"
+        )
+    if _repeats(joined) and _count(joined) < MANY and not any(item.split == "test" for item in listing.items):
+        return (
+            f"{lead}. That makes only {_count(joined)} sets, so a test split would hold one or two. "
+            f"To keep each in one split all the same, {use}. {_PASS_OVER}"
+        )
+    return ""
+
+
+def _sizes(cells: list[str]) -> list[int]:
+    return list(Counter(filter(None, cells)).values())
+
+
+def _count(cells: list[str]) -> int:
+    """Of the sets. An image with no id is one."""
+    return len(_sizes(cells)) + cells.count("")
 
 
 def _repeats(cells: list[str]) -> bool:
-    filled = [cell for cell in cells if cell]
-    return len(set(filled)) < len(filled)
+    return _count(cells) < len(cells)
 
 
-def _holds_ids(cells: list[str], rank: int, listing: Listing) -> bool:
-    filled = [(cell, item) for cell, item in zip(cells, listing.items, strict=True) if cell]
-    count = len({cell for cell, _ in filled})
-    classes = len({item.label for _, item in filled})
-    in_one_class = count == len({(cell, item.label) for cell, item in filled})
-    if in_one_class and count == classes:
-        return False  # The class under another name, as where people are to be recognised.
-    if rank in (PERSON, OCCASION):
-        return count >= FEWEST_IDS
-    if count < FEWEST_POSSIBLE_IDS:
-        return False
-    pairs = len({(item.label, item.bias) for _, item in filled})
-    if pairs == len({(cell, item.label, item.bias) for cell, item in filled}):
-        return False  # It follows from the class and the bias, as a crop does from its disease.
-    held_out = {cell for cell, item in filled if item.split in ("val", "test")}
-    training = [cell for cell, item in filled if item.split not in ("val", "test")]
-    if 2 * sum(cell in held_out for cell in training) > len(training):
-        return False  # The user's own splits pay it no heed.
-    if rank != POSSIBLE or not in_one_class:
-        return True
-    return count > pairs and (count > classes * max(classes, 4) or len(filled) <= SMALL_GROUP * count)
+def _is_fine(cells: list[str], listing: Listing) -> bool:
+    """Whether these are many small sets."""
+    sizes = _sizes(cells)
+    classes = len({item.label for item in listing.items})
+    return len(sizes) >= max(MANY, MANY_FOR_A_CLASS * classes) and max(sizes) <= SMALL * len(cells)
 
 
-def _grouped(listing: Listing, columns: dict[str, list[str]]) -> Listing:
-    """`columns` come with the surest first."""
-    if not columns:
-        return listing
-    first, *others = columns
-    used = [first]
-    groups = columns[first]
-    for name in others:
-        named_ids = [f"{name} {cell}" if cell else "" for cell in columns[name]]
-        joined = _joined(groups, named_ids)
-        # Lesions or visits that are numbered anew for each patient would join all patients.
-        if joined != groups and (_largest(joined) <= _largest(groups) or not _is_large(joined)):
-            used.append(name)
-            groups = joined
-    items = [item._replace(group=group) for item, group in zip(listing.items, groups, strict=True)]
-    return replace(listing, items=items, id_columns=tuple(used))
+def _is_numbered(tie: Tie) -> bool:
+    values = set(tie.cells) - {""}
+    return len(values) > 2 and all(any(map(str.isdigit, value)) for value in values)
 
 
-def _joined(groups: list[str], others: list[str]) -> list[str]:
-    """One id for the rows that either column links. An id of `groups` is preferred."""
-    units = inseparable(groups, others)
+def _follows_class(tie: Tie, listing: Listing) -> bool:
+    """Whether it is the class or the bias value under another name, as where people are to be recognised."""
+    filled = {(cell, item.label, item.bias) for cell, item in zip(tie.cells, listing.items, strict=True) if cell}
+    return len(filled) == len({(label, bias) for _, label, bias in filled})
+
+
+def _keeps_to_classes(tie: Tie, listing: Listing) -> bool:
+    """Whether two images of one set are nearer to always sharing their class than to doing so by chance."""
+    labels = [item.label for item in listing.items]
+    sizes = Counter(filter(None, tie.cells))
+    parts = Counter(zip(tie.cells, labels, strict=True))
+    alike = sum(size * (size - 1) / (sizes[cell] - 1) for (cell, _), size in parts.items() if sizes[cell] > 1)
+    chance = sum((size / len(labels)) ** 2 for size in Counter(labels).values())
+    tied = sum(size for size in sizes.values() if size > 1)
+    return tied >= MANY and alike >= tied * (1 + chance) / 2
+
+
+def _shared(cells: list[str], listing: Listing, of_held_out: bool) -> float:
+    """The share of the training images, or of the held-out ones, whose id the others have too."""
+    sides: dict[bool, list[str]] = {False: [], True: []}
+    for cell, item in zip(cells, listing.items, strict=True):
+        sides[item.split in HELD_OUT].append(cell)
+    others = set(sides[not of_held_out]) - {""}
+    return sum(cell in others for cell in sides[of_held_out]) / max(len(sides[of_held_out]), 1)
+
+
+def _joined(groups: list[str], tie: Tie) -> list[str]:
+    """One id for the rows that either links. An id of `groups` is preferred."""
+    if not any(groups):
+        return tie.cells
+    others = [cell and f"{cell} of {tie.name}" for cell in tie.cells]
+    units = inseparable(groups, others).tolist()
     names: dict[int, str] = {}
     for column in (groups, others):
-        for name, unit in sorted(zip(column, units.tolist(), strict=True)):
+        for name, unit in sorted(zip(column, units, strict=True)):
             if name:
                 names.setdefault(unit, name)
-    return [names.get(unit, "") for unit in units.tolist()]
+    return [names.get(unit, "") for unit in units]
 
 
-def _largest(groups: list[str]) -> int:
-    return max(Counter(filter(None, groups)).values())
-
-
-def _is_large(groups: list[str]) -> bool:
-    return _largest(groups) > len(groups) / 10
-
-
-def _without_columns(listing: Listing, dropped: list[int]) -> Listing:
-    kept = [at for at in range(len(listing.extra_columns)) if at not in dropped]
-
-    def of_kept(cells: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(cells[at] for at in kept)
-
-    items = [item._replace(extra=of_kept(item.extra)) for item in listing.items]
-    return replace(listing, items=items, extra_columns=of_kept(listing.extra_columns))
+def _describe(used: list[Tie], groups: list[str]) -> tuple[str, ...]:
+    if not _repeats(groups):
+        return ()
+    shared = " or ".join(tie.about for tie in used if _repeats(tie.cells))
+    return (
+        f"Images that share {shared} stay in one split and fold ({len(_sizes(groups)):,} ids). "
+        "To split them freely: --set data.group_column=none",
+    )

@@ -56,6 +56,7 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
     found = table_splits(stated, by_name, cells["label"], spec, path) if labelled else None
     if found:
         cells.pop("split", None)
+    split_names = (stated | by_name)[found.columns[0]] if found else cells.get("split", [""] * len(rows))
     items = []
     faults = []
     for at, (line, row) in enumerate(rows):
@@ -72,9 +73,8 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
             continue
         split = found.splits[at] if found else split_value(own.get("split", ""))
         bias = clean(own.get("bias"))
-        group = clean(own.get("group"))
         extra = tuple(each[at] for each in others.values())
-        items.append(Item(name, label, split, bias, group, extra=extra, line=line))
+        items.append(Item(name, label, split, bias, extra=extra, line=line, split_name=split_names[at]))
     refuse(f"{path} has rows that cannot be used:", faults)
     files = matcher.match([item.name for item in items], [item.split for item in items], split_in(path.stem))
     if any(has_raw_bytes(item.name) and not file.is_file() for item, file in zip(items, files, strict=True)):
@@ -84,7 +84,8 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
         Listing.of_files(items, files, *metrics),
         extra_columns=tuple(header[at] for at in others),
         tables=(path,),
-        notes=describe_columns(found, spec),
+        notes=describe_columns(found, spec) + matcher.notes,
+        published=bool(published),
     )
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Listing, clean
 from raydebias.data.readers.columns import PATH_NAMES, find_columns, published_names, squeezed
-from raydebias.data.readers.ids import is_id_name
 from raydebias.data.readers.label_file import list_label_file
 from raydebias.data.readers.label_search import USUAL_NAME
 from raydebias.data.readers.split_names import HELD_OUT, UNLABELLED, listed_split, split_in
 from raydebias.data.readers.tables import SUFFIXES, read_rows
+from raydebias.data.readers.ties import is_id_name
 from raydebias.errors import InputError
 
 

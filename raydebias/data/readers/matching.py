@@ -1,6 +1,7 @@
 """Finds the files that a label file means, where its paths are not quite theirs."""
 
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from raydebias.data.listing import refuse
 from raydebias.data.pictures import image_files, images_among
 from raydebias.data.readers.split_names import split_in
 from raydebias.progress import Meter
+
+_UPLOAD_PREFIX = re.compile(r"[0-9a-f]{8}-")  # Label Studio puts one before the name of each file that it is given.
 
 
 def folded(text: str) -> str:
@@ -24,6 +27,7 @@ class FileMatcher:
         self.base = base
         self.root = root
         self.with_dicom = with_dicom
+        self.notes: tuple[str, ...] = ()
 
     @cached_property
     def _index(self) -> dict[str, list[Path]]:
@@ -44,7 +48,14 @@ class FileMatcher:
         return self.base / (Path(name).expanduser() if name.startswith("~/") else name)
 
     def knows(self, name: str) -> bool:
-        return os.path.isfile(self.direct(name)) or folded(name.rpartition("/")[2]) in self._index  # noqa: PTH113
+        return os.path.isfile(self.direct(name)) or self._file_name(name) in self._index  # noqa: PTH113
+
+    def _file_name(self, name: str) -> str:
+        last = folded(name.rpartition("/")[2])
+        if last in self._index or not _UPLOAD_PREFIX.match(last) or last.partition("-")[2] not in self._index:
+            return last
+        self.notes = ("The prefix of eight digits that an upload put before each file's name is passed over.",)
+        return last.partition("-")[2]
 
     def match(self, names: Sequence[str], splits: Sequence[str], named: str) -> list[Path]:
         """`named` is the split in the table's name. A file not found keeps its direct path, for decoding to report."""
@@ -59,7 +70,7 @@ class FileMatcher:
         if not missing:
             return files
         ambiguous = []
-        uses = Counter(folded(name.rpartition("/")[2]) for name in set(names))
+        uses = Counter(map(self._file_name, set(names)))
         # Where most paths are right, a missing cat/1.jpg must not become dog/1.jpg.
         elsewhere = 2 * len(missing) > len(files)
         for row in missing:
@@ -75,6 +86,7 @@ class FileMatcher:
 
     def _candidates(self, name: str, stated: str, named: str, elsewhere: bool, uses: Counter[str]) -> list[Path]:
         *folders, last = [part for part in folded(name).split("/") if part != "."] or [""]
+        last = self._file_name(last)
         found = self._index.get(last, [])
         intended = folded(os.path.normpath(self.direct(name).parent))
         in_place = [path for path in found if folded(str(path.parent)) == intended]

@@ -107,6 +107,9 @@ def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool
             cells.pop("split", None)
             notes = describe_columns(found, spec)
         named_split = _split_in_name(path, folder)
+        start = path.stem.partition("-")[0]
+        of_file = [start if split_in(start) else ""] * len(blank)
+        split_names = (stated | by_name)[found.columns[0]] if found else cells.get("split", of_file)
         shown = path.relative_to(folder)
         for at, values in enumerate(zip(*cells.values(), strict=True)):
             row = dict(zip(cells, values, strict=True))
@@ -117,7 +120,7 @@ def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool
             own_split = found.splits[at] if found else split_value(row.get("split", ""))
             split = own_split or named_split
             extra = tuple(column[at] for column in extras)
-            items.append(Item(name, row["label"], split, row.get("bias", ""), row.get("group", ""), extra=extra))
+            items.append(Item(name, row["label"], split, row.get("bias", ""), extra=extra, split_name=split_names[at]))
     refuse("These rows cannot be used:", faults)
 
     def pictures() -> Iterator[Picture]:

@@ -77,8 +77,8 @@ def with_named_file(listing: Listing, files: list[Path], place: Path, spec: Data
     return _finished(replace(listing, items=items), claims, list(found))
 
 
-def with_found_files(listing: Listing, files: list[Path], near: list[Path], spec: DataSpec, to_train: bool) -> Listing:
-    """They only ever hold more images out. An unclear one is refused where a test split would be cut."""
+def with_found_files(listing: Listing, files: list[Path], near: list[Path], spec: DataSpec) -> Listing:
+    """They only ever hold more images out. An unclear one is refused where the data has no other test split."""
     known = {item.split for item in listing.items}
     index = ImageIndex(listing, files)
     if len(near) > MOST_TABLES:  # Each image may have notes of its own.
@@ -95,7 +95,7 @@ def with_found_files(listing: Listing, files: list[Path], near: list[Path], spec
         claims = _merged(found)
         _check_coverage(listing, claims, list(found))
     except InputError as error:
-        if "test" in known or not to_train:
+        if "test" in known:
             return listing
         raise InputError(f"{error} {ADVICE}") from None
     items = list(listing.items)

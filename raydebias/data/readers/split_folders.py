@@ -31,7 +31,8 @@ def with_folder_splits(listing: Listing, files: list[Path]) -> Listing:
     moved = {splits[place]: place for item, place in reversed(pairs) if not item.split and splits.get(place)}
     if not moved:
         return listing
-    items = [item._replace(split=item.split or splits[place]) for item, place in pairs]
+    named = {place: next(filter(split_in, place[0]), "") for place in splits}
+    items = [item if item.split else item._replace(split=splits[at], split_name=named[at]) for item, at in pairs]
     examples = ", ".join(f"{'/'.join(moved[split][0])}/ is {split}" for split in HELD_OUT if split in moved)
     notes = listing.notes
     if examples:

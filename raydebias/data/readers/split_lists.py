@@ -13,11 +13,11 @@ from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Listing, clean
 from raydebias.data.pictures import is_image
 from raydebias.data.readers.columns import PATH_NAMES, squeezed
-from raydebias.data.readers.ids import is_id_name, known_id
 from raydebias.data.readers.matching import folded
 from raydebias.data.readers.split_columns import found_splits, names_splits, table_splits
 from raydebias.data.readers.split_names import listed_split, most_held_out, split_in, split_value, words_in
 from raydebias.data.readers.tables import SUFFIXES, open_text, read_rows, refuse_large
+from raydebias.data.readers.ties import is_id_name, known_id
 from raydebias.errors import InputError
 from raydebias.store.tables import unguarded
 
@@ -192,7 +192,7 @@ def _rows(path: Path, index: ImageIndex) -> list[list[str]]:
     if suffix not in READABLE:
         raise InputError(f"{path} seems to hold splits, in a format that cannot be read.")
     refuse_large(path)
-    with open_text(path) as file:
+    with open_text(path, newline=None) as file:
         text = file.read()
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text.")

@@ -36,9 +36,9 @@ def read_rows(path: Path, any_length: bool = False) -> Rows:
         raise InputError(f"{path} is empty. It must start with a header such as path,label.")
 
 
-def open_text(path: Path) -> TextIO:
+def open_text(path: Path, newline: str | None = "") -> TextIO:
     """Bytes that are not UTF-8 are kept, since a file's name may hold them."""
-    return path.open(encoding="utf-8-sig", errors="surrogateescape")
+    return path.open(encoding="utf-8-sig", errors="surrogateescape", newline=newline)
 
 
 def refuse_large(path: Path, any_length: bool = False) -> None:
@@ -78,7 +78,7 @@ class _HeaderSniffer(csv.Sniffer):
 
 def _csv_rows(path: Path) -> Rows:
     with open_text(path) as file:
-        header = next(filter(str.strip, file), "")[:_SNIFFED].rstrip("\n")
+        header = next(filter(str.strip, file), "")[:_SNIFFED].rstrip("\r\n")
         file.seek(0)
         # The added tab is the separator of a table with one column, and loses every tie.
         dialect = _HeaderSniffer().sniff(header + "\t", SEPARATORS)

@@ -1,6 +1,5 @@
 """The splits that a user's data has outside its label file's columns: in further tables, folders and lists."""
 
-import itertools
 import os
 import re
 from dataclasses import replace
@@ -13,7 +12,7 @@ from raydebias.data.readers.label_folder import not_read, with_held_out_tables
 from raydebias.data.readers.split_columns import refuse_unread_columns
 from raydebias.data.readers.split_files import ADVICE, files_near, with_found_files, with_named_file
 from raydebias.data.readers.split_folders import shared_folder, with_folder_splits
-from raydebias.data.readers.split_names import HELD_OUT, listed_split
+from raydebias.data.readers.split_names import HELD_OUT, exact_split, listed_split, words_in
 from raydebias.errors import InputError
 
 # The lists for such a folder lie beside it.
@@ -30,7 +29,7 @@ def with_user_splits(listing: Listing, source: Path, spec: DataSpec, to_train: b
     if not listing.items or not (spec.find_splits or named):
         return listing
     folder = source if source.is_dir() else source.parent
-    files = _picture_files(listing)
+    files = listing.picture_files()
     of_one_split = source.is_file() and listed_split(source.stem) in HELD_OUT
     near = []
     if not spec.split_file and _lacks_a_split(listing) and (to_train or not of_one_split):
@@ -40,14 +39,14 @@ def with_user_splits(listing: Listing, source: Path, spec: DataSpec, to_train: b
             listing = with_held_out_tables(listing, folder, near, spec)
         except InputError as error:
             raise InputError(f"{error}\n{ADVICE}") from None
-        files = _picture_files(listing)
+        files = listing.picture_files()
     if files:
         listing = with_folder_splits(listing, files)
     if named:
         listing = with_named_file(listing, files, named, spec)
     elif near and _lacks_a_split(listing):
         unread = [path for path in near if path not in listing.tables]
-        found = with_found_files(listing, files, unread, spec, to_train)
+        found = with_found_files(listing, files, unread, spec)
         # A list may only repeat that all of val.csv is held out, though the user asks to train on it.
         if not of_one_split or any(item.split in ("", "train") for item in found.items):
             listing = found
@@ -56,6 +55,35 @@ def with_user_splits(listing: Listing, source: Path, spec: DataSpec, to_train: b
         refuse_unread_columns(listing, where)
     outdated = {not_read(path.relative_to(folder)) for path in listing.tables if path.is_relative_to(folder)}
     return replace(listing, notes=tuple(note for note in listing.notes if note not in outdated))
+
+
+def with_one_kind_held_out(listing: Listing, spec: DataSpec) -> Listing:
+    """WILDS has id_test beside test. Pooled, they give a figure that is true of neither."""
+    if spec.held_out == "all":
+        return listing
+    wanted = {tuple(words_in(name)) for name in (spec.held_out or "").split(",")}
+    others = set()
+    notes = []
+    for split in HELD_OUT:
+        names = {item.split_name for item in listing.items if item.split == split} - {""}
+        if len({tuple(words_in(name)) for name in names}) < 2:
+            continue
+        chosen = {name for name in names if tuple(words_in(name)) in wanted} or set(filter(exact_split, names))
+        if not chosen:
+            raise InputError(
+                f"{spec.source} has several kinds of {split} split: {', '.join(sorted(names))}. "
+                f"Choose one, as in --set data.held_out={min(names)}, or pool them with data.held_out=all"
+            )
+        if names - chosen:
+            others |= names - chosen
+            notes.append(
+                f"The {split} split is {', '.join(sorted(chosen))}, without {', '.join(sorted(names - chosen))}. "
+                f"To use that instead: --set data.held_out={min(names - chosen)}"
+            )
+    if not others:
+        return listing
+    items = [item._replace(split=LEFT_OUT) if item.split_name in others else item for item in listing.items]
+    return replace(listing, items=items, notes=(*listing.notes, *notes))
 
 
 def without_left_out(listing: Listing) -> Listing:
@@ -68,13 +96,6 @@ def without_left_out(listing: Listing) -> Listing:
 
 def _lacks_a_split(listing: Listing) -> bool:
     return not {item.split for item in listing.items} >= set(HELD_OUT)
-
-
-def _picture_files(listing: Listing) -> list[Path]:
-    """Empty unless each picture is a file."""
-    pictures = itertools.takewhile(lambda picture: isinstance(picture, Path), listing.pictures())
-    files = [picture for picture in pictures if isinstance(picture, Path)]
-    return files if len(files) == len(listing.items) else []
 
 
 def _second_files(listing: Listing, files: list[Path], source: Path, spec: DataSpec) -> list[Path]:

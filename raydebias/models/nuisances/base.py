@@ -44,6 +44,10 @@ class Nuisance(nn.Module, ABC):
     def edited(self, sample: Sample) -> Tensor:
         """The sample's images, with this alone changed."""
 
+    def absence(self, sample: Sample) -> str | None:
+        """Why these images have none of it, so that an edit would only spoil them."""
+        return None
+
     def donors(self, sample: Sample) -> Tensor | None:
         """Where edits swap it between images: the row from which each edited copy got it."""
         return None

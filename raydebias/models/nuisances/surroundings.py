@@ -5,7 +5,7 @@ from typing import Self
 from torch import Tensor
 
 from raydebias.models.nuisances.base import Nuisance, Sample
-from raydebias.models.subject import SubjectFinder, locate, look_again
+from raydebias.models.subject import SubjectFinder, locate, look_again, stands_out
 from raydebias.models.swaps import draw_donors, swapped
 
 
@@ -33,6 +33,12 @@ class Surroundings(Nuisance):
         masks = locate(sample.images, self.glance(sample.tokens)).masks
         donors = self.donors(sample)
         return swapped(sample.images, masks, sample.images[donors], masks[donors])
+
+    def absence(self, sample: Sample) -> str | None:
+        assert sample.tokens is not None
+        if stands_out(sample.images, sample.tokens, self.glance(sample.tokens)).double().mean() >= 0.5:
+            return None
+        return "most of these pictures have no subject that stands out from the rest"
 
     def donors(self, sample: Sample) -> Tensor:
         return draw_donors(sample.labels, sample.seed)

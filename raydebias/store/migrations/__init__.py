@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.store.migrations import format_1, format_2, format_3, format_3_findings
+from raydebias.store.migrations import format_1, format_2, format_3, format_3_findings, format_4
 
 Record = dict[str, Any]
 
 
 def study(record: Record) -> Record:
     """study.json."""
-    return _migrated(record, {1: format_1.study, 2: format_2.study, 3: format_3.study})
+    return _migrated(record, {1: format_1.study, 2: format_2.study, 3: format_3.study, 4: format_4.study})
 
 
 def model_card(record: Record) -> Record:
@@ -28,14 +27,19 @@ def model_card(record: Record) -> Record:
 def rows(record: Record, data: Record) -> Record:
     """rows/<fingerprint>.npz, given its study's data section. Up to format 3 it had no version."""
     record.setdefault("format", 3)
-    return _migrated(record, {3: lambda old: format_3.rows(old, data)})
+    return _migrated(record, {3: lambda old: format_3.rows(old, data), 4: format_4.rows})
 
 
-def list_digests(digests: Record, out: Folder) -> Record:
-    """The digests in .lists.json, with those that the folder keeps elsewhere."""
-    if layout.TO_MARK not in digests:
-        format_3.list_digests(digests, out)
-    return digests
+def seen(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A record of training images. It has no version of its own."""
+    if "ids" not in arrays:
+        format_4.seen(arrays)
+    return arrays
+
+
+def digests(out: Folder, name: str) -> list[str]:
+    """Of a file that has no record under .written/."""
+    return format_4.digests(out, name) or format_3.digests(out, name)
 
 
 def is_fingerprint_of(fingerprint: str, dataset: Any) -> bool:

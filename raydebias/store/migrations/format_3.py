@@ -40,14 +40,14 @@ def rows(record: dict[str, Any], data: dict[str, Any]) -> None:
         record["left out"] = record["keys"][:0]
 
 
-def list_digests(digests: dict[str, list[str]], out: Folder) -> None:
-    """There was no such record. audit.json had a digest of one list."""
-    written = out.read(layout.TO_MARK)
+def digests(out: Folder, name: str) -> list[str]:
+    """audit.json had a digest of one list."""
+    written = out.read(name) if name == layout.TO_MARK else None
     if not written:
-        return
+        return []
     digest = (out.read_json(layout.AUDIT_SUMMARY) or {}).get("to_mark_digest")
-    if hashlib.blake2b(written, digest_size=12).hexdigest() == digest:
-        digests[layout.TO_MARK] = [hashlib.sha256(written).hexdigest()]
+    is_unedited = hashlib.blake2b(written, digest_size=12).hexdigest() == digest
+    return [hashlib.sha256(written).hexdigest()] if is_unedited else []
 
 
 def _unset_model_flags(record: dict[str, Any]) -> None:

@@ -11,8 +11,13 @@ function element(tag, properties, ...children) {
   return made;
 }
 
-function button(text, onclick, properties = {}) {
-  return element("button", {type: "button", onclick, ...properties}, text);
+// After the first click of a double-click, another picture's button may be under the pointer.
+function once(action) {
+  return event => event.detail < 2 && action();
+}
+
+function button(text, action, properties = {}) {
+  return element("button", {type: "button", onclick: once(action), ...properties}, text);
 }
 
 function note(text) {
@@ -126,5 +131,6 @@ function showTally(count) {
 function refresh() {
   allCards().forEach(refreshCard);
   if (data.editable) showChanges();
+  if (data.editable) showSaved();
   if ($("viewer").open) showCurrent();
 }

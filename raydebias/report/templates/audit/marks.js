@@ -9,7 +9,7 @@ const imagesByPath = new Map(Object.values(data.images).map(image => [image.path
 let marks = new Map();
 let heldBack = new Map(); // Marks of images that may have moved or gone.
 let biasValues = [];
-let saves = 0;
+let saved = {}; // For each kind of file, its last download: {number, name, run, text}.
 const undoable = [];
 
 function changeOf(path) {
@@ -54,13 +54,13 @@ function restore() {
   marks = new Map(standing.filter(entry => !mayBeGone(...entry)));
   heldBack = new Map(standing.filter(entry => mayBeGone(...entry)));
   biasValues = [...new Set([...(stored.biasValues ?? []), ...data.biasValues])];
-  saves = stored.saves ?? 0;
+  saved = stored.saved ?? {};
   refresh();
 }
 
 function store() {
   refresh();
-  localStorage.setItem(STORAGE, JSON.stringify({marks: [...marks, ...heldBack], biasValues, saves}));
+  localStorage.setItem(STORAGE, JSON.stringify({marks: [...marks, ...heldBack], biasValues, saved}));
 }
 
 function replaceChange(path, change) {
@@ -76,8 +76,8 @@ function mark(path, cells) {
   replaceChange(path, change);
 }
 
-function toggle(path, column) {
-  mark(path, {[column]: changeOf(path)[column] === "yes" ? "" : "yes"});
+function toggled(path, column) {
+  return {[column]: changeOf(path)[column] === "yes" ? "" : "yes"};
 }
 
 function setBias(path, typed) {
@@ -106,6 +106,6 @@ function undoLast() {
 
 function clearMarks() {
   undoable.length = 0;
-  localStorage.setItem(STORAGE, JSON.stringify({saves}));
+  localStorage.setItem(STORAGE, JSON.stringify({saved}));
   restore();
 }

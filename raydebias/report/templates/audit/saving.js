@@ -1,4 +1,4 @@
-// The corrections file, and the commands that name it.
+// The files that the page saves, and the commands that name them.
 const COLUMNS = ["label", "bias", "exclude", "confirm"];
 
 function cell(text = "") {
@@ -7,30 +7,50 @@ function cell(text = "") {
   return /[",\n\r]/.test(guarded) ? `"${guarded.replaceAll('"', '""')}"` : guarded;
 }
 
-function correctionsFile() {
+function correctionsText() {
   const rows = corrections().map(([path, change]) => [path, ...COLUMNS.map(column => change[column])]);
-  const lines = [["path", ...COLUMNS], ...rows].map(row => `${row.map(cell).join(",")}\n`);
-  // Python spells each byte of a file's name that is not UTF-8 as a lone surrogate. It is saved as that byte.
-  const pieces = lines.join("").split(/([\udc80-\udcff])/u);
-  const parts = pieces.map((piece, at) => (at % 2 ? Uint8Array.of(piece.charCodeAt(0) - 0xdc00) : piece));
-  return new Blob(parts, {type: "text/csv"});
+  return [["path", ...COLUMNS], ...rows].map(row => `${row.map(cell).join(",")}\n`).join("");
 }
 
 // Each save has a name of its own. A browser would rename a second download, and the commands would name the first.
-function save() {
-  saves = Math.max(saves + 1, data.firstSave);
-  const name = saves > 1 ? `corrections-${saves}.csv` : "corrections.csv";
-  element("a", {href: URL.createObjectURL(correctionsFile()), download: name}).click();
-  for (const mark of marks.values()) mark.saved = true;
+function download(key, usualName, firstNumber, text) {
+  const number = Math.max((saved[key]?.number ?? 0) + 1, firstNumber);
+  const name = number > 1 ? usualName.replace(".", `-${number}.`) : usualName;
+  // Python spells each byte of a file's name that is not UTF-8 as a lone surrogate. It is saved as that byte.
+  const pieces = text.split(/([\udc80-\udcff])/u);
+  const parts = pieces.map((piece, at) => (at % 2 ? Uint8Array.of(piece.charCodeAt(0) - 0xdc00) : piece));
+  element("a", {href: URL.createObjectURL(new Blob(parts)), download: name}).click();
+  saved[key] = {number, name, run: data.run, text};
   store();
-  nameInCommands(name);
-  $("saved").textContent = `Saved as ${name}. Move it to the folder where you run raydebias. The commands on this page now name it.`;
-  $("saved").hidden = false;
 }
 
-function nameInCommands(name) {
-  for (const block of document.querySelectorAll("#commands, #kinds-commands, .steps pre")) {
-    const lines = block.textContent.split("\n").map(line => line.replace(/ --set '?data\.corrections=.*$/, ""));
-    block.textContent = lines.map(line => `${line} --set data.corrections=${name}`).join("\n");
+function save() {
+  for (const mark of marks.values()) mark.saved = true;
+  download("corrections", "corrections.csv", data.firstSave, correctionsText());
+}
+
+// What this audit's page has saved. A later audit was run with the files that it names.
+function savedHere(key) {
+  return saved[key]?.run === data.run ? saved[key] : undefined;
+}
+
+function describeSaved(file, text) {
+  if (file.text !== text) return `Some changes are unsaved: they are not in ${file.name}, which the commands name. Save again.`;
+  return `Saved as ${file.name}. Move it to the folder where you run raydebias. The commands on this page now name it.`;
+}
+
+function showSaved() {
+  const file = savedHere("corrections");
+  $("saved").hidden = !file;
+  if (!file) return;
+  $("saved").textContent = describeSaved(file, correctionsText());
+  nameInCommands("#commands, #kinds-commands, .steps pre", "corrections", file.name);
+}
+
+function nameInCommands(blocks, key, name) {
+  const setting = new RegExp(` --set (data\\.${key}=\\S*|('data\\.${key}=[^']*')("'"'[^']*')*)`);
+  for (const block of document.querySelectorAll(blocks)) {
+    const lines = block.textContent.split("\n").map(line => line.replace(setting, ""));
+    block.textContent = lines.map(line => `${line} --set data.${key}=${name}`).join("\n");
   }
 }

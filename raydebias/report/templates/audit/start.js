@@ -3,15 +3,19 @@ $("probe").append(...data.probes.map((probe, at) => new Option(probe.name, at)))
 $("class").append(new Option("All", ""), ...data.classes.map((name, at) => new Option(name, at)));
 $("label").append(...data.classes.map(name => new Option(name, name)));
 $("to-mark").append(...data.toMark.map(row => card(row)));
+for (const [typical, conflict] of data.pairs) {
+  $("most").append(card(typical));
+  $("few").append(card(conflict));
+}
 showSuspects();
 
 $("probe").onchange = showSheets;
 $("class").onchange = showSheets;
-$("label").onchange = () => mark(currentPath(), {label: $("label").value});
+$("label").onchange = () => markCurrent({label: $("label").value});
 $("bias").onfocus = () => $("bias").select(); // So that typing replaces the value.
-$("exclude").onchange = () => toggle(currentPath(), "exclude");
-$("confirm").onclick = () => toggle(currentPath(), "confirm");
-$("undo").onclick = () => undo(current);
+$("exclude").onchange = () => markCurrent(toggled(currentPath(), "exclude"));
+$("confirm").onclick = () => markCurrent(toggled(currentPath(), "confirm"));
+$("undo").onclick = once(() => undo(current));
 $("previous").onclick = () => moveByButton(-1);
 $("next").onclick = () => moveByButton(1);
 $("close").onclick = closeViewer;

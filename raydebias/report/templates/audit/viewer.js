@@ -35,6 +35,7 @@ function show(card, field = "next") {
 
 // The browser would focus the picture that opened the viewer. Its `close` event comes too late for a quick key.
 function closeViewer() {
+  keepTyped();
   $("viewer").close();
   current.focus();
 }
@@ -83,9 +84,17 @@ function undo(card) {
   if (nearest) goTo(nearest);
 }
 
-// A typed word counts only once Enter, Previous or Next is pressed.
+function keepTyped() {
+  if ($("bias").value !== (stateOf(currentPath()).bias ?? "")) setBias(currentPath(), $("bias").value);
+}
+
+function markCurrent(cells) {
+  keepTyped();
+  mark(currentPath(), cells);
+}
+
 function moveByButton(step) {
-  if ($("bias").value !== stateOf(currentPath()).bias) setBias(currentPath(), $("bias").value);
+  keepTyped();
   move(current, step);
 }
 
@@ -100,8 +109,8 @@ function keyActions(card, target) {
     ...moves,
     b: () => show(card, "bias"),
     l: () => show(card, "label"),
-    c: () => toggle(path, "confirm"),
-    x: () => toggle(path, "exclude"),
+    c: () => mark(path, toggled(path, "confirm")),
+    x: () => mark(path, toggled(path, "exclude")),
     u: () => undo(card),
   };
   for (const [at, value] of biasValues.slice(0, 9).entries()) actions[at + 1] = () => markBias(card, value);

@@ -1,0 +1,28 @@
+"""From format 4 to format 5."""
+
+from typing import Any
+
+import numpy as np
+
+from raydebias.store.folder import Folder
+from raydebias.store.migrations.editing import pin
+
+LISTS = ".lists.json"
+
+
+def study(record: dict[str, Any]) -> None:
+    pin(record, "data", "held_out", "all")
+
+
+def rows(record: dict[str, Any]) -> None:
+    """Fewer kinds of id were sought, so one that is found now is no change in the data."""
+    record.pop("id", None)
+
+
+def seen(arrays: dict[str, np.ndarray]) -> None:
+    arrays |= {"ids": arrays["keys"][:0], "id_rows": np.empty(0, np.int32)}
+
+
+def digests(out: Folder, name: str) -> list[str]:
+    """Only the lists had any, all in one file."""
+    return (out.read_json(LISTS) or {}).get("digests", {}).get(name, [])
