@@ -84,14 +84,21 @@ def test_undo_takes_back_the_last_action(page):
     assert save(page)[1] == {}
 
 
-def test_typing_replaces_a_bias_value_and_escape_keeps_nothing(page):
+def test_typing_replaces_a_bias_value_and_is_kept_however_the_viewer_is_left(page):
     has_value = page.locator("#sheets .card", has_text="sketch").first
     path = has_value.get_attribute("title")
     press_on(page, has_value, "bdark\n")
-    page.keyboard.type("bhal")
     page.keyboard.press("Escape")
-    assert save(page)[1] == {path: {"bias": "dark"}}
-    assert "hal" not in page.inner_text("#tally")
+    press_on(page, card(page, 0), "bone")
+    page.keyboard.press("Escape")
+    press_on(page, card(page, 1), "btwo")
+    page.click("#close")
+    press_on(page, card(page, 2), "bthree")
+    other = {"bar": "ring", "ring": "bar"}[page.input_value("#label")]
+    page.select_option("#label", other)
+    page.click("#close")
+    typed = [{"bias": "one"}, {"bias": "two"}, {"bias": "three", "label": other}]
+    assert save(page)[1] == {path: {"bias": "dark"}} | {path_of(page, at): each for at, each in enumerate(typed)}
 
 
 def test_a_click_on_a_value_wins_over_a_half_typed_word_and_an_undone_word_loses_its_key(page):
@@ -188,7 +195,7 @@ def test_corrections_are_listed_and_can_be_taken_back(page):
 
 def test_the_first_screen_has_the_shortcut_in_words_and_pictures_and_what_to_do(page):
     assert page.inner_text(".lead").startswith("A shortcut was found: the class shows in the")
-    for part in (".strip figure >> nth=15", ".steps pre"):
+    for part in (".strip .card >> nth=15", ".steps pre"):
         box = page.locator(part).bounding_box()
         assert box["y"] + box["height"] < page.viewport_size["height"]
     assert page.is_visible("#to-mark") and "press b, type the word" in page.inner_text("#marking")
@@ -215,3 +222,25 @@ def test_a_key_straight_after_closing_marks_the_picture_last_shown(page, closing
     key = "new KeyboardEvent('keydown', {key: 'x', bubbles: true})"
     page.evaluate(f"() => {{ {closing}; document.activeElement.dispatchEvent({key}); }}")
     assert save(page)[1] == {path_of(page, 1): {"exclude": "yes"}}
+
+
+def test_the_commands_name_the_saved_file_after_a_reload_and_later_marks_are_called_unsaved(page):
+    press_on(page, card(page, 0), "x")
+    name, _ = save(page)
+    page.reload()
+    assert all(command.endswith(f"data.corrections={name}") for command in commands(page))
+    assert page.inner_text("#saved").startswith(f"Saved as {name}")
+    press_on(page, card(page, 1), "x")
+    assert "unsaved" in page.inner_text("#saved")
+    page.keyboard.type("u")
+    assert page.inner_text("#saved").startswith(f"Saved as {name}")
+
+
+def test_a_double_click_on_a_value_or_on_take_back_is_one_action(page):
+    press_on(page, card(page, 2), "x")
+    press_on(page, card(page, 3), "x")
+    page.get_by_role("button", name="Take back").first.dblclick()
+    card(page, 0).click()
+    page.get_by_role("button", name=": sketch").dblclick()
+    page.keyboard.press("Escape")
+    assert save(page)[1] == {path_of(page, 2): {"exclude": "yes"}, path_of(page, 0): {"bias": "sketch"}}

@@ -143,3 +143,13 @@ def test_a_suspects_card_shows_the_likely_label_whole_and_takes_either_answer(pa
     download.value.save_as(tmp_path / "corrections.csv")
     saved = [(bool(row["label"]), row["confirm"]) for row in read(tmp_path / "corrections.csv")]
     assert saved == [(False, "yes"), (True, "")]
+
+
+def test_the_opening_conflicts_are_no_wrong_labels_and_can_be_corrected(page, tmp_path):
+    truth = {row["path"]: row for row in shapes(tmp_path)}
+    shown = page.locator("#few .card")
+    paths = [each.get_attribute("title") for each in shown.all()]
+    assert len(paths) == 8 and sum((truth[p]["label"] == "bar") != (truth[p]["bias"] == "red") for p in paths) >= 7
+    shown.first.click()
+    page.check("#exclude")
+    assert "Marked: 1." in page.inner_text("#tally")

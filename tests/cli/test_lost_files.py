@@ -1,18 +1,23 @@
 """No command destroys a file that it did not write."""
 
+import errno
 import hashlib
+import itertools
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import onnx
 import pytest
+from torch import nn
 
 import raydebias
 from raydebias import InputError
+from raydebias.data.readers.tables import read_rows
 from raydebias.store import ownership
 from raydebias.store.folder import Folder
-from raydebias.store.lists import write_list
+from raydebias.store.written import Written
 from tests.helpers import ROOT, class_folders, cli, space_file
 
 STORED = ROOT / "tests/stored"
@@ -174,7 +179,45 @@ def test_an_edited_list_stays_and_the_new_one_is_written_beside_it():
 
 def test_an_unedited_list_is_replaced_unless_it_was_given():
     out = Folder.at("out")
-    assert [write_list(out, "a.csv", data) for data in (b"1", b"2")] == ["a.csv", "a.csv"]
+    assert [Written(out).write_list("a.csv", data) for data in (b"1", b"2")] == ["a.csv", "a.csv"]
     Path("link.csv").symlink_to("out/a.csv")
-    assert write_list(out, "a.csv", b"3", kept=["link.csv"]) == "a-2.csv"
+    assert Written(out).write_list("a.csv", b"3", given=["link.csv"]) == "a-2.csv"
     assert (out.read("a.csv"), out.read("a-2.csv")) == (b"2", b"3")
+
+
+def test_predictions_of_a_vendor_or_with_an_edited_cell_stay():
+    assert cli("predict", "model", "data", "--out", "p.csv").exit_code == 0
+    Path("p.csv").write_text(Path("p.csv").read_text().replace("data/cat/0.png", "data/cat/9.png"))
+    Path("vendor.csv").write_text("path,prediction\ncat/0.png,cat\n")
+    before = contents()
+    assert [cli("predict", "model", "data", "--out", name).exit_code for name in ("p.csv", "vendor.csv")] == [2, 2]
+    assert contents() == before
+
+
+def test_other_data_and_other_models_get_a_default_folder_each():
+    sources = [shutil.copytree("data", f"{site}/photos") for site in ("north", "south")]
+    modules = [nn.Sequential(nn.Flatten(), nn.Linear(192, 2)) for _ in range(2)]
+    options = {"classes": "cat,dog", "image_size": 8, "scale": "0..1"}
+
+    def pages():
+        audits = [raydebias.audit(source, overrides=QUICK) for source in sources]
+        scores = [raydebias.evaluate(module, source, **options) for module in modules for source in sources]
+        return [each["page"] for each in audits + scores]
+
+    first = pages()
+    assert len(set(first)) == 6 and pages() == first
+
+
+@pytest.mark.parametrize("writes", range(4))
+def test_an_evaluation_that_filled_the_disk_runs_again(writes):
+    call("evaluate", "first")  # So that the cache needs no room.
+    faults = itertools.chain([None] * writes, itertools.repeat(OSError(errno.ENOSPC, "No space left")))
+    with mock.patch("os.fsync", side_effect=faults), pytest.raises(raydebias.RunError, match="No space"):
+        call("evaluate", "out")
+    assert call("evaluate", "out")["images"] == 40 and not list(Path("out").glob("*kept*"))
+
+
+def test_a_carriage_return_in_a_name_stays_in_its_cell():
+    shutil.copy("data/cat/0.png", "data/cat/a\r=b.png")
+    assert cli("predict", "model", "data/cat/a\r=b.png", "--out", "p.csv").exit_code == 0
+    assert [row[0] for _, row in read_rows(Path("p.csv"))] == ["path", "data/cat/a\r=b.png"]

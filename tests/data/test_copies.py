@@ -38,6 +38,8 @@ EDITS = {
     "compressed": lambda image: jpeg(image, 25),
     "mirrored": lambda image: jpeg(ImageOps.mirror(image)),
     "upside down": lambda image: jpeg(ImageOps.flip(image)),
+    "turned left": lambda image: jpeg(image.rotate(90, expand=True)),
+    "turned right and cropped": lambda image: jpeg(cropped(image, 0.05, 0, 0, 0.05).rotate(270, expand=True)),
     "blurred": lambda image: jpeg(image.filter(ImageFilter.GaussianBlur(2))),
     "cropped all round": lambda image: jpeg(cropped(image, 0.08, 0.08, 0.08, 0.08)),
     "cropped off centre": lambda image: jpeg(cropped(image, 0.1, 0, 0, 0.1)),
@@ -162,6 +164,24 @@ def test_pictures_that_only_look_alike_stay_apart(tmp_path):
     assert joined_share([np.full((40, 40), level, np.uint8) for level in range(30)]) == 0
     assert joined_share(list((load_digits().images[:600] * 15).astype(np.uint8))) == 0
     assert joined_share([tmp_path / row["path"] for row in shapes(tmp_path, each=60, tested=0)]) == 0
+
+
+def part(seed):
+    """Of one make, with its own shading, and in every second one a scratch."""
+    rng = np.random.default_rng(seed)
+    image = blotches(1000, cells=12).convert("L")
+    if seed % 2:
+        x, y = rng.integers(20, 90, 2).tolist()
+        ImageDraw.Draw(image).line((x, y, x + 15, y + 20), fill="black")
+    shading = np.asarray(blotches(seed, cells=5).convert("L")) / 12
+    return Image.fromarray((0.8 * np.asarray(image) + shading).astype(np.uint8))
+
+
+def test_parts_of_one_make_stay_apart_and_their_copies_do_not():
+    parts = [part(seed) for seed in range(100)]
+    copies = [jpeg(ImageOps.mirror(image), 70) for image in parts[:20]]
+    names = sets_of([*map(jpeg, parts), *copies], labels=[0, 1] * 60)
+    assert len(set(names[:100])) == 100 and names[100:] == names[:20]
 
 
 def test_data_of_one_picture_is_one_set():

@@ -3,6 +3,7 @@
 import io
 import struct
 import sys
+import zlib
 from unittest import mock
 
 import numpy as np
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import raydebias
-from raydebias import InputError
+from raydebias import InputError, api
 from raydebias.config.sections import DataSpec
 from raydebias.data import dicom
 from raydebias.data.framing import choose_framing
@@ -38,16 +39,17 @@ def encoded(values, kind="tiff", **options):
     return data.getvalue()
 
 
-def tiff(values, photometric=1, order="<", planar=False):
+def tiff(values, photometric=1, order="<", planar=False, deflated=False):
     """Of the kinds that Pillow does not write."""
     planes = [*np.moveaxis(values, 2, 0)] if planar else [values]
     strips = [plane.astype(values.dtype.newbyteorder(order)).tobytes() for plane in planes]
-    lists = [8 + at * len(strips[0]) for at in range(len(strips))], [len(strip) for strip in strips]
+    strips = list(map(zlib.compress, strips)) if deflated else strips
+    lists = [8 + sum(map(len, strips[:at])) for at in range(len(strips))], [len(strip) for strip in strips]
     body = b"".join(strips)
     places = [8 + len(body), 20 + len(body)] if planar else [lists[0][0], lists[1][0]]
     body += struct.pack(f"{order}6I", *lists[0], *lists[1]) if planar else b""
     short = {256: SIDE, 257: SIDE, 258: 8 * values.itemsize, 262: photometric, 277: values[0, 0].size}
-    short |= {284: 1 + planar, 339: " uif".index(values.dtype.kind)}
+    short |= {259: 8 if deflated else 1, 284: 1 + planar, 339: " uif".index(values.dtype.kind)}
     tags = {tag: struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in short.items()}
     for tag, place in zip((273, 279), places, strict=True):
         tags[tag] = struct.pack(f"{order}HHII", tag, 4, len(strips), place)
@@ -161,6 +163,56 @@ def test_scanners_agree_once_rescaled_and_turned_the_right_way():
     assert np.array_equal(*read(halved, scan(padded, bits=16, Modality="CT")))
     rays = [scan(TWELVE // 4, bits=10, Modality="CR"), scan(16383 - TWELVE * 4, "MONOCHROME1", 14, Modality="DX")]
     assert all(np.abs(pixels - GREYS).max() <= 1 for pixels in read(*rays))
+
+
+@pytest.mark.parametrize("stuck", [65535, 40000])
+def test_a_stuck_pixel_does_not_change_how_a_negative_is_read(stuck):
+    values = 4095 - TWELVE
+    faulty = values.copy()
+    faulty[0, 0] = stuck
+    *_, pixels = read(*(scan(each, "MONOCHROME1", bits=16) for each in [values] * 20 + [faulty]))
+    assert np.abs(pixels - GREYS).max() <= 1
+
+
+def test_each_kind_of_scan_has_its_own_range():
+    head = np.rint(80 * RAMP).astype(np.int16)
+    files = [
+        scan(head, bits=16, Modality="CT", WindowCenter=[40, 400], WindowWidth=[80, 2000]),
+        scan(1000 - TWELVE // 5, "MONOCHROME1", Modality="CT", WindowCenter=590.5, WindowWidth=819),
+        scan(TWELVE // 4, Modality="MR"),
+        scan(TWELVE * 16, bits=16, Modality="MR"),
+        scan(TWELVE * 3, bits=16, Modality="PT"),
+    ]
+    assert [np.abs(pixels - GREYS).max() <= 2 for pixels in read(*files)] == [True] * 5
+    in_air = np.where(RAMP < 0.6, -1000, head).astype(np.int16)
+    for given in ([0, 80], "0 to 80"):
+        (pixels,) = read(scan(in_air, bits=16, Modality="CT", WindowCenter=0, WindowWidth=4000), grey_levels=given)
+        assert np.abs(pixels - GREYS * (RAMP >= 0.6)).max() <= 2
+
+
+def test_a_range_is_typed_as_a_pair():
+    plan, _ = api.plan_search("own_images", None, "colored-digits", None, ["data.grey_levels=[-160, 240.5]"])
+    assert plan.studies[0].data.grey_levels == "-160 to 240.5"
+    for wrong in ("[80, 0]", "[1]", "wide"):
+        with pytest.raises(InputError, match=r"black and white, as in \[0, 80\]"):
+            api.plan_search("own_images", None, "colored-digits", None, [f"data.grey_levels={wrong}"])
+
+
+@pytest.mark.parametrize("values", [GREYS.astype(np.uint8), TWELVE], ids=["8 bits", "16 bits"])
+def test_a_tiff_on_its_side_is_upright_from_its_file_too(tmp_path, values):
+    data = encoded(np.rot90(values[:8]), tiffinfo={274: 6})
+    (tmp_path / "turned.tif").write_bytes(data)
+    upright, *turned = read(encoded(values[:8]), data, tmp_path / "turned.tif")
+    assert all(np.array_equal(pixels, upright) for pixels in turned)
+
+
+def test_what_would_lose_its_low_bits_is_refused_with_the_cause():
+    file = pydicom.dcmread(io.BytesIO(scan(TWELVE, compression=pydicom.uid.RLELossless)))
+    file.file_meta.TransferSyntaxUID = pydicom.uid.JPEGExtended12Bit
+    file.save_as(as_jpeg := io.BytesIO())
+    files = [tiff(COLOURS, photometric=2, planar=True, deflated=True), as_jpeg.getvalue()]
+    faults = decode_into(np.zeros((2, 3, 8, 8), np.uint8), files, Framing(8, levels=()))
+    assert "a plane for each colour; save it uncompressed" in faults[0] and "12 bits needs a decoder" in faults[1]
 
 
 def test_neither_the_test_split_nor_a_few_new_images_move_the_range():

@@ -53,7 +53,7 @@ def places_of_threes(names, places):
 
 
 @pytest.mark.parametrize("rule", ["hash", "stratified"])
-@pytest.mark.parametrize("name", ["group", "patient_id", "lesion_id", "Patient ID", "subjectId", "video", "tree_id"])
+@pytest.mark.parametrize("name", ["group", "patient_id", "lesion_id", "Patient ID", "subjectId", "video", "Proband"])
 def test_an_id_stays_in_one_split_and_fold(table, name, rule):
     dataset = prepare(table({name: lambda n: n // 3}, split_rule=rule))
     splits = split_of(dataset)
@@ -74,20 +74,17 @@ def test_ids_can_be_turned_off(table, tmp_path):
 @pytest.mark.parametrize(
     "columns",
     [
-        {"group": lambda n: n // 3 % 4},
-        {"group_id": lambda n: n // 3 % 4},
         {"group": lambda n: f"{n // 6 % 2}-{n % 6}", "bias": lambda n: n % 6},
         {"hospital_id": lambda n: n % 12},
         {"subject_id": lambda n: n // 6, "label": lambda n: f"person {n // 6}"},
-        {"pose_id": lambda n: n // 4, "split": lambda n: "train" if n % 4 else "test"},
-        {"grid": lambda n: n // 3},
+        {"age": lambda n: n % 29, "split": lambda n: "train" if n % 4 else "test"},
+        {"seconds": lambda n: n % 100},
         {"plant_name": lambda n: n % 4},
         {"scene_id": lambda n: n % 3},
         {"animal_name": lambda n: n % 3},
         {"plant_name": lambda n: n % 12, "label": lambda n: f"disease {n % 24}"},
         {"plant": lambda n: n % 12, "label": lambda n: f"disease {n % 24}"},
-        {"scene_name": lambda n: n % 12, "split": lambda n: "train" if n < 96 else "test"},
-        {"visit_no": lambda n: n % 3, "patient_id": lambda n: n},
+        {"scene_name": lambda n: n % 11, "split": lambda n: "train" if n < 96 else "test"},
     ],
 )
 def test_a_kind_of_image_is_no_id(table, columns):
@@ -107,12 +104,12 @@ def test_a_kind_of_image_is_no_id(table, columns):
 )
 def test_several_and_unknown_ids(table, columns, ids):
     groups = [item.group for item in list_data(table(columns)).items]
-    assert len(set(groups) - {""}) == ids and groups[:7] == ["0"] * 6 + ["1"]
+    assert len(set(groups) - {""}) == ids and groups[:7] == [groups[0]] * 6 + [groups[6]] and groups[0] != groups[6]
 
 
 @pytest.mark.parametrize(
     ("name", "count", "spanning"),
-    [("subject", 26, True), ("group", 26, True), ("group", 10, True), ("subject", 26, False), ("video_id", 4, True)],
+    [("subject", 26, True), ("group", 26, True), ("group", 10, True), ("subject", 26, False)],
 )
 def test_a_few_ids_with_many_images_in_many_classes(name, count, spanning):
     ids = [str(n // 40) for n in range(40 * count)]
@@ -121,9 +118,29 @@ def test_a_few_ids_with_many_images_in_many_classes(name, count, spanning):
     assert [item.group for item in listing.items] == ids
 
 
-def test_many_visits_of_patients_with_one_image_each_join_none(table):
-    listing = list_data(table({"visit_no": lambda n: max(n % 24, 12), "patient_id": lambda n: n}))
-    assert not any(item.group for item in listing.items)
+@pytest.mark.parametrize("visit", [lambda n: n % 3, lambda n: max(n % 24, 12)])
+def test_visits_of_patients_with_one_image_each_join_none(table, visit):
+    listing = list_data(table({"visit_no": visit, "patient_id": lambda n: n}))
+    assert len({item.group for item in listing.items}) == COUNT and listing.extra_columns == ("visit_no",)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"subject": lambda n: n // 6 % 8},
+        {"group": lambda n: n // 3 % 4},
+        {"video_id": lambda n: n % 4},
+        {"subject": lambda n: n // 4, "split": lambda n: "train" if n % 4 else "test"},
+        {"pose_id": lambda n: n // 4, "split": lambda n: "train" if n % 4 else "test"},
+    ],
+)
+def test_a_few_ids_and_those_that_the_splits_ignore_are_left_to_the_user(table, columns):
+    name = next(iter(columns))
+    with pytest.raises(InputError, match=rf"data\.group_column={name}.*data\.group_column=none"):
+        list_data(table(columns))
+    named, passed_over = (list_data(table(columns, group_column=setting)).items for setting in (name, "none"))
+    assert [item.group for item in named] == [str(columns[name](n)) for n in range(COUNT)]
+    assert not any(item.group for item in passed_over)
 
 
 @pytest.mark.parametrize("setting", [None, "none", "patient_id"])
@@ -150,8 +167,10 @@ def test_splits_that_share_every_id_are_refused(table):
         "patient_id": lambda n: n // 3,
         "split": lambda n: ("train", "train", "val", "train", "train", "test")[n % 6],
     }
-    with pytest.raises(InputError, match=r"80 training images.*group_column=none.*overlap=keep"):
+    with pytest.raises(InputError, match=r"100% of the training images.*group_column=none.*overlap=keep"):
         prepare(table(columns))
+    with pytest.raises(InputError, match=r"80 training images.*group_column=none.*overlap=keep"):
+        prepare(table(columns, group_column="patient_id"))
     assert "An id stands in two of your splits" in data_warnings(prepare(table(columns, overlap="keep")))[1]
 
 

@@ -33,7 +33,7 @@ def counted_decodes():
 
     def counting(image):
         if image.tile:  # Empty once it is decoded.
-            decodes.append(image.filename)
+            decodes.append(getattr(image.fp, "name", ""))
         return decode(image)
 
     with mock.patch.object(ImageFile.ImageFile, "load", counting):

@@ -116,7 +116,7 @@ def cells(train, val, test):
         ({"set": SPLITS}, SPLITS),
         ({"subset": cells("training", "validation", "testing")}, SPLITS),
         ({"partition": cells(0, 1, 2)}, SPLITS),
-        ({"Usage": cells("Training", "PublicTest", "PrivateTest")}, cells("train", "test", "test")),
+        ({"Usage": cells("Training", "PublicTest", "PublicTest")}, cells("train", "test", "test")),
         ({"data set": cells("TR", "dev", "holdout"), "again": SPLITS}, SPLITS),
         ({"is_valid": cells(False, True, False)}, NO_TEST),
         ({"is_test": cells(0, 0, 1)}, NO_VAL),
@@ -260,11 +260,10 @@ def test_a_list_may_name_the_folders_of_videos(tmp_path):
     assert splits(tmp_path) == NO_VAL
 
 
-def test_data_that_is_only_scored_gets_no_other_images_and_no_refusal(tmp_path):
+def test_data_that_is_only_scored_gets_no_other_images(tmp_path):
     rows = dataset(tmp_path, table=None, fold=[n % 5 for n in range(20)])
     write_rows(tmp_path / "new.csv", of(rows, "train"))
     write_rows(tmp_path / "test.csv", of(rows, "test"))
-    lines(tmp_path / "splits.npy", [])
     listing = list_data(DataSpec(source=str(tmp_path / "new.csv")), to_train=False)
     assert [(item.name, item.split) for item in listing.items] == [(row["path"], "") for row in of(rows, "train")]
 
@@ -321,12 +320,12 @@ def test_a_named_file_overrules_all_else(tmp_path):
 
 
 def test_a_table_that_repeats_the_class_folders_still_gives_splits_and_ids(tmp_path):
-    rows = dataset(tmp_path, "{label}/{n}.png", table=None, set=SPLITS, lesion_id=[n // 4 for n in range(20)])
+    rows = dataset(tmp_path, "{label}/{n}.png", table=None, set=SPLITS, lesion_id=[n // 2 for n in range(20)])
     rows = [row | {"dx": row["label"]} for row in rows]
     write_rows(tmp_path / "metadata.csv", rows, "path", "dx", "set")
     assert splits(tmp_path) == SPLITS
     write_rows(tmp_path / "metadata.csv", rows, "path", "dx", "lesion_id")
-    assert [item.group for item in list_data(DataSpec(source=str(tmp_path))).items] == [str(n // 4) for n in range(20)]
+    assert [item.group for item in list_data(DataSpec(source=str(tmp_path))).items] == [str(n // 2) for n in range(20)]
 
 
 def test_our_own_table_of_splits_gives_them_again(tmp_path):
@@ -402,3 +401,27 @@ def test_a_test_table_that_shares_a_row_with_training_stays_whole(tmp_path):
     names = prepare(DataSpec(source=str(tmp_path / "train.csv"))).inventory["names"]
     assert names["test"] == [row["path"] for row in rows[16:]]
     assert {*names["train"], *names["val"]} == {row["path"] for row in rows[:16]}
+
+
+@pytest.mark.parametrize("to_train", [True, False])
+def test_two_split_files_that_disagree_are_refused_for_scoring_too(tmp_path, to_train):
+    rows = dataset(tmp_path, table=None)
+    write_rows(tmp_path / "labels.csv", rows, "path", "label")
+    for name, count in (("splits.csv", 4), ("other_splits.csv", 6)):
+        given = [row | {"split": "test" if number < count else "train"} for number, row in enumerate(rows)]
+        write_rows(tmp_path / name, given, "path", "split")
+    with pytest.raises(InputError, match=r"give different test splits.*data\.split_file"):
+        list_data(DataSpec(source=str(tmp_path / "labels.csv")), to_train=to_train)
+
+
+@pytest.mark.parametrize("column", ["split", "set"])
+def test_two_kinds_of_test_split_are_kept_apart_and_named(tmp_path, column):
+    dataset(tmp_path, **{column: cells("train", "id_test", "test")})
+    path = tmp_path / "labels.csv"
+    assert splits(path) == cells("train", "left out", "test")
+    assert "without id_test" in " ".join(list_data(DataSpec(source=str(path))).notes)
+    assert splits(path, held_out="id_test") == cells("train", "test", "left out")
+    assert splits(path, held_out="all") == cells("train", "test", "test")
+    dataset(tmp_path, **{column: cells("train", "id_test", "ood_test")})
+    with pytest.raises(InputError, match=r"id_test, ood_test.*data\.held_out=id_test"):
+        splits(path)

@@ -23,7 +23,7 @@ def test_without_hard_links_a_model_still_works_alone(tmp_path, monkeypatch, pla
     model = SavedModel(CARD, Ignored()).eval()
     backbone = FrozenBackbone("convnet", (3, 8, 8), None)
     backbone.encoder = model.encoder
-    for name in ("backbones", "models/erm/seed-0"):
+    for name in ("backbones", "models/erm/seed-0", ".written/models/erm/seed-0"):
         (tmp_path / "out" / name).mkdir(parents=True)
     bucket = Bucket("s3://out")
     bucket.system = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())

@@ -1,6 +1,7 @@
 """Whole searches whose models ignore the surroundings or the camera."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -14,10 +15,12 @@ import raydebias
 from raydebias import InputError, Output, load_model
 from raydebias.models.nuisances.base import Nuisance
 from raydebias.models.nuisances.registry import NUISANCES
+from raydebias.selection.examination import ORIGINAL, Examination
 from raydebias.selection.examiner import Examiner
 from raydebias.selection.ignoring import ENOUGH, is_leaned_on, keeps
 from raydebias.serving.export import write_onnx
 from raydebias.store.findings import Cost, Reliance
+from raydebias.store.folder import Folder
 from tests.helpers import cli, on_scenes, outcomes, save_noise, search, write_rows
 
 pytestmark = pytest.mark.slow
@@ -77,6 +80,15 @@ def test_by_default_a_scene_that_no_image_contradicts_is_ignored(searched):
 def test_no_head_is_trained_against_what_is_left_where_that_is_no_shortcut(searched):
     chosen = [row["candidate.proxy"] for row in Output(searched[0]).trials if row.get("candidate.chosen")]
     assert chosen == [None] * 3
+
+
+def test_a_final_runs_reliance_is_measured_on_images_that_it_did_not_train_on(searched, scenes):
+    out, verdict = searched
+    examination = Examination.load(Folder.at(out), Output(out).study["studies"]["erm"]["examination"])
+    tested = [scenes[0] / row["path"] for row in scenes[1] if row["split"] == "test"]
+    images = torch.from_numpy(np.stack([Image.open(path) for path in tested])).permute(0, 3, 1, 2) / 255
+    features = load_model(out / verdict["model"]).features(images)
+    assert (torch.cdist(examination.inputs[ORIGINAL], features).amin(dim=1) < 0.05 * features.norm(dim=1).mean()).all()
 
 
 def test_the_audit_measures_the_same_reliance(searched, scenes, tmp_path):
@@ -142,6 +154,8 @@ def test_where_the_classes_need_the_scene_it_is_kept_and_the_way_to_ignore_it_is
         "--ignore surroundings. On your training images that takes accuracy from about 99% to 55%" in verdict["detail"]
     )
     assert "cannot separate it from the real cue" in verdict["detail"]
+    assert "of a plain model's answers follow the surroundings" in verdict["statement"]["data"][0]
+    assert verdict["statement"]["next"][0]["command"].endswith("--ignore surroundings")
 
 
 @pytest.mark.parametrize(
@@ -247,6 +261,16 @@ class TestCorrectingTheFinder:
         with page.expect_download() as download:
             page.click("#save-kinds")
         download.value.save_as(tmp_path / "kinds.json")
+        page.reload()
+        assert "data.patch_kinds=patch-kinds.json" in page.inner_text("#kinds-commands")
+        page.locator(".kind").nth(1).click()
+        assert "unsaved" in page.inner_text("#kinds-state")
+        page.locator(".kind").nth(1).click()
+        with page.expect_download() as download:
+            page.click("#save-kinds")
+        assert download.value.path().read_bytes() == (tmp_path / "kinds.json").read_bytes()
+        named = re.findall(r"data.patch_kinds=(\S+)", page.inner_text("#kinds-commands"))
+        assert named == [download.value.suggested_filename] * 2 == ["patch-kinds-2.json"] * 2
         saved = json.loads((tmp_path / "kinds.json").read_bytes())
         assert saved["keep"] == [*usual["keep"][1:], 24]
         words = ("--ignore", "surroundings", "--set", f"data.patch_kinds={tmp_path / 'kinds.json'}")

@@ -13,6 +13,8 @@ from raydebias.report.gain import Runs, gain_over_groups, paired_interval
 from raydebias.report.summary import Summary
 from raydebias.report.verdict import verdicts
 from raydebias.selection.recommendation import Contender, recommend
+from raydebias.store.findings import Cost, Cue, Reliance, Survey
+from raydebias.wording.audit import Audited, audit_statement
 from raydebias.wording.gain import describe_gain
 from raydebias.wording.verdict import Advice, NextCommands, verdict_statement
 from tests.helpers import cli, save_noise, search, shapes, summary_of, write_rows
@@ -145,3 +147,29 @@ def test_empty_and_tiny_groups_are_named(tmp_path):
     assert verdict.headline.startswith("Use erm")
     assert verdict.detail.startswith("The model scored 100% in validation, but only 50% on the test images.")
     assert "too few conflicts" in verdict.detail and "Only such images can settle it" in verdict.detail
+
+
+def test_surroundings_that_most_answers_follow_are_the_headline_with_their_command():
+    reliance = Reliance(changed=0.82, followed=0.8, cost=Cost(with_it=0.9, without_it=0.9, images=96))
+    survey = Survey(images=96, reliance={"surroundings": reliance}, shortcuts=[])
+    cue = Cue(name="the top right corner", accuracy=0.56, tells="all classes")
+    for says in ("found", "cannot tell"):
+        findings = summary_of(proxy_says=says, survey=survey, cues=[cue])
+        statement = audit_statement(Audited(findings, 0, False, None, None, "raydebias tune"))
+        assert statement.headline == "A shortcut was found: 82% of a plain model's answers follow the surroundings."
+        assert statement.next[0].command == "raydebias tune --ignore surroundings"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ratio", "columns", "lead"),
+    [(0.9, ("bias",), "group_mean"), (0.9, (), "hard"), (0.5, (), "class_balanced")],
+)
+def test_the_table_leads_with_the_verdicts_measure(tmp_path, pretrained, ratio, columns, lead):
+    labels = write_rows(tmp_path / "labels.csv", shapes(tmp_path, ratio, grain=170), "path", "label", "split", *columns)
+    model = {"backbone": pretrained, "pretrained": True, "frozen": True}
+    data = {"source": str(labels), "max_images": None}
+    summary = Summary(search(tmp_path, data=data, model=model, methods={"erm": {}, "heads": {}}, search={"trials": 1}))
+    (verdict,) = verdicts(summary)
+    assert summary.metrics == [f"test_{lead}_accuracy", "test_accuracy"]
+    assert f"{dict(summary.table(summary.metrics[0]))[verdict.label]}%" in " ".join(verdict.statement.model)

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from raydebias import InputError, Output, RunError, load_model
+from raydebias import InputError, Output, RunError, load_model, predict
 from raydebias.methods.meta_mixup import MetaMixup
 from raydebias.parallel import DistContext
 from raydebias.store import layout
@@ -219,6 +219,18 @@ class TestStoredFormats:
         assert list(after.study["datasets"]) == [began]
         splits = Counter(row["split"] for row in read_splits(stored / "out").values())
         assert splits == {"train": 35, "val": 6, "test": 9, "left out": 1}
+
+    def test_a_study_of_scans_keeps_its_splits_and_its_model_its_grey_levels(self, tmp_path):
+        stored = shutil.copytree(ROOT / "tests/stored/scans-4", tmp_path / "study")
+        before = {path: row["split"] for path, row in read_splits(stored / "out").items()}
+        scans = [stored / f"images/{number}.dcm" for number in range(4)]
+        confidences = [row["confidence"] for row in predict(stored / "out/best-trials/erm/trial-0", scans)]
+        assert confidences == pytest.approx(json.loads((stored / "confidences.json").read_text()), abs=1e-5)
+        for trials in (2, 3):
+            result = cli("tune", "--space", stored / "space.yaml", "--out", stored / "out", "--trials", trials)
+            assert result.exit_code == 0 and "An id stands in two of your splits" in result.output, result.output
+        assert {path: row["split"] for path, row in read_splits(stored / "out").items()} == before
+        assert len(Output(stored / "out").study["datasets"]) == 1
 
     @pytest.mark.parametrize("version", range(1, layout.MODEL_FORMAT + 1))
     def test_a_model_gives_its_stored_logits(self, version):

@@ -1,5 +1,6 @@
 """`evaluate` on models that raydebias did not train."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -13,9 +14,7 @@ from torch import nn
 
 import raydebias
 from raydebias import InputError
-from raydebias.data.pictures import Framing
-from raydebias.serving.misfits import misfits
-from raydebias.serving.runnable import Outputs, Runnable
+from raydebias.serving.reliance import Answered, Probed
 from tests.helpers import ROOT, class_folders, cli, on_scenes, shapes, write_rows
 
 CLASSES = ["bar", "ring"]
@@ -101,6 +100,7 @@ def test_a_module_runs_in_evaluation_mode_and_is_left_as_it_was(data, tmp_path):
         {"kind": TensorProto.UINT8},
         {"kind": TensorProto.FLOAT16},
         {"classes": "not JSON"},
+        {"names": "{0: 'bar', 1: 'ring'}"},
     ],
     ids=str,
 )
@@ -170,30 +170,11 @@ def test_another_kind_of_file_is_refused(data, tmp_path, name, message):
         evaluate(tmp_path / name, data, tmp_path)
 
 
-def test_a_wrong_scale_or_order_is_pointed_out(data, tmp_path):
-    def takes_bytes(images):
-        return torch.stack([images[:, 0].mean(dim=(1, 2)), torch.full((len(images),), 125.0)], dim=1)
-
-    options = {"classes": CLASSES, "image_size": 16}
-    assert "with --scale 0..255" in evaluate(takes_bytes, data, tmp_path, **options)["statement"]["next"][0]["text"]
-    assert groups(evaluate(takes_bytes, data, tmp_path, scale="0..255", **options)) == FOLLOWS_TINT
-    swapped = evaluate(by_tint, data, tmp_path, classes=CLASSES[::-1], image_size=16)
-    assert "another order" in swapped["statement"]["warnings"][0]
-    assert "--classes bar,ring" in swapped["statement"]["next"][0]["text"]
-
-
 def test_a_model_that_breaks_on_other_scales_is_still_scored(data, tmp_path):
     card = evaluate(
         lambda images: images.sqrt().mean(dim=(2, 3))[:, :2], data, tmp_path, classes=CLASSES, image_size=16
     )
     assert card["images"] == 40 and not card["statement"]["warnings"]
-
-
-def test_no_other_order_is_claimed_from_an_image_or_two_of_each_class():
-    classes = list(map(str, range(100)))
-    answers = torch.eye(100)[torch.where(torch.arange(96) % 2 == 0, torch.arange(96), torch.arange(96).roll(2))]
-    model = Runnable("m", classes, Framing(4), (4, 4), lambda images: Outputs(answers))
-    assert misfits(model, torch.zeros(96, 3, 4, 4, dtype=torch.uint8), np.arange(96)) == []
 
 
 @pytest.mark.parametrize(("model", "images"), [(by_tint, 2), (lambda images: by_tint(images) * 0, 40)])
@@ -207,7 +188,7 @@ def predictions(data):
     return [{"path": row["path"], "prediction": CLASSES[row["bias"] == "blue"]} for row in data[1]]
 
 
-@pytest.mark.parametrize("start", ["", "./", "{folder}/", "{name}/"])
+@pytest.mark.parametrize("start", ["", "./", "{folder}/", "{name}/", "/mnt/other/machine/", "D:\\scans\\"])
 def test_a_file_of_predictions(data, tmp_path, start):
     start = start.format(folder=data[0].parent, name=data[0].parent.name)
     rows = [row | {"path": start + row["path"]} for row in predictions(data)]
@@ -230,6 +211,7 @@ def test_predictions_as_numbers_and_for_some_images(data, tmp_path):
     ("text", "message"),
     [
         ("path,label\n0.png,bar\n", "columns path and prediction"),
+        ("0.png bar\n1.png ring\n", "no header, and its columns are parted by spaces"),
         ("path,prediction\nx.png,bar\n", "none of the data's images.*'x.png'"),
         ("path,prediction\n0.png,Bar\n", "Did you mean 'bar'"),
         ("path,prediction\n0.png,bar\n0.png,ring\n", "an earlier line"),
@@ -269,7 +251,56 @@ def test_reliance_tells_a_model_of_the_scene_from_one_of_the_subject(tmp_path, d
     options = {"classes": ["cross", "ring"], "image_size": 84}
     scene = raydebias.evaluate(by_scene, labels, out=tmp_path / "scene", **options)
     assert scene["reliance"]["surroundings"] > 0.9 and "relies on the surroundings" in scene["statement"]["headline"]
-    assert scene["statement"]["next"][0]["command"].endswith("--ignore surroundings")
+    assert scene["statement"]["next"][0]["command"].endswith("--data DATA --ignore surroundings")
     assert "Surroundings swapped" in Path(scene["page"]).read_text(encoding="utf-8")
     subject = raydebias.evaluate(by_subject, labels, out=tmp_path / "subject", **options)
     assert subject["accuracy"] > 0.9 and subject["reliance"]["surroundings"] < 0.2
+
+
+def test_an_onnx_file_with_symbolic_axes_and_a_label_first_and_numbered_names(data, tmp_path):
+    path = onnx_by_tint(tmp_path / "m.onnx", ("n", 3, "h", "w"), names="{0: 'bar', 1: 'ring'}")
+    model = onnx.load(path)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "num_channels"
+    model.graph.node.append(helper.make_node("ArgMax", ["y"], ["label"], axis=1, keepdims=0))
+    model.graph.output.insert(0, helper.make_tensor_value_info("label", TensorProto.INT64, None))
+    onnx.save(model, path)
+    assert groups(evaluate(path, data, tmp_path, image_size=32)) == FOLLOWS_TINT
+
+
+@pytest.mark.parametrize(("heading", "options"), [("index", {}), ("label", {"prediction_column": "Label"})])
+def test_predictions_under_other_headings(data, tmp_path, heading, options):
+    rows = [
+        {"filename": row["path"], heading: CLASSES.index(row["prediction"]), "prob": 0.7} for row in predictions(data)
+    ]
+    card = evaluate(write_rows(tmp_path / "p.csv", rows), data, tmp_path, classes=CLASSES, **options)
+    assert groups(card) == FOLLOWS_TINT and card["mistakes"][0]["confidence"] == 0.7
+    swapped = evaluate(tmp_path / "p.csv", data, tmp_path, classes=CLASSES[::-1], **options)
+    assert "--classes bar,ring" in swapped["statement"]["next"][0]["text"]
+
+
+def test_the_headline_says_how_few_images_have_a_prediction(data, tmp_path):
+    card = evaluate(write_rows(tmp_path / "p.csv", predictions(data)[-3:]), data, tmp_path)
+    assert "on the 3 of 40 images that have a prediction" in card["statement"]["headline"]
+
+
+@pytest.mark.slow
+def test_pictures_that_have_no_surroundings_are_not_measured_for_them(tmp_path, real_data, default_backbone):
+    with (real_data / "sites/cracks/all.csv").open() as file:
+        rows = [row | {"path": str(real_data / "sites/cracks" / row["path"])} for row in csv.DictReader(file)]
+    labels = write_rows(tmp_path / "labels.csv", rows[::16], "path", "label")
+
+    def by_contrast(images):
+        contrast = images.flatten(1).std(dim=1)
+        return torch.stack([contrast, torch.full_like(contrast, 0.1)], dim=1)
+
+    card = raydebias.evaluate(by_contrast, labels, classes="crack,sound", image_size=64, scale="0..1")
+    audited = raydebias.audit(labels, out=tmp_path / "audit")
+    for found in (card, audited):
+        assert found["reliance"]["surroundings"] is None and found["reliance"]["camera"] is not None
+        assert "no subject that stands out" in " ".join(found["statement"]["model"])
+
+
+def test_an_edit_that_changed_nothing_is_not_counted():
+    pixels = torch.zeros(4, 3, 2, 2)
+    edited = Answered(pixels + torch.tensor([0, 0, 0, 1]).view(4, 1, 1, 1), torch.tensor([0, 0, 0, 1]))
+    assert Probed(None, Answered(pixels, torch.zeros(4)), {"surroundings": edited}, {}).shares == {"surroundings": 1}

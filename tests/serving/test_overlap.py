@@ -1,6 +1,7 @@
 """`evaluate` leaves out what the model saw."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import raydebias
 from raydebias.data.seen import TRAINED, load_seen
 from raydebias.store.folder import Folder
 from tests.data.test_copies import blotches, cropped
-from tests.helpers import ROOT, cli, read_splits, search, write_rows
+from tests.helpers import ROOT, cli, read_splits, save_noise, search, write_rows
 
 COUNT = 60
 
@@ -163,3 +164,22 @@ def test_an_older_model_scores_everything_and_says_that_it_has_no_record(version
     card = raydebias.evaluate(ROOT / f"tests/stored/model-{version}", ROOT / "tests/stored/study-2/images")
     assert (card["images"], card["left_out"]) == (10, None)
     assert any("no record of its training images" in warning for warning in card["warnings"])
+
+
+@pytest.mark.parametrize("layout", ["column", "folder"])
+def test_new_photos_of_a_training_patient_are_left_out_of_another_file(tmp_path, layout):
+    def write(name, patients):
+        rows = []
+        for number, patient in enumerate(patients):
+            folder = f"P{patient}" if layout == "folder" else ""
+            path = Path(name, "ab"[patient % 2], folder, f"{number}.png")
+            save_noise(tmp_path / path, number + 1000 * len(name))
+            rows.append({"path": str(path), "label": "ab"[patient % 2], "Patient ID": patient})
+        return tmp_path / name if layout == "folder" else write_rows(tmp_path / f"{name}.csv", rows)
+
+    model, _, paths = train(tmp_path, write("first", [number // 3 for number in range(90)]))
+    tested = len(paths["test"]) // 3
+    alone = shutil.copytree(model, tmp_path / "alone")
+    card = raydebias.evaluate(alone, write("second", range(35)))
+    assert (card["images"], card["left_out"]) == (5 + tested, 30 - tested)
+    assert b"P1" not in load_seen(Folder.at(alone)).ids.tobytes()

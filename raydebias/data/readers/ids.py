@@ -95,11 +95,12 @@ def _may_be_ids(tie: Tie, joined: list[str], listing: Listing, is_first: bool) -
         return True
     if not _repeats(tie.cells) or not _is_fine(tie.cells, listing) or not _is_fine(joined, listing):
         return False
+    covers = 2 * sum(size for size in _sizes(tie.cells) if size > 1) >= len(joined)
     if _keeps_to_classes(tie, listing):
-        return True
-    # A measurement repeats too, but by chance: seldom, or across the user's own splits.
-    repeated = sum(size for size in _sizes(tie.cells) if size > 1)
-    return is_first and 2 * repeated >= len(joined) and _shared(tie.cells, listing, of_held_out=True) < MOST_LOST[False]
+        return covers or not _shared(tie.cells, listing, of_held_out=True)
+    # A site or a measurement repeats too: in fewer sets, seldom, or across the user's own splits.
+    is_heeded = _shared(tie.cells, listing, of_held_out=True) < MOST_LOST[False]
+    return is_first and covers and is_heeded and len(_sizes(tie.cells)) >= 2 * MANY
 
 
 def _doubt(tie: Tie, joined: list[str], listing: Listing, spec: DataSpec) -> str:

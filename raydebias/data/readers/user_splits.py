@@ -12,7 +12,7 @@ from raydebias.data.readers.label_folder import not_read, with_held_out_tables
 from raydebias.data.readers.split_columns import refuse_unread_columns
 from raydebias.data.readers.split_files import ADVICE, files_near, with_found_files, with_named_file
 from raydebias.data.readers.split_folders import shared_folder, with_folder_splits
-from raydebias.data.readers.split_names import HELD_OUT, exact_split, listed_split, words_in
+from raydebias.data.readers.split_names import HELD_OUT, exact_split, listed_split, split_in, words_in
 from raydebias.errors import InputError
 
 # The lists for such a folder lie beside it.
@@ -65,7 +65,8 @@ def with_one_kind_held_out(listing: Listing, spec: DataSpec) -> Listing:
     others = set()
     notes = []
     for split in HELD_OUT:
-        names = {item.split_name for item in listing.items if item.split == split} - {""}
+        pairs = {(item.split_name, item.label) for item in listing.items if item.split == split}
+        names = {name for name, label in pairs if split_in(name) and label.casefold() not in words_in(name)}
         if len({tuple(words_in(name)) for name in names}) < 2:
             continue
         chosen = {name for name in names if tuple(words_in(name)) in wanted} or set(filter(exact_split, names))
