@@ -142,7 +142,8 @@ class Examiner:
         lens = self._lens_without(ignored, _zoom(self.dataset))
         if frozen and names:
             self._fit_features(ignored, lens)
-        pictures = self._edited_test_images()
+        plain = linear.apply(self.whole.inputs("test"), self._plain_heads[-1]).argmax(dim=1)
+        pictures = self._edited_test_images(plain)
         if frozen:
             inputs = {name: ignored.features(lens.of_pictures(each)) for name, each in pictures.items()}
         elif ignored.changes_pictures:
@@ -150,14 +151,13 @@ class Examiner:
             inputs = {name: seeing.of_pictures(each, "pictures") for name, each in pictures.items()}
         else:
             inputs = pictures
-        plain = linear.apply(self.whole.inputs("test"), self._plain_heads[-1]).argmax(dim=1)
         return Examination(self.survey, ignored, lens.zoom, inputs, self.shown, plain)
 
-    def _edited_test_images(self) -> dict[str, Tensor]:
+    def _edited_test_images(self, plain: Tensor) -> dict[str, Tensor]:
         """They only measure a final run, which has trained on all the others. Every edit has changed each of them."""
         rows = sample_rows(self.dataset, TESTED, "test")
         images = self._images(rows, "test")
-        labels = self.dataset.labels("test")[rows]
+        labels = plain[rows]  # A swap shows something only between images that a plain head tells apart.
         if len(labels.unique()) < 2:
             return {}
         tokens = None if self.no_subject else replace(self.lens, extras=("tokens",)).of_pictures(images, "tokens")

@@ -104,9 +104,11 @@ def _settle(
     if set(rivals) <= set(alike):
         return model.scale if model.scale in alike else best
     figures = ", ".join(f"{readings[name].accuracy:.0%} with --scale {name}" for name in rivals)
+    order = readings[best].order
     raise InputError(
         f"The answers of {model.name} depend on the values that it is fed, and these images do not show which it "
         f"takes. Of {len(readings[best].answers):,}, it gets {figures}. Add the --scale that it was trained with."
+        + (f" Its classes seem to be in another order, too: {order.option}" if order else "")
     )
 
 

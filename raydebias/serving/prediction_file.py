@@ -80,7 +80,8 @@ class PredictionFile:
         notes = []
         if strangers:
             notes.append(
-                f"Predictions for images that the data lacks or leaves out: {len(strangers):,}, such as {Path(strangers[0]).name}."
+                f"Predictions for images that the data lacks or leaves out: {len(strangers):,}, "
+                f"such as {Path(strangers[0]).name}."
             )
         by_position = any(cells["prediction"].removesuffix(".0") not in ("", *classes) for _, cells in lines[:100])
         return Predictions(classes, found, notes, by_position)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import raydebias
-from tests.helpers import cli, read_splits, save_noise, shapes
+from tests.helpers import cli, read_splits, save_noise, shapes, write_rows
 
 pytestmark = pytest.mark.slow
 ODD = '=</script><b>"x", y'
@@ -145,8 +145,12 @@ def test_a_suspects_card_shows_the_likely_label_whole_and_takes_either_answer(pa
     assert saved == [(False, "yes"), (True, "")]
 
 
-def test_the_opening_conflicts_are_no_wrong_labels_and_can_be_corrected(page, tmp_path):
-    truth = {row["path"]: row for row in shapes(tmp_path)}
+def test_the_opening_conflicts_are_no_wrong_labels_and_can_be_corrected(browser_page, tmp_path, pretrained):
+    page, options = browser_page, {"ratio": 0.93, "each": 250, "grain": 170}
+    truth = {row["path"]: row for row in shapes(tmp_path, **options)}
+    labels = write_rows(tmp_path / "labels.csv", shapes(tmp_path, wrong=15, **options), "path", "label", "split")
+    settings = {"model.backbone": pretrained, "model.input_size": 32}
+    visit(page, raydebias.audit(labels, overrides=settings, out=tmp_path / "out")["page"])
     shown = page.locator("#few .card")
     paths = [each.get_attribute("title") for each in shown.all()]
     assert len(paths) == 8 and sum((truth[p]["label"] == "bar") != (truth[p]["bias"] == "red") for p in paths) >= 7

@@ -185,8 +185,8 @@ def test_each_kind_of_scan_has_its_own_range():
     ]
     assert [np.abs(pixels - GREYS).max() <= 2 for pixels in read(*files)] == [True] * 5
     in_air = np.where(RAMP < 0.6, -1000, head).astype(np.int16)
-    for given in ([0, 80], "0 to 80"):
-        (pixels,) = read(scan(in_air, bits=16, Modality="CT", WindowCenter=0, WindowWidth=4000), grey_levels=given)
+    for levels in ([0, 80], "0 to 80"):
+        (pixels,) = read(scan(in_air, bits=16, Modality="CT", WindowCenter=0, WindowWidth=4000), grey_levels=levels)
         assert np.abs(pixels - GREYS * (RAMP >= 0.6)).max() <= 2
 
 

@@ -75,7 +75,7 @@ def test_ids_can_be_turned_off(table, tmp_path):
     "columns",
     [
         {"group": lambda n: f"{n // 6 % 2}-{n % 6}", "bias": lambda n: n % 6},
-        {"hospital_id": lambda n: n % 12},
+        {"hospital_id": lambda n: n % 13},
         {"subject_id": lambda n: n // 6, "label": lambda n: f"person {n // 6}"},
         {"age": lambda n: n % 29, "split": lambda n: "train" if n % 4 else "test"},
         {"seconds": lambda n: n % 100},

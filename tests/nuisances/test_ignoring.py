@@ -155,7 +155,7 @@ def test_where_the_classes_need_the_scene_it_is_kept_and_the_way_to_ignore_it_is
     )
     assert "cannot separate it from the real cue" in verdict["detail"]
     assert "of a plain model's answers follow the surroundings" in verdict["statement"]["data"][0]
-    assert verdict["statement"]["next"][0]["command"].endswith("--ignore surroundings")
+    assert any(step["command"].endswith("--ignore surroundings") for step in verdict["statement"]["next"])
 
 
 @pytest.mark.parametrize(

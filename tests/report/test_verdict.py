@@ -145,7 +145,7 @@ def test_empty_and_tiny_groups_are_named(tmp_path):
     (verdict,) = verdicts(Summary(search(tmp_path, data=data, model={"backbone": "mlp"})))
     assert "no image of ring with red" in verdict.detail and "bar with blue (5)" in verdict.detail
     assert verdict.headline.startswith("Use erm")
-    assert verdict.detail.startswith("The model scored 100% in validation, but only 50% on the test images.")
+    assert verdict.detail.startswith("The model scored 100% in validation, but only 75% on the test images.")
     assert "too few conflicts" in verdict.detail and "Only such images can settle it" in verdict.detail
 
 

@@ -79,8 +79,11 @@ def test_feeds_that_differ_where_none_is_better_are_refused():
 
 
 def test_a_wrong_order_is_named_with_a_wrong_scale_and_on_18_images():
-    _, options = checked(nearest_colour("imagenet"), *fruit(18, spread=8), classes=NAMES[::-1])
-    assert options == ["--classes lemon,lime,orange,plum", "--scale imagenet"]
+    model, order = nearest_colour("imagenet"), "--classes lemon,lime,orange,plum"
+    assert checked(model, *fruit(100), classes=NAMES[::-1])[1] == [order, "--scale imagenet"]
+    assert checked(model, *fruit(18, spread=8), classes=NAMES[::-1], scale="imagenet")[1] == [order]
+    with pytest.raises(InputError, match=f"Add the --scale.*{order}"):
+        checked(model, *fruit(18, spread=8), classes=NAMES[::-1])
 
 
 def test_no_other_order_is_claimed_from_an_image_or_two_of_each_class():

@@ -13,7 +13,7 @@ from tests.helpers import ROOT, class_folders, cli, search
 
 # A search's own state, which no one edits by hand.
 STATE = ("study*.json", "status.json", "optuna.journal", "examples.json", "result.json", ".*", "*.npz", "*.npy")
-STATE += ("*tfevents*", "proxy.safetensors")
+STATE += ("*tfevents*", "proxy.safetensors", "notes.txt")
 
 
 @pytest.mark.slow
@@ -40,6 +40,7 @@ def test_no_sequence_of_commands_loses_a_users_bytes(tmp_path, seed):
         readable = [path for path in files() if not any(map(path.match, STATE)) and "kept" not in path.name]
         for path in rng.sample(readable, 4):
             if path.name not in ("trials.parquet", "model.safetensors", "results.csv"):
+                mine.discard(path.read_bytes())
                 path.write_bytes(path.read_bytes() + b" " * rng.randint(1, 99))
                 mine.add(path.read_bytes())
 
