@@ -1,7 +1,8 @@
 """How many near copies are found, how many distinct pictures are joined, and how the time grows.
 
-Run it alone: python benchmarks/copies.py DATA_ROOT OUT.csv [recall|frames|distinct|NUMBER]...
+Run it alone: python benchmarks/copies.py DATA_ROOT OUT.csv [recall|frames|distinct|cells|NUMBER]...
 Each NUMBER times that many images. Parts that OUT.csv already holds are skipped.
+`cells` needs the ELPV solar cells (Buerhop-Lutz, Deitsch et al.) in DATA_ROOT/elpv, with their labels.csv.
 Real pictures come from every second file of each set. `--half 0` takes the others, for trying thresholds.
 """
 
@@ -92,8 +93,9 @@ def decoded(pictures: list[Picture]) -> list[bytes]:
     return decode_new(listing, FRAMING, Pool()).keys.tolist()
 
 
-def sets_of(keys: list[bytes], copies: str = "near") -> np.ndarray:
-    return np.array(find_copies(keys, np.zeros(len(keys), int), FRAMING, DataSpec(copies=copies)).names)
+def sets_of(keys: list[bytes], copies: str = "near", labels: np.ndarray | None = None) -> np.ndarray:
+    labels = np.zeros(len(keys), int) if labels is None else labels
+    return np.array(find_copies(keys, labels, FRAMING, DataSpec(copies=copies)).names)
 
 
 def joined_share(sets: np.ndarray) -> float:
@@ -105,7 +107,8 @@ def recall(root: Path, half: int) -> Rows:
     kinds = {"photos": photos(root, half)}
     kinds |= {name: files(root, pattern, half)[::3] for name, pattern in LOOK_ALIKES.items()}
     for name, paths in kinds.items():
-        originals, copies = sets_of(decoded([*paths, *copies_of(paths, half)])).reshape(2, -1)
+        labels = np.tile(np.arange(len(paths)) % 2, 2)  # With two classes, look-alikes get the stricter rule.
+        originals, copies = sets_of(decoded([*paths, *copies_of(paths, half)]), labels=labels).reshape(2, -1)
         joined = originals == copies
         yield f"share of copies joined: {name}", len(joined), joined.mean()
         if name == "photos":
@@ -160,6 +163,25 @@ def distinct(root: Path, half: int) -> Rows:
         yield f"share joined with another: {name}", len(first), joined_share(sets_of(keys)[first])
 
 
+def cells(root: Path, half: int) -> Rows:
+    """Ten draws of 400, and then all of them. Each draw is searched again with a copy of every cell."""
+    lines = [line.split() for line in (root / "elpv/labels.csv").read_text().splitlines()]
+    paths = [root / "elpv" / line[0] for line in lines]
+    labels = np.array([float(line[1]) > 0.5 for line in lines], int)
+    distinct = []
+    joined = []
+    for seed in range(10):
+        rows = np.random.default_rng([half, seed]).permutation(len(paths))[:400]
+        drawn = [paths[row] for row in rows]
+        distinct.append(joined_share(sets_of(decoded(drawn), labels=labels[rows])))
+        sets = sets_of(decoded([*drawn, *copies_of(drawn, seed)]), labels=np.tile(labels[rows], 2))
+        joined.append(np.equal(*sets.reshape(2, -1)).mean())
+    yield "share joined with another: solar cells in draws of 400", 4000, float(np.mean(distinct))
+    yield "share joined with another: solar cells in the worst draw", 400, max(distinct)
+    yield "share joined with another: all solar cells", len(paths), joined_share(sets_of(decoded(paths), labels=labels))
+    yield "share of copies joined: solar cells", 4000, float(np.mean(joined))
+
+
 def timing(root: Path, half: int, count: int) -> Rows:
     """Mosaics of four CIFAR-10 pictures stand in for distinct photos. They are small, so they decode quickly."""
     rng = np.random.default_rng(0)
@@ -187,13 +209,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("root", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("parts", nargs="*", default=["recall", "frames", "distinct", "20000", "200000"])
+    parser.add_argument("parts", nargs="*", default=["recall", "frames", "distinct", "cells", "20000", "200000"])
     parser.add_argument("--half", type=int, choices=(0, 1), default=1)
     arguments = parser.parse_args()
     if not arguments.out.exists():
         arguments.out.write_text("part,measure,images,value\n")
     done = {row["part"] for row in csv.DictReader(arguments.out.read_text().splitlines())}
-    measures = {"recall": recall, "frames": frames, "distinct": distinct}
+    measures = {"recall": recall, "frames": frames, "distinct": distinct, "cells": cells}
     for part in arguments.parts:
         if part in done:
             continue

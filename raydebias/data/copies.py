@@ -19,13 +19,16 @@ from raydebias.progress import Meter
 # A set that holds most of a class, and more than this many of its pictures, leaves nothing to test that class on.
 ALWAYS_WHOLE = 20
 PARTS = 10  # Such a set is cut into at least this many.
-# Look-alikes are of one make where so many of their pairs that pass for copies, and this share, have two labels.
+# Look-alikes are of one make where so many of their pairs that fit in detail, and this share, have two labels.
 FEWEST_MIXED = 3
 MIXED = 0.03
 MOSTLY = 0.25  # Where this share of the pictures are, so is the rest.
-# There a copy's gap is this small in grey levels, and this small against the gap to the picture's fourth nearest.
-_MOST_GAP = 1.3
+# There a copy's gap is judged by its rival's, the picture's fourth smallest. It must be small in grey levels and
+# under this share of that, or else under a smaller share. A picture with no rival has a wider bound.
+_MOST_GAP = 1.0
 _MOST_RATIO = 0.6
+_SURE_RATIO = 0.4
+_MOST_GAP_ALONE = 1.3
 _RIVAL = 3
 _ROUNDS = 3
 _BATCH = 256
@@ -92,13 +95,14 @@ def _links(signatures: np.ndarray, labels: np.ndarray, asking: np.ndarray) -> np
 def _merely_alike(pairs: np.ndarray, found: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Manufactured parts all share their edges. Among those, a copy must match closely, and better than others do."""
     crowds = _connected(pairs[found["alike"]], len(labels))
-    passing = pairs[found["mismatch"] < 1]
-    matches = np.bincount(crowds[passing[:, 0]], minlength=len(labels))
-    mixed = np.bincount(crowds[passing[:, 0]], np.not_equal(*labels[passing].T), len(labels))
+    fitting = pairs[np.isfinite(found["mismatch"])]
+    matches = np.bincount(crowds[fitting[:, 0]], minlength=len(labels))
+    mixed = np.bincount(crowds[fitting[:, 0]], np.not_equal(*labels[fitting].T), len(labels))
     of_one_make = (mixed >= np.maximum(FEWEST_MIXED, MIXED * matches))[crowds]
     of_one_make |= of_one_make.mean() >= MOSTLY
     rivals = _rival_gaps(pairs, found["gap"], len(labels))[pairs].min(axis=1)
-    stands_out = found["gap"] < np.minimum(_MOST_GAP, _MOST_RATIO * rivals)
+    bounds = np.maximum(np.minimum(_MOST_GAP, _MOST_RATIO * rivals), _SURE_RATIO * rivals)
+    stands_out = found["gap"] < np.where(np.isinf(rivals), _MOST_GAP_ALONE, bounds)
     return of_one_make[pairs[:, 0]] & ~stands_out
 
 
