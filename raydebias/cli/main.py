@@ -135,7 +135,9 @@ def report(out: str) -> None:
 @click.option("--data", required=True, metavar="SOURCE", help="The path of your own data, or a benchmark's name.")
 @click.option("--compare", metavar="FOLDER", help="Unlabelled images from where the model will be used.")
 @set_option
-@click.option("--out", metavar="DIR", help="Default: audit-<data> under $RAYDEBIAS_OUT, or under runs.")
+@click.option(
+    "--out", metavar="DIR", help="Default: audit-<data> under $RAYDEBIAS_OUT or runs, with a suffix if taken."
+)
 @device_option
 def audit(**options: Any) -> None:
     """Before a search: name the shortcut, find wrong labels, and get a page on which to correct them."""
