@@ -130,6 +130,7 @@ def test_visits_of_patients_with_one_image_each_join_none(table, visit):
         {"subject": lambda n: n // 6 % 8},
         {"group": lambda n: n // 3 % 4},
         {"video_id": lambda n: n % 4},
+        {"Proband": lambda n: f"P{n // 6 % 6}"},
         {"subject": lambda n: n // 4, "split": lambda n: "train" if n % 4 else "test"},
         {"pose_id": lambda n: n // 4, "split": lambda n: "train" if n % 4 else "test"},
     ],

@@ -91,8 +91,11 @@ def _may_be_ids(tie: Tie, joined: list[str], listing: Listing, is_first: bool) -
     if tie.stated:
         # Lesions that are numbered anew for each patient would join all patients.
         return is_first or _count(joined) >= min(_count(tie.cells), MANY)
-    if is_first and tie.name == "folder" and not tie.is_column and _is_numbered(tie):
-        return True
+    if is_first and _is_numbered(tie):
+        is_folder = tie.name == "folder" and not tie.is_column
+        is_coded = all(cell[0].isalpha() for cell in filter(None, tie.cells))  # As P01 is, and no measurement.
+        if is_folder or (is_coded and _keeps_to_classes(tie, listing)):
+            return True
     if not _repeats(tie.cells) or not _is_fine(tie.cells, listing) or not _is_fine(joined, listing):
         return False
     covers = 2 * sum(size for size in _sizes(tie.cells) if size > 1) >= len(joined)
