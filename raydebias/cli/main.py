@@ -214,8 +214,10 @@ def export(model: str, out: str) -> None:
 
     path = out_file(out, "export")
     loaded = load_model(model)
-    files = " and ".join(map(str, write_onnx(loaded, path)))
-    note_written(path, "export")
+    written = write_onnx(loaded, path, lambda weights: out_file(str(weights), "export"))
+    for file in written:
+        note_written(file, "export")
+    files = " and ".join(map(str, written))
     shape = ", ".join(map(str, loaded.input_shape))
     click.echo(f"Wrote {files}, with opset {OPSET}. It takes float RGB images in [0, 1] of shape (N, {shape}).")
 

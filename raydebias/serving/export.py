@@ -3,16 +3,16 @@
 import importlib.util
 import json
 import logging
-import os
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from raydebias.errors import InputError, RunError
+from raydebias.errors import RunError
 from raydebias.models.saved import SavedModel
 
 # The oldest that torch's exporter writes without converting, so the one that most runtimes read.
@@ -21,16 +21,19 @@ OPSET = 18
 MOST_WEIGHT_BYTES = 2_000_000_000
 
 
-def write_onnx(model: SavedModel, path: Path) -> list[Path]:
-    """Returns the files written: `path`, and beside it the weights of a model that is too large for one."""
+def write_onnx(model: SavedModel, path: Path, check: Callable[[Path], object] | None = None) -> list[Path]:
+    """Returns `path`, and the weights beside it of a model that is too large for one file. `check` may refuse those."""
     if not importlib.util.find_spec("onnxscript"):
         raise RunError("Exporting needs the onnx extra: pip install 'raydebias[onnx]'")
     import onnx_ir
 
-    weights = _weights_file(model, path)
+    weights = None
     written = [path]
-    if weights:
+    if sum(tensor.nbytes for tensor in model.state_dict().values()) > MOST_WEIGHT_BYTES:
+        weights = path.with_name(f"{path.name}.data")
         written.append(weights)
+        if check:
+            check(weights)
     exported = _exported(model)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
@@ -38,18 +41,6 @@ def write_onnx(model: SavedModel, path: Path) -> list[Path]:
         for file in reversed(written):  # The model comes last, so that it is whole once it is there.
             Path(scratch, file.name).replace(file)
     return written
-
-
-def _weights_file(model: SavedModel, path: Path) -> Path | None:
-    if sum(tensor.nbytes for tensor in model.state_dict().values()) <= MOST_WEIGHT_BYTES:
-        return None
-    weights = path.with_name(f"{path.name}.data")
-    if os.path.lexists(weights) and not path.exists():
-        raise InputError(
-            f"A model of over 2 GB keeps its weights in {weights}, and that file is not from an earlier export. "
-            "Move it, or use another --out."
-        )
-    return weights
 
 
 class _Outputs(nn.Module):

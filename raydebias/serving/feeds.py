@@ -38,9 +38,23 @@ class _Reading(NamedTuple):
     """What one feed gives on the sample, with its classes in the best order."""
 
     answers: np.ndarray
-    accuracy: float
+    labels: np.ndarray
+    right: np.ndarray
     credit: np.ndarray  # The calibrated probability of each image's class.
     order: Misfit | None
+
+    def accuracy(self, first: int | None = None) -> float:
+        return float(_weights(self.labels[:first]) @ self.right[:first])
+
+    @property
+    def is_constant(self) -> bool:
+        return len(set(self.answers)) == 1
+
+
+def _weights(labels: np.ndarray) -> np.ndarray:
+    """Every class counts the same, or a feed that always gives the commonest would win."""
+    weights = 1 / np.bincount(labels)[labels]
+    return weights / weights.sum()
 
 
 def sample_for_checks(listing: Listing, scored: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -58,16 +72,21 @@ def check_feed(model: Runnable, listing: Listing, scored: np.ndarray) -> Checked
     own = readings.get(model.scale)
     if model.told_scale or model.knows_scale:
         misfits = [own.order] if own and own.order else []
-        if own and _is_worse(own, readings[best]) and readings[best].accuracy > own.accuracy:
-            misfits = [Misfit("other values", f"--scale {best}", readings[best].accuracy, own.accuracy)]
+        if own and _is_worse(own, readings[best]) and readings[best].accuracy(len(own.right)) > own.accuracy():
+            misfits = [_other_values(best, readings, own)]
         return Checked(model, misfits)
-    rivals = _contenders(readings)
-    chosen = _settle(model, listing, np.flatnonzero(scored)[sample_of(labels[scored])], readings, rivals)
-    misfits = [order] if (order := readings[chosen].order) else []
+    chosen = _settle(model, listing, np.flatnonzero(scored)[sample_of(labels[scored])], readings)
+    order = readings[chosen].order
+    misfits = [order] if order else []
     if chosen != model.scale:
-        now = own.accuracy if own else 0
-        misfits.append(Misfit("other values", f"--scale {chosen}", readings[chosen].accuracy, now, mended=True))
+        misfits.append(_other_values(chosen, readings, own)._replace(mended=True))
     return Checked(model.scaled(chosen), misfits)
+
+
+def _other_values(scale: str, readings: dict[str, _Reading], own: _Reading | None) -> Misfit:
+    """With both figures from the same images. A feed that broke the model has none right."""
+    then = readings[scale].accuracy(len(own.right) if own else None)
+    return Misfit("other values", f"--scale {scale}", then, own.accuracy() if own else 0)
 
 
 def _compare(model: Runnable, listing: Listing, rows: np.ndarray, labels: np.ndarray) -> dict[str, _Reading]:
@@ -86,16 +105,15 @@ def _compare(model: Runnable, listing: Listing, rows: np.ndarray, labels: np.nda
         if not readings:
             model(pixels)  # It fails on every feed, and this says why.
         names = _contenders(readings)
-        if len(names) == 1 and readings[names[0]].accuracy > 1 - ORDER_LEAD:
+        if len(names) == 1 and readings[names[0]].accuracy() > 1 - ORDER_LEAD:
             break
     return readings
 
 
-def _settle(
-    model: Runnable, listing: Listing, rows: np.ndarray, readings: dict[str, _Reading], rivals: list[str]
-) -> str:
+def _settle(model: Runnable, listing: Listing, rows: np.ndarray, readings: dict[str, _Reading]) -> str:
     """Among feeds that the labels cannot tell apart, any will do if they give the scored `rows` the same answers."""
-    best = _best(readings)
+    rivals = _contenders(readings)
+    best = rivals[0]
     if rivals == [model.scale]:
         return best
     pixels = pixels_for(model, listing.of_rows(np.sort(rows)))
@@ -103,7 +121,7 @@ def _settle(
     alike = [name for name, each in answers.items() if (each == answers[best]).double().mean() >= ALIKE]
     if set(rivals) <= set(alike):
         return model.scale if model.scale in alike else best
-    figures = ", ".join(f"{readings[name].accuracy:.0%} with --scale {name}" for name in rivals)
+    figures = ", ".join(f"{readings[name].accuracy():.0%} with --scale {name}" for name in rivals)
     order = readings[best].order
     raise InputError(
         f"The answers of {model.name} depend on the values that it is fed, and these images do not show which it "
@@ -117,7 +135,13 @@ def _best(readings: dict[str, _Reading]) -> str:
 
     def rank(name: str) -> tuple[float, ...]:
         reading = readings[name]
-        return len(reading.answers), reading.accuracy, name != RARE_SCALE, reading.credit.mean()
+        return (
+            len(reading.answers),
+            not reading.is_constant,
+            reading.accuracy(),
+            name != RARE_SCALE,
+            reading.credit.mean(),
+        )
 
     return max(readings, key=rank)
 
@@ -125,13 +149,18 @@ def _best(readings: dict[str, _Reading]) -> str:
 def _contenders(readings: dict[str, _Reading]) -> list[str]:
     """The best, and the others that tell images apart at all and are not surely worse."""
     best = _best(readings)
-    others = [name for name in readings if name not in (best, RARE_SCALE) and len(set(readings[name].answers)) > 1]
+    others = [name for name in readings if name not in (best, RARE_SCALE) and not readings[name].is_constant]
+    if len(set(readings[best].labels)) == 1:  # The labels then show nothing.
+        return [name for name in readings if name != RARE_SCALE] or [best]
     return [best, *(name for name in others if not _is_worse(readings[name], readings[best]))]
 
 
 def _is_worse(reading: _Reading, best: _Reading) -> bool:
-    leads = best.credit[: len(reading.credit)] - reading.credit
-    return bool(leads.mean() > max(LEAST_LEAD, SURE * leads.std() / math.sqrt(max(len(leads) - 1, 1))))
+    weights = _weights(reading.labels)
+    leads = best.credit[: len(weights)] - reading.credit
+    lead = weights @ leads
+    error = np.linalg.norm(weights * (leads - lead))
+    return len(set(reading.labels)) > 1 and bool(lead > max(LEAST_LEAD, SURE * error))
 
 
 def _read(logits: Tensor, labels: np.ndarray, classes: list[str]) -> _Reading:
@@ -141,9 +170,9 @@ def _read(logits: Tensor, labels: np.ndarray, classes: list[str]) -> _Reading:
     # A probability of 0 has no finite logit, and feeds give logits of very different sizes.
     logits = logits.clamp(min=float(logits[logits.isfinite()].min()) - 1)
     logits = (logits - logits.mean(dim=1, keepdim=True)) / logits.std(dim=1).mean().clamp(min=1e-9)
-    probabilities = (logits / temperature(logits, truth, torch.ones(len(truth)))).softmax(dim=1)
+    probabilities = (logits / temperature(logits, truth, torch.from_numpy(_weights(labels)))).softmax(dim=1)
     credit = probabilities.gather(1, truth[:, None])[:, 0].numpy()
-    return _Reading(answers, float(np.mean(order[answers] == labels)), credit, misfit)
+    return _Reading(answers, labels, order[answers] == labels, credit, misfit)
 
 
 def better_order(classes: list[str], answers: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, Misfit | None]:

@@ -1,5 +1,6 @@
 """A table of `path,prediction`, which stands in for a model that cannot be run here."""
 
+import itertools
 import math
 import os
 from collections import Counter
@@ -11,6 +12,7 @@ from raydebias.data.listing import Listing, clean, refuse
 from raydebias.data.places import Places
 from raydebias.data.readers.columns import PATH_NAMES, header_fault, squeezed
 from raydebias.data.readers.labels import distinct_names
+from raydebias.data.readers.split_names import exact_split
 from raydebias.data.readers.tables import read_rows
 from raydebias.errors import InputError, suggest
 from raydebias.store.tables import Row, unguarded
@@ -55,7 +57,7 @@ class PredictionFile:
         endings = Counter(ending for name in {cells["path"] for _, cells in lines} for ending in _endings(name))
         for line, cells in lines:
             name = cells["path"]
-            fitting = self._find(places, name, endings)
+            fitting = self._find(places, name) or _find_moved(listing, places, name, endings, classes)
             if not fitting:
                 strangers.append(name)
             elif len(fitting) > 1:
@@ -105,14 +107,13 @@ class PredictionFile:
             lines.append((line, {role: cells.get(name, "") if name else "" for role, name in columns.items()}))
         return lines
 
-    def _find(self, places: Places, name: str, endings: Counter[str]) -> list[list[int]]:
-        """A path may start from the data's folder, the table's or here, or with another machine's folders."""
+    def _find(self, places: Places, name: str) -> list[list[int]]:
+        """A path may start from the data's folder, from the table's, or from here."""
         if not name:
             return []
         starts = (self.path.parent, Path())
         whole = [os.path.abspath(start / name) for start in starts]  # noqa: PTH100 (links stay, as in the data)
-        own_endings = [ending for ending in _endings(name) if endings[ending] == 1]
-        return next(filter(None, map(places.find, [name, *whole, *own_endings])), [])
+        return next(filter(None, map(places.find, [name, *whole])), [])
 
     def _class_of(self, prediction: str, classes: list[str]) -> str | None:
         if prediction in classes:
@@ -124,6 +125,21 @@ class PredictionFile:
         if self.classes and not named_by_numbers and number in map(str, range(len(classes))):
             return classes[int(number)]
         return None
+
+
+def _find_moved(
+    listing: Listing, places: Places, name: str, endings: Counter[str], classes: list[str]
+) -> list[list[int]]:
+    """A path from another machine, by an ending that no other has. The folder before that may not contradict it."""
+    for longer, ending in itertools.pairwise(_endings(name)):
+        fitting = places.find(ending) if endings[ending] == 1 else []
+        if fitting:
+            folder = longer.partition("/")[0]
+            item = listing.items[fitting[0][0]]
+            other_class = folder in classes and folder != item.label
+            other_split = item.split and exact_split(folder) not in ("", item.split)
+            return [] if other_class or other_split else fitting
+    return []
 
 
 def _endings(name: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Any model that can be run on pictures: one of ours, an ONNX file, or a Python callable."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Callable, Sequence
@@ -82,7 +83,11 @@ class Runnable:
             return self.name
         side = self.framing.size
         pixels = np.random.default_rng(0).integers(0, 256, (2, 3, side, side), np.uint8)
-        return self.name, self(torch.from_numpy(pixels)).logits.tolist()
+        answers = []
+        for scale in dict.fromkeys([self.scale, "0..255"]):
+            with contextlib.suppress(InputError):  # Values that it was never meant for may break it.
+                answers.append(self.scaled(scale)(torch.from_numpy(pixels)).logits.tolist())
+        return self.name, answers
 
     def scaled(self, scale: str) -> "Runnable":
         return replace(self, scale=scale)

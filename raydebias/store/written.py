@@ -97,7 +97,10 @@ class Written:
         if data is None:
             return "free"
         stored = self._records.read(name)
-        record = json.loads(stored) if stored else {"work": self.work, "digests": migrations.digests(self.out, name)}
+        try:
+            record = json.loads(stored or b"")
+        except ValueError:  # It is missing or damaged.
+            record = {"work": self.work, "digests": migrations.digests(self.out, name)}
         if _digest(data) not in record["digests"]:
             return "foreign"
         return "own" if record["work"] == self.work else "other work"

@@ -137,7 +137,7 @@ def test_visits_of_patients_with_one_image_each_join_none(table, visit):
 )
 def test_a_few_ids_and_those_that_the_splits_ignore_are_left_to_the_user(table, columns):
     name = next(iter(columns))
-    with pytest.raises(InputError, match=rf"data\.group_column={name}.*data\.group_column=none"):
+    with pytest.raises(InputError, match=rf"(?=.*data\.group_column={name})(?=.*data\.group_column=none)"):
         list_data(table(columns))
     named, passed_over = (list_data(table(columns, group_column=setting)).items for setting in (name, "none"))
     assert [item.group for item in named] == [str(columns[name](n)) for n in range(COUNT)]

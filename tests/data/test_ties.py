@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ from hypothesis import strategies as st
 
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
+from raydebias.data.listing import Item, Listing
 from raydebias.data.readers.choose import list_data
+from raydebias.data.readers.ids import with_ids
 from raydebias.data.sources import prepare
 from raydebias.data.split_table import encode_splits
 from tests.data.test_copies import blotches
@@ -160,3 +163,52 @@ def test_a_table_with_no_header_or_with_spaces_is_refused_with_the_cause(tmp_pat
     with pytest.raises(InputError, match=cause) as caught:
         list_data(DataSpec(source=str(tmp_path / "labels.csv")))
     assert "--set" not in str(caught.value)
+
+
+def groups_of(rows, columns=()):
+    """Of files that need not exist, from rows of a path, a label, a split and further cells."""
+    items = [Item(path, label, split, extra=tuple(map(str, cells))) for path, label, split, *cells in rows]
+    listing = replace(Listing.of_files(items, [Path(item.name) for item in items]), extra_columns=columns)
+    return [item.group for item in with_ids(listing, DataSpec()).items]
+
+
+def chest_ray(patient, shot):
+    name = (f"IM-{patient:04}-{shot}", f"person{patient}_virus_{shot}", f"NORMAL2-IM-{patient:04}-{shot}")[patient % 3]
+    return f"{name}.jpeg", ("normal", "pneumonia")[patient % 3 == 1]
+
+
+@pytest.mark.parametrize(
+    ("count", "named"),
+    [
+        (90, chest_ray),
+        (15, lambda patient, shot: (f"P{patient:03}_{shot}.png", "ab"[shot % 2])),
+        (15, lambda patient, shot: (f"{4 * patient + shot}_P{patient:03}.png", "ab"[patient % 2])),
+        (20, lambda patient, shot: (f"{patient % 10}/{'abcdefghijklmnopqrst'[patient]}/{shot}.png", str(patient % 10))),
+        (24, lambda patient, shot: (f"SOB_{'BM'[patient % 2]}_A-14-{patient}AB-40-{shot}.png", "BM"[patient % 2])),
+    ],
+    ids=["several families", "in both classes", "a code last", "names", "deep in the name"],
+)
+def test_patients_are_found_as_public_data_sets_name_them(count, named):
+    rng = np.random.default_rng(0)
+    rows = [(*named(patient, shot), "", rng.integers(60)) for patient in range(count) for shot in range(4)]
+    groups = np.array(groups_of(rows, ("exposure",))).reshape(count, 4)
+    assert (groups == groups[:, :1]).all() and len(set(groups[:, 0]) - {""}) == count
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        lambda label, n: f"{label}_{n}" if n % 40 else f"ILSVRC2012_val_{label[-1]}{n}",
+        lambda label, n: f"{'abcdef'[n % 6]}breed{chr(97 + int(label[-1]))}_{n}",
+    ],
+    ids=["Imagenette", "breeds"],
+)
+def test_a_class_or_a_kind_in_the_name_is_no_id(named):
+    labels = [f"n0144076{digit}" for digit in range(10)]
+    rows = [(f"{named(label, n)}.jpg", label, "train" if n < 60 else "test") for label in labels for n in range(90)]
+    assert not any(groups_of(rows))
+
+
+def test_slides_that_are_numbered_anew_do_not_displace_the_patients():
+    rows = [(f"{n}.png", "ab"[n % 7 % 2], "", n % 20, n // 20) for n in range(240)]
+    assert groups_of(rows, ("slide", "patient_id")) == [str(n // 20) for n in range(240)]

@@ -421,6 +421,8 @@ def test_two_kinds_of_test_split_are_kept_apart_and_named(tmp_path, column):
     assert splits(path) == cells("train", "left out", "test")
     assert "without id_test" in " ".join(list_data(DataSpec(source=str(path))).notes)
     assert splits(path, held_out="id_test") == cells("train", "test", "left out")
+    with pytest.raises(InputError, match=r"data\.held_out.*idtest"):
+        splits(path, held_out="idtest")
     assert splits(path, held_out="all") == cells("train", "test", "test")
     dataset(tmp_path, **{column: cells("train", "id_test", "ood_test")})
     with pytest.raises(InputError, match=r"id_test, ood_test.*data\.held_out=id_test"):

@@ -15,7 +15,7 @@ from torch import nn
 import raydebias
 from raydebias import InputError
 from raydebias.serving.reliance import Answered, Probed
-from tests.helpers import ROOT, class_folders, cli, on_scenes, shapes, write_rows
+from tests.helpers import ROOT, class_folders, cli, on_scenes, save_noise, shapes, write_rows
 
 CLASSES = ["bar", "ring"]
 SMALL = {"data.image_size": 16}  # Too small to seek a subject in, which spares the backbone.
@@ -304,3 +304,14 @@ def test_an_edit_that_changed_nothing_is_not_counted():
     pixels = torch.zeros(4, 3, 2, 2)
     edited = Answered(pixels + torch.tensor([0, 0, 0, 1]).view(4, 1, 1, 1), torch.tensor([0, 0, 0, 1]))
     assert Probed(None, Answered(pixels, torch.zeros(4)), {"surroundings": edited}, {}).shares == {"surroundings": 1}
+
+
+@pytest.mark.parametrize("folder", ["train/cat", "test/dog"])
+def test_another_machines_path_is_not_taken_for_an_image_of_another_split_or_class(tmp_path, folder):
+    class_folders(tmp_path / "data/train", ("dog", "cow"), first_seed=50)
+    for number in range(4):
+        save_noise(tmp_path / f"data/test/cat/new-{number}.png", number)
+    class_folders(tmp_path / "data/train", ("cat",), first_seed=100)
+    rows = [{"path": f"/srv/{folder}/new-{number}.png", "prediction": "cat"} for number in range(4)]
+    with pytest.raises(InputError, match="predicts none"):
+        raydebias.evaluate(write_rows(tmp_path / "p.csv", rows), tmp_path / "data")

@@ -1,5 +1,7 @@
 """No model is scored on a feed that has not been checked."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -107,3 +109,30 @@ def test_deep_pictures_reach_another_model_in_the_usual_grey_levels(tmp_path, su
 
     card = raydebias.evaluate(by_brightness, tmp_path / "data", classes="dark,light", image_size=8, scale="0..1")
     assert card["accuracy"] == 1 and "0 to 4,095" in " ".join(card["warnings"])
+
+
+def test_a_feed_that_always_gives_the_commonest_class_never_wins():
+    images, labels = fruit(600, spread=45)
+    rare = (labels == 0) | ((labels == 1) & (np.arange(600) < 30))
+
+    def model(images):
+        lemon, lime = nearest_colour("0..1")(images).T[:2]
+        return torch.stack([lemon, lime, *[torch.full_like(lime, -1e9)] * 2], dim=1)
+
+    told, options = checked(model, images[rare], labels[rare], scale="0..1")
+    assert told < 0.9 and not options
+    with contextlib.suppress(InputError):
+        assert checked(model, images[rare], labels[rare])[0] == pytest.approx(told, abs=0.03)
+    with pytest.raises(InputError, match="Add the --scale"):
+        checked(model, images[labels == 0], labels[labels == 0])
+
+
+def test_a_model_that_rejects_the_usual_feed_gets_its_own(tmp_path):
+    def model(images):
+        assert images.max() > 3
+        return nearest_colour("0..255")(images)
+
+    images, labels = fruit(60, spread=12)
+    assert (
+        raydebias.evaluate(model, (images, [NAMES[at] for at in labels]), classes=NAMES, image_size=4)["accuracy"] == 1
+    )

@@ -166,16 +166,16 @@ def test_an_older_model_scores_everything_and_says_that_it_has_no_record(version
     assert any("no record of its training images" in warning for warning in card["warnings"])
 
 
-@pytest.mark.parametrize("layout", ["column", "folder"])
+@pytest.mark.parametrize("layout", ["column", "P{}", "{}"])
 def test_new_photos_of_a_training_patient_are_left_out_of_another_file(tmp_path, layout):
     def write(name, patients):
         rows = []
         for number, patient in enumerate(patients):
-            folder = f"P{patient}" if layout == "folder" else ""
+            folder = "" if layout == "column" else layout.format(patient)
             path = Path(name, "ab"[patient % 2], folder, f"{number}.png")
             save_noise(tmp_path / path, number + 1000 * len(name))
             rows.append({"path": str(path), "label": "ab"[patient % 2], "Patient ID": patient})
-        return tmp_path / name if layout == "folder" else write_rows(tmp_path / f"{name}.csv", rows)
+        return tmp_path / name if layout != "column" else write_rows(tmp_path / f"{name}.csv", rows)
 
     model, _, paths = train(tmp_path, write("first", [number // 3 for number in range(90)]))
     tested = len(paths["test"]) // 3

@@ -13,13 +13,12 @@ from dataclasses import replace
 from raydebias.config.sections import DataSpec, is_none
 from raydebias.data.listing import Listing, clean
 from raydebias.data.readers.split_names import HELD_OUT
-from raydebias.data.readers.ties import HIDDEN, Tie, in_folders, in_names, in_tables, possible_ids
+from raydebias.data.readers.ties import HIDDEN, SMALL, Tie, in_folders, in_names, in_tables, is_code, possible_ids
 from raydebias.data.splitting import inseparable
 from raydebias.errors import InputError
 
 MANY = 10
 MANY_FOR_A_CLASS = 3  # With fewer, they may be the shortcut itself, such as a colour for each class.
-SMALL = 0.2  # The share of the images that a small set may hold.
 # The share of the training images that a stated id may cost by standing in a held-out split too, and that a guess may.
 MOST_LOST = {True: 0.5, False: 0.1}
 _PASS_OVER = "If they are no ids, add --set data.group_column=none"
@@ -56,9 +55,13 @@ def with_ids(listing: Listing, spec: DataSpec, to_train: bool = True, resumed: b
 
 def _best_level(levels: Iterator[Tie], listing: Listing) -> list[Tie]:
     """The coarsest that looks like ids, since the finer ones lie within it."""
-    ties = [tie for tie in levels if not _follows_class(tie, listing)]
-    likely = [tie for tie in ties if tie.stated or _is_fine(tie.cells, listing)]
-    return (likely or ties)[:1]
+    first = []
+    for tie in levels:
+        if not _follows_class(tie, listing):
+            if _says_so(tie, listing) or (_repeats(tie.cells) and _is_fine(tie.cells, listing)):
+                return [tie]
+            first.append(tie)
+    return first[:1]
 
 
 def _named(ties: list[Tie], name: str) -> Tie:
@@ -70,12 +73,18 @@ def _named(ties: list[Tie], name: str) -> Tie:
 
 def _chosen(ties: list[Tie], listing: Listing, spec: DataSpec, cuts_splits: bool) -> list[Tie]:
     ties = [tie for tie in ties if not _follows_class(tie, listing)]
-    ties.sort(key=lambda tie: (not tie.stated, not _keeps_to_classes(tie, listing), -_count(tie.cells)))
+
+    def rank(tie: Tie) -> tuple[int, ...]:
+        return tie.of_people, tie.stated, _says_so(tie, listing), _keeps_to_classes(tie, listing), not tie.is_column
+
+    ties.sort(key=lambda tie: (rank(tie), _count(tie.cells)), reverse=True)
     used: list[Tie] = []
     groups = [""] * len(listing.items)
     for tie in ties:
         joined = _joined(groups, tie)
-        if not _may_be_ids(tie, joined, listing, is_first=not _repeats(groups)):
+        # Lesions that are numbered anew for each patient would join all patients.
+        is_count = _count(joined) < min(_count(tie.cells), MANY) and any(each.of_people for each in used)
+        if (is_count and not tie.of_people) or not _may_be_ids(tie, joined, listing, is_first=not _repeats(groups)):
             continue
         doubt = _doubt(tie, joined, listing, spec)
         if doubt and cuts_splits:
@@ -86,24 +95,30 @@ def _chosen(ties: list[Tie], listing: Listing, spec: DataSpec, cuts_splits: bool
     return used
 
 
+def _says_so(tie: Tie, listing: Listing) -> bool:
+    """By its name, or by codes such as P012. A few codes in every class are grades or cameras."""
+    values = set(tie.cells) - {""}
+    are_codes = len(values) > 2 and all(map(is_code, values))
+    return tie.stated or (are_codes and (len(values) >= MANY or _keeps_to_classes(tie, listing)))
+
+
 def _may_be_ids(tie: Tie, joined: list[str], listing: Listing, is_first: bool) -> bool:
     """`joined` are its sets together with those of the surer ties."""
-    if tie.stated:
-        # Lesions that are numbered anew for each patient would join all patients.
-        return is_first or _count(joined) >= min(_count(tie.cells), MANY)
-    if is_first and _is_numbered(tie):
-        is_folder = tie.name == "folder" and not tie.is_column
-        is_coded = all(cell[0].isalpha() for cell in filter(None, tie.cells))  # As P01 is, and no measurement.
-        if is_folder or (is_coded and _keeps_to_classes(tie, listing)):
-            return True
+    if _says_so(tie, listing):
+        return True
+    values = set(tie.cells) - {""}
+    if is_first and tie.name == "folder" and not tie.is_column and len(values) > 2 and all(map(_has_digit, values)):
+        return True
     if not _repeats(tie.cells) or not _is_fine(tie.cells, listing) or not _is_fine(joined, listing):
         return False
     covers = 2 * sum(size for size in _sizes(tie.cells) if size > 1) >= len(joined)
+    parted = _shared(tie.cells, listing, of_held_out=True)
     if _keeps_to_classes(tie, listing):
-        return covers or not _shared(tie.cells, listing, of_held_out=True)
+        # Words in paths that the user's splits part are kinds, such as breeds.
+        may_be_parted = parted < MOST_LOST[False] or tie.is_column or all(map(_has_digit, values))
+        return not parted or (covers and may_be_parted)
     # A site or a measurement repeats too: in fewer sets, seldom, or across the user's own splits.
-    is_heeded = _shared(tie.cells, listing, of_held_out=True) < MOST_LOST[False]
-    return is_first and covers and is_heeded and len(_sizes(tie.cells)) >= 2 * MANY
+    return is_first and covers and parted < MOST_LOST[False] and len(values) >= MANY * (1 + tie.is_column)
 
 
 def _doubt(tie: Tie, joined: list[str], listing: Listing, spec: DataSpec) -> str:
@@ -116,7 +131,8 @@ def _doubt(tie: Tie, joined: list[str], listing: Listing, spec: DataSpec) -> str
     if spec.overlap == "leave_out" and lost > MOST_LOST[tie.stated]:
         return (
             f"{lead}. Your own splits part them: {lost:.0%} of the training images share one with a held-out image. "
-            f"To leave those out, {use}. {_PASS_OVER}. To train on them though it flatters the scores: "
+            f"{_PASS_OVER}. If they are, split the images anew, or {use} to leave those training images out. "
+            "To train on them though it flatters the scores: "
             "--set data.overlap=keep"
         )
     if _repeats(joined) and _count(joined) < MANY and not any(item.split == "test" for item in listing.items):
@@ -144,12 +160,15 @@ def _is_fine(cells: list[str], listing: Listing) -> bool:
     """Whether these are many small sets."""
     sizes = _sizes(cells)
     classes = len({item.label for item in listing.items})
-    return len(sizes) >= max(MANY, MANY_FOR_A_CLASS * classes) and max(sizes) <= SMALL * len(cells)
+    each_in_one = len(sizes) == len(
+        {(cell, item.label) for cell, item in zip(cells, listing.items, strict=True) if cell}
+    )
+    fewest = max(MANY, classes + 1 if each_in_one else MANY_FOR_A_CLASS * classes)
+    return len(sizes) >= fewest and max(sizes) <= SMALL * len(cells)
 
 
-def _is_numbered(tie: Tie) -> bool:
-    values = set(tie.cells) - {""}
-    return len(values) > 2 and all(any(map(str.isdigit, value)) for value in values)
+def _has_digit(value: str) -> bool:
+    return any(map(str.isdigit, value))
 
 
 def _follows_class(tie: Tie, listing: Listing) -> bool:

@@ -1,9 +1,12 @@
 """Whatever may tie images together, as a patient does: columns, DICOM's tags, folders and the starts of names."""
 
+import functools
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +18,15 @@ from raydebias.data.picture_store import PictureStore
 from raydebias.data.readers.split_names import split_in, words_in
 
 _ID = "(id|uid|uuid|no|nr|num|number|code|key|idx|index|name)s?"
-_ALWAYS = "patient|subject|subj|participant|person|individual|donor|volunteer|writer|signer|lesion|specimen|slide|video"
+_PEOPLE = "patient|subject|subj|participant|person|individual|donor|volunteer|writer|signer"
+_ALWAYS = f"{_PEOPLE}|lesion|specimen|slide|video"
 _WITH_AN_ID = "pat|animal|user|case|study|series|instance|exam|scan|session|sequence|seq|clip|track|burst|wsi"
 _ID_NAME = re.compile(f"(.*?(?P<always>{_ALWAYS})s?({_ID})?|.*?(?P<kind>{_WITH_AN_ID})u?id|groups?({_ID})?|pid|mrn)")
+_CODE = re.compile(r"[A-Za-z]{1,2}[-_]?\d{1,6}")  # As P012.
 _UNKNOWN = {"-", "-1", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "missing"}
 _SEPARATOR = re.compile(r"[_\-. (]+")
-MOST_LEVELS = 4
+MOST_LEVELS = 8
+SMALL = 0.2  # The share of the images that a small set may hold.
 # Starts a value that no output may show.
 HIDDEN = "\t"
 _DICOM_IDS = np.dtype([(tag, "U20") for tag in dicom.ID_TAGS])
@@ -33,18 +39,28 @@ class Tie(NamedTuple):
     stated: bool  # Its name, or its values, say that these are ids.
     is_column: bool = False
 
+    @property
+    def of_people(self) -> bool:
+        return _kind(self.name) in _PEOPLE.split("|")
+
     def key(self, row: int) -> str:
-        """By which the id is known in other data. A bare number needs a name that says what it counts."""
-        cell = self.cells[row]
-        if not cell.isdecimal():
-            return cell
-        return f"{_kind(self.name)} {cell}" if self.stated else ""
+        return _key(self.name, self.cells[row])
+
+
+def _key(name: str, cell: str) -> str:
+    """By which an id is known in other data. A bare number needs a name that says what it counts."""
+    return f"{_kind(name)} {cell}" if cell.isdecimal() else cell
+
+
+def is_code(value: str) -> bool:
+    return bool(_CODE.fullmatch(value)) or (is_id_name(value) and any(map(str.isdigit, value)))
 
 
 def is_id_name(name: str) -> bool:
     return bool(_ID_NAME.fullmatch("".join(words_in(name))))
 
 
+@functools.cache
 def _kind(name: str) -> str:
     """The same for patient_id and Patient."""
     joined = "".join(words_in(name))
@@ -88,13 +104,33 @@ def in_folders(listing: Listing) -> Iterator[Tie]:
     for (folder, label), parts in folders.items():
         names = map(clean, parts[shared:])
         levels[folder, label] = [name for name in names if name != label and not split_in(name)]
-    return _by_level("folder", "a folder's name", [levels[place] for place in places])
+    for level in range(max(map(len, levels.values()), default=0)):
+        yield _of_paths("folder", ["".join(levels[place][level : level + 1]) for place in places])
 
 
 def in_names(listing: Listing) -> Iterator[Tie]:
-    """From the shortest start to the longest, as P012 and P012_left are of P012_left_3.png."""
-    levels = [_starts(file) for file in listing.picture_files()]
-    return _by_level("prefix", "the start of their file's name", levels)
+    """From short starts to long ones, as P012 and P012_left are of P012_left_3.png. Last comes a code elsewhere."""
+    files = listing.picture_files()
+    labels = [item.label for item in listing.items]
+    starts = list(map(_starts, files))
+    for level in range(min(max(map(len, starts), default=0), MOST_LEVELS)):
+        yield _of_paths("prefix", _first_small([own[level:] for own in starts], labels))
+    if any(starts):
+        yield _of_paths("prefix", [next(filter(is_code, _SEPARATOR.split(file.stem)), "") for file in files])
+
+
+def _first_small(starts: list[list[str]], labels: list[str]) -> list[str]:
+    """Each name's shortest start that is no family of names, as IMG is. One data set may have several families."""
+    sizes = Counter(start for own in starts for start in own)
+    in_class = Counter(labels)
+
+    def is_small(start: str, label: str) -> bool:
+        return is_code(start) or sizes[start] <= min(SMALL * len(labels), in_class[label] / 2)
+
+    small = [[start for start in own if is_small(start, label)] for own, label in zip(starts, labels, strict=True)]
+    usual = median([sizes[start] for start in {own[0] for own in small if own}] or [0])
+    large = max(10 * usual, SMALL * len(labels) / 4)
+    return [next((start for start in own if sizes[start] <= large), own[-1]) if own else "" for own in small]
 
 
 def _starts(file: Path) -> list[str]:
@@ -102,11 +138,10 @@ def _starts(file: Path) -> list[str]:
     return [stem[: match.start()] for match in _SEPARATOR.finditer(stem) if match.end() < len(stem)]
 
 
-def _by_level(name: str, about: str, levels: list[list[str]]) -> Iterator[Tie]:
-    for level in range(min(max(map(len, levels), default=0), MOST_LEVELS)):
-        cells = [each[level] if level < len(each) else "" for each in levels]
-        values = set(cells) - {""}
-        yield Tie(name, about, cells, stated=len(values) > 1 and all(map(is_id_name, values)))
+def _of_paths(name: str, cells: list[str]) -> Tie:
+    values = set(cells) - {""}
+    about = "a folder's name" if name == "folder" else "a part of their file's name"
+    return Tie(name, about, cells, stated=len(values) > 1 and all(map(is_id_name, values)))
 
 
 def possible_ids(listing: Listing, named: str = "") -> list[set[str]]:
@@ -115,6 +150,7 @@ def possible_ids(listing: Listing, named: str = "") -> list[set[str]]:
     for tie in in_tables(listing, clean(named).casefold()):
         for row, own in enumerate(keys):
             own.add(tie.key(row))
-    for own, file in zip(keys, listing.picture_files(), strict=False):
-        own.update(map(clean, file.parent.parts[-MOST_LEVELS:]), _starts(file))
+    for own, item, file in zip(keys, listing.items, listing.picture_files(), strict=False):
+        own.update(_key("folder", part) for part in map(clean, file.parent.parts[-MOST_LEVELS:]) if part != item.label)
+        own.update(_key("prefix", part) for part in (*_starts(file), *filter(is_code, _SEPARATOR.split(file.stem))))
     return [own - {""} for own in keys]

@@ -62,6 +62,9 @@ def with_one_kind_held_out(listing: Listing, spec: DataSpec) -> Listing:
     if spec.held_out == "all":
         return listing
     wanted = {tuple(words_in(name)) for name in (spec.held_out or "").split(",")}
+    present = {tuple(words_in(name)) for name in {item.split_name for item in listing.items}}
+    if spec.held_out and not wanted <= present:
+        raise InputError(f"data.held_out: {spec.source} has no split of each of these names: {spec.held_out}")
     others = set()
     notes = []
     for split in HELD_OUT:
