@@ -160,9 +160,8 @@ def _is_fine(cells: list[str], listing: Listing) -> bool:
     """Whether these are many small sets."""
     sizes = _sizes(cells)
     classes = len({item.label for item in listing.items})
-    each_in_one = len(sizes) == len(
-        {(cell, item.label) for cell, item in zip(cells, listing.items, strict=True) if cell}
-    )
+    # So every image has a value, and each value one class.
+    each_in_one = len(sizes) == len({(cell, item.label) for cell, item in zip(cells, listing.items, strict=True)})
     fewest = max(MANY, classes + 1 if each_in_one else MANY_FOR_A_CLASS * classes)
     return len(sizes) >= fewest and max(sizes) <= SMALL * len(cells)
 
