@@ -42,11 +42,11 @@ def tune(data, out, *settings):
     return Output(out)
 
 
-def frozen(folder, name, data, reports_of=None, **sections):
+def frozen(folder, name, data, reports_of=None, copies="near", **sections):
     return search(
         folder,
         reports_of,
-        data={"source": str(data)},
+        data={"source": str(data), "copies": copies},
         model={"backbone": name, "pretrained": True, "frozen": True},
         **sections,
     )
@@ -137,7 +137,8 @@ def test_a_shortcut_that_no_image_contradicts_leaves_erm_standing(tmp_path, pret
 
 def test_wrong_labels_alone_are_no_shortcut(tmp_path, pretrained):
     data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, ratio=0.5, wrong=15))
-    output = frozen(tmp_path, pretrained, data, methods={"erm": {}, "heads": {}})
+    # Drawn shapes repeat, and the search for near copies would leave out some of the 15.
+    output = frozen(tmp_path, pretrained, data, methods={"erm": {}, "heads": {}}, copies="exact")
     assert recommendations(output)[0][2] != "found" and output.study["studies"]["erm"]["findings"]["suspects"] >= 10
 
 
