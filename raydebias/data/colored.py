@@ -40,12 +40,17 @@ def build_digits(spec: DataSpec, writer: DatasetWriter) -> None:
     # Split before copying, so that no handwritten digit stands on both sides.
     parts = np.split(np.random.default_rng(spec.seed).permutation(len(labels)), [1150, 1450])
     grey = {}
+    units = {}
     for split, part in zip(SPLITS, parts, strict=True):
         rows = np.tile(part, COPIES)
         rows = rows[limited_rows(spec, split, len(rows))]
         drawn = _redraw(images[rows].reshape(-1, 1, 8, 8) / 16, split_rng(spec, split, 3))
         grey[split] = drawn, labels[rows]
+        units[split] = rows
     _colour(spec, grey, writer)
+    # After the fingerprint, by which a stored study knows these pictures.
+    for split, rows in units.items():
+        writer.add_units(split, rows)
 
 
 def _redraw(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:

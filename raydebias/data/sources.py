@@ -17,7 +17,7 @@ from raydebias.store import cache
 
 CACHE_KIND = "data"
 # Raise this whenever the same settings and files would give other arrays.
-RECIPE_VERSION = 9
+RECIPE_VERSION = 10
 
 
 def prepare(

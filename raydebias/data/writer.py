@@ -28,6 +28,9 @@ class DatasetWriter:
         for name, column in columns.items():
             np.save(self.folder / f"{split}-{name}.npy", column)
 
+    def add_units(self, split: str, units: np.ndarray) -> None:
+        np.save(self.folder / f"{split}-units.npy", units.astype(np.int64))
+
     def add_flags(self, split: str, name: str, flags: np.ndarray) -> None:
         if flags.any():
             np.save(self.folder / f"{split}-{name}.npy", flags)

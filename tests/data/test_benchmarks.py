@@ -2,12 +2,16 @@ import gzip
 import struct
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
 
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
+from raydebias.data.dataset import POOLED
 from raydebias.data.sources import prepare
+from raydebias.selection.folds import assign_folds
 from tests.helpers import digits
 
 
@@ -18,6 +22,15 @@ def test_each_class_has_exactly_its_ratio_and_the_test_set_no_bias():
             counts = split.bias[split.labels == label].bincount(minlength=10).tolist()
             assert counts.pop(label) == round(ratio * (split.labels == label).sum().item())
             assert max(counts) - min(counts) <= 1
+
+
+def test_the_drawings_of_a_digit_stay_in_one_fold():
+    dataset = digits(3000, 0.9)
+    units, labels = dataset.units(POOLED), dataset.labels(POOLED)
+    assert np.array_equal(load_digits().target[units], labels)
+    assert len(set(units)) < 1451 and not set(units) & set(dataset.units("test"))
+    folds = assign_folds(labels, units, 5, seed=0).tolist()
+    assert len(set(folds)) == 5 and len(set(zip(units, folds, strict=True))) == len(set(units))
 
 
 def test_the_colour_is_the_one_that_the_bias_value_names():
