@@ -25,6 +25,7 @@ from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import DatasetSummary, StudyEntry
 from raydebias.store.output import Output
+from raydebias.store.rows import in_effect
 from raydebias.store.written import Written
 from raydebias.wording.answers import describe_answers
 from raydebias.wording.evaluation import NO_VALUE
@@ -97,7 +98,7 @@ def _for_figures(summary: Summary, private: set[str]) -> Summary:
 
 
 def retrain_command(entry: Entry, summary: Summary) -> str:
-    """Repeats the winner's first final run. Every value is spelled out, so later defaults change nothing."""
+    """Repeats the winner's first final run. Every value in use is spelled out, so later defaults change nothing."""
     study = entry.study
     space = summary.manifest.space
     assert study.winner is not None
@@ -106,7 +107,7 @@ def retrain_command(entry: Entry, summary: Summary) -> str:
     unset = DataSpec()
     values = {f"data.{key}": value for key, value in data.items() if key != "source" and value != getattr(unset, key)}
     values |= {"model": study.model.model_dump(), "proxy": _proxy_settings(study)}
-    for key, value in study.winner.config.items():
+    for key, value in in_effect(study.method, study.winner.config).items():
         values[key if key == "train" else f"methods.{label}.{key}"] = value
     values |= {"search.objective": summary.objective, "resources.cpus": space["resources"]["cpus"]}
     seed = entry.finals[0].seed if entry.finals else space["search"]["seed"]

@@ -13,7 +13,7 @@ from raydebias.selection.folds import ENOUGH_CONFLICTS, FEWEST_CONFLICTS, scorin
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import DatasetSummary, StudyEntry
 from raydebias.store.output import Output, existing_manifest
-from raydebias.store.rows import ResultRow, StudyRow, TrialRow
+from raydebias.store.rows import ResultRow, StudyRow, TrialRow, in_effect
 from raydebias.store.tables import Row
 from raydebias.wording.findings import describe_few_conflicts, describe_weak_evidence
 
@@ -25,13 +25,6 @@ _MEANINGS = {
     "test_hard_accuracy": "Test accuracy on the images that seem to contradict the shortcut",
     BALANCED: "Test accuracy with every class counting the same",
 }
-
-
-def in_effect(method: str, values: Row) -> Row:
-    """Without the parameters that were drawn and did nothing: at ζ = 0, meta_mixup mixes no images."""
-    if method != "meta_mixup" or values.get("zeta") != 0:
-        return values
-    return {key: value for key, value in values.items() if not key.startswith(("mixing.", "pairs.", "inner_lr"))}
 
 
 @dataclass(frozen=True)
@@ -95,8 +88,8 @@ class Entry:
 
     @property
     def winning_parameters(self) -> dict[str, Any]:
-        config = flatten(self.study.winner.config if self.study.winner else {})
-        return in_effect(self.study.method, {key: config[key] for key in self.study.searched if key in config})
+        config = flatten(in_effect(self.study.method, self.study.winner.config if self.study.winner else {}))
+        return {key: config[key] for key in self.study.searched if key in config}
 
     @property
     def best_trials(self) -> list[TrialRow]:
@@ -150,6 +143,7 @@ class Summary:
         for row in output.trials:
             entry = found.get(_identity(row["label"], row, keys))
             if entry and row["state"] != "candidate":
+                # Up to format 4, a row also held the values that its trial did not use.
                 entry.trials.append(TrialRow(**in_effect(entry.study.method, row)))
         for row in output.results:
             entry = found.get(_identity(row["label"], row, keys))

@@ -11,7 +11,7 @@ from raydebias.store.board import BoardRun
 from raydebias.store.locked_output import LockedOutput
 from raydebias.store.manifest import Manifest
 from raydebias.store.proxy_file import read_proxy
-from raydebias.store.rows import ResultRow, TrialRow
+from raydebias.store.rows import ResultRow, TrialRow, in_effect
 from raydebias.store.tables import Row
 from raydebias.store.written import Written
 from raydebias.trials.job import Job, JobResult
@@ -126,7 +126,7 @@ class ResultsWriter:
         if job.kind == "trial" or number is None:
             entry = self.manifest.studies[study]
             self._studies[job.name] = {"label": entry.label, "method": entry.method} | entry.cell
-            config = flatten({**job.spec.params, "train": job.spec.train.model_dump()})
+            config = flatten({**in_effect(entry.method, job.spec.params), "train": job.spec.train.model_dump()})
             scalars = {key: describe(value) if isinstance(value, list) else value for key, value in config.items()}
             board.parameters(self._studies[job.name] | scalars, job.name)
         self._changed_boards.add(board)

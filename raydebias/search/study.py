@@ -13,7 +13,7 @@ from raydebias.progress import log
 from raydebias.search.sampling import draw_config, sampler_for
 from raydebias.selection.pruning import Rungs, can_be_pruned
 from raydebias.store.manifest import StudyEntry
-from raydebias.store.rows import TrialRow
+from raydebias.store.rows import TrialRow, in_effect
 from raydebias.trials.job import KEPT_MODELS
 
 SAME_CRASHES = 3
@@ -30,7 +30,7 @@ STATES = {
 
 def trial_rows(trial: FrozenTrial, entry: StudyEntry) -> list[TrialRow]:
     """The trial's own row, and one for each model that it compared."""
-    config = flatten(trial.user_attrs.get("config", {}))
+    config = flatten(in_effect(entry.method, trial.user_attrs.get("config", {})))
     which: Tree = {"label": entry.label, "method": entry.method, **entry.cell, "number": trial.number}
     own = {
         "state": STATES[trial.state],

@@ -5,6 +5,14 @@ from typing import Any, Literal
 from raydebias.store.records import Stored
 
 RELIANCE = "reliance_on_"  # With a nuisance's name, a further column of a final run whose reliance was measured.
+_OF_META_STEP = ("mixing", "pairs", "inner_lr", "mixed_sets", "mixed_loss_reaches")
+
+
+def in_effect(method: str, values: dict[str, Any]) -> dict[str, Any]:
+    """Without the parameters that did nothing: at ζ = 0, meta_mixup mixes no images. Keys are nested or dotted."""
+    if method != "meta_mixup" or values.get("zeta") != 0:
+        return values
+    return {key: value for key, value in values.items() if key.partition(".")[0] not in _OF_META_STEP}
 
 
 class StudyRow(Stored):
