@@ -143,7 +143,7 @@ class Summary:
         for row in output.trials:
             entry = found.get(_identity(row["label"], row, keys))
             if entry and row["state"] != "candidate":
-                # Up to format 4, a row also held the values that its trial did not use.
+                # A stored row may hold values that its trial did not use.
                 entry.trials.append(TrialRow(**in_effect(entry.study.method, row)))
         for row in output.results:
             entry = found.get(_identity(row["label"], row, keys))
