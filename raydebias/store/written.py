@@ -32,12 +32,9 @@ class Written:
         return self._state(name, self.out.read(name))
 
     def claim(self, name: str, data: bytes) -> None:
-        """Before `data` is written. The record has both versions, so that an interruption makes neither foreign."""
-        digests = [_digest(data)]
+        """For a file that the caller writes."""
         before = self.out.read(name)
-        if before is not None and self._state(name, before) == "own":
-            digests.append(_digest(before))
-        self._records.write_json(name, {"work": self.work, "digests": digests})
+        self._record(name, data, before, self._state(name, before))
 
     def write(self, name: str, data: bytes) -> None:
         """What stands there and is not this work's own is kept beside it."""
@@ -48,7 +45,7 @@ class Written:
             self.out.write(kept, before)
             log.warning("%s/%s may hold your edits or other work, so it is now %s.", self.out, name, Path(kept).name)
         if before != data or state != "own":
-            self.claim(name, data)
+            self._record(name, data, before, state)
         if before != data:
             self.out.write(name, data)
 
@@ -92,6 +89,13 @@ class Written:
     @property
     def _records(self) -> Folder:
         return self.records or self.out / layout.WRITTEN
+
+    def _record(self, name: str, data: bytes, before: bytes | None, state: State) -> None:
+        """The record has both versions, so that an interruption makes neither foreign."""
+        digests = [_digest(data)]
+        if before is not None and state == "own":
+            digests.append(_digest(before))
+        self._records.write_json(name, {"work": self.work, "digests": digests})
 
     def _state(self, name: str, data: bytes | None) -> State:
         if data is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from raydebias.data.listing import Item, Listing, clean
 from raydebias.data.readers.split_names import SPLIT_NAMES, UNLABELLED, split_in
-from raydebias.data.readers.ties import is_id_name
+from raydebias.data.readers.ties import has_digit, is_id_name
 from raydebias.errors import InputError
 
 Parts = dict[Path, tuple[str, ...]]
@@ -148,7 +148,7 @@ def _check_for_sites(folder: Path, labelled: Parts) -> None:
     inner = Counter(name for _, name in pairs)
     repeated = sorted(name for name, count in inner.items() if count > 1)
     # Patients may be numbered anew in each class, or have images in several.
-    are_numbered = all(any(map(str.isdigit, name)) for name in inner) and len(inner) > len(outer)
+    are_numbered = all(map(has_digit, inner)) and len(inner) > len(outer)
     are_ids = all(map(is_id_name, inner)) or (are_numbered and len(pairs) < len(inner) * len(outer))
     if len(repeated) < max(2, len(inner) / 2) or are_ids:
         return

@@ -13,7 +13,17 @@ from dataclasses import replace
 from raydebias.config.sections import DataSpec, is_none
 from raydebias.data.listing import Listing, clean
 from raydebias.data.readers.split_names import HELD_OUT
-from raydebias.data.readers.ties import HIDDEN, SMALL, Tie, in_folders, in_names, in_tables, is_code, possible_ids
+from raydebias.data.readers.ties import (
+    HIDDEN,
+    SMALL,
+    Tie,
+    has_digit,
+    in_folders,
+    in_names,
+    in_tables,
+    is_code,
+    possible_ids,
+)
 from raydebias.data.splitting import inseparable
 from raydebias.errors import InputError
 
@@ -107,7 +117,7 @@ def _may_be_ids(tie: Tie, joined: list[str], listing: Listing, is_first: bool) -
     if _says_so(tie, listing):
         return True
     values = set(tie.cells) - {""}
-    if is_first and tie.name == "folder" and not tie.is_column and len(values) > 2 and all(map(_has_digit, values)):
+    if is_first and tie.name == "folder" and not tie.is_column and len(values) > 2 and all(map(has_digit, values)):
         return True
     if not _repeats(tie.cells) or not _is_fine(tie.cells, listing) or not _is_fine(joined, listing):
         return False
@@ -115,7 +125,7 @@ def _may_be_ids(tie: Tie, joined: list[str], listing: Listing, is_first: bool) -
     parted = _shared(tie.cells, listing, of_held_out=True)
     if _keeps_to_classes(tie, listing):
         # Words in paths that the user's splits part are kinds, such as breeds.
-        may_be_parted = parted < MOST_LOST[False] or tie.is_column or all(map(_has_digit, values))
+        may_be_parted = parted < MOST_LOST[False] or tie.is_column or all(map(has_digit, values))
         return not parted or (covers and may_be_parted)
     # A site or a measurement repeats too: in fewer sets, seldom, or across the user's own splits.
     return is_first and covers and parted < MOST_LOST[False] and len(values) >= MANY * (1 + tie.is_column)
@@ -164,10 +174,6 @@ def _is_fine(cells: list[str], listing: Listing) -> bool:
     each_in_one = len(sizes) == len({(cell, item.label) for cell, item in zip(cells, listing.items, strict=True)})
     fewest = max(MANY, classes + 1 if each_in_one else MANY_FOR_A_CLASS * classes)
     return len(sizes) >= fewest and max(sizes) <= SMALL * len(cells)
-
-
-def _has_digit(value: str) -> bool:
-    return any(map(str.isdigit, value))
 
 
 def _follows_class(tie: Tie, listing: Listing) -> bool:

@@ -52,8 +52,12 @@ def _key(name: str, cell: str) -> str:
     return f"{_kind(name)} {cell}" if cell.isdecimal() else cell
 
 
+def has_digit(value: str) -> bool:
+    return any(map(str.isdigit, value))
+
+
 def is_code(value: str) -> bool:
-    return bool(_CODE.fullmatch(value)) or (is_id_name(value) and any(map(str.isdigit, value)))
+    return bool(_CODE.fullmatch(value)) or (is_id_name(value) and has_digit(value))
 
 
 def is_id_name(name: str) -> bool:
