@@ -28,4 +28,7 @@ class DrawnBatch(Batch):
 
 
 def as_float(inputs: Tensor, dtype: torch.dtype) -> Tensor:
-    return inputs.to(dtype).mul_(1 / 255) if inputs.dtype == torch.uint8 else inputs.to(dtype)
+    if inputs.dtype != torch.uint8:
+        return inputs.to(dtype)
+    wide = torch.promote_types(dtype, torch.float32)  # A CPU's direct cast to bf16 is not vectorised.
+    return inputs.to(wide).mul_(1 / 255).to(dtype)

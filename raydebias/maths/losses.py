@@ -28,12 +28,13 @@ def generalized_contrastive(embeddings: Tensor, labels: Tensor, temperature: flo
     """
     if len(labels) < 2:
         return embeddings.sum() * 0
-    itself = torch.eye(len(labels), dtype=torch.bool, device=labels.device)
-    similarity = (embeddings / temperature) @ embeddings.T
-    log_p = similarity.masked_fill(itself, -torch.inf).log_softmax(dim=1).masked_fill(itself, 0)
+    # Finite, so that the diagonal's weight of 0 removes it with no further pass.
+    similarity = ((embeddings / temperature) @ embeddings.T).fill_diagonal_(torch.finfo(embeddings.dtype).min / 2)
+    log_p = similarity.log_softmax(dim=1)
     with torch.no_grad():
-        positive = ((labels[:, None] == labels) & ~itself).to(log_p.dtype)
-        weights = (q * log_p).exp_() * positive / positive.sum(dim=1, keepdim=True).clamp(min=1)
+        positive = (labels[:, None] == labels).to(log_p.dtype).fill_diagonal_(0)
+        positive /= positive.sum(dim=1, keepdim=True).clamp(min=1)
+        weights = (q * log_p).exp_().mul_(positive)
     return -(weights * log_p).sum() / len(labels)
 
 

@@ -91,7 +91,7 @@ class TrainContext:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of weights, features and losses. Only encoders compute in bf16."""
+        """Of weights, features and losses. Only networks compute in bf16."""
         return torch.float64 if self.train.precision == "fp64" else torch.float32
 
     def tensor(self, values: np.ndarray) -> Tensor:
@@ -205,6 +205,8 @@ class TrainContext:
     def wrap(self, encoder: nn.Module, features: int, outputs: int | None = None) -> Classifier:
         """Any encoder under a new head, run at this run's precision and across its workers."""
         head = make_head(features, int(self.model.head_width), outputs or self.classes)
+        # Only on the MLP is the head a large part of the work.
+        head.trains_in_bf16 = self.model.backbone == "mlp" and self.train.precision == "bf16"
         if self.model.frozen and not self.model.head_width and outputs is None:
             # It needs no random start, and at a low learning rate would never lose one.
             for parameter in head.parameters():

@@ -14,6 +14,7 @@ from raydebias.models.hub import cached_weights, first_line
 
 BUILT_IN = ("mlp", "convnet")
 MLP_WIDTH = 100
+MLP_LINEAR_PART = 2  # Its first layers, which flatten the image and multiply it.
 # Up to here, a network that halves the side five times has one pixel left before its last stride.
 TINY_SIDE = 16
 

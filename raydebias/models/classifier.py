@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
 Executor = Callable[[nn.Module, Tensor], Tensor]
@@ -11,11 +12,21 @@ def _run_directly(encoder: nn.Module, inputs: Tensor) -> Tensor:
     return encoder(inputs)
 
 
-def make_head(features: int, width: int, outputs: int) -> nn.Sequential:
+class Head(nn.Sequential):
+    trains_in_bf16 = False
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not (self.trains_in_bf16 and self.training):
+            return super().forward(features)
+        with torch.autocast(features.device.type, torch.bfloat16):
+            return super().forward(features).to(features.dtype)
+
+
+def make_head(features: int, width: int, outputs: int) -> Head:
     """With one hidden layer of that width. At 0 it is linear."""
     if not width:
-        return nn.Sequential(nn.Linear(features, outputs))
-    return nn.Sequential(nn.Linear(features, width), nn.ReLU(), nn.Linear(width, outputs))
+        return Head(nn.Linear(features, outputs))
+    return Head(nn.Linear(features, width), nn.ReLU(), nn.Linear(width, outputs))
 
 
 class Classifier(nn.Module):

@@ -1,11 +1,34 @@
 """Several trials' copies of a network of linear layers, as one network with a leading axis of trials."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from raydebias.models.classifier import Classifier
+
+
+class _Product(torch.autograd.Function):
+    """`torch.bmm`, with each gradient laid out like its operand. Its own are not, and transposing them is slow."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right)
+        return torch.bmm(left, right)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        left, right = ctx.saved_tensors
+        of_left = _product_like(left, gradient, right.mT) if ctx.needs_input_grad[0] else None
+        of_right = _product_like(right, left.mT, gradient) if ctx.needs_input_grad[1] else None
+        return of_left, of_right
+
+
+def _product_like(like: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    if like.stride(-1) == 1:
+        return _Product.apply(left, right)
+    return _Product.apply(right.mT, left.mT).mT
 
 
 class StackedLinear(nn.Module):
@@ -18,7 +41,9 @@ class StackedLinear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.ndim == 3:
-            return torch.baddbmm(self.bias[..., None], self.weight, inputs.mT).mT
+            dtype = torch.bfloat16 if torch.is_autocast_enabled(inputs.device.type) else inputs.dtype
+            outputs = _Product.apply(self.weight.to(dtype), inputs.mT.to(dtype))
+            return outputs.add_(self.bias[..., None].to(dtype)).mT
         # One large product reads the rows once, where a product for each trial would read them again.
         outputs = torch.addmm(self.bias.view(-1, 1), self.weight.flatten(0, 1), inputs.T)
         return outputs.unflatten(0, self.bias.shape).mT
@@ -32,15 +57,13 @@ def stacked(model: Classifier, trials: int) -> Classifier:
 
 
 def _stacked_layers(layers: nn.Sequential, trials: int) -> nn.Sequential:
-    made: list[nn.Module] = []
-    for layer in layers:
+    made = copy.deepcopy(layers)
+    for at, layer in enumerate(layers):
         if isinstance(layer, nn.Linear):
-            made.append(StackedLinear(layer, trials))
+            made[at] = StackedLinear(layer, trials)
         elif isinstance(layer, nn.Flatten):
-            made.append(nn.Flatten(-3))
-        else:
-            made.append(layer)
-    return nn.Sequential(*made)
+            made[at] = nn.Flatten(-3)
+    return made
 
 
 def one_of(stack: Classifier, trial: int, like: Classifier) -> Classifier:
