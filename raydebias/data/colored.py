@@ -1,5 +1,6 @@
 """Digits whose colour gives their class away: colored-digits and colored-mnist."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,16 @@ Grey = dict[str, tuple[np.ndarray, np.ndarray]]  # For each split, uint8 images 
 
 
 def build_digits(spec: DataSpec, writer: DatasetWriter) -> None:
+    grey, units = _grey_digits(DataSpec(seed=spec.seed, max_images=spec.max_images))
+    _colour(spec, grey, writer)
+    # After the fingerprint, by which a stored study knows these pictures.
+    for split, rows in units.items():
+        writer.add_units(split, rows)
+
+
+@functools.lru_cache(1)  # Every bias ratio colours the same drawings.
+def _grey_digits(spec: DataSpec) -> tuple[Grey, dict[str, np.ndarray]]:
+    """Also which handwritten digit each row is drawn from."""
     from sklearn.datasets import load_digits
 
     images, labels = load_digits(return_X_y=True)
@@ -47,10 +58,7 @@ def build_digits(spec: DataSpec, writer: DatasetWriter) -> None:
         drawn = _redraw(images[rows].reshape(-1, 1, 8, 8) / 16, split_rng(spec, split, 3))
         grey[split] = drawn, labels[rows]
         units[split] = rows
-    _colour(spec, grey, writer)
-    # After the fingerprint, by which a stored study knows these pictures.
-    for split, rows in units.items():
-        writer.add_units(split, rows)
+    return grey, units
 
 
 def _redraw(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -22,7 +22,7 @@ import psutil
 
 from raydebias.errors import RunError
 from raydebias.launch.environment import bypassing_proxies
-from raydebias.launch.ray_privates import no_metadata_requests
+from raydebias.launch.ray_privates import no_metadata_requests, no_monitors
 from raydebias.store.cache import cache_root
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -105,7 +105,7 @@ def main(scratch: Path, cpus: int, dashboard: bool) -> None:
         os.environ["RAY_API_SERVER_ADDRESS"] = f"http://127.0.0.1:{port}"
         import ray
 
-        with no_metadata_requests(scratch, dashboard):
+        with no_metadata_requests(scratch, dashboard), no_monitors():
             context: Any = ray.init(
                 "local",
                 num_cpus=cpus,

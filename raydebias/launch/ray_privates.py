@@ -5,7 +5,6 @@ import site
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from raydebias.launch.environment import variables_set
@@ -36,6 +35,15 @@ def no_metadata_requests(scratch: Path, dashboard: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def no_monitors() -> Iterator[None]:
+    """A private Ray neither scales nor sends logs to the driver, and these two processes take a second to start."""
+    from ray._private.node import Node
+
+    with _replaced(Node, "start_monitor", lambda node: None), _replaced(Node, "start_log_monitor", lambda node: None):
+        yield
+
+
+@contextlib.contextmanager
 def reread_variables(variables: dict[str, str]) -> Iterator[None]:
     """Ray reads these two variables once, so a program that has imported it already needs its copies changed."""
     constants = sys.modules.get("ray._private.ray_constants")
@@ -50,7 +58,7 @@ def reread_variables(variables: dict[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _replaced(module: ModuleType, name: str, value: Any) -> Iterator[None]:
+def _replaced(module: object, name: str, value: Any) -> Iterator[None]:
     before = getattr(module, name)
     setattr(module, name, value)
     try:

@@ -6,7 +6,6 @@ from typing import Literal
 from raydebias.config.plan import RunSpec, StudySpec
 from raydebias.config.ranges import Tree
 from raydebias.config.sections import TrainSpec
-from raydebias.selection.cues import find_cues
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import Manifest
 from raydebias.trials.inputs import Inputs
@@ -28,6 +27,8 @@ class JobMaker:
         seed: int,
         keep_above: float | None = None,
     ) -> Job:
+        from raydebias.selection.cues import find_cues  # scikit-learn loads later, while Ray is starting.
+
         entry = self.manifest.studies[spec.name]
         inputs = self.inputs[spec.name]
         run = RunSpec(

@@ -49,3 +49,10 @@ def test_ray_start_leaves_its_address_where_it_is_looked_for(monkeypatch):
     for variable in ("UNSET", "TMPDIR", "RAY_TMPDIR"):
         monkeypatch.setenv(variable, f"/{variable}")
         assert str(address_file()) == get_ray_address_file(None)
+
+
+def test_the_monitors_still_start_there():
+    from ray._private.node import Node
+
+    assert "self.start_monitor()" in inspect.getsource(Node.start_head_processes)
+    assert "self.start_log_monitor()" in inspect.getsource(Node.start_ray_processes)
