@@ -61,6 +61,9 @@ def _storage_errors() -> Iterator[None]:
 def _override(document: Document, overrides: Overrides | None, options: dict[str, Any]) -> None:
     document.override(as_overrides(overrides))
     document.override(plain({key: value for key, value in options.items() if value is not None}))
+    names_methods = any(path[0] == "methods" for path in document.overridden)
+    if names_methods and document.shipped and ("search", "erm_alone") not in document.overridden:
+        document.override({"search.erm_alone": False})
 
 
 def _plan(document: Document, manifest: Manifest | None = None) -> Plan:
@@ -234,13 +237,14 @@ def tune(
     plan, folder = plan_search(space, out, data, trials, overrides, ignore)
     output = Output(str(folder))
     if not dry_run:
-        from raydebias.report.page import write_report
-        from raydebias.report.summary import Summary
         from raydebias.search.driver import execute
-        from raydebias.serving.examples import write_examples
 
         with _storage_errors():
             datasets = execute(plan, folder, "tune", address, deadline)
+            from raydebias.report.page import write_report
+            from raydebias.report.summary import Summary
+            from raydebias.serving.examples import write_examples
+
             try:
                 write_examples(Summary(output), datasets)
             finally:

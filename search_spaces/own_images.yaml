@@ -41,4 +41,5 @@ methods:
 search:
   trials: 48
   give_up: true
+  erm_alone: true  # Where no shortcut shows, no other method could be recommended.
   objective: auto  # group_mean where you marked bias values or filled a column in part, and else blind.

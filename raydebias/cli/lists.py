@@ -57,20 +57,20 @@ def print_statement(statement: Statement, lead: str = "") -> None:
     """`lead` stands before the headline."""
     click.echo()
     for warning in statement.warnings:
-        _print_wrapped(f"Warning: {warning}")
-    _print_wrapped(f"{lead}{statement.headline}")
+        print_wrapped(f"Warning: {warning}")
+    print_wrapped(f"{lead}{statement.headline}")
     for part, sentences in (("data", statement.data), ("model", statement.model)):
         click.echo(f"\n{TITLES[part]}:")
-        _print_wrapped(" ".join(sentences), "  ")
+        print_wrapped(" ".join(sentences), "  ")
     click.echo(f"\n{TITLES['next']}:")
     for step in statement.next:
-        _print_wrapped(step.text, "  - ")
+        print_wrapped(step.text, "  - ")
         if step.command:
             click.echo(f"      {step.command}")
     click.echo()
 
 
-def _print_wrapped(text: str, start: str = "") -> None:
+def print_wrapped(text: str, start: str = "") -> None:
     """In a file a paragraph stays one line, so that it can be searched."""
     if not sys.stdout.isatty():
         click.echo(start + text)

@@ -119,6 +119,7 @@ def status(out: str) -> None:
 @click.argument("out")
 def report(out: str) -> None:
     """Write report.html, and the table as Markdown, LaTeX and CSV, for a running or finished search."""
+    from raydebias.cli.printing import print_effects
     from raydebias.report.formats import as_markdown
     from raydebias.report.page import write_report
     from raydebias.report.summary import Summary
@@ -127,7 +128,9 @@ def report(out: str) -> None:
 
     output = Output(out)
     write_report(output)
-    click.echo(as_markdown(Summary(output)))
+    summary = Summary(output)
+    click.echo(as_markdown(summary))
+    print_effects(summary)
     click.echo(f"Report: {output.path}/{layout.REPORT}, beside {', '.join(layout.TABLES)}")
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from raydebias.cli.display import describe_progress
-from raydebias.cli.lists import print_statement, print_table
+from raydebias.cli.lists import print_statement, print_table, print_wrapped
 from raydebias.config.plan import Plan
 from raydebias.config.ranges import describe, flatten
 from raydebias.report.status import read_status, study_table
@@ -15,7 +15,6 @@ from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import appendable_folder
 from raydebias.store.output import Output
-from raydebias.wording.answers import describe_answers
 from raydebias.wording.findings import at_cell
 
 if TYPE_CHECKING:
@@ -53,13 +52,17 @@ def _print_tables(summary: Summary) -> None:
     click.echo("\n".join([*summary.legend(), *summary.warnings()]))
 
 
-def _print_answers(summary: Summary) -> None:
-    from raydebias.report.answers import answers
+def print_effects(summary: Summary) -> None:
+    from raydebias.report.effects import effects_table, find_curves
 
-    for label in summary.labels:
-        answered = answers([entry for entry in summary.entries if entry.label == label], summary)
-        if answered and answered.late_gain is not None:  # Of a few trials, the page says that they are too few.
-            click.echo("\n  ".join([f"\nThe trials of {label}:", *describe_answers(answered)]))
+    table = effects_table(summary, find_curves(summary))
+    if table:
+        click.echo(f"\n{table.title}:")
+        print_table(table.rows)
+        print_wrapped(table.caption)
+        for meaning in table.meanings:
+            print_wrapped(meaning, "  ")
+        click.echo(f"Curves: {summary.out}/{layout.EFFECTS_FIGURES[0]}, and {layout.EFFECTS} beside it")
 
 
 def _print_verdicts(found: list["Verdict"], out: Folder) -> None:
@@ -83,8 +86,12 @@ def print_outcome(output: Output) -> None:
         for entry in summary.entries:
             if entry.study.winner:
                 click.echo(f"  {entry.name} ({entry.winner_text}): {entry.winning_text}")
-        _print_answers(summary)
+        # As on the page, what the search was for stands where it is seen first. Here that is at the end.
+        if len(summary.cells) == 1:
+            print_effects(summary)
         _print_verdicts(stored_verdicts(summary.out), summary.out)
+        if len(summary.cells) > 1:
+            print_effects(summary)
         click.echo(f"\nReport: {output.path}/{layout.REPORT}")
     logs = appendable_folder(Folder.at(output.path)) / layout.TENSORBOARD
     click.echo(f"Results: {output.path}/{layout.RESULTS}")

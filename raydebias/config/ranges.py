@@ -1,5 +1,6 @@
 """Resolved settings trees: plain values, `{low, high, log, step}` ranges and `{choices}`, nested."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -117,6 +118,18 @@ def nearest_point(node: Any, wanted: Any, name: str = "") -> Tree | None:
             point |= nearest_point(child, wanted.get(key), join(name, key)) or {}
         return point
     return {} if node == wanted else None
+
+
+def middle_point(tree: Tree) -> Tree:
+    """The chooser's answers for the middle of each range that lies under no choice."""
+    point = {}
+    for key, node in flatten(tree).items():
+        if is_range(node):
+            low = node["low"]
+            middle = math.sqrt(low * node["high"]) if node["log"] else (low + node["high"]) / 2
+            step = node["step"] or (1 if isinstance(low, int) else None)
+            point[key] = low + step * round((middle - low) / step) if step else middle
+    return point
 
 
 def describe(node: Any) -> str:

@@ -7,7 +7,9 @@ from pydantic import AfterValidator
 from raydebias.config.sections import ModelSpec, ProxySpec
 
 # `enough_folds` is the validation split where that has enough conflicts, and else as many folds as hold enough.
-ScoredOn = Literal["val", "one_fold", "all_folds", "enough_folds"]
+# `val_or_fold` is the same with one fold at most.
+ScoredOn = Literal["val", "one_fold", "all_folds", "enough_folds", "val_or_fold"]
+BY_CONFLICTS = ("enough_folds", "val_or_fold")
 
 
 def _refuse_auto(name: str) -> str:

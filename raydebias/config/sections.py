@@ -178,7 +178,9 @@ class TrainSpec(Settings):
     schedule: Literal["cosine", "constant"] = Field("cosine", description="How the learning rate falls")
     precision: Literal["auto", "bf16", "fp32", "fp64"] = Field("auto", description="auto is bf16 where fast")
     flip: bool = Field(False, description="Mirror half the images left to right")
-    crop: int = Field(0, ge=0, le=512, description="Shift images by up to this many pixels")
+    crop: Annotated[int, Field(ge=0, le=512)] | Literal["auto"] = Field(
+        0, description="Shift images by up to this many pixels; auto is 1 for the MLP, and else 0"
+    )
     resized_crop: float = Field(1.0, ge=0.01, le=1, description="Crop at random to at least this share of the area")
     jitter: float = Field(0.0, ge=0, le=1, description="Vary brightness, contrast and saturation by this, and the hue")
     warmup: float = Field(0.0, ge=0, le=1, description="Share of the steps over which the learning rate rises")
@@ -194,8 +196,13 @@ class TrainSpec(Settings):
     )
 
     @property
+    def shift(self) -> int:
+        """`crop: auto` asks nothing of the model, so it counts as 0 until a run is built."""
+        return 0 if self.crop == "auto" else self.crop
+
+    @property
     def augments(self) -> bool:
-        return bool(self.flip or self.crop or self.resized_crop < 1 or self.jitter)
+        return bool(self.flip or self.shift or self.resized_crop < 1 or self.jitter)
 
     @property
     def fine_tunes(self) -> bool:
@@ -205,7 +212,7 @@ class TrainSpec(Settings):
 
 class ProxySpec(Settings):
     kind: str = Field("auto", description="gce or ridge; auto is ridge for a pretrained backbone, else gce")
-    scored_on: Literal["auto", "val", "one_fold", "all_folds"] = Field(
+    scored_on: Literal["auto", "quick", "val", "one_fold", "all_folds"] = Field(
         "auto", description="The images that score a run; auto takes folds where val has too few conflicts"
     )
     cv_folds: int = Field(5, ge=2, le=20, description="Into which the training and validation images are cut")
@@ -232,8 +239,9 @@ class SearchSpec(Settings):
     batch: Literal["auto"] | Annotated[int, Field(ge=1, le=1024)] = Field(
         "auto", description="The most trials that train together, where a method and its network allow that"
     )
-    sampler: Literal["tpe", "gp", "random"] = Field("tpe", description="What proposes the trials")
+    sampler: Literal["tpe", "gp", "random", "local"] = Field("tpe", description="What proposes the trials")
     give_up: bool = Field(False, description="End the study of a method that is clearly behind, but never ERM's")
+    erm_alone: bool = Field(False, description="Search only ERM where it would be recommended whatever else ran")
     grace: float = Field(0.33, ge=0.01, le=1, description="Share of a trial before ASHA may stop it; 1 never")
 
 

@@ -20,8 +20,8 @@ Rows = slice | list[int]
 
 def augment(images: Tensor, train: TrainSpec, rng: np.random.Generator, count: int, own: Rows) -> Tensor:
     """`images` are the `own` rows of a batch of `count`. Draws are for all of it, so that workers agree on them."""
-    if train.flip or train.crop:
-        shifts = rng.integers(-train.crop, train.crop + 1, (2, count))
+    if train.flip or train.shift:
+        shifts = rng.integers(-train.shift, train.shift + 1, (2, count))
         flips = rng.random(count) < 0.5 if train.flip else np.zeros(count, bool)
         images = shift(images, shifts[:, own], flips[own])
     if train.resized_crop < 1:

@@ -8,11 +8,12 @@ from statistics import fmean
 from typing import Any
 
 from raydebias.config.plan import data_title
+from raydebias.config.resolved import BY_CONFLICTS
 from raydebias.config.sections import DataSpec
 from raydebias.report import formats, plots
-from raydebias.report.answers import answers, trends
 from raydebias.report.comparison import comparisons
 from raydebias.report.edits import edits_strip
+from raydebias.report.effects import effects_csv, effects_table, find_curves
 from raydebias.report.pictures import Strip
 from raydebias.report.private_paths import private_folders, without_folders
 from raydebias.report.render import render
@@ -27,7 +28,6 @@ from raydebias.store.manifest import DatasetSummary, StudyEntry
 from raydebias.store.output import Output
 from raydebias.store.rows import in_effect
 from raydebias.store.written import Written
-from raydebias.wording.answers import describe_answers
 from raydebias.wording.evaluation import NO_VALUE
 
 
@@ -40,19 +40,11 @@ def write_report(output: Output) -> None:
     compared = comparisons(summary)
     private = private_folders([entry.study.settings["data"] for entry in summary.entries], _pictured(compared))
     drawn = _for_figures(summary, private)
-    methods = []
-    for label in summary.labels:
-        entries = [entry for entry in drawn.entries if entry.label == label]
-        answered = answers(entries, drawn)
-        methods.append(
-            {
-                "label": label,
-                "entries": entries,
-                "answers": describe_answers(answered) if answered else [],
-                "trends": plots.best_by_ratio(trends(entries)),
-                "figure": plots.search_panels(entries),
-            }
-        )
+    curves = find_curves(summary)
+    written.write(layout.EFFECTS, effects_csv(summary, curves).encode())
+    figures = plots.effects_figure(drawn, curves) or ()
+    for name, figure in zip(layout.EFFECTS_FIGURES, figures, strict=False):
+        written.write(name, figure)
     studies = {entry.cell: entry.study for entry in summary.entries}
     status = out.read_json(layout.STATUS) or {}
     page = render(
@@ -66,7 +58,8 @@ def write_report(output: Output) -> None:
         predict=lambda model: shlex.join(["raydebias", "predict", f"{out}/{model}", "FOLDER"]),
         comparisons=compared,
         by_ratio=plots.accuracy_by_ratio(drawn),
-        methods=methods,
+        effects=effects_table(summary, curves),
+        effects_figure=plots.as_address(figures[0], "png") if figures else None,
         command=lambda entry: retrain_command(entry, summary),
         groups=lambda entry: group_table(entry, summary.dataset(entry)),
     )
@@ -120,7 +113,7 @@ def _proxy_settings(study: StudyEntry) -> dict[str, Any]:
     spec = study.proxy_spec
     findings = study.findings
     settings = spec.model_dump(exclude=set(ignored_settings(spec.kind)))
-    if spec.scored_on == "enough_folds" and findings:  # However many folds scored it, a final run trains on them all.
+    if spec.scored_on in BY_CONFLICTS and findings:  # However many folds scored it, a final run trains on them all.
         in_folds = scoring_folds(spec, findings.train_conflicts, findings.val_conflicts, findings.evidence)
         settings["scored_on"] = "one_fold" if in_folds else "val"
     return settings

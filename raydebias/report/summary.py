@@ -15,6 +15,7 @@ from raydebias.store.manifest import DatasetSummary, StudyEntry
 from raydebias.store.output import Output, existing_manifest
 from raydebias.store.rows import ResultRow, StudyRow, TrialRow, in_effect
 from raydebias.store.tables import Row
+from raydebias.wording.effects import short_value
 from raydebias.wording.findings import describe_few_conflicts, describe_weak_evidence
 
 BIAS_MARK = "†"
@@ -35,7 +36,6 @@ class Entry:
     study: StudyEntry
     trials: list[TrialRow]
     finals: list[ResultRow]
-    validation_share: float  # Of the training and validation images.
 
     @property
     def label(self) -> str:
@@ -49,6 +49,11 @@ class Entry:
     def ended(self) -> int:
         """Its trials so far."""
         return sum(row.state != "running" for row in self.trials)
+
+    @property
+    def is_spared(self) -> bool:
+        """Whether it got no trials, since ERM would be recommended whatever they gave."""
+        return not self.study.budget and not self.study.winner
 
     def values(self, column: str) -> list[float]:
         values = (_balanced(row) if column == BALANCED else row.column(column) for row in self.finals)
@@ -73,6 +78,8 @@ class Entry:
 
     def text(self, column: str) -> str:
         mean = self.mean(column)
+        if self.is_spared:
+            return "not searched"
         if mean is None:
             attempts: Sequence[StudyRow] = self.finals or self.trials
             return "failed" if attempts and all(row.error for row in attempts) else "–"
@@ -92,22 +99,8 @@ class Entry:
         return {key: config[key] for key in self.study.searched if key in config}
 
     @property
-    def best_trials(self) -> list[TrialRow]:
-        complete = [row for row in self.trials if row.state == "complete"]
-        return sorted(complete, key=lambda row: (-(row.objective or 0), row.number))
-
-    @property
-    def scored_share(self) -> float:
-        """Of the training and validation images, or of their conflicts: how many score a trial."""
-        findings = self.study.findings
-        assert findings is not None
-        spec = self.study.proxy_spec
-        folds = scoring_folds(spec, findings.train_conflicts, findings.val_conflicts, findings.evidence)
-        return folds / spec.cv_folds if folds else self.validation_share
-
-    @property
     def ties(self) -> int:
-        """How many other trials have the winner's score. The lowest number then wins."""
+        """How many other trials have the winner's score."""
         winner = self.study.winner
         if winner is None or winner.objective is None:
             return 0
@@ -119,15 +112,13 @@ class Entry:
         winner = self.study.winner
         assert winner is not None
         text = f"trial {winner.number}, objective {winner.objective:.3f}"
-        return f"{text}, the first of {self.ties + 1} that tie" if self.ties else text
+        if winner.number == 0 and any((row.objective or 0) > (winner.objective or 0) for row in self.trials):
+            return f"{text}, which no trial clearly beat"
+        return f"{text}, one of {self.ties + 1} that tie" if self.ties else text
 
     @property
     def winning_text(self) -> str:
-        words = []
-        for key, value in self.winning_parameters.items():
-            shown = f"{value:.3g}" if isinstance(value, float) else describe(value)
-            words.append(f"{key}={shown}")
-        return " ".join(words) or "fixed"
+        return " ".join(f"{key}={short_value(value, 3)}" for key, value in self.winning_parameters.items()) or "fixed"
 
 
 class Summary:
@@ -135,10 +126,7 @@ class Summary:
         self.out = Folder.at(output.path)
         self.manifest = existing_manifest(self.out)
         keys = list(self.manifest.space["matrix"])
-        self.entries = []
-        for name, study in self.manifest.studies.items():
-            sizes = self.manifest.datasets[study.fingerprint].sizes
-            self.entries.append(Entry(name, study, [], [], sizes["val"] / (sizes["train"] + sizes["val"])))
+        self.entries = [Entry(name, study, [], []) for name, study in self.manifest.studies.items()]
         found = {_identity(entry.label, entry.study.cell, keys): entry for entry in self.entries}
         for row in output.trials:
             entry = found.get(_identity(row["label"], row, keys))

@@ -171,6 +171,8 @@ def _advise(race: Race, summary: Summary) -> Advice:
         spread=summary.dataset(chosen).spread,
         thin_groups=tuple(summary.group_warnings(chosen)),
     )
+    if erm and any(entry.is_spared and entry.cell == erm.cell for entry in summary.entries):
+        advice = replace(advice, spared=True, can_vouch=_can_vouch(erm, summary.objective))
     others = [entry for entry in race.entries if entry.study.method != "erm"]
     if erm is None or not others:
         return advice

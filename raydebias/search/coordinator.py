@@ -20,12 +20,12 @@ from raydebias.search.forecast import Forecast, training_progress
 from raydebias.search.jobs import JobMaker
 from raydebias.search.journal import FileJournal
 from raydebias.search.results_writer import ResultsWriter
-from raydebias.search.spending import batch_size, is_clearly_behind, neighbours, ratio, seconds_alone
+from raydebias.search.spending import batch_size, cannot_matter, is_clearly_behind, seconds_alone
 from raydebias.search.study import STATES, Study, trial_rows
+from raydebias.search.winners import Winners
 from raydebias.store import layout
-from raydebias.store.manifest import Winner
 from raydebias.trials.inputs import Inputs
-from raydebias.trials.job import KEPT_MODELS, Job, JobResult, Report
+from raydebias.trials.job import ALWAYS, KEPT_MODELS, Job, JobResult, Report
 
 
 @dataclass
@@ -77,6 +77,8 @@ class Coordinator:
                 writer.result(run)
         self._proxies = [spec for spec in plan.studies if not writer.has_proxy(spec.name)]
         self._finals: list[tuple[StudySpec, int, str]] = []
+        self._winners = Winners(self.studies, writer)
+        self._spare_studies()
         for spec in plan.studies:
             self._settle(spec)
 
@@ -107,15 +109,13 @@ class Coordinator:
         ready = [study for study in self.studies.values() if study.waiting and study.spec not in self._proxies]
         return self._start_trials(min(ready, key=self._turn)) if ready else None
 
-    def _turn(self, study: Study) -> tuple[int, bool, bool, bool, int, int]:
+    def _turn(self, study: Study) -> tuple[int, bool, int, int]:
         """The lowest goes first. Spreading the slots over studies lets each draw see all its study's results."""
         rounds = 0
         if self.deadline < math.inf:  # Each study then has its first trial before any has a second.
             rounds = study.ended - 1 if _is_quick(study) else study.ended
-        earlier = [other for other in neighbours(study, self.studies.values()) if ratio(other) < ratio(study)]
-        can_learn_more = any(not other.settled for other in earlier)
         is_long = study.budget > 1  # A single trial comes early, so that the others can be measured against it.
-        return rounds, is_long, bool(study.running), can_learn_more, len(study.running), -study.waiting
+        return rounds, is_long, len(study.running), -study.waiting
 
     def next_proxy(self) -> Job | None:
         for spec in self._proxies:
@@ -199,9 +199,9 @@ class Coordinator:
         return True
 
     def _end_batch(self, job: Job) -> None:
-        leaders = {trial.number for trial in self.batches.pop(job.name).leaders}
+        kept = self.batches.pop(job.name).kept
         self._remove(layout.CHECKPOINTS, job.name)
-        for number in job.trials.keys() - leaders:  # A batch that ran again has saved its ended trials again.
+        for number in job.trials.keys() - kept:  # A batch that ran again has saved its ended trials again.
             self._remove(layout.KEPT_TRIALS, job.trials[number].name)
 
     def _remove(self, kind: str, run: str) -> None:
@@ -211,7 +211,7 @@ class Coordinator:
         """End the trials in time for one final run of each winner, but never before each cell has a model."""
         if self.out_of_time or self.deadline == math.inf or not self._forecast.seconds:
             return  # Each command gets somewhere.
-        if any(_is_quick(study) and not study.ended for study in self.studies.values()):
+        if any(_is_quick(study) and study.budget and not study.ended for study in self.studies.values()):
             return
         leading = [study for study in self.studies.values() if study.leaders]
         needed = 0.0
@@ -222,8 +222,7 @@ class Coordinator:
         if all(any(study.spec.cell == spec.cell for study in leading) for spec in self.plan.studies):
             self.out_of_time = True
             for study in leading:
-                if not study.settled:
-                    self._settle(study.spec)
+                self._settle(study.spec)
 
     def _suspend(self, job: Job) -> None:
         """Its checkpoint stays, for the next command."""
@@ -246,6 +245,9 @@ class Coordinator:
             return training_progress(last, self.plan.studies[0].tree["train"]["epochs"], self.finished)
         finals = {study: self.entries[name].final_seeds for name, study in self.studies.items()}
         unfinished = [*(spec.name for spec, _, _ in self._finals), *(job.spec.name for job in self.running.values())]
+        for name, study in self.studies.items():
+            if study.settled and study.leaders and not self.entries[name].winner:  # It waits for its other ratios.
+                unfinished += [name] * finals[study]
         return self._forecast.progress(finals, unfinished, self.slots, self.studies[self._latest])
 
     def _open_journal(self) -> None:
@@ -269,7 +271,7 @@ class Coordinator:
         interrupted = {f"trial-{trial.number}" for trial in study.interrupted}
         batches = [trial.user_attrs["batch"] for trial in study.interrupted if "batch" in trial.user_attrs]
         interrupted |= {layout.batch_run(study.spec.name, numbers).rpartition("/")[2] for numbers in batches}
-        kept = interrupted | {f"trial-{trial.number}" for trial in study.leaders}
+        kept = interrupted | {f"trial-{number}" for number in study.kept}
         for kind, needed in ((layout.CHECKPOINTS, interrupted), (layout.KEPT_TRIALS, kept)):
             slug = layout.slug(study.spec.name)
             names = (self.writer.out / kind / slug).files()
@@ -280,7 +282,7 @@ class Coordinator:
     def _start_trials(self, study: Study) -> Job:
         """One, or a batch of them."""
         spec = study.spec
-        configs = study.ask_batch(self._batch_size(study), neighbours(study, self.studies.values()))
+        configs = study.ask_batch(self._batch_size(study))
         self.journal.commit()
         bar = None
         if len(study.leaders) == KEPT_MODELS:
@@ -289,7 +291,8 @@ class Coordinator:
         jobs = {}
         for number, config in configs.items():
             name = layout.trial_run(spec.name, number)
-            jobs[number] = self._jobs.make("trial", name, spec, config, self.plan.search.seed, bar)
+            keep_above = ALWAYS if study.frozen(number).user_attrs.get("defaults") else bar
+            jobs[number] = self._jobs.make("trial", name, spec, config, self.plan.search.seed, keep_above)
             if number in study.running:
                 self.writer.trial_rows[spec.name, number] = trial_rows(study.frozen(number), self.entries[spec.name])
                 self._begin(jobs[number], _Running(spec, number, together=len(configs)))
@@ -306,7 +309,8 @@ class Coordinator:
         model = self.entries[spec.name].model
         if self.plan.resources.workers > 1 or not learner.stacks(spec.tree, model):
             return 1
-        return batch_size(study, learner.most_together(model, self.inputs[spec.name].trained), self.deadline < math.inf)
+        most = learner.most_together(model, self.inputs[spec.name].trained)
+        return batch_size(study, most, math.ceil(self.slots / len(self.studies)), self.deadline < math.inf)
 
     def _start(
         self,
@@ -324,7 +328,7 @@ class Coordinator:
     def _begin(self, job: Job, running: _Running) -> None:
         self.running[job.name] = running
         if job.kind != "proxy":
-            self.writer.begin(job, running.spec.name, running.number)
+            self.writer.begin(job, running.spec.name)
 
     def _end(self, job: Job, state: TrialState, error: str | None) -> None:
         running = self.running.pop(job.name)
@@ -334,12 +338,13 @@ class Coordinator:
                     f"The proxy could not be trained: {error.replace('train.lr', 'proxy.lr')}"
                 ) from self.writer.cause
             self._proxies = [spec for spec in self._proxies if not self.writer.has_proxy(spec.name)]
+            self._spare_studies()
             return
         if error and self.studies:
             log.warning("%s failed: %s%s", job.name, error, self.writer.where_logged(job.name))
         if running.last:
             self._forecast.note_end(running.spec.label, running.last.seconds, job.kind == "final")
-        self.writer.end(job, failed=error is not None)
+        self.writer.end(job, failed=error is not None, pruned=state == TrialState.PRUNED)
         if job.kind == "trial":
             self._end_trial(job, running, state, error)
         else:
@@ -355,43 +360,49 @@ class Coordinator:
         name = running.spec.name
         self._latest = name
         study = self.studies[name]
-        before = {running.number, *(trial.number for trial in study.leaders)}
+        before = {running.number, *study.kept}
         trial = study.tell(running.number, state, running.last, error)
         self.journal.commit()
         self.writer.trial_rows[name, trial.number] = trial_rows(trial, self.entries[name])
-        for number in before - {leader.number for leader in study.leaders}:
+        for number in before - study.kept:
             self._remove(layout.KEPT_TRIALS, layout.trial_run(name, number))
         if self.plan.search.give_up and not study.running:
             self._give_up_if_behind(study)
         self._settle(running.spec)
 
+    def _rivals(self, study: Study) -> list[Study]:
+        return [other for other in self.studies.values() if other.spec.cell == study.spec.cell]
+
+    def _spare_studies(self) -> None:
+        """As soon as the findings are known."""
+        if not self.plan.search.erm_alone:
+            return
+        waiting = [study for study in self.studies.values() if study.waiting]
+        spared = [study for study in waiting if cannot_matter(study, self._rivals(study), self.writer.manifest)]
+        for study in spared:
+            study.budget = self.entries[study.spec.name].budget = 0
+            self._settle(study.spec)
+        if spared:
+            self.writer.save_manifest()
+            names = ", ".join(study.spec.name for study in spared)
+            log.info("No shortcut shows clearly, so only ERM can be recommended. Not searched: %s.", names)
+
     def _give_up_if_behind(self, study: Study) -> None:
         entry = self.entries[study.spec.name]
-        rivals = [other for other in self.studies.values() if other.spec.cell == study.spec.cell]
-        if is_clearly_behind(study, rivals, self.writer.manifest):
+        if is_clearly_behind(study, self._rivals(study), self.writer.manifest):
             log.info("%s is clearly behind after %d trials, so it gets no more.", study.spec.name, study.started)
             study.give_up()
             entry.budget = study.budget
             self.journal.commit()
 
     def _settle(self, spec: StudySpec) -> None:
-        """Once a study has no trial left, name its winner and queue the final runs that are missing."""
-        entry = self.entries[spec.name]
-        study = self.studies.get(spec.name)
-        if study is None:
-            winner = Winner(number=None, objective=None, config=spec.tree)
-        elif study.leaders and (study.settled or (self.out_of_time and not study.running)):
-            best = study.leaders[0]
-            winner = Winner(number=best.number, objective=best.value, config=best.user_attrs["config"])
-        else:
-            if entry.winner and not self.writer.has_results(spec.name):
-                entry.winner = None  # Named at a time limit, and later trials may displace its model.
-                self.writer.save_manifest()
-            return
-        if entry.winner != winner:
-            entry.winner = winner
-            self.writer.save_manifest()
-        runs = self.writer.final_runs(spec.name)
-        self._finals += [(spec, seed, run) for seed, run in runs.items() if self.writer.result(run) is None]
+        """Name the winners that are now known, and queue their final runs that are missing."""
+        under_way = {*self.running, *(run for _, _, run in self._finals)}
+        for named in self._winners.settle(spec, self.out_of_time):
+            for seed, run in self.writer.final_runs(named.name).items():
+                if run not in under_way and self.writer.result(run) is None:
+                    self._finals.append((named, seed, run))
         if self.deadline < math.inf:
             self._finals.sort(key=lambda final: final[1])
+        elif self.studies:  # The longest go first, so that the slots end together.
+            self._finals.sort(key=lambda final: -seconds_alone(self.studies[final[0].name].leaders[0]))

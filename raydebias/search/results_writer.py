@@ -3,15 +3,14 @@
 import dataclasses
 import time
 
-from raydebias.config.ranges import describe, flatten
 from raydebias.learners.base import EpochResult
 from raydebias.progress import Progress, advance, log
+from raydebias.search.boards import Boards
 from raydebias.store import layout, tables
-from raydebias.store.board import BoardRun
 from raydebias.store.locked_output import LockedOutput
 from raydebias.store.manifest import Manifest
 from raydebias.store.proxy_file import read_proxy
-from raydebias.store.rows import ResultRow, TrialRow, in_effect
+from raydebias.store.rows import ResultRow, TrialRow
 from raydebias.store.tables import Row
 from raydebias.store.written import Written
 from raydebias.trials.job import Job, JobResult
@@ -28,15 +27,13 @@ class ResultsWriter:
         self.manifest = manifest
         self.trial_rows: dict[tuple[str, int], list[TrialRow]] = {}
         self._results: dict[str, Row] = {}
-        self._boards: dict[str, BoardRun] = {}
-        self._studies: dict[str, Row] = {}  # The label and cell of each running job.
-        self._changed_boards: set[BoardRun] = set()
         self._published = 0.0
         self._journal_size = 0
         self.expects_gpu = False
         self.cause: BaseException | None = None  # Of this command's first failure.
         self._sound_proxies: set[str] = set()
         self.save_manifest()
+        self._boards = Boards(locked, manifest)
 
     def _mirror_journal(self) -> None:
         """A bucket's journal may lag: a trial that it lacks is drawn and run again, and its files are swept."""
@@ -120,58 +117,20 @@ class ResultsWriter:
         log.debug("The proxy of %s found %s", study, stored.summary)
         return True
 
-    def begin(self, job: Job, study: str, number: int | None) -> None:
-        board = BoardRun(self.locked.local / layout.TENSORBOARD / job.name)
-        self._boards[job.name] = board
-        if job.kind == "trial" or number is None:
-            entry = self.manifest.studies[study]
-            self._studies[job.name] = {"label": entry.label, "method": entry.method} | entry.cell
-            config = flatten({**in_effect(entry.method, job.spec.params), "train": job.spec.train.model_dump()})
-            scalars = {key: describe(value) if isinstance(value, list) else value for key, value in config.items()}
-            board.parameters(self._studies[job.name] | scalars, job.name)
-        self._changed_boards.add(board)
+    def begin(self, job: Job, study: str) -> None:
+        self._boards.begin(job, self.manifest.studies[study])
 
     def epoch(self, job: Job, epoch: EpochResult) -> None:
-        board = self._boards[job.name]
         if epoch.note:
             log.warning("%s", epoch.note)
-        # HParams shows the first five tags by default, so the others are named to sort after this one.
-        board.scalars({"objective": epoch.objective} | epoch.metrics, epoch.number)
-        for step, values in enumerate(epoch.stage_curves, 1):
-            board.scalars(values, step)
-        if epoch.candidates and job.kind == "trial":
-            self._show_candidates(job, epoch)
-        if epoch.picture:
-            board.picture("mixed pairs: image, partner, mixture", epoch.picture, epoch.number)
-        self._changed_boards.add(board)
-        if job.kind == "final" and epoch.number == job.spec.train.epochs:  # Its worker records the result next.
-            self._mirror(board)
+        self._boards.epoch(job, epoch)
 
-    def _show_candidates(self, job: Job, epoch: EpochResult) -> None:
-        """Those that make up the trial's model get a run each."""
-        for number, candidate in enumerate(epoch.candidates):
-            if candidate["chosen"]:
-                name = f"{job.name}-candidate-{number}"
-                board = BoardRun(self.locked.local / layout.TENSORBOARD / name)
-                about = {f"candidate.{key}": candidate[key] for key in ("proxy", "eta", "penalty")}
-                board.parameters(self._studies[job.name] | about, name)
-                board.scalars({"objective": candidate["objective"]}, epoch.number)
-                board.end(failed=False)
-                self._mirror(board)
-
-    def end(self, job: Job, failed: bool) -> None:
-        board = self._boards.pop(job.name)
-        board.end(failed)
-        self._studies.pop(job.name, None)
-        self._mirror(board)
+    def end(self, job: Job, failed: bool, pruned: bool) -> None:
+        result = self.result(job.name) if job.kind == "final" and not failed else None
+        self._boards.end(job, failed, pruned, result or {})
 
     def suspend(self, job: Job) -> None:
-        self._mirror(self._boards.pop(job.name))
-
-    def _mirror(self, board: BoardRun) -> None:
-        """A run that counts as finished is never repeated, so its curves must reach the bucket first."""
-        self.locked.mirror(board.path)
-        self._changed_boards.discard(board)
+        self._boards.suspend(job)
 
     @property
     def due(self) -> bool:
@@ -188,8 +147,7 @@ class ResultsWriter:
             searched = [key for entry in studies.values() for key in entry.searched]
             self.written.write(layout.TRIALS, tables.encode_trials(rows, keys, searched))
         self.written.write(layout.RESULTS, tables.encode_results(map(ResultRow.as_dict, self.result_rows()), keys))
-        while self._changed_boards:
-            self.locked.mirror(self._changed_boards.pop().path)
+        self._boards.mirror()
         status = {"state": state, "updated": time.time()} | dataclasses.asdict(progress)
         self.out.write_json(layout.STATUS, status)
         self._published = time.monotonic()

@@ -1,13 +1,13 @@
-"""How a search spends its trials: how many at once, whose results they start from, and when a method has had enough."""
+"""How a search spends its trials: how many at once, and when a method has had enough."""
 
 import math
 from collections.abc import Iterable
 
 from optuna.trial import FrozenTrial
 
-from raydebias.config.plan import RATIOS
+from raydebias.search.sampling import BLIND_SAMPLERS
 from raydebias.search.study import Study
-from raydebias.selection.recommendation import standard_error
+from raydebias.selection.recommendation import lacks_evidence, standard_error
 from raydebias.store.manifest import Manifest
 
 # A study has at least this many batches, so that the later ones learn from the earlier.
@@ -22,12 +22,13 @@ CLEAR_ERRORS = 2
 CLEAR_GAP = 0.03
 
 
-def batch_size(study: Study, most: int, has_deadline: bool) -> int:
-    """`most` is the learner's."""
+def batch_size(study: Study, most: int, slots: int, has_deadline: bool) -> int:
+    """`most` is the learner's, and `slots` are the study's share of those that there are."""
     wanted = study.search.batch
     if wanted == "auto":
-        rounds = max(ROUNDS, math.ceil(study.budget / most))
-        wanted = math.ceil(study.budget / rounds)
+        learns = study.search.sampler not in BLIND_SAMPLERS or study.search.give_up
+        rounds = max(ROUNDS if learns else 1, math.ceil(study.budget / most))
+        wanted = math.ceil(study.budget / (slots * math.ceil(rounds / slots)))  # No slot idles in the last round.
         if wanted < SMALLEST_BATCH:
             return 1
     if has_deadline:  # A batch has no model until it ends, so they start small and double.
@@ -41,21 +42,13 @@ def seconds_alone(trial: FrozenTrial) -> float:
     return float(trial.user_attrs["seconds"]) * min(together, BATCH_GAIN)
 
 
-def ratio(study: Study) -> float:
-    """0 where the matrix varies no bias ratio."""
-    return next((study.spec.cell[key] or 0 for key in RATIOS if key in study.spec.cell), 0)
-
-
-def neighbours(study: Study, studies: Iterable[Study]) -> list[Study]:
-    """Those of its method that differ from it only in the bias ratio: the next lower, and the next higher."""
-
-    def rest(each: Study) -> object:
-        return each.spec.label, {key: value for key, value in each.spec.cell.items() if key not in RATIOS}
-
-    alike = sorted((other for other in studies if rest(other) == rest(study)), key=ratio)
-    lower = [other for other in alike if ratio(other) < ratio(study)]
-    higher = [other for other in alike if ratio(other) > ratio(study)]
-    return lower[-1:] + higher[:1]
+def cannot_matter(study: Study, rivals: Iterable[Study], manifest: Manifest) -> bool:
+    """Whether ERM will be recommended whatever this study's trials give."""
+    entry = manifest.studies[study.spec.name]
+    if study.spec.method == "erm" or study.started or entry.findings is None:
+        return False
+    has_erm = any(rival.spec.method == "erm" for rival in rivals)
+    return has_erm and lacks_evidence(manifest.objective, entry.findings, entry.proxy_spec.guard)
 
 
 def is_clearly_behind(study: Study, rivals: Iterable[Study], manifest: Manifest) -> bool:

@@ -1,25 +1,22 @@
 """One Optuna study: a method in a matrix cell."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from raydebias.config.plan import StudySpec
-from raydebias.config.ranges import Tree, flatten, nearest_point
+from raydebias.config.ranges import Tree, flatten, middle_point, nearest_point
 from raydebias.config.sections import SearchSpec
 from raydebias.learners.base import EpochResult
 from raydebias.progress import log
-from raydebias.search.sampling import draw_config, sampler_for
+from raydebias.search.sampling import draw_config, kept_locally, sampler_for
 from raydebias.selection.pruning import Rungs, can_be_pruned
 from raydebias.store.manifest import StudyEntry
 from raydebias.store.rows import TrialRow, in_effect
 from raydebias.trials.job import KEPT_MODELS
 
 SAME_CRASHES = 3
-# A study tries again at most this share of its trials, and this many, from the best at a neighbouring bias ratio.
-BORROWED_SHARE = 0.25
-MOST_BORROWED = 6
 STATES = {
     TrialState.RUNNING: "running",
     TrialState.COMPLETE: "complete",
@@ -61,6 +58,7 @@ class Study:
         self.running: dict[int, optuna.Trial] = {}
         self.crashes: list[str] = []  # In this command.
         self.leaders: list[FrozenTrial] = []  # The best few complete trials, best first.
+        self.defaults: int | None = None  # The number of the trial with the method's defaults, once it is complete.
         trials = self.optuna.get_trials(deepcopy=False, states=tuple(STATES))
         for trial in trials:
             for epoch, score in trial.intermediate_values.items():
@@ -84,6 +82,12 @@ class Study:
     @property
     def ended(self) -> int:
         return self.started - len(self.interrupted) - len(self.running)
+
+    @property
+    def kept(self) -> set[int]:
+        """The trials that may yet win, whose models stay."""
+        numbers = {trial.number for trial in self.leaders}
+        return numbers if self.defaults is None else numbers | {self.defaults}
 
     def note_crash(self, crash: str) -> None:
         """Hand out no more trials once the first few have all crashed in one place."""
@@ -113,7 +117,7 @@ class Study:
     def _trial_id(self, number: int) -> int:
         return self.storage.get_trial_id_from_study_id_trial_number(self._id, number)
 
-    def ask(self, lenders: Sequence["Study"] = ()) -> tuple[FrozenTrial, Tree]:
+    def ask(self) -> tuple[FrozenTrial, Tree]:
         """An interrupted trial if there is one, or else a new one. The first is the method's defaults."""
         number = self.interrupted[0].number if self.interrupted else self.started
         self.optuna.sampler = sampler_for(self.spec.name, self.search, number, self.budget)
@@ -121,9 +125,10 @@ class Study:
             trial = optuna.Trial(self.optuna, self._trial_id(self.interrupted.pop(0).number))
         else:
             if number == 0 and not self.optuna.get_trials(deepcopy=False):
-                self.optuna.enqueue_trial(nearest_point(self.spec.tree, self.spec.defaults) or {})
-            else:
-                self._borrow(lenders)
+                point = middle_point(self.spec.tree) | (nearest_point(self.spec.tree, self.spec.defaults) or {})
+                self.optuna.enqueue_trial(point, {"defaults": True})
+            elif number and self.search.sampler == "local":
+                self.optuna.enqueue_trial(kept_locally(self.frozen(0).params, self.spec.name, self.search, number))
             trial = self.optuna.ask()
             self.started += 1
         if "config" not in trial.user_attrs:
@@ -131,23 +136,7 @@ class Study:
         self.running[number] = trial
         return self.frozen(number), trial.user_attrs["config"]
 
-    def _borrow(self, lenders: Sequence["Study"]) -> None:
-        """Queues the best trial of a neighbouring study that this one has not tried."""
-        if not lenders:
-            return
-        own = self.optuna.get_trials(deepcopy=False)
-        if sum("borrowed" in trial.user_attrs for trial in own) >= min(
-            MOST_BORROWED, int(BORROWED_SHARE * self.budget)
-        ):
-            return
-        tried = [trial.params for trial in own]
-        for rank in range(KEPT_MODELS):
-            for lender in lenders:
-                if rank < len(lender.leaders) and lender.leaders[rank].params not in tried:
-                    self.optuna.enqueue_trial(lender.leaders[rank].params, {"borrowed": lender.spec.name})
-                    return
-
-    def ask_batch(self, most: int, lenders: Sequence["Study"]) -> dict[int, Tree]:
+    def ask_batch(self, most: int) -> dict[int, Tree]:
         """The configs of trials that are to train together, by their numbers.
 
         An interrupted batch comes back whole, with those of its trials that have ended, so that it computes as it did.
@@ -158,7 +147,7 @@ class Study:
             while self.interrupted and self.interrupted[0].number in numbers:
                 self.ask()
         else:
-            numbers = [self.ask(lenders)[0].number for _ in range(min(most, self.waiting))]
+            numbers = [self.ask()[0].number for _ in range(min(most, self.waiting))]
             if len(numbers) > 1:
                 for number in numbers:
                     self.running[number].set_user_attr("batch", numbers)
@@ -181,6 +170,8 @@ class Study:
             self._add_to_rungs(seen, epoch.number, epoch.objective)
         elif epoch.number < max(seen.intermediate_values):
             return True  # It passed this rung before it was interrupted.
+        if seen.user_attrs.get("defaults"):  # The winner is measured against it.
+            return True
         train = seen.user_attrs["config"]["train"]
         return not (can_be_pruned(train) and self.rungs.should_stop(epoch.number, train["epochs"], epoch.objective))
 
@@ -208,3 +199,5 @@ class Study:
         if trial.state == TrialState.COMPLETE:
             ranked = sorted([*self.leaders, trial], key=lambda rival: (-(rival.value or 0), rival.number))
             self.leaders = ranked[:KEPT_MODELS]
+            if trial.user_attrs.get("defaults"):
+                self.defaults = trial.number

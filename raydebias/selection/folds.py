@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from raydebias.config.resolved import ResolvedProxy
+from raydebias.config.resolved import BY_CONFLICTS, ResolvedProxy
 from raydebias.errors import InputError
 
 if TYPE_CHECKING:  # `status` counts folds, and needs no torch.
@@ -22,10 +22,12 @@ FEWEST_CONFLICTS = 20
 
 def scoring_folds(spec: ResolvedProxy, train_conflicts: int, val_conflicts: int, evidence: float) -> int:
     """How many folds score a run, each with a network of its own. At 0 the validation split does."""
-    if spec.scored_on != "enough_folds":
+    if spec.scored_on not in BY_CONFLICTS:
         return {"val": 0, "one_fold": 1, "all_folds": spec.cv_folds}[spec.scored_on]
     if not evidence or not train_conflicts or val_conflicts >= ENOUGH_CONFLICTS:
         return 0
+    if spec.scored_on == "val_or_fold":
+        return 1
     in_a_fold = (train_conflicts + val_conflicts) / spec.cv_folds
     return min(math.ceil(ENOUGH_CONFLICTS / in_a_fold), spec.cv_folds)
 

@@ -1,6 +1,6 @@
 """Which study's model to recommend. Only training and validation decide.
 
-Within a study, the winner is the trial with the best score: the first of `Study.leaders` in search/study.py.
+Within a study, selection/effects.py picks the winner.
 """
 
 import math

@@ -33,6 +33,7 @@ class Winner(Stored):
     number: int | None  # None for a run of `train`.
     objective: float | None
     config: Tree
+    provisional: bool = False  # More trials are to come, and may displace it.
 
 
 class StudyEntry(Stored):

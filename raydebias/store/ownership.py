@@ -47,6 +47,8 @@ SEARCH = Writer(
         layout.EXAMPLES,
         layout.REPORT,
         *layout.TABLES,
+        layout.EFFECTS,
+        *layout.EFFECTS_FIGURES,
         layout.TENSORBOARD,
         layout.LOGS,
         layout.CHECKPOINTS,

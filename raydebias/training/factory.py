@@ -69,6 +69,8 @@ class MethodFactory:
     ) -> Any:
         """A method ready for its first epoch. It sees bias labels only if it declares that it reads them."""
         train = with_precision(train, self.dist.device)
+        if train.crop == "auto":
+            train = train.model_copy(update={"crop": int(self.model.backbone == "mlp")})
         split = self.train
         if not method.reads_bias(config):
             split = dataclasses.replace(split, bias=None)

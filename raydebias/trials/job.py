@@ -12,6 +12,7 @@ from raydebias.store.findings import Cue
 from raydebias.store.folder import Folder
 
 KEPT_MODELS = 3  # Of a study's best trials.
+ALWAYS = -1.0  # As `keep_above`: the trial is never pruned, and its model is saved however it scores.
 
 
 @dataclass(frozen=True)

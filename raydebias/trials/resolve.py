@@ -110,8 +110,8 @@ def _choice(plan: Plan, study: StudySpec, side: int, objective: Objective, entri
     alike = [entry for entry in entries if _same_network(entry.model, model) and kind in ("auto", entry.proxy_kind)]
     if kind == "auto":
         kind = alike[0].proxy_kind if alike else _proxy_kind(model)
-    if scored_on == "auto":
-        scored_on = alike[0].scored_on if alike else _scored_on(plan, model, kind, objective)
+    if scored_on in ("auto", "quick"):
+        scored_on = alike[0].scored_on if alike else _scored_on(plan, model, kind, objective, scored_on == "quick")
     proxy = _proxy(study, kind, scored_on)
     _refuse_ignored_settings(proxy, plan)
     return Choice(model, proxy)
@@ -129,13 +129,13 @@ def _proxy_kind(model: ResolvedModel) -> str:
     return next(kind for kind, proxy in PROXIES.items() if model.pretrained or not proxy.reads_features)
 
 
-def _scored_on(plan: Plan, model: ResolvedModel, kind: str, objective: Objective) -> str:
+def _scored_on(plan: Plan, model: ResolvedModel, kind: str, objective: Objective, quick: bool) -> str:
     if model.frozen and PROXIES[kind].reads_features:
         return "all_folds"  # On features, folds cost little.
     if objective == "target":
         return "all_folds"  # The target images are too few to score a run on a part of them.
     if objective == "blind" and selects(plan):
-        return "enough_folds"
+        return "val_or_fold" if quick else "enough_folds"
     return "val"
 
 

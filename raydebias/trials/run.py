@@ -24,7 +24,7 @@ from raydebias.training.factory import MethodFactory
 from raydebias.training.hardware import with_precision
 from raydebias.trials.failure import Printed, failure
 from raydebias.trials.familiarity import fit_familiarity, unfamiliar_share
-from raydebias.trials.job import KEPT_MODELS, Job, JobResult, Report
+from raydebias.trials.job import ALWAYS, KEPT_MODELS, Job, JobResult, Report
 from raydebias.trials.scores import per_image, test_scores
 
 
@@ -107,12 +107,16 @@ def _train_batch(job: Job, inputs: ProxyInputs) -> Iterator[Round]:
             if can_be_pruned(train.model_dump()):
                 judged[number] = (result.number, train.epochs, result.objective)
                 rungs.add(*judged[number])
-        return {number for number, score in judged.items() if rungs.should_stop(*score)}
+        behind = {number for number, score in judged.items() if rungs.should_stop(*score)}
+        return {number for number in behind if job.trials[number].keep_above != ALWAYS}
 
     finished = yield from find_learner(job.spec.method).learn_together(tasks, job.checkpoint_folder, prune)
-    for number in sorted(finished, key=lambda number: (-objectives[number], number))[:KEPT_MODELS]:
-        if job.keep_above is None or objectives[number] > job.keep_above:
-            _finish(job.trials[number], inputs, validation, finished[number]())
+    best = sorted(finished, key=lambda number: (-objectives[number], number))[:KEPT_MODELS]
+    for number, trained in finished.items():
+        trial = job.trials[number]
+        leads = number in best and (trial.keep_above is None or objectives[number] > trial.keep_above)
+        if leads or trial.keep_above == ALWAYS:
+            _finish(trial, inputs, validation, trained())
 
 
 def _finish(job: Job, inputs: ProxyInputs, validation: Validation, trained: Trained) -> None:

@@ -18,6 +18,7 @@ HEADLINES = {
 }
 PLAIN = "a plain model that ignores nothing"
 _TO_VOUCH = "If you know that there is a shortcut, search again with --set proxy.guard=false and another --out."
+_NO_EVIDENCE = "no images contradict a shortcut clearly enough to show a safer method"
 _SHARED = "Your test images may share the shortcut, and would then favour any model that uses it."
 
 
@@ -52,6 +53,7 @@ class Advice:
     erm: str = ""  # Empty where the search has none.
     rival: str = ""  # The best method but ERM, or the chosen one. Empty where ERM is alone.
     gain: Gain | None = None  # The rival's over ERM.
+    spared: bool = False  # Other methods were not searched, since they could not have been recommended.
     can_vouch: bool = False  # The guard kept the search from a proxy that it could have used.
     ignores: tuple[str, ...] = ()
     over_plain: Gain | None = None  # Of a model that ignores something, over a plain head on whole pictures.
@@ -83,7 +85,7 @@ def _headline(advice: Advice) -> str:
     outcome = advice.gain.outcome if advice.gain else "untested"
     if advice.ignores and (advice.is_erm or outcome != "loss"):
         text = _ignoring_headline(advice)
-    elif not advice.erm or not advice.rival:
+    elif not advice.erm or not (advice.rival or advice.spared):
         text = f"Use {advice.chosen}."
     elif advice.is_erm:
         text = "No gain: use ERM, which is plain training."
@@ -163,10 +165,12 @@ def _choice(advice: Advice) -> str:
     chosen = _name(advice.chosen)
     leader = _name(advice.leader)
     where = f"on your {advice.target_images:,} target images" if advice.target_images else "in validation"
+    if not advice.rival and advice.spared:
+        return f"Only {chosen} was searched, since {_NO_EVIDENCE}."
     if not advice.rival and advice.erm:
         return "There is no other method to compare it with."
     if advice.why == "no evidence":
-        return f"{chosen} is kept, since no images contradict a shortcut clearly enough to show a safer method."
+        return f"{chosen} is kept, since {_NO_EVIDENCE}."
     if advice.why == "close race":
         return f"The method {leader} scored a little higher {where}, but that may be luck, so {chosen} is kept."
     if advice.why == "tie" and advice.target_images:
@@ -212,6 +216,10 @@ def _evidence(advice: Advice, findings: FindingsSummary) -> list[str]:
         sentences.append(f"{advice.leader} led in validation, but may have done so by leaning on a shortcut.")
     if advice.gain and (advice.is_erm or advice.over_plain):
         sentences.append(" ".join(describe_gain(advice.gain, f"the method {advice.rival}", "ERM")))
+    if advice.spared:
+        sentences.append(
+            "To search the other methods all the same, repeat the command with --set search.erm_alone=false."
+        )
     if advice.can_vouch:
         sentences.append(_TO_VOUCH)
     return sentences

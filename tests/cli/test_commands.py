@@ -77,7 +77,7 @@ def test_own_images_takes_the_other_mixing(trained):
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path):
     result = cli("tune", "--space", "meta_mixup", "--dry-run", "--trials", 5, "--out", tmp_path / "out")
-    assert "6 studies, 30 trials and 18 final runs" in result.stdout and not (tmp_path / "out").exists()
+    assert "12 studies, 60 trials and 36 final runs" in result.stdout and not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(

@@ -76,15 +76,16 @@ def test_a_papers_space_works_as_typed_on_photos(tmp_path, default_backbone, spa
     shorter = {"search.final_seeds": 1, "proxy.cv_folds": 2}
     with without_ray():
         output = raydebias.tune(space, data=data, out=tmp_path / "out", trials=1, overrides=shorter)
-    assert list(output.study["studies"]) == ["erm", space]
+    assert {"erm", space} <= set(output.study["studies"])
     assert {study["model"]["backbone"] for study in output.study["studies"].values()} == {default_backbone}
-    assert [run["test_accuracy"] for run in output.results] == [1, 1]
+    assert {run["test_accuracy"] for run in output.results} == {1}
+    assert {study["scored_on"] for study in output.study["studies"].values()} == {"all_folds"}
 
 
 def test_only_a_shipped_matrix_of_ratios_gives_way_to_a_users_images(tmp_path):
     class_folders(tmp_path / "pets")
-    assert len(api.plan_search("meta_mixup", None, None, None, None)[0].studies) == 6
-    assert len(api.plan_search("meta_mixup", None, tmp_path / "pets", None, None)[0].studies) == 2
+    assert len(api.plan_search("meta_mixup", None, None, None, None)[0].studies) == 12
+    assert len(api.plan_search("meta_mixup", None, tmp_path / "pets", None, None)[0].studies) == 4
     words = ["--data", tmp_path / "pets", "--out", tmp_path / "out"]
     typed = cli("tune", "--space", "meta_mixup", *words, "--set", "matrix.data.bias_ratio=[0.9, 0.95]")
     written = cli("tune", "--space", space_file(tmp_path, matrix={"data.bias_ratio": [0.9, 0.95]}), *words)

@@ -123,7 +123,8 @@ def test_a_tab_may_stand_wherever_it_does_not_indent(plan):
 
 def test_the_papers_space_searches_what_it_promises(plan):
     studies = plan(shipped_spaces()["meta_mixup"].read_text(encoding="utf-8")).studies
-    assert {"gamma", "zeta", "mixing.kind", "pairs.temperature", "pairs.q"} <= {*searched_keys(studies[-1].tree)}
+    assert {"gamma", "zeta", "mixing.alpha", "pairs.temperature", "pairs.q"} <= {*searched_keys(studies[-1].tree)}
+    assert [study.label for study in studies if study.tree.get("zeta") == 0] == ["reweighting"] * 3
     assert {study.data.bias_ratio for study in studies} == {0.95, 0.98, 0.99}
 
 

@@ -222,7 +222,7 @@ def test_the_autoscaler_grows_from_zero_for_a_command_and_for_a_job(tmp_path):
             printed = process.stdout.read()
             assert process.wait() == 0, printed
         assert "Waiting for the autoscaler" in printed and "1 GPU" in printed
-        assert len(Output(tmp_path / "runs/meta_mixup-colored-digits").results) == 6
+        assert len(Output(tmp_path / "runs/meta_mixup-colored-digits").results) == 12
         wait_for(lambda: gpus() == 0)
 
         (laptop := tmp_path / "laptop").mkdir()

@@ -130,17 +130,24 @@ def test_tensorboard_shows_every_parameter_and_the_objective(unbroken):
         wait_for(lambda: answers(port))
         query = {"experimentName": "", "startIndex": 0, "sliceSize": 99, "allowedStatuses": [0, 1, 2, 3]}
 
-        def groups():
-            found = ask(port, f"{hparams}/session_groups", query)["sessionGroups"]
-            return found if len(found) == 10 and all(group["metricValues"] for group in found) else None
+        def runs():
+            found = ask(port, f"{hparams}/session_groups", query).get("sessionGroups", [])
+            ended = len(found) == 12 and all(group["sessions"][0].get("endTimeSecs") for group in found)
+            return found if ended else None
 
-        scores = [
-            m["value"] for group in wait_for(groups) for m in group["metricValues"] if m["name"]["tag"] == "objective"
-        ]
-        columns = {info["name"] for info in ask(port, f"{hparams}/experiment", {"experimentName": ""})["hparamInfos"]}
-        assert {"label", "train.lr", "gamma", "zeta", "pairs.kind", "pairs.q", "pairs.temperature"} <= columns
-        assert sorted(scores) == pytest.approx(sorted(row["objective"] for row in unbroken.trials))
+        shown = [run["hparams"] | {m["name"]["tag"]: m["value"] for m in run["metricValues"]} for run in wait_for(runs)]
+        experiment = ask(port, f"{hparams}/experiment", {"experimentName": ""})
         assert any("meta_mixup" in name and tags for name, tags in ask(port, "data/plugin/images/tags").items())
+    columns = [info["name"] for info in experiment["hparamInfos"]]
+    assert {"label", "train.lr", "gamma", "zeta", "pairs.kind", "pairs.q", "pairs.temperature"} <= set(columns)
+    trials = [run for run in shown if not run["run/final"]]
+    assert sorted(run["objective"] for run in trials) == pytest.approx(sorted(t["objective"] for t in unbroken.trials))
+    assert sum(run["run/pruned"] for run in trials) == sum(row["state"] == "pruned" for row in unbroken.trials)
+    tested = sorted(run["test/accuracy"] for run in shown if run["run/final"])
+    assert tested == pytest.approx(sorted(row["test_accuracy"] for row in unbroken.results))
+    # Parallel coordinates draw a line only for a run that has every default column.
+    at_first = {*columns[:5], *(info["name"]["tag"] for info in experiment["metricInfos"][:5])}
+    assert any(at_first <= set(run) for run in trials)
 
 
 def test_optuna_dashboard_shows_each_state(tmp_path):

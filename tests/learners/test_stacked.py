@@ -40,7 +40,7 @@ def both_ways(folder, **sections):
 def assert_alike(alone, together):
     assert outcomes(together) == outcomes(alone) and {row["state"] for row in alone.trials} == {"complete"}
     kept = [sorted(Path(output.path).glob("best-trials/*/*")) for output in (alone, together)]
-    assert [path.name for path in kept[0]] == [path.name for path in kept[1]] and len(kept[0]) == 3
+    assert [path.name for path in kept[0]] == [path.name for path in kept[1]] and len(kept[0]) in (3, 4)
     for one, other in zip(*kept, strict=True):
         models = load_model(one), load_model(other)
         torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), atol=1e-5, rtol=1e-4)
@@ -50,6 +50,7 @@ def assert_alike(alone, together):
 def curves(output, trial):
     events = EventAccumulator(str(next(Path(output.path).glob(f"tensorboard/*/trial-{trial}")))).Reload()
     scalars = {tag: [event.value for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    del scalars["run/seconds"]
     return scalars, events.Tags()["images"]
 
 

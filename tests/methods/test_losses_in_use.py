@@ -41,6 +41,21 @@ def test_the_meta_gradient_matches_finite_differences(reaches):
         assert (gradient * direction).sum().item() == approx((values[0] - values[1]) / 2e-8, rel=1e-4, abs=1e-6)
 
 
+@pytest.mark.parametrize("pairs", ["random", "contradicting"])
+def test_mixing_after_the_mlps_first_layer_gives_the_loss_of_the_mixed_images(pairs):
+    method = build("meta_mixup", {"pairs": {"kind": pairs}, "inner_lr": 0.5}, precision="fp64")
+    batch = next(method.batches())
+    assert method.mixes_own_rows
+    quick = losses_of(method, batch)["loss"].item()
+    method.mixes_own_rows = False
+    assert quick == approx(losses_of(method, batch)["loss"].item(), rel=1e-12)
+
+
+@pytest.mark.parametrize(("backbone", "pixels"), [("mlp", 1), ("convnet", 0)])
+def test_an_automatic_shift_is_for_the_mlp_alone(backbone, pixels):
+    assert build("erm", backbone=backbone, crop="auto").run.train.crop == pixels
+
+
 def test_the_inner_step_by_hand():
     head = torch.nn.Linear(1, 1, bias=False).double()
     head.weight.data.fill_(3)

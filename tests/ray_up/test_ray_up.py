@@ -60,8 +60,8 @@ def test_the_readmes_search_runs_on_the_head_and_shows_in_tensorboard(site):
     printed = site.at_laptop(site.on_head(SEARCH))
     assert "Running up to 3 at a time" in printed
     trials, results = stored(site, "meta_mixup-colored-digits")
-    assert len(trials) == 144 and {row["state"] for row in trials} <= {"complete", "pruned"}
-    assert len(results) == 18 and not any(row["error"] for row in results)
+    assert len(trials) == 192 and {row["state"] for row in trials} <= {"complete", "pruned"}
+    assert len(results) == 36 and not any(row["error"] for row in results)
 
     serve = "tensorboard --logdir ~/.cache/raydebias/mirrors --host 127.0.0.1"
     running(site, f"{site.on_head(serve)} --port-forward 6006", "tensorboard")

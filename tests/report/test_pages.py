@@ -30,7 +30,6 @@ def test_the_report_fits_the_window_and_names_the_data(browser_page, searched):
     overflowing = "[...document.querySelectorAll('html, table, pre')].filter(e => e.scrollWidth > e.clientWidth).length"
     assert browser_page.evaluate(overflowing) == 0
     assert "`" not in browser_page.inner_text("body")
-    assert browser_page.locator("img[src^='data:image/svg']").count() == 1  # Only one method searched anything.
     assert browser_page.locator(".strip").count() >= 1
 
 

@@ -9,11 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from raydebias import Output
-from raydebias.report.importance import importances
 from raydebias.report.page import retrain_command
 from raydebias.report.summary import Entry, Summary
 from raydebias.store.manifest import StudyEntry
-from raydebias.store.rows import ResultRow, TrialRow
+from raydebias.store.rows import ResultRow
 from tests.helpers import cli, search
 
 ODD = "=<b>50%_$x$ & [ζ]|色\\"
@@ -86,15 +85,7 @@ def test_the_retraining_command_repeats_the_final_run(folder, tmp_path):
     assert all(Output(tmp_path).results[0][key] == entry.finals[0].column(key) for key in ("objective", "test_groups"))
 
 
-def test_importance_finds_the_parameter_that_matters():
-    about = {"label": "x", "method": "x", "state": "complete"}
-    trials = [TrialRow(**about, number=n, a=n / 30, b=n * 7 % 30 / 30, objective=n) for n in range(30)]
-    study = StudyEntry.model_construct(label="x", searched=["a", "b"], settings={"methods": {"x": {}}})
-    shares = importances(Entry("x", study, trials, [], 0.1))
-    assert shares["a"] > 2 * shares["b"]
-
-
 def test_a_model_that_predicts_one_class_is_flagged():
     final = ResultRow(label="x", method="x", seed=1, model="x", test_accuracy=0.1, predicted_classes=1)
-    entry = Entry("x", StudyEntry.model_construct(final_seeds=1), [], [final], 0.1)
+    entry = Entry("x", StudyEntry.model_construct(final_seeds=1, budget=1), [], [final])
     assert entry.text("test_accuracy") == "10.0‡"

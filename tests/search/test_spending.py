@@ -1,4 +1,4 @@
-"""Batch sizes, samplers, starting from a neighbouring ratio, and giving up."""
+"""Batch sizes, samplers, and giving up."""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -7,6 +7,7 @@ import pytest
 
 from raydebias.config.document import Document, shipped_spaces
 from raydebias.config.planner import make_plan
+from raydebias.config.ranges import corners
 from raydebias.config.sections import SearchSpec
 from raydebias.search.forecast import Forecast
 from raydebias.search.spending import batch_size
@@ -29,8 +30,14 @@ BRIEF = {"epochs": 1}
 )
 def test_a_study_has_at_least_three_batches_unless_it_is_told_otherwise(batch, budget, most, expected):
     study = SimpleNamespace(search=SearchSpec(batch=batch), budget=budget, ended=0)
-    assert batch_size(study, most, has_deadline=False) == expected
-    assert batch_size(study, most, has_deadline=True) == 1
+    assert batch_size(study, most, 1, has_deadline=False) == expected
+    assert batch_size(study, most, 1, has_deadline=True) == 1
+
+
+@pytest.mark.parametrize(("sampler", "slots", "expected"), [("random", 1, 24), ("random", 2, 12), ("tpe", 2, 6)])
+def test_batches_fill_the_slots_and_random_draws_need_no_rounds(sampler, slots, expected):
+    study = SimpleNamespace(search=SearchSpec(sampler=sampler), budget=24, ended=0)
+    assert batch_size(study, 32, slots, has_deadline=False) == expected
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "gp", "random"])
@@ -39,16 +46,6 @@ def test_each_sampler_proposes_different_trials_within_a_batch(tmp_path, sampler
     assert len({row["train.lr"] for row in output.trials if row["state"] == "complete"}) >= (
         5 if sampler == "gp" else 9
     )  # GP returns to a bound.
-
-
-def test_a_study_starts_from_the_best_trials_of_the_next_lower_ratio(tmp_path):
-    matrix = {"data.bias_ratio": [0.95, 0.5, 0.8]}
-    output = search(tmp_path, scripted(), train=BRIEF, matrix=matrix, search={"trials": 12, "final_seeds": 0})
-    rows = {ratio: [row for row in output.trials if row["data.bias_ratio"] == ratio] for ratio in (0.5, 0.8, 0.95)}
-    for lower, higher in ((0.5, 0.8), (0.8, 0.95)):
-        best = sorted(rows[lower], key=lambda row: (-row["objective"], row["number"]))[:3]
-        expected = [row["train.lr"] for row in best if row["train.lr"] != rows[higher][0]["train.lr"]]
-        assert [row["train.lr"] for row in rows[higher][1 : 1 + len(expected)]] == expected
 
 
 def test_a_method_that_is_clearly_behind_is_given_up_but_never_erm(tmp_path):
@@ -72,7 +69,7 @@ def test_a_method_that_is_clearly_behind_is_given_up_but_never_erm(tmp_path):
     assert len(before) == 41 and outcomes(search(tmp_path, **sections)) == before
 
 
-@pytest.mark.parametrize("name", ["meta_mixup", "selecmix", "own_images"])
+@pytest.mark.parametrize("name", ["selecmix", "own_images"])
 def test_the_main_spaces_have_wide_ranges(name):
     document = Document.read(shipped_spaces()[name])
     document.override({"data.source": "colored-digits"})
@@ -82,9 +79,9 @@ def test_the_main_spaces_have_wide_ranges(name):
                 study.tree["train"][key]["high"] >= 99.9 * study.tree["train"][key]["low"]
                 for key in ("lr", "weight_decay")
             )
-        if study.method == "meta_mixup":
-            zero, others = study.tree["zeta"]["choices"]
-            assert (zero, others["high"], study.tree["gamma"]["low"], study.tree["gamma"]["high"]) == (0, 10, 0.5, 0.99)
+        if study.label == "meta_mixup":
+            zetas = {config["zeta"] for config in corners(study.tree)}
+            assert (max(zetas), study.tree["gamma"]["low"], study.tree["gamma"]["high"]) == (10, 0.5, 0.99)
 
 
 def test_a_final_run_is_expected_to_take_as_long_as_a_trial_alone():
@@ -97,3 +94,17 @@ def test_a_final_run_is_expected_to_take_as_long_as_a_trial_alone():
     forecast.note_end("erm", 50, final=True)
     study.settled = True
     assert forecast.progress({study: 2}, ["erm"], 1, study).seconds_left == 50
+
+
+def test_local_trials_change_three_parameters_of_the_defaults_or_the_middles(tmp_path):
+    ranges = {"gamma": {"low": 0.5, "high": 0.99}, "zeta": {"low": 2, "high": 8, "log": True}}
+    ranges |= {
+        "inner_lr": {"low": 0.1, "high": 0.5, "step": 0.1},
+        "mixing": {"kind": "uniform", "upper": {"low": 0.2, "high": 0.6}},
+    }
+    output = search(tmp_path, scripted(), methods={"meta_mixup": ranges}, search={"trials": 9, "sampler": "local"})
+    first, *others = output.trials
+    keys = {"gamma": 0.85, "zeta": 4, "inner_lr": 0.3, "mixing.upper": 0.4, "train.lr": 1e-3}
+    assert {key: first[key] for key in keys} == pytest.approx(keys)
+    changed = [{key for key in keys if row[key] != first[key]} for row in others]
+    assert max(map(len, changed)) == 3 and set().union(*changed) == set(keys)

@@ -66,6 +66,8 @@ def test_screening_pays_only_with_both_wrong_labels_and_learnt_conflicts():
         ("enough_folds", 900, 100, 1, 0),
         ("enough_folds", 550, 50, 1, 1),
         ("enough_folds", 230, 60, 1, 2),
+        ("val_or_fold", 230, 60, 1, 1),
+        ("val_or_fold", 900, 100, 1, 0),
         ("enough_folds", 40, 8, 1, 5),
         ("enough_folds", 40, 8, 0, 0),
         ("enough_folds", 0, 0, 1, 0),

@@ -228,5 +228,6 @@ def test_curves_reach_the_bucket_before_their_run_counts_as_finished(server, tmp
     server.before = lambda method, path: names.append(path.partition("?")[0]) if method == "PUT" else None
     search(tmp_path, out=server.out.location, search={"trials": 2})
     result = next(at for at, name in enumerate(names) if name.endswith(layout.RESULT))
-    assert len({name for name in names[:result] if "tfevents" in name}) == 3
+    assert len({name for name in names[:result] if "tfevents" in name and "columns" not in name}) == 3
     assert not [name for name in names[result:] if "tfevents" in name and "seed" not in name]
+    assert any(name.endswith(".columns") for name in names)

@@ -15,6 +15,10 @@ class Uniform(Settings):
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return rng.uniform(0, self.upper, count)
 
+    @property
+    def mean(self) -> float:
+        return self.upper / 2
+
 
 class Beta(Settings):
     kind: Literal["beta"] = "beta"
@@ -23,6 +27,10 @@ class Beta(Settings):
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return rng.beta(self.alpha, self.beta, count)
+
+    @property
+    def mean(self) -> float:
+        return self.alpha / (self.alpha + self.beta)
 
 
 Mixing = Uniform | Beta
