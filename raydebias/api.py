@@ -105,7 +105,7 @@ def plan_search(
     overrides: Overrides | None,
     ignore: Ignore = None,
 ) -> tuple[Plan, Folder]:
-    from raydebias.search.stored_space import stored_space
+    from raydebias.search.resuming import stored_space
 
     overrides = as_overrides(overrides)
     options = {"data.source": as_source(data), "search.trials": trials, "model.ignore": ignore}

@@ -115,8 +115,7 @@ def method_name(method: Any) -> str:
     import cloudpickle
 
     from raydebias.methods.base import Method
-    from raydebias.methods.plug_in_code import STATED, class_digest
-    from raydebias.methods.registry import BUILT_IN, find_method
+    from raydebias.methods.registry import BUILT_IN, STATED, class_digest, find_method
 
     if not (isinstance(method, type) and issubclass(method, Method)):
         shown = method.__name__ if isinstance(method, type) else type(method).__name__

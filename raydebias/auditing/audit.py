@@ -13,8 +13,7 @@ from raydebias.auditing.commands import Commands
 from raydebias.auditing.comparison import Comparison, compare
 from raydebias.auditing.inspection import Inspection
 from raydebias.auditing.lists import write_lists
-from raydebias.auditing.page import audit_page
-from raydebias.auditing.subject import patch_kinds
+from raydebias.auditing.page import audit_page, patch_kinds
 from raydebias.config.plan import Plan, data_title
 from raydebias.config.sections import DataSpec, TrainSpec
 from raydebias.data import sources

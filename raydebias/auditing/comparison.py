@@ -12,7 +12,6 @@ from raydebias.data.album import Album
 from raydebias.data.dataset import POOLED, Dataset
 from raydebias.data.listing import Listing, refuse
 from raydebias.errors import InputError
-from raydebias.maths.covering import covering_order
 from raydebias.models.familiarity import FEWEST_REFERENCES, Familiarity, reference_rows
 from raydebias.selection.cue_values import album_columns, dataset_columns
 from raydebias.selection.cues import FOLDS, judge_cues
@@ -104,3 +103,17 @@ def _cues(album: Album, dataset: Dataset, rows: np.ndarray) -> list[Cue]:
     numbers = np.arange(len(kinds))
     cues = judge_cues(columns, kinds, numbers % FOLDS, KINDS, numbers)
     return one_of_each_kind([cue for cue in cues if cue.tells != "nothing"])
+
+
+def covering_order(likeness: Tensor, covered: Tensor, count: int) -> list[int]:
+    """Greedy facility location: each next item most raises how like its nearest chosen one every item is.
+
+    `covered` is that likeness before any is chosen. So items that are well covered already, and lone ones, come last.
+    """
+    order: list[int] = []
+    for _ in range(min(count, len(covered))):
+        gains = (likeness - covered).clamp_(min=0).sum(dim=1)
+        gains[order] = -1
+        order.append(int(gains.argmax()))
+        covered = torch.maximum(covered, likeness[order[-1]])
+    return order

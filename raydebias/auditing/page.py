@@ -11,13 +11,11 @@ import torch
 
 from raydebias.auditing.commands import Commands
 from raydebias.auditing.comparison import KINDS, Comparison
-from raydebias.auditing.gallery import gallery
 from raydebias.auditing.inspection import Inspection
-from raydebias.data.dataset import POOLED
-from raydebias.report.edits import edits_strip
-from raydebias.report.pictures import Strip, cue_strip, picture, strip
-from raydebias.report.private_paths import private_folders
-from raydebias.report.render import render
+from raydebias.data.dataset import POOLED, SPLITS
+from raydebias.data.patch_kinds_file import as_record
+from raydebias.report.pictures import Strip, cue_strip, edits_strip, picture, strip
+from raydebias.report.render import private_folders, render, short_names, thumbnail
 from raydebias.selection.examiner import Examiner
 from raydebias.store import layout
 from raydebias.store.cache import digest
@@ -25,11 +23,19 @@ from raydebias.store.findings import FOUND
 from raydebias.training.encoding import as_bytes
 from raydebias.wording.audit import FIRST_TO_LABEL, describe_compared_cue, example_marks
 from raydebias.wording.cues import describe_cue
+from raydebias.wording.findings import describe_probe
 from raydebias.wording.reliance import the
 from raydebias.wording.unfamiliar import MANY
 
 IN_A_ROW = 8
 CLASS_ROWS = 3
+TO_MARK = 96
+SUSPECTS = 120  # Of each split.
+ON_A_SIDE = 12
+# For the best probe's sheets, and again for all the others'. Past it, thumbnails are made smaller.
+BUDGET = 800
+TILES = 6
+TILE_SIDE = 64
 
 
 def audit_page(
@@ -157,3 +163,99 @@ def _compared(comparison: Comparison, inspection: Inspection) -> dict[str, Any]:
     images = pixels(first)
     to_label = [picture(images[row], names[row], f"Row {number}") for number, row in enumerate(first, 2)]
     return {"strips": strips, "to_label": to_label, "listed": len(comparison.to_label)}
+
+
+def gallery(inspection: Inspection, to_mark: list[int], pairs: list[tuple[int, int]]) -> dict[str, Any]:
+    """`pairs` are the typical images and conflicts with which the page opens."""
+    dataset = inspection.dataset
+    probes = [_probe(inspection, number) for number in inspection.shown_probes]
+    suspects = _suspects(inspection)
+    first_to_mark = to_mark[:TO_MARK]
+    shown = set(first_to_mark).union(*pairs)
+    for split in suspects:
+        shown.update(row for row, _ in split["shown"])
+    for probe in probes:
+        for sheet in probe["classes"]:
+            shown.update(sheet["follow"])
+            shown.update(row for row, _ in sheet["conflicts"])
+    short = short_names(inspection.listed_names)
+    images = _images(inspection, sorted(shown))
+    for image in images.values():
+        image["path"] = short.get(image["path"], image["path"])
+    corrections = dataset.inventory.get("corrections", {})
+    uncorrected = dataset.inventory.get("uncorrected", {})
+    return {
+        "classes": dataset.classes,
+        "biasValues": dataset.info["bias_values"],
+        "applied": [[short.get(name, name), change] for name, change in corrections.items()],
+        "uncorrected": [[short.get(name, name), own] for name, own in uncorrected.items()],
+        "listing": digest(sorted(inspection.listed_names)),
+        "pairs": pairs,
+        "toMark": first_to_mark,
+        "suspects": suspects,
+        "probes": probes,
+        "images": images,
+    }
+
+
+def _probe(inspection: Inspection, number: int) -> dict[str, Any]:
+    """For each class, the images that follow the probe most surely, and those that contradict it."""
+    findings = inspection.findings
+    summary = findings.summary
+    classes = len(inspection.dataset.classes)
+    sheets = classes if number == summary.best else classes * (len(inspection.shown_probes) - 1)
+    count = min(max(BUDGET // 2 // sheets, 1), ON_A_SIDE)
+    predictions = findings.predictions[number]
+    rising = inspection.margins[number].argsort(stable=True)
+    rising = rising[~findings.suspects[rising]]
+    by_class = []
+    for label in range(classes):
+        members = rising[inspection.labels[rising] == label]
+        following = members[predictions[members] == label].flip(0)
+        conflicts = members[predictions[members] != label]
+        by_class.append(
+            {
+                "follow": following[:count].tolist(),
+                "conflicts": [[row, int(predictions[row])] for row in conflicts[:count].tolist()],
+                "followCount": len(following),
+                "conflictCount": len(conflicts),
+            }
+        )
+    return {"name": describe_probe(summary.probes[number], summary.probes), "classes": by_class}
+
+
+def _suspects(inspection: Inspection) -> list[dict[str, Any]]:
+    """For each split that has any: their number, and the first rows with the class to consider."""
+    by_split: dict[str, list[list[int]]] = {}
+    for row in inspection.suspects.nonzero().flatten().tolist():
+        split, _ = inspection.places[row]
+        by_split.setdefault(split, []).append([row, int(inspection.second_opinions[row])])
+    return [{"split": split, "count": len(rows), "shown": rows[:SUSPECTS]} for split, rows in by_split.items()]
+
+
+def _images(inspection: Inspection, numbers: list[int]) -> dict[int, dict[str, str]]:
+    dataset = inspection.dataset
+    side = 224 if len(numbers) <= BUDGET else 112
+    values = [*dataset.info["bias_values"], ""]
+    found = {}
+    for split in SPLITS:
+        chosen = [number for number in numbers if inspection.places[number][0] == split]
+        chunks = dataset.chunks(split, [inspection.places[number][1] for number in chosen])
+        images = (image for chunk in chunks for image in chunk.pixels())
+        for number, pixels in zip(chosen, images, strict=True):
+            shown = {"bias": values[inspection.bias[number]], "src": thumbnail(pixels, side)}
+            found[number] = inspection.describe(number) | shown
+    return found
+
+
+def patch_kinds(examiner: Examiner) -> dict[str, Any] | None:
+    """None where the backbone finds no subject."""
+    sample = examiner.sample
+    if sample.kinds is None or sample.tokens is None:
+        return None
+    kinds = []
+    for tiles, share in zip(sample.kinds.tiles(sample.images, sample.tokens, TILES), sample.kinds.shares, strict=True):
+        pictures = [thumbnail(tile.numpy(), TILE_SIDE) for tile in as_bytes(tiles)]
+        kinds.append({"tiles": pictures, "share": float(share)})
+    file = as_record(sample.kinds, examiner.lens.backbone)
+    return {"kinds": kinds, "file": file, "digest": digest(file)}

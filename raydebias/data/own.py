@@ -13,9 +13,8 @@ from raydebias.data.decoding import decode_new
 from raydebias.data.framing import choose_framing, describe_levels, grey_levels
 from raydebias.data.listing import Item, Listing, refuse
 from raydebias.data.pictures import Crop
-from raydebias.data.planting import planted_rows, planted_values
 from raydebias.data.readers.labels import distinct_names, refuse_many_classes
-from raydebias.data.sampling import limited_rows, noisy_labels
+from raydebias.data.sampling import limited_rows, noisy_labels, planted_rows, planted_values
 from raydebias.data.split_table import split_lines
 from raydebias.data.splitting import cut_splits, inseparable, unit_draws, without_overlap
 from raydebias.data.stored_data import StoredData, listed_table, stored_splits, table_to_store

@@ -12,8 +12,7 @@ from raydebias.launch.remote_dataset import RemoteDataset
 from raydebias.parallel import DistContext
 from raydebias.store.cache_limit import using_the_cache
 from raydebias.training.hardware import choose_device
-from raydebias.trials.failure import failure
-from raydebias.trials.job import Job, Report
+from raydebias.trials.job import Job, Report, failure
 from raydebias.trials.run import run_job
 
 

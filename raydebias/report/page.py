@@ -12,11 +12,9 @@ from raydebias.config.resolved import BY_CONFLICTS
 from raydebias.config.sections import DataSpec
 from raydebias.report import formats, plots
 from raydebias.report.comparison import comparisons
-from raydebias.report.edits import edits_strip
 from raydebias.report.effects import effects_csv, effects_table, find_curves
-from raydebias.report.pictures import Strip
-from raydebias.report.private_paths import private_folders, without_folders
-from raydebias.report.render import render
+from raydebias.report.pictures import Strip, edits_strip
+from raydebias.report.render import private_folders, render, without_folders
 from raydebias.report.summary import Entry, Summary
 from raydebias.report.verdict import verdicts
 from raydebias.selection.examination import Examination

@@ -4,10 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from raydebias.models.nuisances.registry import NUISANCES
 from raydebias.report.render import thumbnail
+from raydebias.selection.examination import ORIGINAL, SEEN
 from raydebias.store.findings import Cue
 from raydebias.wording.cues import images_of
+from raydebias.wording.reliance import title_of_edit, title_of_subjects
 
 Picture = dict[str, str]
 Strip = dict[str, Any]
@@ -46,3 +50,14 @@ def mistake(pixels: np.ndarray, row: Mapping[str, Any], side: int = SIDE) -> Pic
     if row["confidence"] is not None:
         caption += f" ({row['confidence']:.0%} sure)"
     return picture(pixels, row["path"], caption, side)
+
+
+def edits_strip(shown: Mapping[str, Tensor], sees_subject: bool) -> Strip:
+    titles = {ORIGINAL: "Training images"}
+    titles |= {name: title_of_edit(name) for name in NUISANCES}
+    titles[SEEN] = title_of_subjects(sees_subject)
+    rows = {}
+    for name, title in titles.items():
+        if name in shown:
+            rows[title] = [picture(pixels.numpy()) for pixels in shown[name]]
+    return strip(f"{len(shown[ORIGINAL])} of the images that were edited to measure what a model relies on.", rows)

@@ -16,11 +16,17 @@ from raydebias.errors import RunError
 from raydebias.learners.base import EpochResult, Round
 from raydebias.learners.registry import find_learner
 from raydebias.progress import Progress, log
-from raydebias.search.forecast import Forecast, training_progress
 from raydebias.search.jobs import JobMaker
 from raydebias.search.journal import FileJournal
 from raydebias.search.results_writer import ResultsWriter
-from raydebias.search.spending import batch_size, cannot_matter, is_clearly_behind, seconds_alone
+from raydebias.search.spending import (
+    Forecast,
+    batch_size,
+    cannot_matter,
+    is_clearly_behind,
+    seconds_alone,
+    training_progress,
+)
 from raydebias.search.study import STATES, Study, trial_rows
 from raydebias.search.winners import Winners
 from raydebias.store import layout

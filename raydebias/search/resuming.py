@@ -1,10 +1,11 @@
 """Whether a new command may add to a folder's studies, and their manifest once it has."""
 
+import copy
 import platform
 from importlib.metadata import version
 from typing import Any
 
-from raydebias.config.document import PATH_KEYS
+from raydebias.config.document import PATH_KEYS, Document
 from raydebias.config.plan import Plan, StudySpec, portable_name
 from raydebias.config.ranges import Tree, describe, is_group, join, searched_keys
 from raydebias.errors import InputError
@@ -180,3 +181,35 @@ def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Input
         }
         manifest.studies[study.name] = StudyEntry(**kept | current)
     return manifest
+
+
+def stored_space(given: Document, manifest: Manifest, out: Folder) -> Document | None:
+    """None where the user's own file, or another shipped space, is `given`.
+
+    Settings are those that the search ran with. What it left out of the shipped space of its day, such as methods,
+    cells or trials, is there again, so that a small first search can grow into the whole one.
+    """
+    if not given.shipped or not manifest.shipped or given.name != manifest.name:
+        return None
+    shipped = manifest.shipped
+    tree = dict(manifest.space)
+    tree["methods"] = shipped["methods"] | tree["methods"]
+    tree["matrix"] = _matrix(tree["matrix"], shipped.get("matrix", {}))
+    tree["search"] = _search(tree["search"], shipped.get("search", {}), manifest.defaults)
+    tree["resources"] = shipped.get("resources", {})
+    return Document(given.name, copy.deepcopy(tree), f"{out}/{layout.STUDY}", shipped=shipped)
+
+
+def _matrix(stored: Tree, shipped: Tree) -> Tree:
+    return {key: list(dict.fromkeys(values + shipped.get(key, []))) for key, values in stored.items()}
+
+
+def _search(stored: Tree, shipped: Tree, defaults: Tree) -> Tree:
+    def as_shipped(key: str) -> Any:
+        return shipped.get(key, defaults[f"search.{key}"])
+
+    return stored | {
+        "trials": max(stored["trials"], as_shipped("trials")),
+        "final_seeds": max(stored["final_seeds"], as_shipped("final_seeds")),
+        "concurrency": as_shipped("concurrency"),
+    }

@@ -1,12 +1,15 @@
-"""How a search spends its trials: how many at once, and when a method has had enough."""
+"""How a search spends its trials and its time: how many at once, when a method has had enough, and how long is left."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from statistics import fmean
 
 from optuna.trial import FrozenTrial
 
-from raydebias.search.sampling import BLIND_SAMPLERS
-from raydebias.search.study import Study
+from raydebias.learners.base import EpochResult
+from raydebias.progress import Progress
+from raydebias.search.study import BLIND_SAMPLERS, Study
 from raydebias.selection.recommendation import lacks_evidence, standard_error
 from raydebias.store.manifest import Manifest
 
@@ -61,3 +64,45 @@ def is_clearly_behind(study: Study, rivals: Iterable[Study], manifest: Manifest)
     best = max(rival.leaders[0].value or 0 for rival in rivals if rival.leaders)
     error = standard_error(best, manifest.objective, entry.findings, manifest.datasets[entry.fingerprint].target_images)
     return best - (study.leaders[0].value or 0) > max(CLEAR_ERRORS * error, CLEAR_GAP)
+
+
+def training_progress(last: EpochResult | None, epochs: int, finished: bool) -> Progress:
+    if last is None:
+        return Progress("Training", epochs if finished else 0, epochs)
+    left = last.seconds * (epochs / last.number - 1)
+    return Progress("Training", last.number, epochs, f"objective {last.objective:.3f}", left)
+
+
+class Forecast:
+    """From how long each method's runs have taken."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+        self._final_seconds: dict[str, float] = {}  # A final run trains alone, and is never pruned.
+        self._under_way: dict[str, float] = {}  # Stands in until a method's first run ends.
+
+    def note_epoch(self, label: str, epoch: EpochResult, epochs: int) -> None:
+        self._under_way[label] = epoch.seconds * epochs / epoch.number
+
+    def note_end(self, label: str, seconds: float, final: bool) -> None:
+        self.seconds[label].append(seconds)
+        if final:
+            self._final_seconds[label] = seconds
+
+    def progress(self, finals: dict[Study, int], unfinished: Iterable[str], slots: int, latest: Study) -> Progress:
+        """`finals` has each study's number of final runs, and `unfinished` the study of each queued or running job."""
+        done = 0
+        total = 0
+        seconds = 0.0
+        active = Counter(unfinished)
+        typical = self._under_way | {label: fmean(times[-50:]) for label, times in self.seconds.items()}
+        for study, count in finals.items():
+            trials_left = 0 if study.settled else study.waiting + len(study.running)
+            finals_left = active[study.spec.name] if study.settled else count
+            total += study.budget + count
+            done += study.budget + count - trials_left - finals_left
+            each = typical.get(study.spec.label, fmean(typical.values() or [0]))
+            alone = seconds_alone(study.leaders[0]) if study.leaders else each
+            seconds += trials_left * each + finals_left * self._final_seconds.get(study.spec.label, alone)
+        detail = f"best {latest.leaders[0].value:.3f} for {latest.spec.name}" if latest.leaders else ""
+        return Progress("Searching", done, total, detail, seconds / slots if typical else None)

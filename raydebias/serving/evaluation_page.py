@@ -10,8 +10,7 @@ from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Listing
 from raydebias.data.pictures import Framing, decode_into
 from raydebias.report.pictures import Picture, Strip, cue_strip, mistake, picture, strip
-from raydebias.report.private_paths import private_folders
-from raydebias.report.render import render
+from raydebias.report.render import private_folders, render
 from raydebias.serving.by_cue import CueSides
 from raydebias.serving.reliance import Answered, Probed
 from raydebias.wording.evaluation import followed_cue, relied_on

@@ -1,12 +1,17 @@
-"""Builds methods and first stages on one dataset, for one rank."""
+"""Builds methods and first stages on one dataset, for one rank. Trials on one machine share the stages' outputs."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
+import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from raydebias.config.sections import ModelSpec, Settings, TrainSpec
@@ -17,14 +22,18 @@ from raydebias.methods.base import Method, Stage
 from raydebias.methods.context import Tensors, TrainContext
 from raydebias.models.weights import pack, unpack
 from raydebias.parallel import DistContext
+from raydebias.store import cache
 from raydebias.store.cache import digest
-from raydebias.training import stage_cache
+from raydebias.store.folder import write_whole
 from raydebias.training.diagnostics import diagnose
 from raydebias.training.hardware import describe_device, with_precision
 from raydebias.training.loop import reseed, train_epoch
 
 # Raise this whenever the loop would train a first stage differently.
 STAGE_VERSION = 2
+STAGES = "stages"  # Their folder in the cache.
+# A search over a stage's own parameters adds an entry for each trial, so old ones must go.
+BUDGET_BYTES = 2**31
 
 
 class MethodFactory:
@@ -56,7 +65,7 @@ class MethodFactory:
         hardware = (describe_device(self.dist.device), self.dist.size, torch.get_num_threads(), torch.__version__)
         contents = [content_key(tensor.cpu().contiguous().numpy()).decode() for tensor in (self._rows, *tensors)]
         data = (self.dataset.fingerprint, self.dataset.info.get("features"), self.model)
-        return stage_cache.cached(digest(STAGE_VERSION, about, data, contents, hardware), self.dist, compute)
+        return _cached(digest(STAGE_VERSION, about, data, contents, hardware), self.dist, compute)
 
     def build(
         self,
@@ -129,3 +138,41 @@ def _stage_settings(train: TrainSpec, model: ModelSpec, changes: dict[str, Any])
         inherited = train.model_dump(include={"warmup", "clip", "trained_blocks"})
         settings = inherited | {"backbone_lr_scale": scale} | settings
     return TrainSpec(**settings)
+
+
+def _cached(key: str, dist: DistContext, compute: Callable[[], bytes]) -> bytes:
+    """`compute()`, which all ranks must run together, or what it gave before."""
+    path = cache.cache_root() / STAGES / f"{key}.safetensors"
+    # A leader waiting for a lock would time its other ranks out; a group computes again instead.
+    lock = cache.lock(STAGES, key[:2]) if dist.size == 1 else contextlib.nullcontext()
+    with lock:
+        data = dist.from_leader(_read(path) if dist.leads else None)
+        if data is not None:
+            return data
+        data = compute()
+        if dist.leads:
+            with cache.naming_the_cache():
+                write_whole(path, data)
+            _evict()
+        return data
+
+
+def _read(path: Path) -> bytes | None:
+    """None where the entry is missing or damaged, so that it is computed again."""
+    try:
+        data = path.read_bytes()
+        safetensors.deserialize(data)
+        os.utime(path)
+    except (FileNotFoundError, SafetensorError):
+        return None
+    return data
+
+
+def _evict() -> None:
+    with contextlib.suppress(FileNotFoundError):  # Another process is evicting too.
+        entries = [(path.stat(), path) for path in (cache.cache_root() / STAGES).glob("*.safetensors")]
+        total = 0
+        for stat, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+            total += stat.st_size
+            if total > BUDGET_BYTES:
+                path.unlink()

@@ -15,7 +15,7 @@ from raydebias.methods.context import TrainContext
 from raydebias.methods.optimizer import Optimizer
 from raydebias.models.average import WeightAverage
 from raydebias.store.cache import digest
-from raydebias.training.stack_optimizer import StackOptimizer
+from raydebias.training.stack import StackOptimizer
 
 # The mean of the weights is taken over about this many steps, evenly spread.
 AVERAGED_STEPS = 100

@@ -1,14 +1,25 @@
 """One call trains: the same under pytest, in a Tune trial and in a Ray Train worker."""
 
 import copy
+import io
 from collections.abc import Generator, Iterator, Mapping
+from statistics import fmean
+from typing import Any
 
-from raydebias.config.plan import portable_name
+import numpy as np
+import torch
+from torch import Tensor
+
+from raydebias.config.plan import RunSpec, portable_name
 from raydebias.data import sources
+from raydebias.data.batches import as_float
+from raydebias.data.dataset import POOLED, Dataset, Split
 from raydebias.data.seen import save_seen
 from raydebias.learners.base import EpochResult, Round, Task, Trained
 from raydebias.learners.registry import find_learner
-from raydebias.models.familiarity import Familiarity
+from raydebias.maths.metrics import group_counts, share
+from raydebias.models.classifier import Classifier
+from raydebias.models.familiarity import MOST_REFERENCES, Familiarity, reference_rows
 from raydebias.models.nuisances.registry import Ignored, in_order
 from raydebias.models.saved import save_model
 from raydebias.parallel import DistContext, PeerLostError
@@ -21,11 +32,13 @@ from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.rows import RELIANCE
 from raydebias.training.factory import MethodFactory
-from raydebias.training.hardware import with_precision
-from raydebias.trials.failure import Printed, failure
-from raydebias.trials.familiarity import fit_familiarity, unfamiliar_share
-from raydebias.trials.job import ALWAYS, KEPT_MODELS, Job, JobResult, Report
-from raydebias.trials.scores import per_image, test_scores
+from raydebias.training.hardware import precision_on, with_precision
+from raydebias.trials.job import ALWAYS, KEPT_MODELS, Job, JobResult, Printed, Report, failure
+
+# Where the backbone has trained, each reference costs a pass through it.
+MOST_ENCODED = 500
+BATCH_VALUES = 2**21
+Group = tuple[int, int, int, int]  # Class, bias value, images, correct.
 
 
 def run_job(job: Job, dist: DistContext) -> Generator[Report, None, None]:
@@ -205,3 +218,98 @@ def _test(
         folder.write(layout.TESTED, per_image(predictions, confidence, test, conflicts, dataset))
         scores = test_scores(predictions, test, conflicts, dataset)
         folder.write_json(layout.RESULT, {"objective": trained.objective, **scores, **measured})
+
+
+def fit_familiarity(model: Classifier, dataset: Dataset, spec: RunSpec, ignored: Ignored) -> Familiarity | None:
+    """None for a network that trained from scratch, whose features hold little but what the classes needed."""
+    if not spec.model.pretrained:
+        return None
+    inputs = dataset.inputs(POOLED)
+    width = _features(model, inputs[:1], spec, ignored).shape[1]
+    most = MOST_REFERENCES if spec.model.frozen else MOST_ENCODED
+    rows = reference_rows(dataset.labels(POOLED), dataset.target(POOLED), width, most)
+    units = torch.from_numpy(dataset.units(POOLED))
+    return Familiarity.fit(_features(model, inputs[rows], spec, ignored), units[rows])
+
+
+def unfamiliar_share(
+    familiarity: Familiarity, model: Classifier, inputs: Tensor, spec: RunSpec, ignored: Ignored
+) -> float:
+    """Of a sample that is spread over `inputs`."""
+    most = MOST_REFERENCES if spec.model.frozen else MOST_ENCODED
+    rows = torch.linspace(0, len(inputs) - 1, min(len(inputs), most)).round().long()
+    return float(familiarity(_features(model, inputs[rows], spec, ignored)).double().mean())
+
+
+@torch.no_grad()
+def _features(model: Classifier, inputs: Tensor, spec: RunSpec, ignored: Ignored) -> Tensor:
+    """As the saved model gives them to its familiarity. The encoder is called directly, so one rank can do this."""
+    if spec.model.frozen:
+        return model.encoder(ignored.uncentred(inputs.float()))
+    weight = next(model.encoder.parameters())
+    in_bf16 = precision_on(spec.train.precision, weight.device) == "bf16"
+    training = model.encoder.training
+    model.encoder.eval()
+    features = []
+    for part in inputs.split(max(BATCH_VALUES // inputs[0].numel(), 1)):
+        with torch.autocast(weight.device.type, torch.bfloat16, in_bf16):
+            features.append(model.encoder(as_float(part.to(weight.device), weight.dtype)).float().cpu())
+    model.encoder.train(training)
+    return torch.cat(features)
+
+
+def per_image(predictions: Tensor, confidence: Tensor, test: Split, conflicts: Tensor, dataset: Dataset) -> bytes:
+    """What a paired comparison of two models needs, as an .npz file."""
+    columns = {
+        "predictions": predictions,
+        "confidence": confidence,
+        "labels": test.labels,
+        "bias": dataset.bias_or_unknown("test"),
+        "hard": conflicts,
+    }
+    arrays: dict[str, Any] = {name: column.cpu().numpy() for name, column in columns.items()}
+    data = io.BytesIO()
+    np.savez_compressed(data, units=dataset.units("test"), **arrays)
+    return data.getvalue()
+
+
+def test_scores(predictions: Tensor, test: Split, conflicts: Tensor, dataset: Dataset) -> dict[str, Any]:
+    correct = predictions == test.labels
+    subsets = {"hard": conflicts, "easy": ~conflicts}
+    if test.bias is not None and dataset.has_bias("train"):
+        true_conflicts = dataset.true_conflicts(test.labels, test.bias)
+        subsets["conflicting"] = true_conflicts
+        subsets["aligned"] = ~true_conflicts & (test.bias >= 0)
+    counted = _groups(correct, test)
+    groups = [] if test.bias is None else counted
+    accuracies = [right / size for _, _, size, right in groups]
+    return {
+        "test_accuracy": share(correct),
+        "test_worst_group_accuracy": min(accuracies, default=None),
+        "test_group_mean_accuracy": fmean(accuracies) if accuracies else None,
+        "test_weighted_accuracy": _weighted_as_in_training(groups, dataset),
+        **{f"test_{name}_accuracy": share(correct[mask]) for name, mask in subsets.items()},
+        **{f"test_{name}_images": int(mask.sum()) for name, mask in subsets.items()},
+        "predicted_classes": len(predictions.unique()),
+        "test_groups": counted,
+    }
+
+
+def _groups(correct: Tensor, test: Split) -> list[Group]:
+    bias = torch.full_like(test.labels, -1) if test.bias is None else test.bias
+    # Shifted by one, so that a class's images with no bias value are a group too.
+    shifted = group_counts(correct, test.labels, bias + 1)
+    return [(label, value - 1, size, right) for label, value, size, right in shifted]
+
+
+def _weighted_as_in_training(groups: list[Group], dataset: Dataset) -> float | None:
+    """What Waterbirds' papers call the average."""
+    labels = dataset.labels("train")
+    values = dataset.bias("train")
+    if values is None:
+        return None
+    sizes = {(label, bias): size for label, bias, size, _ in group_counts(labels >= 0, labels, values)}
+    weights = [sizes.get((label, bias), 0) for label, bias, _, _ in groups]
+    if not any(weights):
+        return None
+    return fmean([right / size for _, _, size, right in groups], weights)

@@ -14,7 +14,7 @@ from raydebias.config.ranges import corners, searched_keys
 from raydebias.config.sections import SECTIONS, TrainSpec
 from raydebias.learners.registry import find_learner
 from raydebias.methods.registry import BUILT_IN, find_method
-from raydebias.search.sampling import draw_config
+from raydebias.search.study import draw_config
 from raydebias.trials.catalog import MethodCatalog
 
 

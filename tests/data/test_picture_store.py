@@ -15,7 +15,7 @@ from raydebias.data import pictures
 from raydebias.data.dataset import map_array
 from raydebias.data.decoding import fact_store, pixel_store, signature_store
 from raydebias.data.pictures import Framing
-from raydebias.data.planting import planted_values
+from raydebias.data.sampling import planted_values
 from raydebias.data.sources import prepare
 from tests.helpers import class_folders, cli, save_noise, shapes, write_rows
 

@@ -16,8 +16,8 @@ from raydebias.data.sources import prepare
 from raydebias.maths import linear
 from raydebias.methods.registry import BUILT_IN
 from raydebias.models.backbones import make_encoder
-from raydebias.models.camera import through_cameras
 from raydebias.models.frozen import FrozenBackbone
+from raydebias.models.nuisances.camera import through_cameras
 from raydebias.models.nuisances.registry import Ignored
 from raydebias.parallel import DistContext
 from raydebias.pool import Pool

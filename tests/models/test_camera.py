@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from raydebias.models.camera import STRENGTH, camera_map, through_cameras
+from raydebias.models.nuisances.camera import STRENGTH, camera_map, through_cameras
 
 
 def test_an_edit_depends_on_its_own_seed_alone():

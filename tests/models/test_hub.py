@@ -14,9 +14,8 @@ import torch
 from huggingface_hub import constants
 
 from raydebias import RunError
-from raydebias.models.backbones import make_encoder
+from raydebias.models.backbones import cached_weights, make_encoder
 from raydebias.models.frozen import magnitude
-from raydebias.models.hub import cached_weights
 
 NAME = "test_resnet.r160_in1k"
 COMMIT = "c" * 40

@@ -9,10 +9,9 @@ from torch.nn import functional as F
 from raydebias.errors import InputError
 from raydebias.models.backbones import make_encoder
 from raydebias.models.nuisances.registry import Ignored
-from raydebias.models.nuisances.surroundings import Surroundings
+from raydebias.models.nuisances.surroundings import Surroundings, draw_donors, swapped, without_subjects
 from raydebias.models.patch_kinds import PatchKinds, without_rims
 from raydebias.models.subject import FILL, features_and_tokens, locate, look_again
-from raydebias.models.swaps import draw_donors, swapped, without_subjects
 from raydebias.serving.export import write_onnx
 
 SIDE = 64

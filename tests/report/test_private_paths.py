@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 import raydebias
-from raydebias.report.private_paths import private_folders, short_names, without_folders
+from raydebias.report.render import private_folders, short_names, without_folders
 from tests.helpers import ROOT, class_folders, space_file, without_ray, write_rows
 
 QUICK = {"model.backbone": "mlp", "proxy.epochs": 1, "data.skip_unreadable": True}

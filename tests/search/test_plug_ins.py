@@ -7,7 +7,7 @@ import pytest
 
 import raydebias
 from raydebias import InputError, RunError
-from raydebias.methods.plug_in_code import class_digest
+from raydebias.methods.registry import class_digest
 from raydebias.parallel import DistContext
 from raydebias.trials.run import run_job
 from tests.helpers import search

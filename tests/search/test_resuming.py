@@ -16,7 +16,7 @@ from raydebias.parallel import DistContext
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import lock_output
-from raydebias.trials.failure import failure
+from raydebias.trials.job import failure
 from raydebias.trials.run import run_job
 from tests.helpers import (
     ROOT,

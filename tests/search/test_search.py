@@ -17,7 +17,7 @@ from raydebias.config.sections import SearchSpec
 from raydebias.data import sources
 from raydebias.data.dataset import Dataset
 from raydebias.parallel import DistContext
-from raydebias.search.sampling import draw_config, sampler_for
+from raydebias.search.study import draw_config, sampler_for
 from raydebias.selection.pruning import Rungs
 from raydebias.trials.catalog import MethodCatalog
 from raydebias.trials.run import run_job

@@ -9,8 +9,7 @@ from raydebias.config.document import Document, shipped_spaces
 from raydebias.config.planner import make_plan
 from raydebias.config.ranges import corners
 from raydebias.config.sections import SearchSpec
-from raydebias.search.forecast import Forecast
-from raydebias.search.spending import batch_size
+from raydebias.search.spending import Forecast, batch_size
 from raydebias.trials.catalog import MethodCatalog
 from tests.helpers import outcomes, scripted, search
 

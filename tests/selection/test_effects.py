@@ -7,7 +7,7 @@ import pytest
 
 from raydebias.config.ranges import draw, flatten, middle_point, searched_keys
 from raydebias.config.sections import SearchSpec
-from raydebias.search.sampling import kept_locally
+from raydebias.search.study import kept_locally
 from raydebias.selection.effects import Effects, families
 from raydebias.store.manifest import StudyEntry
 from raydebias.store.rows import TrialRow, in_effect

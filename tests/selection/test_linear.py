@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from raydebias.maths import linear
 from raydebias.selection.folds import assign_folds
 from raydebias.selection.objectives import worst_side_accuracy
-from raydebias.selection.suspects import LabelJudge
+from raydebias.selection.proxies.ridge import LabelJudge
 
 
 def blobs(count=400, apart=1.0):

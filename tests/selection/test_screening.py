@@ -10,8 +10,7 @@ from raydebias.methods.erm import Erm
 from raydebias.methods.lff import Lff
 from raydebias.methods.optimizer import Optimizer
 from raydebias.parallel import DistContext
-from raydebias.selection.proxies.gce import GceProxy
-from raydebias.selection.proxies.gce_folds import FoldTrainer
+from raydebias.selection.proxies.gce import FoldTrainer, GceProxy
 from raydebias.selection.validation import Validation
 from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch

@@ -14,9 +14,9 @@ from PIL import Image
 
 import raydebias
 from raydebias import InputError, Output
+from raydebias.auditing.comparison import covering_order
 from raydebias.config.sections import DataSpec
 from raydebias.data.sources import prepare
-from raydebias.maths.covering import covering_order
 from raydebias.models.familiarity import Familiarity, reference_rows
 from raydebias.models.weights import pack
 from raydebias.serving.export import write_onnx

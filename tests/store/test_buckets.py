@@ -13,7 +13,7 @@ import pytest
 
 from raydebias.errors import InputError, LeaseLostError, RunError
 from raydebias.parallel import DistContext
-from raydebias.store import bucket, folder, layout, lease
+from raydebias.store import bucket, folder, layout, locked_output
 from raydebias.store.bucket import GoogleBucket
 from raydebias.store.folder import Folder
 from raydebias.trials.run import run_job
@@ -27,7 +27,7 @@ in_gcs = pytest.mark.parametrize("server", [Gcs], indirect=True)
 
 @pytest.fixture
 def server(request, monkeypatch, tmp_path):
-    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.3)
+    monkeypatch.setattr(locked_output, "RENEW_SECONDS", 0.3)
     mock = request.param()
     with mock.running() as variables:
         for name, value in (variables | {"RAYDEBIAS_CACHE": str(tmp_path / "cache"), "HOME": str(tmp_path)}).items():
@@ -185,17 +185,17 @@ def test_a_search_in_googles_bucket_writes_no_object_twice_in_a_second(server, t
 
 @in_s3
 def test_a_takeover_gives_way_to_a_renewal_that_was_already_under_way(server, monkeypatch):
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0)
+    monkeypatch.setattr(locked_output, "EXPIRY_SECONDS", 0)
     holder = {"token": "another's", "host": "first", "pid": 7}
     server.out.write_json(layout.LEASE, holder)
-    write = lease.Lease._write
+    write = locked_output.Lease._write
 
     def overtaken(self, out):
         write(self, out)
         server.out.write_json(layout.LEASE, holder)
 
-    monkeypatch.setattr(lease.Lease, "_write", overtaken)
-    with pytest.raises(InputError, match="process 7 on first"), lease.Lease(server.out):
+    monkeypatch.setattr(locked_output.Lease, "_write", overtaken)
+    with pytest.raises(InputError, match="process 7 on first"), locked_output.Lease(server.out):
         pass
     assert server.out.read_json(layout.LEASE) == holder
 
@@ -203,7 +203,7 @@ def test_a_takeover_gives_way_to_a_renewal_that_was_already_under_way(server, mo
 @in_s3
 def test_a_search_that_lost_its_lease_changes_nothing_more_from_any_process(server, tmp_path, monkeypatch):
     monkeypatch.setattr(folder, "LEASE_CHECK_SECONDS", 0)
-    monkeypatch.setattr(lease.Lease, "_renew", lambda self: None)  # Only a search that has stalled is taken over.
+    monkeypatch.setattr(locked_output.Lease, "_renew", lambda self: None)  # Only a stalled search is taken over.
 
     def contents():
         return {name: server.out.read(name) for name in server.out.files() if name != layout.LEASE}

@@ -11,7 +11,7 @@ from raydebias.config.sections import DataSpec
 from raydebias.data.corrections import corrected
 from raydebias.data.listing import Item, Listing, refuse_many_rows
 from raydebias.data.pictures import all_files, images_among
-from raydebias.data.readers import bar, dfa, lff, pacs, tables
+from raydebias.data.readers import published, tables
 from raydebias.data.readers.class_folders import list_class_folders
 from raydebias.data.readers.ids import with_ids
 from raydebias.data.readers.label_file import list_label_file
@@ -65,7 +65,9 @@ def locate(spec: DataSpec) -> Path:
 
 
 def takes_bias_ratio(spec: DataSpec) -> bool:
-    return spec.source in GENERATED or (spec.source not in BENCHMARKS and len(dfa.dfa_ratios(Path(spec.source))) > 1)
+    if spec.source in BENCHMARKS:
+        return spec.source in GENERATED
+    return len(published.dfa_ratios(Path(spec.source))) > 1
 
 
 def list_data(spec: DataSpec, to_train: bool = True, resumed: bool = False) -> Listing:
@@ -86,7 +88,7 @@ def list_data(spec: DataSpec, to_train: bool = True, resumed: bool = False) -> L
 
 def _list_source(spec: DataSpec, to_train: bool, resumed: bool) -> Listing:
     if spec.source == "pacs":
-        return pacs.list_pacs(spec.folder)
+        return published.list_pacs(spec.folder)
     path = locate(spec)
     try:
         if path.is_dir():
@@ -200,10 +202,10 @@ def _list_other_layout(
         return _list_by_tables(folder, at_top, images, spec, resumed)
     if spec.column("group") or spec.bias_column or spec.label_column:
         return None
-    if dfa.dfa_ratios(folder):
-        return dfa.list_dfa(folder, spec)
-    if lff.is_lff(folder):
-        return lff.list_lff(folder)
-    if spec.source == "bar" or bar.is_bar(folder):
-        return bar.list_bar(folder)
+    if published.dfa_ratios(folder):
+        return published.list_dfa(folder, spec)
+    if published.is_lff(folder):
+        return published.list_lff(folder)
+    if spec.source == "bar" or published.is_bar(folder):
+        return published.list_bar(folder)
     return None

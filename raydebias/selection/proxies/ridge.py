@@ -1,6 +1,7 @@
 """A proxy for a pretrained backbone: ridge probes at several depths, since no one depth takes every shortcut."""
 
 import dataclasses
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,20 +10,22 @@ from torch import Tensor
 
 from raydebias.data.dataset import POOLED, SPLITS
 from raydebias.maths import linear
+from raydebias.maths.screening import mislabelled_below
 from raydebias.models.nuisances.registry import NUISANCES
 from raydebias.selection.findings import Findings, counts
 from raydebias.selection.folds import assign_folds
 from raydebias.selection.objectives import worst_side_accuracy
 from raydebias.selection.proxies import trust
 from raydebias.selection.proxies.base import Doubts, Proxy, ProxyInputs
-from raydebias.selection.suspects import LabelJudge
 from raydebias.store.findings import FOUND, FindingsSummary, Probe
-from raydebias.training.bank import bank_for, is_large, on_features, out_of_fold, outside_folds, train_bank
+from raydebias.training.bank import bank_for, is_large, on_features, out_of_fold, outside_folds, plain_heads, train_bank
 from raydebias.training.factory import MethodFactory
 from raydebias.training.views import view_names, view_of
 
 # In units of the mean variance. The heavy one leaves only a view's strongest directions.
 PENALTIES = {"light": 1.0, "heavy": 1000.0}
+# Heavy, so that the judge learns what many images share and no single one.
+PENALTY = 1e-3
 
 
 class _FittedProbe(NamedTuple):
@@ -136,3 +139,26 @@ def _fit_probes(factory: MethodFactory, folds: Tensor, kept: Tensor) -> list[_Fi
 def _describe(probe: _FittedProbe, assessment: trust.Assessment) -> Probe:
     figures = dataclasses.asdict(assessment)
     return Probe(name=f"{probe.layer}, {probe.penalty}", layer=probe.layer, trusted=assessment.trusted, **figures)
+
+
+@dataclass(frozen=True)
+class LabelJudge:
+    """A class-balanced linear head's logits, out of fold, and the labels that it takes to be wrong."""
+
+    held_out: Tensor
+    suspects: Tensor
+
+    @classmethod
+    def fit(cls, features: Tensor, labels: Tensor, folds: Tensor, classes: int) -> "LabelJudge":
+        weights = linear.judging_weights(labels, outside_folds(folds), classes)
+        logits = out_of_fold(features, plain_heads(features, labels, weights, classes, PENALTY), folds)
+        behind = logits - logits.amax(dim=1, keepdim=True)
+        own = behind.gather(1, labels[:, None]).squeeze(1)
+        # Images that it gets right show, under their other labels, what a wrong label looks like.
+        of_right_ones = behind[own == 0]
+        relabelled = of_right_ones[of_right_ones < 0]
+        bound = mislabelled_below(own[own < 0].cpu(), relabelled.cpu(), may_be_all=True)
+        doubted = own < min(bound, 0)
+        # Never most of a class: then the judge has not learnt that class.
+        shares = torch.bincount(labels, doubted.double()) / torch.bincount(labels).clamp(min=1)
+        return cls(logits, doubted & (shares < 0.5)[labels])
