@@ -28,15 +28,15 @@ def rerun(
     return raydebias.tune(sections | {"methods": methods, "search": settings}, out=f"{search.path}-{ratio}-{name}")
 
 
-def ties(search: raydebias.Output, ratio: float) -> list[bool]:
-    """For one tying value of each method's own parameters: whether it is within half its interval of the best."""
+def ties(search: raydebias.Output, ratio: float) -> list[float]:
+    """For one tying value of each method's own parameters: how far it falls under the best, in intervals."""
     curves = defaultdict(list)
     with Path(search.path, "effects.csv").open() as file:
         for row in csv.DictReader(file):
             if float(row[RATIO]) == ratio and not row["parameter"].startswith("train."):
                 curves[row["label"], row["parameter"]].append(row)
     methods = {}
-    margins = []
+    widths = []
     for (label, key), rows in curves.items():
         best = max(rows, key=lambda row: float(row["score"]))
         others = [row for row in rows if row["ties"] == "yes" and row is not best]
@@ -48,13 +48,13 @@ def ties(search: raydebias.Output, ratio: float) -> list[bool]:
             changed = {"config": {"method": study["method"]} | study["winner"]["config"]}
             changed = json.loads(json.dumps(changed))
             assign(changed, f"config.{key}", float(row["value"]))
-            methods[f"{name}_{len(margins)}"] = changed["config"]
-        margins.append((float(tying["high"]) - float(tying["low"])) / 2)
+            methods[f"{name}_{len(widths)}"] = changed["config"]
+        widths.append(float(tying["high"]) - float(tying["low"]))
     scores = defaultdict(list)
     for seed in FRESH_SEEDS:
         for trial in rerun(search, f"ties-{seed}", ratio, methods, seed=seed, final_seeds=0).trials:
             scores[trial["label"]].append(trial["objective"])
-    return [fmean(scores[f"best_{at}"]) - fmean(scores[f"tying_{at}"]) <= margin for at, margin in enumerate(margins)]
+    return [(fmean(scores[f"best_{at}"]) - fmean(scores[f"tying_{at}"])) / width for at, width in enumerate(widths)]
 
 
 def measure(work: Path, seed: int) -> list[dict[str, Any]]:
@@ -73,10 +73,11 @@ def measure(work: Path, seed: int) -> list[dict[str, Any]]:
         defaults = rerun(search, "defaults", ratio, {"meta_mixup": {"train": fixed}, "erm": {"train": {"epochs": 1}}})
         runs["defaults"] = [run["test_accuracy"] for run in defaults.results if run["label"] == "meta_mixup"]
         runs["recommended"] = [run["test_accuracy"] for run in search.results if run["model"] == verdict["model"]]
-        held = ties(search, ratio)
+        falls = ties(search, ratio)
+        held = {"within_half": sum(fall <= 0.5 for fall in falls), "within_whole": sum(fall <= 1 for fall in falls)}
         means = {label: round(100 * fmean(scores), 1) for label, scores in runs.items()}
         about = {"data.seed": seed, RATIO: ratio, "label": verdict["label"]}
-        rows.append(about | means | {"ties_retrained": len(held), "ties_held": sum(held)})
+        rows.append(about | means | {"ties_retrained": len(falls)} | held)
     return rows
 
 

@@ -124,19 +124,21 @@ def _draw_curves(axes: Axes, curves: list[tuple[int, Curve]]) -> None:
     drawn = dict.fromkeys(value for _, curve in curves for value in curve.axis.choices)  # Not all cells drew each.
     axis = dataclasses.replace(curves[0][1].axis, choices=list(drawn))
     values = axis.values()
+    choices = len(axis.choices)
+    where = np.arange(len(values), dtype=float)
+    where[choices:] += 1.5 * bool(choices)  # A gap, so that a choice's label clears the range's first.
     for colour, (_, points) in curves:
-        places = np.array([values.index(point.value) for point in points], float)
+        places = where[[values.index(point.value) for point in points]]
         score, low, high = 100 * np.array([(point.score, point.low, point.high) for point in points]).T
         ranged = np.array([axis.in_range(point.value) for point in points])
         ties = np.array([point.ties for point in points])
-        places[~ranged] += 0.4 * (colour / len(curves) - 0.4)
+        places[~ranged] += 0.15 * (colour - (len(curves) - 1) / 2)
         axes.plot(places[ranged], score[ranged], color=f"C{colour}")
         axes.fill_between(places[ranged], low[ranged], high[ranged], color=f"C{colour}", alpha=BAND_ALPHA, linewidth=0)
         if not ranged.all():
             axes.vlines(places[~ranged], low[~ranged], high[~ranged], f"C{colour}", alpha=3 * BAND_ALPHA, linewidth=3)
             axes.plot(places[~ranged], score[~ranged], "_", color=f"C{colour}")
         axes.plot(places[ties], score[ties], "o", color=f"C{colour}", markersize=3)
-    choices = len(axis.choices)
     ticks = sorted({*range(choices), *np.linspace(choices, len(values) - 1, 3 if axis.bounds else 0, dtype=int)})
-    axes.set_xticks(ticks, [short_value(values[at]) for at in ticks])
-    axes.set_xlim(-0.9, len(values) - 0.1)
+    axes.set_xticks(where[ticks], [short_value(values[at]) for at in ticks])
+    axes.set_xlim(-0.9, where[-1] + 0.9)

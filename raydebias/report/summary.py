@@ -187,7 +187,7 @@ class Summary:
             caption = (
                 f"{name} (%). A row with ± has the mean and standard deviation over {_span(several, 'fresh seed')}."
             )
-        for label in dict.fromkeys(entry.label for entry in self.entries if not entry.study.seeded):
+        for label in dict.fromkeys(entry.label for entry in self.entries if entry.finals and not entry.study.seeded):
             caption += f" {label} has no seed, and runs once."
         budget = _span([entry.ended for entry in self.entries if entry.ended] or [0], "trial")
         return f"{caption} Each winner is the best of {budget} by the {self.objective} objective."

@@ -249,7 +249,7 @@ class Coordinator:
         if not self.studies:
             last = next((running.last for running in self.running.values() if running.last), None)
             return training_progress(last, self.plan.studies[0].tree["train"]["epochs"], self.finished)
-        finals = {study: self.entries[name].final_seeds for name, study in self.studies.items()}
+        finals = {study: self.entries[name].final_seeds for name, study in self.studies.items() if study.budget}
         unfinished = [*(spec.name for spec, _, _ in self._finals), *(job.spec.name for job in self.running.values())]
         for name, study in self.studies.items():
             if study.settled and study.leaders and not self.entries[name].winner:  # It waits for its other ratios.

@@ -15,6 +15,7 @@ NAMES = {
     "beta": "β",
     "lr": "learning rate",
     "weight_decay": "weight decay",
+    "probe": "probe",
 }
 _BETA = "Under Beta(α, β), its mean is α / (α + β)."
 _GSC = {
