@@ -4,7 +4,6 @@ data:
   source: colored-digits
 proxy:
   scored_on: quick  # One fold at most, where the validation split has too few conflicts.
-  cv_folds: 3
 train:
   # Wider rates would drown the other parameters' effects. If a rate's curve peaks at one end, move the range.
   lr: {low: 3e-3, high: 3e-2, log: true}

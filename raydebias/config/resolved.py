@@ -1,8 +1,8 @@
 """The model and proxy sections once `auto` is resolved. trials/resolve.py makes them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, model_validator
 
 from raydebias.config.sections import ModelSpec, ProxySpec
 
@@ -10,6 +10,7 @@ from raydebias.config.sections import ModelSpec, ProxySpec
 # `val_or_fold` is the same with one fold at most.
 ScoredOn = Literal["val", "one_fold", "all_folds", "enough_folds", "val_or_fold"]
 BY_CONFLICTS = ("enough_folds", "val_or_fold")
+LONE_FOLD_OF = 3
 
 
 def _refuse_auto(name: str) -> str:
@@ -32,3 +33,11 @@ class ResolvedModel(ModelSpec):
 class ResolvedProxy(ProxySpec):
     kind: Name
     scored_on: ScoredOn  # type: ignore[assignment]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _enlarge_a_lone_fold(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """So that it holds enough conflicts. Where all folds score a run, fewer would only weaken the proxy."""
+        if values.get("scored_on") != "val_or_fold":
+            return values
+        return values | {"cv_folds": min(values.get("cv_folds", LONE_FOLD_OF), LONE_FOLD_OF)}

@@ -107,3 +107,8 @@ def test_a_search_takes_folds_in_place_of_a_warning_and_its_winner_can_be_retrai
     words = shlex.split(retrain_command(summary.entries[0], summary).replace("\\\n", ""))
     assert cli(*words[1:], "--out", tmp_path / "again").exit_code == 0
     assert Output(tmp_path / "again").results[0]["test_accuracy"] == output.results[0]["test_accuracy"]
+
+
+@pytest.mark.parametrize(("scored_on", "folds"), [("val_or_fold", 3), ("all_folds", 5)])
+def test_only_a_lone_fold_is_a_third_of_the_images(scored_on, folds):
+    assert ResolvedProxy(kind="gce", scored_on=scored_on, cv_folds=5).cv_folds == folds
