@@ -3,6 +3,7 @@
 python benchmarks/effects.py WORK SEED... It resumes, and prints a row for each draw and bias ratio.
 """
 
+import copy
 import csv
 import json
 import random
@@ -45,8 +46,7 @@ def ties(search: raydebias.Output, ratio: float) -> list[float]:
         tying = random.Random(f"{ratio}{label}{key}").choice(others)
         study = search.study["studies"][f"{label} {RATIO}={ratio}"]
         for name, row in (("best", best), ("tying", tying)):
-            changed = {"config": {"method": study["method"]} | study["winner"]["config"]}
-            changed = json.loads(json.dumps(changed))
+            changed = {"config": {"method": study["method"]} | copy.deepcopy(study["winner"]["config"])}
             assign(changed, f"config.{key}", float(row["value"]))
             methods[f"{name}_{len(widths)}"] = changed["config"]
         widths.append(float(tying["high"]) - float(tying["low"]))

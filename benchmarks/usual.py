@@ -1,6 +1,5 @@
 """The usual recipe, which the benchmarks compare with: a DataLoader over PNG files, in fp32."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -17,8 +16,8 @@ from raydebias.models.classifier import make_head
 BATCH = 256
 
 
-def write_images(split: Split, folder: Path, classes: Sequence[int] | None = None) -> None:
-    for row, label in enumerate(classes or split.labels.tolist()):
+def write_images(split: Split, folder: Path) -> None:
+    for row, label in enumerate(split.labels.tolist()):
         parent = folder / f"{label:02}"
         parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(split.inputs[row].permute(1, 2, 0).numpy()).save(parent / f"{row}.png")

@@ -16,10 +16,11 @@ from raydebias.trials.job import Job
 
 MEAN_MIXING = "mixing.mean"  # One column for the distribution, whatever its kind.
 CANDIDATE = ("proxy", "eta", "penalty")
+TEST_TAGS = {name: name.replace("_", "/", 1) for name in TEST_SCORES}
 # Parallel coordinates draw only the runs that have every shown column, so all runs have the first five.
 METRICS = [
     *("objective", "validation/accuracy", "run/pruned", "run/final", "run/seconds"),
-    *(name.replace("_", "/", 1) for name in TEST_SCORES),
+    *TEST_TAGS.values(),
     *("validation/hard_accuracy", "validation/easy_accuracy", "train/loss"),
 ]
 
@@ -48,7 +49,7 @@ class Boards:
                 "candidate.proxy": {None},
                 "candidate.eta": {0.0},
                 "candidate.penalty": {0.0},
-            }  # Of any text, and numbers.
+            }
         board = BoardRun(self._folder, COLUMNS_FILE)
         board.columns(values, _first_columns(self._entries[0]), METRICS)
         self._changed.add(board)
@@ -99,7 +100,7 @@ class Boards:
     def end(self, job: Job, failed: bool, pruned: bool, result: Tree) -> None:
         """`result` is a final run's."""
         board, _ = self._running.pop(job.name)
-        scores = {name.replace("_", "/", 1): result[name] for name in TEST_SCORES if result.get(name) is not None}
+        scores = {tag: result[name] for name, tag in TEST_TAGS.items() if result.get(name) is not None}
         board.scalars(scores | {"run/pruned": pruned}, job.spec.train.epochs)
         board.end(failed)
         self._mirror(board)

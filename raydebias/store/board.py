@@ -42,7 +42,7 @@ class BoardRun:
         self._add_record(metadata.EXPERIMENT_TAG, plugin_data_pb2.HParamsPluginData(experiment=experiment))
 
     def parameters(self, values: dict[str, Any], name: str) -> None:
-        self._add(summary_v2.hparams_pb({key: value for key, value in values.items() if value is not None}, name))
+        self._add(summary_v2.hparams_pb(values, name))
 
     def scalars(self, values: dict[str, float], step: int) -> None:
         self._add(Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]), step)
