@@ -232,6 +232,24 @@ class TestStoredFormats:
         assert {path: row["split"] for path, row in read_splits(stored / "out").items()} == before
         assert len(Output(stored / "out").study["datasets"]) == 1
 
+    @pytest.mark.slow
+    def test_a_study_that_ignores_the_surroundings_keeps_its_findings_and_its_model(self, tmp_path, default_backbone):
+        stored = shutil.copytree(ROOT / "tests/stored/subjects-4", tmp_path / "study")
+        before = Output(stored / "out").study["studies"]["erm"]
+        splits = read_splits(stored / "out")
+        photos = [stored / f"images/{number}.jpg" for number in range(52, 56)]
+        confidences = [row["confidence"] for row in predict(stored / "out/models/erm/trial-0-seed-1", photos)]
+        assert confidences == pytest.approx(json.loads((stored / "confidences.json").read_text()), abs=1e-4)
+        words = ["tune", "--space", stored / "space.yaml", "--out", stored / "out", "--set", "search.final_seeds=2"]
+        result = cli(*words, "--trials", 2)
+        assert result.exit_code == 0, result.output
+        after = Output(stored / "out").study["studies"]["erm"]
+        assert all(after[key] == before[key] for key in ("fingerprint", "proxy", "examination", "findings"))
+        assert [row["error"] for row in Output(stored / "out").results] == [None, None]
+        assert [row["split"] for row in read_splits(stored / "out").values()] == [
+            row["split"] for row in splits.values()
+        ]
+
     @pytest.mark.parametrize("version", range(1, layout.MODEL_FORMAT + 1))
     def test_a_model_gives_its_stored_logits(self, version):
         folder = ROOT / f"tests/stored/model-{version}"
