@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import usual
 from training import usual_epoch
 
 from raydebias import api
 from raydebias.config.document import Document, shipped_spaces
 from raydebias.config.sections import DataSpec
-from raydebias.data import sources
 from raydebias.parallel import DistContext
 from raydebias.search import driver
 from raydebias.trials.job import Job, Report
@@ -82,7 +82,7 @@ def cases(root: str, photos: str) -> Iterator[tuple[str, dict[str, Any], int, in
 
 def loaders_epoch(root: str) -> float:
     with tempfile.TemporaryDirectory() as scratch:
-        epoch = usual_epoch(sources.prepare(DataSpec(source="colored-mnist", root=root)), Path(scratch))
+        epoch = usual_epoch(usual.datasets(DataSpec(source="colored-mnist", root=root))[0], Path(scratch))
         start = time.process_time()
         epoch()
         return time.process_time() - start

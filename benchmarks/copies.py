@@ -21,10 +21,10 @@ from PIL import Image, ImageFilter, ImageOps
 
 from raydebias.config.sections import DataSpec
 from raydebias.data.copies import find_copies
-from raydebias.data.decoding import decode_new
-from raydebias.data.listing import Item, Listing
+from raydebias.data.decoding import decoded
+from raydebias.data.listing import Images, Item
 from raydebias.data.pictures import Framing, Picture
-from raydebias.pool import Pool
+from raydebias.data.readers.labels import with_classes
 
 PHOTOS = ("bar/train/*", "dogs_cats/images/*", "pacs/images/photo/*/*", "scenes/*/*", "leaves/lab/*/*")
 LOOK_ALIKES = {"X-rays": "xrays/images/*", "sketches": "pacs/images/sketch/*/*"}
@@ -88,14 +88,14 @@ def copies_of(paths: list[Path], seed: int) -> list[bytes]:
     return [edits[row % len(edits)](Image.open(path).convert("RGB"), rng) for row, path in enumerate(paths)]
 
 
-def decoded(pictures: list[Picture]) -> list[bytes]:
-    listing = Listing([Item(str(row), "") for row in range(len(pictures))], lambda: iter(pictures), [])
-    return decode_new(listing, FRAMING, Pool()).keys.tolist()
+def images_of(pictures: list[Picture]) -> Images:
+    return decoded(Images([Item(str(row), "") for row in range(len(pictures))], lambda: iter(pictures)), FRAMING)
 
 
-def sets_of(keys: list[bytes], copies: str = "near", labels: np.ndarray | None = None) -> np.ndarray:
-    labels = np.zeros(len(keys), int) if labels is None else labels
-    return np.array(find_copies(keys, labels, FRAMING, DataSpec(copies=copies)).names)
+def sets_of(images: Images, copies: str = "near", labels: np.ndarray | None = None) -> np.ndarray:
+    if labels is not None:
+        images = with_classes(images.with_column("label", labels.astype(str).tolist()))
+    return np.array(find_copies(images, DataSpec(copies=copies))[0])
 
 
 def joined_share(sets: np.ndarray) -> float:
@@ -108,7 +108,7 @@ def recall(root: Path, half: int) -> Rows:
     kinds |= {name: files(root, pattern, half)[::3] for name, pattern in LOOK_ALIKES.items()}
     for name, paths in kinds.items():
         labels = np.tile(np.arange(len(paths)) % 2, 2)  # With two classes, look-alikes get the stricter rule.
-        originals, copies = sets_of(decoded([*paths, *copies_of(paths, half)]), labels=labels).reshape(2, -1)
+        originals, copies = sets_of(images_of([*paths, *copies_of(paths, half)]), labels=labels).reshape(2, -1)
         joined = originals == copies
         yield f"share of copies joined: {name}", len(joined), joined.mean()
         if name == "photos":
@@ -140,7 +140,7 @@ def frames(root: Path, half: int) -> Rows:
         pictures: list[Picture] = []
         for path in paths:
             pictures.extend(shot(Image.open(path).convert("RGB"), speed, rng))
-        sets = sets_of(decoded(pictures)).reshape(SHOTS, FRAMES)
+        sets = sets_of(images_of(pictures)).reshape(SHOTS, FRAMES)
         joined = sets[:, 1:] == sets[:, :-1]
         yield f"share of frames joined with the one before: a subject moves {speed:.0%}", joined.size, joined.mean()
 
@@ -158,9 +158,9 @@ def distinct(root: Path, half: int) -> Rows:
     kinds["MNIST"] = list(digits[half::2][:SMALL_PICTURES])
     kinds["CIFAR-10"] = cifar(root)[half::2][:SMALL_PICTURES]
     for name, pictures in kinds.items():
-        keys = decoded(pictures)
-        _, first = np.unique(sets_of(keys, "exact"), return_index=True)
-        yield f"share joined with another: {name}", len(first), joined_share(sets_of(keys)[first])
+        images = images_of(pictures)
+        _, first = np.unique(sets_of(images, "exact"), return_index=True)
+        yield f"share joined with another: {name}", len(first), joined_share(sets_of(images)[first])
 
 
 def cells(root: Path, half: int) -> Rows:
@@ -173,12 +173,16 @@ def cells(root: Path, half: int) -> Rows:
     for seed in range(10):
         rows = np.random.default_rng([half, seed]).permutation(len(paths))[:400]
         drawn = [paths[row] for row in rows]
-        distinct.append(joined_share(sets_of(decoded(drawn), labels=labels[rows])))
-        sets = sets_of(decoded([*drawn, *copies_of(drawn, seed)]), labels=np.tile(labels[rows], 2))
+        distinct.append(joined_share(sets_of(images_of(drawn), labels=labels[rows])))
+        sets = sets_of(images_of([*drawn, *copies_of(drawn, seed)]), labels=np.tile(labels[rows], 2))
         joined.append(np.equal(*sets.reshape(2, -1)).mean())
     yield "share joined with another: solar cells in draws of 400", 4000, float(np.mean(distinct))
     yield "share joined with another: solar cells in the worst draw", 400, max(distinct)
-    yield "share joined with another: all solar cells", len(paths), joined_share(sets_of(decoded(paths), labels=labels))
+    yield (
+        "share joined with another: all solar cells",
+        len(paths),
+        joined_share(sets_of(images_of(paths), labels=labels)),
+    )
     yield "share of copies joined: solar cells", 4000, float(np.mean(joined))
 
 
@@ -193,9 +197,9 @@ def timing(root: Path, half: int, count: int) -> Rows:
         pictures.append(jpeg(Image.fromarray(mosaic)))
     clocks = {"seconds": time.perf_counter, "CPU seconds": time.process_time}
     started = [clock() for clock in clocks.values()]
-    keys = decoded(pictures)
+    images = images_of(pictures)
     read = [clock() for clock in clocks.values()]
-    sets = sets_of(keys)
+    sets = sets_of(images)
     ended = [clock() for clock in clocks.values()]
     for at, name in enumerate(clocks):
         yield f"{name} to read", count, read[at] - started[at]

@@ -7,10 +7,8 @@ The MLP's rows count each image once for each trial that trains on it: alone, an
 
 import itertools
 import os
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from statistics import median
 from unittest import mock
 
@@ -21,17 +19,22 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.transforms import v2
 
 from raydebias.config.sections import ModelSpec, TrainSpec
-from raydebias.data.dataset import SPLITS, Dataset
-from raydebias.data.writer import DatasetWriter
+from raydebias.data.dataset import Dataset, pixel_inputs
+from raydebias.data.listing import Images, Item
+from raydebias.data.picture_store import content_key
+from raydebias.data.pictures import Framing
+from raydebias.data.readers.labels import with_classes
 from raydebias.methods.context import DrawingContext
 from raydebias.methods.registry import find_method
 from raydebias.models.backbones import make_encoder
 from raydebias.models.classifier import make_head
 from raydebias.parallel import DistContext
+from raydebias.pool import Pool
 from raydebias.training.factory import MethodFactory
 from raydebias.training.hardware import choose_device, describe_device, precision_on
 from raydebias.training.loop import train_epoch
 from raydebias.training.stack import Stack
+from tests.helpers import summary_of
 
 BATCH = 256
 IMAGES = 40 * BATCH
@@ -40,14 +43,11 @@ MLP_SIDE = 28
 Work = Callable[[], object]
 
 
-def noise(folder: Path, side: int) -> Dataset:
-    writer = DatasetWriter(folder)
-    rng = np.random.default_rng(0)
-    for split, count in zip(SPLITS, (IMAGES, 10, 10), strict=True):
-        pixels = writer.add_split(split, np.arange(count) % 10, None, side)
-        pixels[:] = rng.integers(0, 256, pixels.shape, np.uint8)
-    writer.finish(list("0123456789"), [], [-1] * 10)
-    return Dataset(folder)
+def noise(side: int) -> Dataset:
+    pictures = np.random.default_rng(0).integers(0, 256, (IMAGES, side, side, 3), np.uint8)
+    items = [Item("", str(row % 10), "train", key=content_key(picture)) for row, picture in enumerate(pictures)]
+    images = with_classes(Images(items, lambda: iter(pictures), generated=True, framing=Framing(side)))
+    return Dataset.of(images, summary_of(images, [-1] * 10, f"noise {side}"), pixel_inputs(images, Pool()))
 
 
 def ours(dataset: Dataset, name: str, device: torch.device) -> Work:
@@ -79,7 +79,7 @@ class Augmented(TensorDataset):
 
 def plain(dataset: Dataset, device: torch.device, loader: bool) -> Work:
     """With a DataLoader on eight cores over decoded images, or with one batch that stays on the GPU."""
-    encoder, features = make_encoder("resnet18", dataset.info["shape"])
+    encoder, features = make_encoder("resnet18", dataset.summary.shape)
     network = nn.Sequential(encoder, make_head(features, 100, 10)).to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(network.parameters(), 1e-3, fused=True)
     train = dataset.train
@@ -116,23 +116,21 @@ def main() -> None:
     device = choose_device("cuda")
     print("device,side,measure,images_a_second")
     for side in (32, 224):
-        with tempfile.TemporaryDirectory() as scratch:
-            dataset = noise(Path(scratch), side)
-            work = {
-                "plain loop with a DataLoader": plain(dataset, device, loader=True),
-                "plain loop with no loading": plain(dataset, device, loader=False),
-                "erm": ours(dataset, "erm", device),
-                "meta_mixup (three batches a step)": ours(dataset, "meta_mixup", device),
-            }
-            with mock.patch.object(torch.cuda, "mem_get_info", return_value=(0, 0)):
-                work["erm on data too large for the card"] = ours(dataset, "erm", device)
-            for name, epoch in work.items():
-                print(f"{describe_device(device)},{side},{name},{rate(epoch):.0f}", flush=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        dataset = noise(Path(scratch), MLP_SIDE)
-        for name, trials in itertools.product(("erm", "meta_mixup"), (1, 16)):
-            images = trials * rate(together(dataset, name, device, trials))
-            print(f"{describe_device(device)},{MLP_SIDE},{name} on the MLP in batches of {trials},{images:.0f}")
+        dataset = noise(side)
+        work = {
+            "plain loop with a DataLoader": plain(dataset, device, loader=True),
+            "plain loop with no loading": plain(dataset, device, loader=False),
+            "erm": ours(dataset, "erm", device),
+            "meta_mixup (three batches a step)": ours(dataset, "meta_mixup", device),
+        }
+        with mock.patch.object(torch.cuda, "mem_get_info", return_value=(0, 0)):
+            work["erm on data too large for the card"] = ours(dataset, "erm", device)
+        for name, epoch in work.items():
+            print(f"{describe_device(device)},{side},{name},{rate(epoch):.0f}", flush=True)
+    dataset = noise(MLP_SIDE)
+    for name, trials in itertools.product(("erm", "meta_mixup"), (1, 16)):
+        images = trials * rate(together(dataset, name, device, trials))
+        print(f"{describe_device(device)},{MLP_SIDE},{name} on the MLP in batches of {trials},{images:.0f}")
 
 
 if __name__ == "__main__":

@@ -12,13 +12,13 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFilter
 
 from raydebias.config.sections import DataSpec
-from raydebias.data import sources
+from raydebias.data.sources import prepare
 from raydebias.models.choice import DEFAULT_BACKBONE
 from raydebias.models.frozen import FrozenBackbone
 from raydebias.pool import Pool
 from raydebias.selection.examination import ORIGINAL, SEEN
 from raydebias.selection.examiner import Examiner
-from raydebias.training.lens import Lens
+from raydebias.training.encoders import Encoder
 
 SIDE = 168
 EACH = 45
@@ -61,9 +61,10 @@ def write_task(leaves: Path, folder: Path) -> None:
 def main(root: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_task(root / "leaves", Path(folder))
-        dataset = sources.prepare(DataSpec(source=folder, copies="exact", test_share=0.05))
+        dataset = prepare(DataSpec(source=folder, copies="exact", test_share=0.05))
         backbone = FrozenBackbone(DEFAULT_BACKBONE, (3, SIDE, SIDE), None)
-        shown = Examiner(dataset, Lens(backbone, dataset.framing, "auto", Pool())).shown
+        examiner = Examiner(dataset.pooled, Encoder(backbone, dataset.images.framing, "auto", Pool()))
+        shown = examiner.examination([], frozen=True).shown
     figure = Figure(figsize=(9.4, 3.35), layout="constrained")
     for axes, (name, title) in zip(figure.subplots(len(ROWS)), ROWS.items(), strict=True):
         axes.imshow(np.concatenate(shown[name].permute(0, 2, 3, 1).numpy(), axis=1))

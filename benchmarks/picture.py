@@ -7,12 +7,12 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
+import usual
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torchvision.utils import make_grid
 
 from raydebias.config.sections import DataSpec
-from raydebias.data import sources
 from raydebias.data.dataset import Split
 
 HERE = Path(__file__).parent
@@ -40,10 +40,10 @@ def show_accuracies(axes: Axes) -> None:
 
 
 if __name__ == "__main__":
-    dataset = sources.prepare(DataSpec(source="colored-mnist", root=sys.argv[1]))
+    dataset, test = usual.datasets(DataSpec(source="colored-mnist", root=sys.argv[1]))
     figure = Figure((9, 3), dpi=110, layout="constrained")
     panels = figure.subplot_mosaic([["train", "accuracy"], ["test", "accuracy"]])
     show_digits(panels["train"], dataset.train, "Training: the colour gives the digit away")
-    show_digits(panels["test"], dataset.unseal_test(), "Test: it does not")
+    show_digits(panels["test"], test.whole, "Test: it does not")
     show_accuracies(panels["accuracy"])
     figure.savefig(HERE.parent / "docs" / "colored_mnist.png")

@@ -16,11 +16,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+import usual
 
 import raydebias
 from raydebias import api
 from raydebias.config.document import Document, shipped_spaces
-from raydebias.data import sources
 from raydebias.parallel import DistContext
 from raydebias.search import driver
 from raydebias.store.tables import Row, encode_csv
@@ -59,7 +59,7 @@ def measure(sampler: str, seed: int, seconds: float, out: Path) -> Row:
     complete = [row for row in raydebias.Output(out).trials if row["state"] == "complete"]
     best = max(complete, key=lambda row: row["objective"])
     model = raydebias.load_model(out / f"best-trials/meta_mixup/trial-{best['number']}")
-    test = sources.prepare(plan.studies[0].data).unseal_test()
+    test = usual.datasets(plan.studies[0].data)[1].whole
     accuracy = (model(test.inputs / 255).argmax(dim=1) == test.labels).double().mean().item()
     return {
         "sampler": sampler,

@@ -21,6 +21,9 @@ import numpy as np
 import psutil
 from PIL import Image
 
+from raydebias.data.sources import prepare
+from raydebias.training.encoders import Encoder
+
 SPACE = """
 model: {backbone: resnet18.a1_in1k, pretrained: true, frozen: true}
 train: {epochs: 1}
@@ -82,22 +85,18 @@ def encoding_rate(folder: Path, cores: list[int]) -> float:
     os.sched_setaffinity(0, cores)
     os.environ |= {"RAYDEBIAS_CACHE": str(folder / f"cache-{len(cores)}"), "OMP_NUM_THREADS": "1"}
     from raydebias.config.sections import DataSpec, Resources
-    from raydebias.data import sources
     from raydebias.launch.cluster import Cluster
     from raydebias.models.choice import DEFAULT_BACKBONE
     from raydebias.models.frozen import FrozenBackbone
     from raydebias.progress import log
-    from raydebias.training.features import encoded
-    from raydebias.training.lens import Lens
 
-    dataset = sources.prepare(DataSpec(source=str(folder / "photos")))
+    dataset = prepare(DataSpec(source=str(folder / "photos")))
     seen = []
     log.setLevel(logging.DEBUG)
     log.addFilter(lambda record: seen.append((time.perf_counter(), record.progress.done)))
     with Cluster("local", Resources(gpus=0)) as cluster:
-        encoded(
-            dataset, Lens(FrozenBackbone(DEFAULT_BACKBONE, (3, SIDE, SIDE), None), dataset.framing, "auto", cluster)
-        )
+        backbone = FrozenBackbone(DEFAULT_BACKBONE, (3, SIDE, SIDE), None)
+        Encoder(backbone, dataset.images.framing, "auto", cluster).encode(dataset.images)
     start, before = seen[len(cores) - 1]
     end, after = seen[-1]
     return (after - before) / (end - start)

@@ -13,10 +13,10 @@ import time
 from pathlib import Path
 
 import torch
+import usual
 from stock import EPOCHS
 
 from raydebias.config.sections import DataSpec
-from raydebias.data import sources
 
 RATIO = 0.95
 RANGES = {
@@ -42,7 +42,7 @@ def measure(root: str, source: str, method: str, trials: int, folder: Path) -> l
     search = {"trials": trials, "sampler": "random", "grace": 1, "final_seeds": 0}
     space = folder / "space.yaml"
     space.write_text(json.dumps({"data": data, "train": train, "methods": {method: RANGES[method]}, "search": search}))
-    dataset = sources.prepare(DataSpec(**data))
+    dataset, _ = usual.datasets(DataSpec(**data))
     command = ["-m", "raydebias", "tune", "--space", space, "--out", folder / "command"]
     times = [seconds(*command), seconds("-c", CALL, space, folder / "call"), seconds(*command)]
     for precision, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):

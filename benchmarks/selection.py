@@ -10,10 +10,10 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import usual
 
 import raydebias
 from raydebias.api import plan_search
-from raydebias.data import sources
 from raydebias.data.batches import as_float
 from raydebias.parallel import DistContext
 from raydebias.selection.proxies.registry import load_proxy
@@ -32,7 +32,7 @@ def scored_trials(space: str, out: str, overrides: list[str]) -> list[Row]:
     output = raydebias.Output(out)
     rows = []
     for study in plan.studies:
-        dataset = sources.prepare(study.data)
+        dataset, tested = usual.datasets(study.data)
         entry = existing_manifest(folder).studies[study.name]
         spec = entry.proxy_spec
         dist = DistContext()
@@ -40,7 +40,7 @@ def scored_trials(space: str, out: str, overrides: list[str]) -> list[Row]:
         validation = Validation(
             MethodFactory(dataset, entry.model, dist, pooled=True), proxy, spec, seed=plan.search.seed
         )
-        test = dataset.unseal_test()
+        test = tested.whole
         val_images = as_float(validation.scored.take(torch.arange(len(validation.scored))), torch.float32)
         test_images = as_float(test.inputs, torch.float32)
         wanted = {"state": "complete", "label": study.label} | study.cell

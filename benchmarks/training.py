@@ -16,7 +16,6 @@ from torch import nn
 
 from raydebias.config.resolved import ResolvedModel, ResolvedProxy
 from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
-from raydebias.data import sources
 from raydebias.data.dataset import Dataset
 from raydebias.methods.base import Method
 from raydebias.methods.context import DTYPES
@@ -78,11 +77,11 @@ def bare_products(method: Method) -> Work:
 
 def main(root: str, folder: Path) -> None:
     torch.set_num_threads(1)
-    dataset = sources.prepare(DataSpec(source="colored-mnist", root=root))
+    dataset, _ = usual.datasets(DataSpec(source="colored-mnist", root=root))
     factory = MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext())
     spec = ResolvedProxy(kind="gce", scored_on="val", epochs=1)
-    proxy = GceProxy.fit(ProxyInputs(dataset, dataset, ResolvedModel(backbone="mlp"), spec, TrainSpec(), DistContext()))
-    guesses = proxy.findings.guesses(dataset.pooled.labels)[: len(dataset.train)]
+    proxy = GceProxy.fit(ProxyInputs(dataset, ResolvedModel(backbone="mlp"), spec, TrainSpec(), DistContext()))
+    guesses = proxy.findings.guesses(dataset.labels)[: len(dataset.train)]
 
     def build(name: str) -> Method:
         method = find_method(name)

@@ -9,9 +9,12 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
-from raydebias.data.dataset import Split
+from raydebias.config.sections import DataSpec
+from raydebias.data.dataset import Dataset, Split, pixel_inputs
+from raydebias.data.sources import prepare
 from raydebias.models.backbones import make_encoder
 from raydebias.models.classifier import make_head
+from raydebias.pool import Pool
 
 BATCH = 256
 
@@ -43,3 +46,10 @@ def predict(model: nn.Module, batches: DataLoader) -> tuple[torch.Tensor, torch.
         predictions.append(model(images).argmax(dim=1))
         targets.append(target)
     return torch.cat(predictions), torch.cat(targets)
+
+
+def datasets(spec: DataSpec) -> tuple[Dataset, Dataset]:
+    """The pixels that a search trains on, and those that test it."""
+    data = prepare(spec)
+    pooled, test = (Dataset.of(rows, data.summary, pixel_inputs(rows, Pool())) for rows in (data.pooled, data.test))
+    return pooled, test

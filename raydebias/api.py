@@ -302,12 +302,10 @@ def run_audit(
 ) -> tuple["Audit", Folder]:
     from raydebias.auditing.audit import audit
 
-    # The data and model of the search that follows, which then finds its features cached.
-    search = Document.read(shipped_spaces()["own_images"]).tree
+    # It is the start of the search that follows, which then finds its features cached.
+    document = Document("audit", Document.read(shipped_spaces()["own_images"]).tree)
     texts = _as_texts(overrides)
-    document = Document("audit", {"methods": {"erm": {}}, "data": search["data"], "model": search["model"]})
-    document.tree["train"] = {"batch_size": search["train"]["batch_size"]}  # It bounds a deep proxy's.
-    _override(document, texts, {"data.source": as_source(data)})
+    _override(document, texts, {"data.source": as_source(data), "data.skip_unreadable": True})
     plan = _plan(document)
     name = f"audit-{plan.data_name}"
     work = digest(plan.studies[0].data.source)
@@ -395,9 +393,7 @@ def predictions(
         listing = find_images([os.fspath(place) for place in places], spec)
     else:
         listing = list_unlabelled(images, spec)
-    unreadable: list[str] = []
-    rows = predict(of_saved(loaded, device, spec.page), listing, unreadable, folder)
-    return [row for _, row in rows], unreadable
+    return predict(of_saved(loaded, device, spec.page), listing, folder)
 
 
 def predict(

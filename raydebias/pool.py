@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-Chunk = TypeVar("Chunk")
+Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 
 
@@ -32,7 +32,7 @@ class Pool:
         """Say how long all the work would take on some number of cores, before `device` is first read."""
 
     def map(
-        self, work: Callable[[Chunk, Hardware], Result], chunks: Iterable[Chunk], seconds: float, network: bool = False
+        self, work: Callable[[Piece, Hardware], Result], chunks: Iterable[Piece], seconds: float, network: bool = False
     ) -> Iterator[Result]:
         """The results in any order. `seconds` is roughly what one core would take, and a `network` can use a GPU."""
         for chunk in chunks:

@@ -22,10 +22,13 @@ from raydebias import Output, api
 from raydebias.cli.main import main
 from raydebias.config.resolved import ResolvedModel, ResolvedProxy
 from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
-from raydebias.data import sources
+from raydebias.data.dataset import Dataset, pixel_inputs
+from raydebias.data.listing import SPLITS
+from raydebias.data.sources import prepare
 from raydebias.learners.base import EpochResult, Round
 from raydebias.methods.registry import find_method
 from raydebias.parallel import DistContext
+from raydebias.pool import Pool
 from raydebias.report.summary import Summary
 from raydebias.report.verdict import verdicts
 from raydebias.search import driver
@@ -33,10 +36,12 @@ from raydebias.selection.findings import Findings, counts
 from raydebias.selection.proxies.base import ProxyInputs
 from raydebias.store.findings import FindingsSummary, Probe
 from raydebias.store.tables import encode_csv
+from raydebias.training.encoders import Encoder
 from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch
 from raydebias.trials.job import JobResult
 from raydebias.trials.run import run_job
+from raydebias.wording.statement import Statement
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "raydebias"]
@@ -139,9 +144,32 @@ def recommendations(output):
     return [(verdict.label, verdict.model, verdict.shortcut) for verdict in verdicts(Summary(output))]
 
 
+def said(statement):
+    """All the sentences of a verdict's or an audit's statement, but its headline."""
+    return " ".join(Statement.model_validate(statement).sentences)
+
+
+def names_by_split(data):
+    return {split: data.images.of_split(split).names for split in SPLITS}
+
+
+def pixels_dataset(data, test=False):
+    images = data.test if test else data.pooled
+    return Dataset.of(images, data.summary, pixel_inputs(images, Pool()))
+
+
+def unseen(data):
+    return pixels_dataset(data, test=True).whole
+
+
+@functools.cache
+def digits_data(images=300, ratio=0.8, noise=0.0):
+    return prepare(DataSpec(max_images=images, bias_ratio=ratio, label_noise=noise))
+
+
 @functools.cache
 def digits(images=300, ratio=0.8, noise=0.0):
-    return sources.prepare(DataSpec(max_images=images, bias_ratio=ratio, label_noise=noise))
+    return pixels_dataset(digits_data(images, ratio, noise))
 
 
 def build(name, params=None, dist=None, dataset=None, backbone="mlp", seed=0, **train):
@@ -162,7 +190,7 @@ def trained(name, params=None, seed=0, **options):
 def proxy_inputs(dataset, backbone="mlp", train=None, **settings):
     spec = ResolvedProxy(**{"kind": "gce", "scored_on": "enough_folds"} | settings)
     train = TrainSpec(precision="fp32", **train or {})
-    return ProxyInputs(dataset, dataset, ResolvedModel(backbone=backbone), spec, train, DistContext())
+    return ProxyInputs(dataset, ResolvedModel(backbone=backbone), spec, train, DistContext())
 
 
 def summary_of(**fields):
@@ -261,3 +289,9 @@ def read_splits(out):
 def write_rows(path, rows, *columns):
     Path(path).write_text(encode_csv(rows, columns or list(rows[0])), encoding="utf-8")
     return path
+
+
+def features_dataset(data, backbone, precision="fp32", device="cpu", test=False):
+    encoder = Encoder(backbone, data.images.framing, precision, Pool(device))
+    images, encoder = (data.test, encoder.as_saved()) if test else (data.pooled, encoder)
+    return Dataset.of(images, data.summary, encoder.feature_inputs(images))

@@ -3,7 +3,6 @@
 import torch
 from torch.nn import functional as F
 
-from raydebias.data.dataset import POOLED
 from raydebias.learners.bank import linear_classifier
 from raydebias.learners.base import EpochResult, Learner, Obstacle, Trained
 from raydebias.selection.findings import Findings, counts
@@ -24,9 +23,9 @@ def means(inputs):
 class NearestColour(Proxy):
     @classmethod
     def fit(cls, inputs):
-        dataset = inputs.trained
-        points, labels = means(dataset.inputs(POOLED)), dataset.labels(POOLED)
-        folds = assign_folds(labels, dataset.units(POOLED), inputs.spec.cv_folds, inputs.spec.seed)
+        dataset = inputs.dataset
+        points, labels = means(dataset.inputs), dataset.labels
+        folds = assign_folds(labels, dataset.units, inputs.spec.cv_folds, inputs.spec.seed)
         predictions = torch.empty_like(labels)
         for fold in folds.unique():
             inside = folds == fold
@@ -38,13 +37,13 @@ class NearestColour(Proxy):
             evidence=1,
             balance=0.5,
             probes=[Probe(name="the nearest colour")],
-            **counts(predictions != labels, none, dataset.info["sizes"]["train"]),
+            **counts(predictions != labels, none, dataset.train_size),
         )
         findings = Findings(summary, folds, none, predictions[None], torch.ones(1, len(labels)), predictions)
         return cls(findings, {"centres": centres(points, labels)})
 
-    def predict_test(self, inputs):
-        return torch.cdist(means(inputs.trained.inputs("test")), self.weights["centres"]).argmin(dim=1)
+    def predict_test(self, inputs, test):
+        return torch.cdist(means(test.inputs), self.weights["centres"]).argmin(dim=1)
 
 
 class NearestMean(Learner):
@@ -63,7 +62,7 @@ class NearestMean(Learner):
             found = centres(train.inputs[rows], train.labels[rows])
             return linear_classifier(torch.cat([found.T, -found.square().sum(dim=1)[None] / 2]))
 
-        logits = torch.empty(len(train), len(validation.factory.dataset.classes))
+        logits = torch.empty(len(train), validation.factory.dataset.classes)
         for fold in validation.held:
             logits[validation.folds == fold] = fitted(validation.folds != fold)(train.inputs[validation.folds == fold])
         held_out = logits[validation.rows]

@@ -2,10 +2,9 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,10 +14,10 @@ from raydebias.auditing.inspection import Inspection
 from raydebias.auditing.lists import write_lists
 from raydebias.auditing.page import audit_page, patch_kinds
 from raydebias.config.plan import Plan, data_title
+from raydebias.config.ranges import corners
 from raydebias.config.sections import DataSpec, TrainSpec
-from raydebias.data import sources
-from raydebias.data.dataset import SPLITS, Dataset
-from raydebias.data.description import data_warnings, describe_data, describe_values
+from raydebias.data.listing import SPLITS
+from raydebias.data.prepared import Data
 from raydebias.data.readers.unlabelled import find_images
 from raydebias.errors import InputError, RunError
 from raydebias.launch.addresses import job_address
@@ -28,22 +27,17 @@ from raydebias.models.nuisances.registry import NUISANCES
 from raydebias.parallel import DistContext
 from raydebias.pool import Pool
 from raydebias.progress import log
-from raydebias.selection.cues import find_cues
-from raydebias.selection.examiner import Examiner
 from raydebias.selection.proxies.base import ProxyInputs
-from raydebias.selection.proxies.registry import PROXIES, fit_proxy
+from raydebias.selection.proxies.registry import fit_proxy
 from raydebias.store import layout, ownership
 from raydebias.store.cache import digest
-from raydebias.store.findings import Cue, Survey
 from raydebias.store.folder import Folder
 from raydebias.store.written import Written
-from raydebias.training.features import encoded, remembered_backbone
-from raydebias.training.hardware import choose_device
-from raydebias.training.lens import Lens
-from raydebias.trials.inputs import examiner_for
+from raydebias.training.encoders import SECONDS_FOR_A_PIXEL
+from raydebias.training.hardware import choose_device, using_threads
+from raydebias.trials.inputs import examine
 from raydebias.trials.known_bias import known_values, with_spread_bias
-from raydebias.trials.preparation import recipe
-from raydebias.trials.resolve import DataFacts, resolve
+from raydebias.trials.preparation import prepare_data
 from raydebias.wording.audit import Audited, Compared, audit_statement
 from raydebias.wording.cues import describe_cue
 from raydebias.wording.findings import CHECK_CONFLICTS, describe_suspects
@@ -64,93 +58,85 @@ class Audit:
     summary: dict[str, Any]  # audit.json
 
 
-class _Prepared(NamedTuple):
-    dataset: Dataset
-    inputs: ProxyInputs  # What the proxy of a search would be given.
-    examiner: Examiner | None
-    comparison: Comparison | None
-
-
 def audit(plan: Plan, out: Folder, settings: list[str], device: str, compared_folder: str | None = None) -> Audit:
     """`settings` are the `--set` values that the next command must repeat."""
-    data = plan.studies[0].data
+    spec = plan.studies[0].data
     out.check_writable()
     ownership.check_own(out, ownership.AUDIT)
     folder = Path(compared_folder).expanduser().absolute() if compared_folder else None
-    dataset, inputs, examiner, comparison = _prepare(plan, device, folder)
+    inspection, comparison = _inspect(plan, device, folder, out)
+    data = inspection.data
+    examiner = inspection.examined.examiner
     survey = examiner.survey if examiner else None
-    cues = find_cues(dataset)
-    inspection = _inspect(dataset, inputs, cues, survey)
     to_mark = inspection.marking_order()[:MOST_TO_MARK]
-    written = Written(out, work=digest(data.source))
-    lists = write_lists(written, inspection, to_mark, comparison.paths_to_label if comparison else None, data)
-    commands = Commands(data, settings, out, folder)
+    written = Written(out, work=digest(spec.source))
+    lists = write_lists(written, inspection, to_mark, comparison.paths_to_label if comparison else None, spec)
+    commands = Commands(spec, settings, out, folder)
+    cues = inspection.examined.cues
     subject = patch_kinds(examiner) if examiner else None
     if subject:
         text = json.dumps(subject["file"], indent=1).encode()
-        lists[layout.PATCH_KINDS] = written.write_list(layout.PATCH_KINDS, text, [data.patch_kinds or ""])
-    statement = _statement(inspection, inputs.features, comparison, lists, commands)
-    summary = {
+        lists[layout.PATCH_KINDS] = written.write_list(layout.PATCH_KINDS, text, [spec.patch_kinds or ""])
+    statement = _statement(inspection, comparison, lists, commands)
+    summary: dict[str, Any] = {
         "shortcut": inspection.findings.summary.shortcut,
         "cues": [{"name": cue.name, "accuracy": cue.accuracy, "sentence": describe_cue(cue)} for cue in cues],
         "reliance": {name: survey.shares.get(name) if survey else None for name in NUISANCES},
         "unfamiliar_share": comparison.unfamiliar_share if comparison else None,
-        "findings": [statement.headline, *statement.data, *statement.evidence],
         "statement": statement.model_dump(),
         "suspect_labels": int(inspection.suspects.sum()),
         "page": f"{out}/{layout.AUDIT}",
         "lists": lists,
     }
-    notes = [*data_warnings(dataset), *(comparison.notes if comparison else ())]
+    notes = [*data.warnings(), *(comparison.notes if comparison else ())]
     summary["warnings"] = notes + _label_warnings(inspection, lists[layout.SUSPECTS])
     found = Audit(
-        name=data_title([data.source]),
-        about=" ".join([describe_data(dataset), *describe_values(dataset)[1:]]),
+        name=data_title([spec.source]),
+        about=" ".join([data.describe(), *data.describe_values()[1:]]),
         counts=_counts(inspection),
-        faults=_faults(dataset),
+        faults=_faults(data),
         notes=notes,
         statement=statement,
         useful_lists=_useful_lists(inspection, lists),
         summary=summary,
     )
     written.write_json(layout.AUDIT_SUMMARY, summary)
-    page = audit_page(inspection, to_mark, examiner, comparison, commands, audit=found, subject=subject)
+    page = audit_page(inspection, to_mark, comparison, commands, audit=found, subject=subject)
     written.write(layout.AUDIT, page)
     return found
 
 
-def _prepare(plan: Plan, device: str, compared_folder: Path | None) -> _Prepared:
+def _inspect(
+    plan: Plan, device: str, compared_folder: Path | None, out: Folder
+) -> tuple[Inspection, Comparison | None]:
+    """As a search with this plan begins."""
     study = plan.studies[0]
-    train = TrainSpec(**study.tree["train"])
     dist = DistContext(choose_device(plan.resources.device if device == "auto" else device))
     new_images = find_images([str(compared_folder)], DataSpec()) if compared_folder else None  # Before the slow part.
     with _pool(plan, device) as pool:
-        spec, crop = recipe(study)
-        dataset = sources.prepare(spec, pool, crop)
-        resolved = resolve(plan, {study.name: DataFacts(dataset.image_size, marked=False)}, stored=None)
-        model, proxy = resolved.choices[study.name]
+        prepared = prepare_data(plan, None, out, pool)
+        data = prepared.data[study.name]
+        model, proxy_spec = prepared.resolved.choices[study.name]
         if new_images and not model.pretrained:
             raise InputError(
                 f"--compare needs a pretrained backbone, and for these images the model is {describe_model(model)}. "
                 "Add --set model.backbone=auto --set model.pretrained=true"
             )
         log.info("Looking for a shortcut with %s.", describe_model(model))
-        features = dataset
-        examiner = None
-        comparison = None
-        if model.pretrained:
-            backbone = remembered_backbone(tuple(dataset.info["shape"]), model)
-            lens = Lens(backbone, dataset.framing, train.precision, pool)
-            pool.expect(lambda cores: lens.core_seconds(sum(dataset.info["sizes"].values())) / cores)
-            if study.model.ignore != "none":
-                examiner = examiner_for(study, model, dataset, lens)
-            if model.frozen or PROXIES[proxy.kind].reads_features:
-                features = encoded(dataset, lens)
-            if new_images:
-                comparison = compare(new_images, dataset, lens)
-    trained = features if model.frozen else dataset
-    model = model.model_copy(update={"ignore": "none"})  # An audit shows the whole pictures.
-    return _Prepared(dataset, ProxyInputs(trained, features, model, proxy, train, dist), examiner, comparison)
+        pixels = len(data.images) * (model.input_size or data.images.framing.size) ** 2
+        pool.expect(lambda cores: model.pretrained * pixels * SECONDS_FOR_A_PIXEL / cores)
+        examined = examine(data, study, prepared.resolved, pool)
+        comparison = compare(new_images, data.pooled, examined.encoder) if new_images and examined.encoder else None
+    if examined.examination:
+        model = model.ignoring(examined.examination.ignored.nuisances)
+    inputs = ProxyInputs(examined.dataset, model, proxy_spec, TrainSpec(**next(corners(study.tree["train"]))), dist)
+    # An MLP's steps are too short to share. Where torch was imported first, its other threads would only spin.
+    try:
+        with using_threads(1 if model.backbone == "mlp" else torch.get_num_threads()):
+            proxy = fit_proxy(inputs, examined.cues, examined.examination)
+            return Inspection(data, examined, proxy.findings, proxy.doubt_test(inputs, examined.test)), comparison
+    except RunError as error:
+        raise RunError(str(error).replace("train.lr", "proxy.lr")) from error
 
 
 def _pool(plan: Plan, device: str) -> contextlib.AbstractContextManager[Pool]:
@@ -163,29 +149,8 @@ def _pool(plan: Plan, device: str) -> contextlib.AbstractContextManager[Pool]:
     return Cluster("local" if job_address(None) else None, resources)
 
 
-def _inspect(dataset: Dataset, inputs: ProxyInputs, cues: list[Cue], survey: Survey | None) -> Inspection:
-    # An MLP's steps are too short to share. Where torch was imported first, its other threads would only spin.
-    threads = 1 if inputs.model.backbone == "mlp" else torch.get_num_threads()
-    try:
-        with _threads(threads):
-            proxy = fit_proxy(inputs, cues, survey)
-            return Inspection(dataset, proxy.findings, proxy.doubt_test(inputs))
-    except RunError as error:
-        raise RunError(str(error).replace("train.lr", "proxy.lr")) from error
-
-
-@contextlib.contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 def _statement(
-    inspection: Inspection, features: Dataset, comparison: Comparison | None, lists: dict[str, str], commands: Commands
+    inspection: Inspection, comparison: Comparison | None, lists: dict[str, str], commands: Commands
 ) -> Statement:
     compared = None
     if comparison and commands.compared:
@@ -199,13 +164,14 @@ def _statement(
             to_label=len(comparison.to_label),
             command=commands.search({"data.target_images": f"{commands.out}/{name}"}),
         )
+    examined = inspection.examined
     audited = Audited(
         findings=inspection.findings.summary,
         suspects=int(inspection.suspects.sum()),
         asks_for_marks=inspection.marks_help,
-        spread=with_spread_bias(features).info.get("spread") if known_values(features) > 1 else None,
+        spread=with_spread_bias(examined.dataset).summary.spread if known_values(examined.images) > 1 else None,
         compared=compared,
-        search=commands.search() if inspection.dataset.inventory else "",
+        search="" if examined.images.generated else commands.search(),
     )
     return audit_statement(audited)
 
@@ -229,18 +195,16 @@ def _useful_lists(inspection: Inspection, lists: dict[str, str]) -> list[str]:
     return [name for name, is_useful in useful.items() if is_useful]
 
 
-def _faults(dataset: Dataset) -> dict[str, list[str]]:
-    duplicates = []
-    for copies in dataset.inventory.get("duplicates", []):
-        duplicates.append(" = ".join(f"{copy['name']} ({copy['split']})" for copy in copies))
-    return {"Unreadable files": dataset.inventory.get("unreadable", []), "Sets of duplicates": duplicates}
+def _faults(data: Data) -> dict[str, list[str]]:
+    duplicates = [" = ".join(f"{item.name} ({item.split})" for item in items) for items in data.duplicates]
+    return {"Unreadable files": list(data.images.unreadable), "Sets of duplicates": duplicates}
 
 
 def _counts(inspection: Inspection) -> list[list[str]]:
-    dataset = inspection.dataset
-    columns = {split: dataset.labels(split) for split in SPLITS}
+    images = inspection.images
+    columns = {split: inspection.labels[images.splits == split] for split in SPLITS}
     columns["conflicts"] = inspection.labels[inspection.conflicts]
     columns["suspect labels"] = inspection.labels[inspection.suspects]
-    counts = torch.stack([torch.bincount(labels, minlength=len(dataset.classes)) for labels in columns.values()], dim=1)
-    lines = [[name, *map(str, row)] for name, row in zip(dataset.classes, counts.tolist(), strict=True)]
+    counts = torch.stack([torch.bincount(labels, minlength=len(images.classes)) for labels in columns.values()], dim=1)
+    lines = [[name, *map(str, row)] for name, row in zip(images.classes, counts.tolist(), strict=True)]
     return [["class", *columns], *lines]

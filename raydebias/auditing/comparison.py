@@ -1,6 +1,6 @@
 """`audit --compare`: how unlabelled images from the place of use differ from the training images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from raydebias.data.album import Album
-from raydebias.data.dataset import POOLED, Dataset
-from raydebias.data.listing import Listing, refuse
+from raydebias.data.decoding import decoded
+from raydebias.data.listing import Images, refuse
+from raydebias.data.pictures import Framing
 from raydebias.errors import InputError
 from raydebias.models.familiarity import FEWEST_REFERENCES, Familiarity, reference_rows
-from raydebias.selection.cue_values import album_columns, dataset_columns
+from raydebias.selection.cue_values import cue_columns
 from raydebias.selection.cues import FOLDS, judge_cues
 from raydebias.store.findings import Cue
-from raydebias.training.features import encoded
-from raydebias.training.lens import Lens
+from raydebias.training.encoders import Encoder
 from raydebias.wording.cues import one_of_each_kind
 
 MOST_IMAGES = 2000
@@ -27,10 +26,8 @@ KINDS = ["new", "training"]
 
 @dataclass(frozen=True)
 class Comparison:
-    """Rows are the album's. A cue's rows go on from those to the `references`."""
-
-    album: Album
-    references: list[int]  # Rows of the training and validation images.
+    new: Images
+    images: Images  # Those, and then some training images. Their classes are the KINDS.
     unfamiliar: Tensor
     likeness: Tensor
     nearest: Tensor  # The reference that each image is most like.
@@ -45,63 +42,57 @@ class Comparison:
     @property
     def paths_to_label(self) -> list[str]:
         """Whole, so that the list works as a label file from anywhere."""
-        items = self.album.listing.items
-        pictures = self.album.listing.pictures()
-        paths = [str(each) if isinstance(each, Path) else item.name for item, each in zip(items, pictures, strict=True)]
+        pictures = zip(self.new.names, self.new.pictures(), strict=True)
+        paths = [str(picture) if isinstance(picture, Path) else name for name, picture in pictures]
         return [paths[row] for row in self.to_label]
 
 
-def compare(listing: Listing, dataset: Dataset, lens: Lens) -> Comparison:
-    album, notes = _read(listing, dataset)
-    known = encoded(dataset, lens).inputs(POOLED)
-    rows = reference_rows(dataset.labels(POOLED), dataset.target(POOLED), known.shape[1])
-    familiarity = Familiarity.fit(known[rows], torch.from_numpy(dataset.units(POOLED))[rows])
+def compare(listed: Images, training: Images, encoder: Encoder) -> Comparison:
+    new, notes = _read(listed, training.framing)
+    width = encoder.backbone.facts["features"]
+    rows = reference_rows(torch.from_numpy(training.labels), torch.from_numpy(training.target), width)
+    references = training.of_rows(rows.numpy())
+    familiarity = Familiarity.fit(encoder.encode(references), torch.from_numpy(references.units))
     if familiarity is None:
         raise InputError(f"--compare needs {FEWEST_REFERENCES} training images that are no copies and share no id.")
-    pixels = np.concatenate([chunk.pixels() for chunk in album.chunks(range(len(album.keys)))])
-    features = lens.of_pictures(torch.from_numpy(pixels))
+    features = encoder.encode(new)
     closest = familiarity.cosines(features).max(dim=1)
     directions = F.normalize(features)
+    kinds = np.repeat(KINDS, [len(new), len(references)]).tolist()
+    both = (new + references).with_column("label", kinds).with_column("noisy", [""] * len(kinds))
+    both = decoded(replace(both, classes=KINDS, files=references.files), new.framing)
     return Comparison(
-        album=album,
-        references=rows.tolist(),
+        new=new,
+        images=both,
         unfamiliar=familiarity(features),
         likeness=familiarity.likeness(features),
         nearest=closest.indices,
         to_label=covering_order(directions @ directions.T, closest.values, MOST_TO_LABEL),
-        cues=_cues(album, dataset, rows.numpy()),
+        cues=_cues(both) if len(new) >= 2 * FOLDS else [],
         notes=notes,
     )
 
 
-def _read(listing: Listing, dataset: Dataset) -> tuple[Album, list[str]]:
-    count = len(listing.items)
+def _read(listed: Images, framing: Framing) -> tuple[Images, list[str]]:
+    count = len(listed)
     notes = []
     if count > MOST_IMAGES:
-        listing = listing.where((np.random.default_rng(0).permutation(count) < MOST_IMAGES).tolist())
+        listed = listed.where(np.random.default_rng(0).permutation(count) < MOST_IMAGES)
         notes.append(f"{MOST_IMAGES:,} of the {count:,} images to compare were drawn at random.")
-    album = Album.read(listing, dataset.framing)
-    faults = [f"{listing.items[row].name}: {fault}" for row, fault in album.faults.items()]
-    if not album.keys:
+    images = decoded(listed, framing)
+    faults = images.unreadable
+    if not images:
         refuse("None of the images to compare can be read:", faults)
     if faults:
         notes.append(f"Unreadable images are left out of the comparison ({len(faults):,} in all): {faults[0]}")
-    return album, notes
+    return images, notes
 
 
-def _cues(album: Album, dataset: Dataset, rows: np.ndarray) -> list[Cue]:
+def _cues(images: Images) -> list[Cue]:
     """Those of the pixels and the files that tell the two kinds of image apart."""
-    count = len(album.keys)
-    if count < 2 * FOLDS:
-        return []
-    of_training = {column.name: column.values for column in dataset_columns(dataset, rows) if not column.given}
-    columns = []
-    for column in album_columns(album, []):
-        if column.name in of_training:
-            columns.append(column._replace(values=np.concatenate([column.values, of_training[column.name]])))
-    kinds = np.repeat([0, 1], [count, len(rows)])
-    numbers = np.arange(len(kinds))
-    cues = judge_cues(columns, kinds, numbers % FOLDS, KINDS, numbers)
+    columns = [column for column in cue_columns(images) if not column.given]
+    rows = np.arange(len(images))
+    cues = judge_cues(columns, images.labels, rows % FOLDS, KINDS, rows)
     return one_of_each_kind([cue for cue in cues if cue.tells != "nothing"])
 
 

@@ -1,16 +1,16 @@
 """The findings beside the images that they are about, with doubts of the test labels too."""
 
 import itertools
-import json
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from raydebias.data.dataset import POOLED, SPLIT_TABLE, SPLITS, Dataset
+from raydebias.data.prepared import Data
 from raydebias.selection.findings import Findings
 from raydebias.selection.proxies.base import Doubts
 from raydebias.store.findings import FOUND, NONE
+from raydebias.trials.inputs import Examined
 
 # Of every eight images to mark: conflicts teach most, typical ones name the usual value, and suspects get checked.
 TURNS = ("conflict", "typical", "conflict", "conflict", "typical", "conflict", "suspect", "conflict")
@@ -21,14 +21,14 @@ DOUBTFUL_ERRORS = ("sure errors", "some sure errors", "unsure errors")
 class Inspection:
     """Rows are the training, validation and test images in turn. The probes judge the first two."""
 
-    def __init__(self, dataset: Dataset, findings: Findings, test_doubts: Doubts) -> None:
-        self.dataset = dataset
+    def __init__(self, data: Data, examined: Examined, findings: Findings, test_doubts: Doubts) -> None:
+        self.data = data
+        self.examined = examined
         self.findings = findings.to(torch.device("cpu"))
-        self.places = [(split, row) for split in SPLITS for row in range(dataset.info["sizes"][split])]
-        self.names = dataset.names(POOLED) + dataset.names("test")
-        self.labels = torch.cat([dataset.labels(split) for split in SPLITS])
-        self.bias = torch.cat([dataset.bias_or_unknown(split) for split in SPLITS])
-        self.suspects = torch.cat([self.findings.suspects, test_doubts.suspects & ~dataset.checked("test")])
+        self.images = data.pooled + data.test
+        self.labels = torch.from_numpy(self.images.labels)
+        self.bias = torch.from_numpy(self.images.bias)
+        self.suspects = torch.cat([self.findings.suspects, test_doubts.suspects & ~examined.test.checked])
         self.second_opinions = torch.cat([self.findings.second_opinions, test_doubts.second_opinions])
         summary = findings.summary
         self.judged_labels = self.labels[: summary.images]
@@ -37,16 +37,16 @@ class Inspection:
         others = [number for number, probe in enumerate(summary.probes) if probe.trusted and number != summary.best]
         self.shown_probes = [summary.best, *others]
 
-    def describe(self, number: int) -> dict[str, str]:
-        split, _ = self.places[number]
-        return {"path": self.names[number], "split": split, "label": self.dataset.classes[self.labels[number]]}
+    def describe(self, row: int) -> dict[str, str]:
+        item = self.images.items[row]
+        return {"path": item.name, "split": item.split, "label": item.noisy or item.label}
 
     @property
     def marks_help(self) -> bool:
         """Marks point out conflicts. They do nothing where there are none, or where the shortcut is ignored."""
         summary = self.findings.summary
         known = self.bias[: summary.images] >= 0
-        if not self.dataset.inventory or known.all() or (summary.survey and summary.survey.shortcuts):
+        if self.images.generated or known.all() or (summary.survey and summary.survey.shortcuts):
             return False
         if known.any() or summary.proxy_says == FOUND:
             return True
@@ -55,9 +55,8 @@ class Inspection:
     @cached_property
     def listed_names(self) -> list[str]:
         """Those of the images that were left out too."""
-        if not self.dataset.inventory:
-            return []
-        return [line[0] for line in json.loads((self.dataset.folder / SPLIT_TABLE).read_bytes())]
+        images = self.data.images
+        return [] if images.generated else [*images.names, *(item.name for item in images.left_out)]
 
     def marking_order(self) -> list[int]:
         """The judged rows, those whose bias value would teach most first. Those that have one come last."""

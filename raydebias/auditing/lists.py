@@ -2,10 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from raydebias.auditing.inspection import Inspection
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import POOLED
-from raydebias.data.split_table import write_splits
 from raydebias.store import layout, ownership
 from raydebias.store.tables import csv_bytes
 from raydebias.store.written import Written
@@ -20,7 +20,7 @@ def write_lists(
     written: Written, inspection: Inspection, to_mark: list[int], to_label: list[str] | None, spec: DataSpec
 ) -> dict[str, str]:
     """Returns the name that each list got, by its usual name."""
-    kept = [path for path in (spec.source, spec.corrections, spec.split_file, spec.target_images) if path]
+    kept = spec.files
     if ownership.SEARCH.wrote(written.out):
         kept.append(str(written.out / layout.SPLITS))  # It says what that search trained on.
     tables = {
@@ -30,16 +30,14 @@ def write_lists(
     }
     if to_label is not None:
         tables[layout.TO_LABEL] = csv_bytes(_to_label(inspection, to_label), LABEL_COLUMNS)
-    names = {name: written.write_list(name, data, kept) for name, data in tables.items()}
-    splits = write_splits(written, inspection.dataset, kept)
-    if splits:
-        names[layout.SPLITS] = splits
-    return names
+    if not inspection.images.generated:
+        tables[layout.SPLITS] = inspection.data.splits_csv()
+    return {name: written.write_list(name, data, kept) for name, data in tables.items()}
 
 
 def _to_label(inspection: Inspection, paths: list[str]) -> list[dict[str, str]]:
     """The target images that have a label already come last, so that the new list can replace the old."""
-    labelled = [inspection.describe(row) for row in inspection.dataset.target(POOLED).nonzero().flatten().tolist()]
+    labelled = [inspection.describe(row) for row in np.flatnonzero(inspection.images.target).tolist()]
     known = {row["path"] for row in labelled}
     return [{"path": path} for path in paths if path not in known] + labelled
 
@@ -51,12 +49,12 @@ def _conflicts(inspection: Inspection) -> list[dict[str, Any]]:
     confidence = ((1 + findings.margins[best]) / 2).clamp(max=1).tolist()
     listed = []
     for row in sorted(inspection.conflicts.tolist(), key=lambda row: -confidence[row]):
-        prediction = inspection.dataset.classes[findings.predictions[best, row]]
+        prediction = inspection.images.classes[findings.predictions[best, row]]
         listed.append(inspection.describe(row) | {"prediction": prediction, "confidence": round(confidence[row], 4)})
     return listed
 
 
 def _suspects(inspection: Inspection) -> list[dict[str, Any]]:
-    classes = inspection.dataset.classes
+    classes = inspection.images.classes
     rows = inspection.suspects.nonzero().flatten().tolist()
     return [inspection.describe(row) | {"prediction": classes[inspection.second_opinions[row]]} for row in rows]

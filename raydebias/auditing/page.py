@@ -1,28 +1,24 @@
 """audit.html."""
 
-import functools
 import uuid
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from raydebias.auditing.commands import Commands
-from raydebias.auditing.comparison import KINDS, Comparison
+from raydebias.auditing.comparison import Comparison
 from raydebias.auditing.inspection import Inspection
-from raydebias.data.dataset import POOLED, SPLITS
+from raydebias.data.decoding import chunks
 from raydebias.data.patch_kinds_file import as_record
-from raydebias.report.pictures import Strip, cue_strip, edits_strip, picture, strip
+from raydebias.report.pictures import Strip, cue_strip, edits_strip, picture, pictures_of, strip
 from raydebias.report.render import private_folders, render, short_names, thumbnail
 from raydebias.selection.examiner import Examiner
 from raydebias.store import layout
 from raydebias.store.cache import digest
 from raydebias.store.findings import FOUND
-from raydebias.training.encoding import as_bytes
+from raydebias.training.encoders import as_bytes
 from raydebias.wording.audit import FIRST_TO_LABEL, describe_compared_cue, example_marks
-from raydebias.wording.cues import describe_cue
 from raydebias.wording.findings import describe_probe
 from raydebias.wording.reliance import the
 from raydebias.wording.unfamiliar import MANY
@@ -41,40 +37,37 @@ TILE_SIDE = 64
 def audit_page(
     inspection: Inspection,
     to_mark: list[int],
-    examiner: Examiner | None,
     comparison: Comparison | None,
     commands: Commands,
     **values: Any,
 ) -> bytes:
-    dataset = inspection.dataset
+    images = inspection.images
+    examiner = inspection.examined.examiner
+    examination = inspection.examined.examination
     findings = inspection.findings.summary
     data = commands.data
-    pixels = functools.partial(dataset.pixels, POOLED)
-    labels = [dataset.classes[label] for label in inspection.judged_labels.tolist()]
-    cues = {}
-    for cue in findings.cues:
-        cues[cue.name] = cue_strip(cue, str(describe_cue(cue)), pixels, inspection.names, labels)
+    cues = {cue.name: cue_strip(cue, images) for cue in findings.cues}
     lead = None
     pairs = []
     if examiner and (examiner.survey.shortcuts or findings.followed_surroundings):
-        lead = _by_class(examiner, dataset.classes)
+        lead = _by_class(examiner, images.classes)
     elif findings.proxy_says == FOUND:
         pairs = _sides(inspection)
     elif findings.lead_cue:
         lead = cues[findings.lead_cue.name]
-    compared = _compared(comparison, inspection) if comparison else None
+    compared = _compared(comparison) if comparison else None
     if compared and comparison and comparison.unfamiliar_share >= MANY:
         lead = compared["strips"].pop(0)
         pairs = []
     script = gallery(inspection, to_mark, pairs) | {
         "key": digest(data.source),
-        "editable": bool(dataset.inventory),
+        "editable": not images.generated,
         "run": uuid.uuid4().hex,
         "corrected": bool(data.corrections),
         "firstSave": _first_free_number(layout.CORRECTIONS, data.corrections),
         "firstKindsSave": _first_free_number(layout.PATCH_KINDS, data.patch_kinds),
     }
-    new_names = [item.name for item in comparison.album.listing.items] if comparison else []
+    new_names = comparison.new.names if comparison else []
     private = private_folders([data.model_dump()], inspection.listed_names, new_names)
     kinds = {"data.patch_kinds": layout.PATCH_KINDS}
     return render(
@@ -82,7 +75,7 @@ def audit_page(
         private,
         lead=lead,
         cues=list(cues.values()),
-        edits=edits_strip(examiner.shown, sees_subject=False) if examiner else None,
+        edits=edits_strip(examination.shown, sees_subject=False) if examination else None,
         compared=compared,
         gallery=script,
         asks_for_marks=inspection.marks_help,
@@ -105,7 +98,7 @@ def _first_free_number(name: str, given: str | None) -> int:
 
 
 def _by_class(examiner: Examiner, classes: list[str]) -> Strip:
-    sample = examiner.sample
+    sample = examiner.edits.sample
     rows = {}
     for label in sample.labels.unique().tolist()[:CLASS_ROWS]:
         images = as_bytes(sample.images[sample.labels == label][:IN_A_ROW])
@@ -133,41 +126,27 @@ def _sides(inspection: Inspection) -> list[tuple[int, int]]:
     return pairs
 
 
-def _compared(comparison: Comparison, inspection: Inspection) -> dict[str, Any]:
-    album = comparison.album
-    count = len(album.keys)
-    names = [item.name for item in album.listing.items] + [inspection.names[row] for row in comparison.references]
-
-    def pixels(rows: Sequence[int]) -> dict[int, np.ndarray]:
-        known = {row: comparison.references[row - count] for row in rows if row >= count}
-        images = inspection.dataset.pixels(POOLED, list(known.values()))
-        return album.pixels([row for row in rows if row < count]) | {row: images[at] for row, at in known.items()}
-
+def _compared(comparison: Comparison) -> dict[str, Any]:
+    images = comparison.images
+    count = len(comparison.new)
     # Spread over the unfamiliar ones, since the very strangest would overstate the difference.
     strangest = comparison.likeness.argsort(stable=True).tolist()
     flagged = int(comparison.unfamiliar.sum())
     shown = strangest[: max(flagged, IN_A_ROW) : max(flagged // IN_A_ROW, 1)][:IN_A_ROW]
     nearest = [count + int(comparison.nearest[row]) for row in shown]
-    images = pixels(shown + nearest)
-    rows = {
-        "New images": [picture(images[row], names[row]) for row in shown],
-        "The training image most like each": [picture(images[row], names[row]) for row in nearest],
-    }
+    rows = {"New images": pictures_of(images, shown), "The training image most like each": pictures_of(images, nearest)}
     title = f"{len(shown)} of the {flagged:,} unfamiliar images."
     if flagged < IN_A_ROW:
         title = f"The {len(shown)} least familiar of {count:,} images. Unfamiliar: {flagged}."
-    strips = [strip(title, rows)]
-    kinds = [KINDS[row >= count] for row in range(len(names))]
-    strips += [cue_strip(cue, describe_compared_cue(cue), pixels, names, kinds) for cue in comparison.cues]
+    strips = [strip(title, rows), *(cue_strip(cue, images, describe_compared_cue(cue)) for cue in comparison.cues)]
     first = comparison.to_label[:FIRST_TO_LABEL]
-    images = pixels(first)
-    to_label = [picture(images[row], names[row], f"Row {number}") for number, row in enumerate(first, 2)]
+    to_label = pictures_of(images, first, [f"Row {number + 2}" for number in range(len(first))])
     return {"strips": strips, "to_label": to_label, "listed": len(comparison.to_label)}
 
 
 def gallery(inspection: Inspection, to_mark: list[int], pairs: list[tuple[int, int]]) -> dict[str, Any]:
     """`pairs` are the typical images and conflicts with which the page opens."""
-    dataset = inspection.dataset
+    table = inspection.images
     probes = [_probe(inspection, number) for number in inspection.shown_probes]
     suspects = _suspects(inspection)
     first_to_mark = to_mark[:TO_MARK]
@@ -182,13 +161,11 @@ def gallery(inspection: Inspection, to_mark: list[int], pairs: list[tuple[int, i
     images = _images(inspection, sorted(shown))
     for image in images.values():
         image["path"] = short.get(image["path"], image["path"])
-    corrections = dataset.inventory.get("corrections", {})
-    uncorrected = dataset.inventory.get("uncorrected", {})
     return {
-        "classes": dataset.classes,
-        "biasValues": dataset.info["bias_values"],
-        "applied": [[short.get(name, name), change] for name, change in corrections.items()],
-        "uncorrected": [[short.get(name, name), own] for name, own in uncorrected.items()],
+        "classes": table.classes,
+        "biasValues": table.bias_values,
+        "applied": [[short.get(name, name), change] for name, change in table.corrections.items()],
+        "uncorrected": [[short.get(name, name), own] for name, own in table.uncorrected.items()],
         "listing": digest(sorted(inspection.listed_names)),
         "pairs": pairs,
         "toMark": first_to_mark,
@@ -202,7 +179,7 @@ def _probe(inspection: Inspection, number: int) -> dict[str, Any]:
     """For each class, the images that follow the probe most surely, and those that contradict it."""
     findings = inspection.findings
     summary = findings.summary
-    classes = len(inspection.dataset.classes)
+    classes = len(inspection.images.classes)
     sheets = classes if number == summary.best else classes * (len(inspection.shown_probes) - 1)
     count = min(max(BUDGET // 2 // sheets, 1), ON_A_SIDE)
     predictions = findings.predictions[number]
@@ -228,34 +205,27 @@ def _suspects(inspection: Inspection) -> list[dict[str, Any]]:
     """For each split that has any: their number, and the first rows with the class to consider."""
     by_split: dict[str, list[list[int]]] = {}
     for row in inspection.suspects.nonzero().flatten().tolist():
-        split, _ = inspection.places[row]
+        split = inspection.images.items[row].split
         by_split.setdefault(split, []).append([row, int(inspection.second_opinions[row])])
     return [{"split": split, "count": len(rows), "shown": rows[:SUSPECTS]} for split, rows in by_split.items()]
 
 
-def _images(inspection: Inspection, numbers: list[int]) -> dict[int, dict[str, str]]:
-    dataset = inspection.dataset
-    side = 224 if len(numbers) <= BUDGET else 112
-    values = [*dataset.info["bias_values"], ""]
-    found = {}
-    for split in SPLITS:
-        chosen = [number for number in numbers if inspection.places[number][0] == split]
-        chunks = dataset.chunks(split, [inspection.places[number][1] for number in chosen])
-        images = (image for chunk in chunks for image in chunk.pixels())
-        for number, pixels in zip(chosen, images, strict=True):
-            shown = {"bias": values[inspection.bias[number]], "src": thumbnail(pixels, side)}
-            found[number] = inspection.describe(number) | shown
-    return found
+def _images(inspection: Inspection, rows: list[int]) -> dict[int, dict[str, str]]:
+    side = 224 if len(rows) <= BUDGET else 112
+    shown = inspection.images.of_rows(rows)
+    pictures = (thumbnail(pixels, side) for chunk in chunks(shown) for pixels in chunk.pixels())
+    found = zip(rows, shown.items, pictures, strict=True)
+    return {row: inspection.describe(row) | {"bias": item.bias, "src": picture} for row, item, picture in found}
 
 
 def patch_kinds(examiner: Examiner) -> dict[str, Any] | None:
     """None where the backbone finds no subject."""
-    sample = examiner.sample
+    sample = examiner.edits.sample
     if sample.kinds is None or sample.tokens is None:
         return None
     kinds = []
     for tiles, share in zip(sample.kinds.tiles(sample.images, sample.tokens, TILES), sample.kinds.shares, strict=True):
         pictures = [thumbnail(tile.numpy(), TILE_SIDE) for tile in as_bytes(tiles)]
         kinds.append({"tiles": pictures, "share": float(share)})
-    file = as_record(sample.kinds, examiner.lens.backbone)
+    file = as_record(sample.kinds, examiner.encoder.backbone)
     return {"kinds": kinds, "file": file, "digest": digest(file)}

@@ -1,5 +1,6 @@
 """The model and proxy sections once `auto` is resolved. trials/resolve.py makes them."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, model_validator
@@ -28,6 +29,9 @@ class ResolvedModel(ModelSpec):
     frozen: bool = False
     head_width: int = 100
     ignore: Name = "none"
+
+    def ignoring(self, names: Iterable[str]) -> "ResolvedModel":
+        return self.model_copy(update={"ignore": ",".join(sorted(names)) or "none"})
 
 
 class ResolvedProxy(ProxySpec):

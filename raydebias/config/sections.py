@@ -129,6 +129,11 @@ class DataSpec(Settings):
     def folder(self) -> Path:
         return Path(self.root).expanduser()
 
+    @property
+    def files(self) -> list[str]:
+        """Those of the user's that may be lists, which nothing may write over."""
+        return [path for path in (self.source, self.corrections, self.split_file, self.target_images) if path]
+
     def column(self, role: str) -> str | None:
         """The column that is named for a role."""
         name = getattr(self, f"{role}_column")

@@ -1,16 +1,16 @@
 """corrupted-cifar10: photographs whose kind of corruption gives their class away."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from raydebias.config.sections import DataSpec
 from raydebias.data.corruptions import SETS, corrupt
-from raydebias.data.download import download
+from raydebias.data.download import Drawn, download
 from raydebias.data.pictures import Framing, decode_into
 from raydebias.data.readers.parquet import list_parquet
-from raydebias.data.sampling import generated_bias, limited_rows, noisy_labels, split_rng
-from raydebias.data.writer import DatasetWriter
+from raydebias.data.sampling import generated_bias, limited_rows, split_rng
 from raydebias.errors import InputError
 from raydebias.progress import Progress, advance
 
@@ -47,7 +47,7 @@ def _read(spec: DataSpec, split: str) -> tuple[np.ndarray, np.ndarray]:
     return images, np.array([CLASSES.index(item.label) for item in listing.items])
 
 
-def build_cifar(spec: DataSpec, writer: DatasetWriter) -> None:
+def draw_cifar(spec: DataSpec) -> Iterator[tuple[str, Drawn]]:
     train = _read(spec, "train")
     test = _read(spec, "test")
     order = np.random.default_rng(spec.seed).permutation(len(train[1]))
@@ -58,11 +58,11 @@ def build_cifar(spec: DataSpec, writer: DatasetWriter) -> None:
         rows = all_rows[limited_rows(spec, split, len(all_rows))]
         bias = generated_bias(spec, split, labels[rows], 10)
         rng = split_rng(spec, split, 4)
-        corrupted = writer.add_split(split, noisy_labels(spec, split, labels[rows], 10), bias, 32)
+        corrupted = np.empty((len(rows), *images.shape[1:]), np.uint8)
         for value, corruption in enumerate(corruptions.values()):
             chosen = np.flatnonzero(bias == value)
             for start in range(0, len(chosen), CHUNK):
                 part = chosen[start : start + CHUNK]
                 corrupted[part] = corrupt(images[rows[part]], corruption, rng)
             advance(Progress(f"Corrupting the {split} images", value + 1, 10))
-    writer.finish(CLASSES, list(corruptions), list(range(10)))
+        yield split, Drawn(corrupted, labels[rows], bias)

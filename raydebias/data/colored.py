@@ -1,6 +1,7 @@
 """Digits whose colour gives their class away: colored-digits and colored-mnist."""
 
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,9 @@ import torch
 from torch.nn import functional as F
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import SPLITS
-from raydebias.data.download import download
-from raydebias.data.sampling import generated_bias, limited_rows, noisy_labels, split_rng
-from raydebias.data.writer import DatasetWriter
+from raydebias.data.download import Drawn, download
+from raydebias.data.listing import SPLITS
+from raydebias.data.sampling import generated_bias, limited_rows, split_rng
 from raydebias.errors import InputError
 
 # The benchmark's colours (Nam et al., 2020), for classes 0 to 9.
@@ -27,6 +27,7 @@ COLOURS = {
     "olive": (0.208, 0.393, 0.019),
     "red": (0.834, 0.202, 0.267),
 }
+DIGITS = [str(digit) for digit in range(10)]
 COLOUR_NOISE = 0.005
 COPIES = 20
 MNIST_FILES = ["train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"]
@@ -34,12 +35,10 @@ MNIST_FILES = ["train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-image
 Grey = dict[str, tuple[np.ndarray, np.ndarray]]  # For each split, uint8 images (N, H, W) and labels.
 
 
-def build_digits(spec: DataSpec, writer: DatasetWriter) -> None:
+def draw_digits(spec: DataSpec) -> Iterator[tuple[str, Drawn]]:
     grey, units = _grey_digits(DataSpec(seed=spec.seed, max_images=spec.max_images))
-    _colour(spec, grey, writer)
-    # After the fingerprint, by which a stored study knows these pictures.
-    for split, rows in units.items():
-        writer.add_units(split, rows)
+    for split, (images, labels) in grey.items():
+        yield split, _coloured(spec, split, images, labels)._replace(units=units[split])
 
 
 @functools.lru_cache(1)  # Every bias ratio colours the same drawings.
@@ -83,16 +82,14 @@ def mnist_files(spec: DataSpec) -> list[Path]:
     return files
 
 
-def build_mnist(spec: DataSpec, writer: DatasetWriter) -> None:
+def draw_mnist(spec: DataSpec) -> Iterator[tuple[str, Drawn]]:
     train = _read_mnist(spec, train=True)
     test = _read_mnist(spec, train=False)
     train_rows, val_rows = np.split(np.random.default_rng(spec.seed).permutation(60_000), [55_000])
     parts = {"train": (train, train_rows), "val": (train, val_rows), "test": (test, np.arange(10_000))}
-    grey = {}
     for split, ((images, labels), rows) in parts.items():
         kept = rows[limited_rows(spec, split, len(rows))]
-        grey[split] = images[kept], labels[kept]
-    _colour(spec, grey, writer)
+        yield split, _coloured(spec, split, images[kept], labels[kept])
 
 
 def _read_mnist(spec: DataSpec, train: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -112,14 +109,12 @@ def _read_mnist(spec: DataSpec, train: bool) -> tuple[np.ndarray, np.ndarray]:
     return found.data.numpy(), found.targets.numpy()
 
 
-def _colour(spec: DataSpec, grey: Grey, writer: DatasetWriter) -> None:
-    palette = np.array(list(COLOURS.values()))
-    for split, (images, labels) in grey.items():
-        bias = generated_bias(spec, split, labels, 10)
-        noise = split_rng(spec, split, 4).normal(0, COLOUR_NOISE, (len(labels), 3))
-        colours = (palette[bias] + noise).clip(0, 1).astype(np.float32)[:, :, None, None]
-        coloured = writer.add_split(split, noisy_labels(spec, split, labels, 10), bias, images.shape[-1])
-        for start in range(0, len(labels), 1024):
-            rows = slice(start, start + 1024)
-            coloured[rows] = np.rint(images[rows, None] * colours[rows])
-    writer.finish([str(digit) for digit in range(10)], list(COLOURS), list(range(10)))
+def _coloured(spec: DataSpec, split: str, images: np.ndarray, labels: np.ndarray) -> Drawn:
+    bias = generated_bias(spec, split, labels, 10)
+    noise = split_rng(spec, split, 4).normal(0, COLOUR_NOISE, (len(labels), 3))
+    colours = (np.array(list(COLOURS.values()))[bias] + noise).clip(0, 1).astype(np.float32)[:, :, None, None]
+    pixels = np.empty((len(labels), 3, *images.shape[1:]), np.uint8)
+    for start in range(0, len(labels), 1024):
+        rows = slice(start, start + 1024)
+        pixels[rows] = np.rint(images[rows, None] * colours[rows])
+    return Drawn(pixels, labels, bias)

@@ -1,6 +1,6 @@
 """Finds the pictures that are copies of each other."""
 
-from typing import NamedTuple
+from pathlib import Path
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -9,12 +9,14 @@ from scipy.sparse.csgraph import connected_components
 from threadpoolctl import threadpool_limits
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.decoding import fact_store, mapped_signatures
+from raydebias.data.decoding import facts_of, mapped_signatures, signature_store
 from raydebias.data.likeness import COMPARISON, compared
+from raydebias.data.listing import Images
 from raydebias.data.neighbours import NEIGHBOURS, crop_proof_projection, nearest_pairs, placed
-from raydebias.data.pictures import Framing
+from raydebias.data.picture_store import content_key, stored_arrays
 from raydebias.data.splitting import inseparable
 from raydebias.progress import Meter
+from raydebias.store import cache
 
 # A set that holds most of a class, and more than this many of its pictures, leaves nothing to test that class on.
 ALWAYS_WHOLE = 20
@@ -30,30 +32,35 @@ _MOST_RATIO = 0.6
 _SURE_RATIO = 0.4
 _MOST_GAP_ALONE = 1.3
 _RIVAL = 3
+VERSION = 1  # Raise this whenever the same signatures would give other sets.
 _ROUNDS = 3
 _BATCH = 256
 
 
-class Copies(NamedTuple):
-    names: list[bytes]  # For each picture, a name that its copies share and no other picture has.
-    notes: tuple[str, ...] = ()
-
-
 def find_copies(
-    keys: list[bytes], labels: np.ndarray, framing: Framing, spec: DataSpec, asking: np.ndarray | None = None
-) -> Copies:
-    """Among pictures that were decoded. Near copies are sought of all, or of those that are `asking`."""
-    digests = fact_store(framing).get(keys)["pixels"].tolist()
+    images: Images, spec: DataSpec, asking: np.ndarray | None = None
+) -> tuple[list[bytes], tuple[str, ...]]:
+    """A name that each image shares with its copies alone, and notes. They are sought of all, or of those `asking`."""
+    digests = facts_of(images)["pixels"].tolist()
     if spec.copies == "exact":
-        return Copies(digests)
-    # Sorted, so that the order of the listing decides nothing.
-    distinct, first, rows = np.unique(keys, return_index=True, return_inverse=True)
-    with mapped_signatures(distinct.tolist(), framing) as signatures:
-        asks = np.isin(np.arange(len(distinct)), rows if asking is None else rows[asking])
-        near, notes = near_sets(signatures, labels[first], asks)
-    sets = inseparable(digests, (near[rows] + 1).tolist()).tolist()
+        return digests, ()
+    # Sorted, so that the order of the table decides nothing.
+    distinct, first, rows = np.unique(images.keys, return_index=True, return_inverse=True)
+    labels = images.labels[first]
+    asks = np.isin(np.arange(len(distinct)), rows if asking is None else rows[asking])
+
+    def build(folder: Path) -> None:
+        with mapped_signatures(distinct.tolist(), images.framing) as signatures:
+            sets, notes = near_sets(signatures, labels, asks)
+        np.save(folder / "sets.npy", sets)
+        np.save(folder / "notes.npy", np.array(notes, str))
+
+    contents = [content_key(array).decode() for array in (distinct, labels, asks)]
+    key = cache.digest(VERSION, signature_store(images.framing).folder.name, contents)
+    folder = stored_arrays(key, ("sets", "notes"), build)
+    sets = inseparable(digests, (np.load(folder / "sets.npy")[rows] + 1).tolist()).tolist()
     names = dict(sorted(zip(sets, digests, strict=True), reverse=True))  # The lowest digest of each set.
-    return Copies([names[number] for number in sets], notes)
+    return [names[number] for number in sets], tuple(np.load(folder / "notes.npy").tolist())
 
 
 def near_sets(signatures: np.ndarray, labels: np.ndarray, asking: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:

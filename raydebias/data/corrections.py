@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from raydebias.data.listing import Item, Listing, clean, refuse
+from raydebias.data.listing import Images, Item, clean, refuse
 from raydebias.data.places import Places
 from raydebias.data.readers.tables import read_rows
 from raydebias.errors import InputError, suggest
@@ -45,7 +45,7 @@ _LOOK_ALIKES = {
 _REMARKS = re.compile(r"old|orig(inal)?|prev(ious)?|predicted|(note|comment|reason|remark)s?|by|date")
 
 
-def corrected(listing: Listing, path: Path, resumed: bool = False) -> Listing:
+def corrected(listing: Images, path: Path, resumed: bool = False) -> Images:
     header, rows = _read(path)
     if not resumed:
         _refuse_look_alikes(path, header)
@@ -55,7 +55,7 @@ def corrected(listing: Listing, path: Path, resumed: bool = False) -> Listing:
     applied = {listing.items[row].name: change for row, change in changes.items()}
     before = {item.name: (item.label, item.bias) for item in listing.items if item.name in applied}
     notes = (*listing.notes, _describe(listing.items, changes, header))
-    return dataclasses.replace(listing, items=items, corrections=applied, uncorrected=before, notes=notes).where(kept)
+    return dataclasses.replace(listing, items=items, corrections=applied, uncorrected=before, notes=notes).keeping(kept)
 
 
 def _changed(item: Item, change: Change) -> Item:
@@ -138,7 +138,7 @@ def _meant_as(name: str) -> str | None:
     return None
 
 
-def _changes(listing: Listing, path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> dict[int, Change]:
+def _changes(listing: Images, path: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> dict[int, Change]:
     """For each row of the listing that has any."""
     names = [name.casefold() for name in header]
     places = Places(listing)

@@ -1,39 +1,28 @@
-"""A prepared dataset: a table of rows, and inputs that every process on a machine maps and none copies.
+"""Images as a network takes them: columns and inputs in the cache, which every process maps and none copies."""
 
-A generated benchmark's folder holds its pixels. A user's data holds each picture's key and place in its listing.
-"""
-
-import itertools
+import dataclasses
 import json
-import os
-import shutil
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 
-from raydebias.data.chunks import Chunk, cut, rows_in_a_chunk
-from raydebias.data.decoding import fact_store, pixel_store, signature_store, store_pixels
-from raydebias.data.picture_store import DECODING_VERSION, content_key
-from raydebias.data.pictures import Framing, Picture
+from raydebias.data.decoding import gather_pixels
+from raydebias.data.listing import Images
+from raydebias.data.picture_store import DECODING_VERSION, allocate, arrays_folder, content_key, stored_arrays
 from raydebias.pool import Pool
 from raydebias.store import cache
+from raydebias.store.manifest import DatasetSummary
 
-INFO = "dataset.json"
-INVENTORY = "inventory.json"
-SPLIT_TABLE = "splits.json"
-ROW_TABLE = "rows.npz"
-SPLITS = ("train", "val", "test")
-LEFT_OUT = "left out"  # As a split's name: listed, and in no split.
-# As a split's name: the training rows followed by the validation rows.
-POOLED = "pooled"
-POOLED_SPLITS = ("train", "val")
+_COLUMNS = ("labels", "bias", "units", "checked", "target")
+LAST_VIEW = "features"
 
 
 @dataclass(frozen=True)
@@ -74,241 +63,140 @@ def map_array(path: Path) -> Tensor:
         return torch.from_numpy(np.load(path, mmap_mode="r"))
 
 
+class Origin(BaseModel):
+    """How some inputs were made from the pictures. A backbone is known by its weights' facts."""
+
+    frozen: dict[str, Any] | None = None  # The backbone whose features they are.
+    first_look: dict[str, Any] | None = None  # The one that found the subjects, where they are pictures of those.
+    views: dict[str, int] = {}  # The widths of what its earlier layers saw.
+
+
 @dataclass(frozen=True)
 class Dataset:
-    folder: Path
-    pictures: Callable[[], Iterator[Picture]] | None = field(default=None, compare=False)  # The listing's.
+    """The training rows followed by the validation rows, or else the test rows. It holds only names in the cache."""
+
+    table: str
+    arrays: str  # What the part of the model that trains takes: pixels, or a frozen backbone's features.
+    features: str  # The backbone's features, for a proxy that reads them. For any other, `arrays` again.
+
+    @classmethod
+    def of(cls, images: Images, summary: DatasetSummary, arrays: str, features: str = "") -> "Dataset":
+        columns = {name: getattr(images, name) for name in _COLUMNS}
+        return cls(_stored_table(columns, summary), arrays, features or arrays)
+
+    def __getstate__(self) -> dict[str, str]:
+        return dataclasses.asdict(self)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def of_features(self) -> "Dataset":
+        return replace(self, arrays=self.features)
+
+    def with_bias(self, bias: Tensor, summary: DatasetSummary) -> "Dataset":
+        columns = {name: self._column(name) for name in _COLUMNS} | {"bias": bias.numpy()}
+        return replace(self, table=_stored_table(columns, summary))
 
     @cached_property
-    def info(self) -> dict[str, Any]:
-        return json.loads((self.folder / INFO).read_bytes())
-
-    @property
-    def classes(self) -> list[str]:
-        return self.info["classes"]
-
-    @property
-    def fingerprint(self) -> str:
-        return self.info["fingerprint"]
-
-    @property
-    def image_size(self) -> int:
-        return self.info["shape"][-1]
-
-    @property
-    def framing(self) -> Framing:
-        return Framing.from_record(self.info)
+    def summary(self) -> DatasetSummary:
+        return DatasetSummary(**json.loads(self._column("summary").item()))
 
     @cached_property
-    def inventory(self) -> dict[str, Any]:
-        """File names, duplicates and unreadable files. A generated benchmark has none."""
-        path = self.folder / INVENTORY
-        return json.loads(path.read_bytes()) if path.exists() else {}
+    def origin(self) -> Origin:
+        return Origin.model_validate_json(np.load(arrays_folder(self.arrays) / "origin.npy").item())
 
-    def has_bias(self, split: str) -> bool:
-        return any(self._path(part, "bias").exists() for part in _parts(split))
+    @property
+    def classes(self) -> int:
+        return len(self.summary.classes)
 
-    def inputs(self, split: str) -> Tensor:
-        if split in POOLED_SPLITS and not self._path(split, "inputs").exists():
-            train, val = self.inputs(POOLED).tensor_split([self.info["sizes"]["train"]])
-            return train if split == "train" else val
-        return map_array(self.gather(split))
-
-    def labels(self, split: str) -> Tensor:
-        return torch.from_numpy(self._column(split, "labels"))
-
-    def bias(self, split: str) -> Tensor | None:
-        return self.bias_or_unknown(split) if self.has_bias(split) else None
-
-    def bias_or_unknown(self, split: str) -> Tensor:
-        return torch.from_numpy(self._column(split, "bias", lambda part, size: np.full(size, -1)))
-
-    def checked(self, split: str) -> Tensor:
-        """Which labels a person has looked at."""
-        return torch.from_numpy(self._column(split, "checked", lambda part, size: np.zeros(size, bool)))
-
-    def target(self, split: str) -> Tensor:
-        """Which images are from where the model will be used."""
-        return torch.from_numpy(self._column(split, "target", lambda part, size: np.zeros(size, bool)))
-
-    def units(self, split: str) -> np.ndarray:
-        """A number for each row. Copies of a picture, and images with one id, share theirs in all splits."""
-        return self._column(split, "units", lambda part, size: np.arange(size) * len(SPLITS) + SPLITS.index(part))
-
-    def keys(self, split: str) -> list[bytes]:
-        """What names each row's picture in a store."""
-
-        def of_pixels(part: str, size: int) -> list[bytes]:
-            return list(map(content_key, self.inputs(part).numpy()))
-
-        return self._column(split, "keys", of_pixels).tolist()
-
-    def names(self, split: str) -> list[str]:
-        """Each image's, for users."""
-        names = []
-        for part in _parts(split):
-            if self.inventory:
-                names += self.inventory["names"][part]
-            else:
-                names += [f"{part} image {row}" for row in range(self.info["sizes"][part])]
-        return names
-
-    def views(self, split: str) -> Tensor:
-        """Of the pooled or test rows: what a frozen backbone's earlier layers saw, in columns of `info["views"]`."""
-        return map_array(self._path(split, "views"))
-
-    def chunks(
-        self, split: str, rows: Sequence[int], size: int | None = None, pool: Pool | None = None, zoom: int = 1
-    ) -> Iterator[Chunk]:
-        """Some rising rows' pictures: as pixels where those are kept, and else from the user's files.
-
-        A `zoom` multiplies their side, and so needs the files.
-        """
-        if not rows:
-            return
-        framing = self.framing
-        size = size or rows_in_a_chunk(self.image_size)
-        parts = [rows[start : start + size] for start in range(0, len(rows), size)]
-        if not self.inventory:
-            for part in parts:
-                pixels = self.inputs(split)[part].numpy()
-                yield Chunk(list(map(content_key, pixels)), pixels, framing)
-            return
-        keys = self._column(split, "keys")
-        store = pixel_store(framing)
-        if zoom == 1 and all(key in store for key in keys[rows].tolist()):
-            for part in parts:
-                listed = keys[part].tolist()
-                yield Chunk(listed, store.get(listed), framing)
-            return
-        if self.pictures is None:
-            raise FileNotFoundError(f"Part of the cache is gone: {store.folder}")
-        positions = self._column(split, "positions")[rows]
-        is_wanted = np.bincount(positions).tolist()
-        pictures = itertools.compress(self.pictures(), is_wanted)
-        facts = fact_store(framing)
-        waiting = iter(keys[rows].tolist())
-        for files in cut(pictures, size, as_bytes=bool(pool and not pool.one_machine)):
-            listed = list(itertools.islice(waiting, len(files)))
-            yield Chunk(listed, files, framing, facts.get(listed)["pixels"].tolist(), zoom)
-
-    def pixels(self, split: str, rows: Sequence[int]) -> dict[int, np.ndarray]:
-        """A few rows' pixels, by row."""
-        rising = sorted(set(map(int, rows)))
-        if split == POOLED:
-            first = self.info["sizes"]["train"]
-            val = self.pixels("val", [row - first for row in rising if row >= first])
-            train = self.pixels("train", [row for row in rising if row < first])
-            return train | {first + row: image for row, image in val.items()}
-        images = itertools.chain.from_iterable(chunk.pixels() for chunk in self.chunks(split, rising))
-        return dict(zip(rising, images, strict=True))
-
-    def gather(self, split: str, pool: Pool | None = None) -> Path:
-        """One file of the pooled or test inputs. A user's pixels get it only for a network that trains on them."""
-        own_file = self._path(split, "inputs")
-        if own_file.exists():
-            return own_file
-        if self._path("test", "keys").exists():
-            rows_name = content_key(b"".join(self.keys(split))).decode()
-        else:
-            rows_name = self.fingerprint
-        key = cache.digest(rows_name, *self.framing.key, DECODING_VERSION)
-        path = cache.cache_root() / "pixels" / key / "pixels.npy"
-        if path.parent.is_dir() and not _maps(path):
-            shutil.rmtree(path.parent, ignore_errors=True)
-        cache.entry("pixels", key, lambda folder: self._gather(split, folder / path.name, pool or Pool()))
-        return path
-
-    def _gather(self, split: str, path: Path, pool: Pool) -> None:
-        pixels = allocate(path, (len(self.labels(split)), *self.info["shape"]), np.uint8)
-        if not self.inventory:
-            np.concatenate([self.inputs(part).numpy() for part in _parts(split)], out=pixels)
-            return
-        store = pixel_store(self.framing)
-        new = {}
-        for part in _parts(split):
-            new[part] = [row for row, key in enumerate(self.keys(part)) if key not in store]
-        chunks = itertools.chain.from_iterable(self.chunks(part, rows, pool=pool) for part, rows in new.items())
-        store_pixels(chunks, sum(map(len, new.values())), store, pool)
-        store.get(self.keys(split), pixels)
-
-    def files(self) -> dict[str, Path]:
-        """All that another machine needs, by the name that it has there."""
-        inputs = {}
-        if self.inventory:
-            inputs = {f"{split}-inputs.npy": self.gather(split) for split in (POOLED, "test")}
-        return {path.name: path for path in self.folder.iterdir()} | inputs
-
-    def is_whole(self) -> bool:
-        """False where a file was cut short, or part of the cache was deleted."""
-        arrays = list(self.folder.glob("*.npy"))
-        arrays += [self._path(split, "labels") for split in SPLITS]
-        if not all(map(_maps, arrays)):
-            return False
-        try:
-            facts = fact_store(self.framing)
-            signatures = signature_store(self.framing)
-            if not self.inventory:
-                return True
-            keys = self.keys(POOLED) + self.keys("test")
-            return all(key in facts and key in signatures for key in keys)
-        except (OSError, ValueError, EOFError):
-            return False
+    @property
+    def train_size(self) -> int:
+        return self.summary.sizes["train"]
 
     @cached_property
+    def inputs(self) -> Tensor:
+        return map_array(arrays_folder(self.arrays) / "inputs.npy")
+
+    @property
+    def views(self) -> dict[str, Tensor]:
+        """Of features: summaries of some early blocks, from the pixels on, and then the features themselves."""
+        widths = self.origin.views
+        early = map_array(arrays_folder(self.arrays) / "views.npy").split(list(widths.values()), dim=1)
+        return dict(zip(widths, early, strict=False)) | {LAST_VIEW: self.inputs}
+
+    @property
+    def labels(self) -> Tensor:
+        return torch.from_numpy(self._column("labels"))
+
+    @property
+    def bias(self) -> Tensor:
+        """-1 where a row's value is unknown."""
+        return torch.from_numpy(self._column("bias"))
+
+    @property
+    def units(self) -> np.ndarray:
+        return self._column("units")
+
+    @property
+    def checked(self) -> Tensor:
+        return torch.from_numpy(self._column("checked"))
+
+    @property
+    def target(self) -> Tensor:
+        return torch.from_numpy(self._column("target"))
+
+    @property
+    def whole(self) -> Split:
+        return self._split(slice(None))
+
+    @property
     def train(self) -> Split:
-        return self._open("train")
+        return self._split(slice(self.train_size))
 
-    @cached_property
+    @property
     def val(self) -> Split:
-        return self._open("val")
-
-    @cached_property
-    def pooled(self) -> Split:
-        return self._open(POOLED)
-
-    def unseal_test(self) -> Split:
-        """For final runs only. Nothing that steers a search may call this."""
-        return self._open("test")
+        return self._split(slice(self.train_size, None))
 
     def true_conflicts(self, labels: Tensor, bias: Tensor) -> Tensor:
         """Which images have a bias value other than their class's usual one."""
-        usual = torch.tensor(self.info["usual_bias"], device=bias.device)[labels]
+        usual = torch.tensor(self.summary.usual_bias, device=bias.device)[labels]
         return (bias >= 0) & (usual >= 0) & (bias != usual)
 
-    def _open(self, split: str) -> Split:
-        return Split(self.inputs(split), self.labels(split), self.bias(split))
+    def _split(self, rows: slice) -> Split:
+        bias = self.bias[rows]
+        return Split(self.inputs[rows], self.labels[rows], bias if (bias >= 0).any() else None)
 
-    def _path(self, split: str, part: str) -> Path:
-        return self.folder / f"{split}-{part}.npy"
-
-    def _column(self, split: str, name: str, default: Callable[[str, int], Any] | None = None) -> np.ndarray:
-        columns = []
-        for part in _parts(split):
-            path = self._path(part, name)
-            if default and not path.exists():
-                columns.append(default(part, self.info["sizes"][part]))
-            else:
-                columns.append(np.load(path))
-        return np.concatenate(columns)
+    def _column(self, name: str) -> np.ndarray:
+        return np.load(arrays_folder(self.table) / f"{name}.npy")
 
 
-def _parts(split: str) -> tuple[str, ...]:
-    return POOLED_SPLITS if split == POOLED else (split,)
+def _stored_table(columns: dict[str, np.ndarray], summary: DatasetSummary) -> str:
+    columns = columns | {"summary": np.array([json.dumps(summary.as_dict())])}
+
+    def build(folder: Path) -> None:
+        for name, column in columns.items():
+            np.save(folder / f"{name}.npy", column)
+
+    key = cache.digest([content_key(column.tobytes()).decode() for column in columns.values()])
+    return stored_arrays(key, list(columns), build).name
 
 
-def _maps(path: Path) -> bool:
-    try:
-        np.load(path, mmap_mode="r")
-    except (OSError, ValueError, EOFError):
-        return False
-    return True
+def stored_inputs(images: Images, about: Any, origin: Origin, build: Callable[[Path], object]) -> str:
+    """The name in the cache of the inputs that `build` writes. `about` is all else that they depend on."""
+
+    def with_origin(folder: Path) -> None:
+        build(folder)
+        np.save(folder / "origin.npy", [origin.model_dump_json()])
+
+    key = cache.digest(content_key(b"".join(images.keys)).decode(), about, DECODING_VERSION)
+    return stored_arrays(key, ["inputs", "origin", *(["views"] if origin.frozen else [])], with_origin).name
 
 
-def allocate(path: Path, shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:
-    array = np.lib.format.open_memmap(path, "w+", dtype, shape)
-    if hasattr(os, "posix_fallocate"):
-        # Writing a sparse mapping on a full disk kills the process; this raises an OSError instead.
-        with path.open("rb+") as file:
-            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
-    return array
+def pixel_inputs(images: Images, pool: Pool) -> str:
+    side = images.framing.size
+
+    def build(folder: Path) -> None:
+        gather_pixels(images, pool, allocate(folder / "inputs.npy", (len(images), 3, side, side), np.uint8))
+
+    return stored_inputs(images, images.framing.key, Origin(), build)

@@ -6,15 +6,16 @@ import hashlib
 import itertools
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from raydebias.data.chunks import Chunk, cut, rows_in_a_chunk
-from raydebias.data.listing import Listing
+from raydebias.data.listing import Images
 from raydebias.data.picture_store import KEY_TYPE, PictureStore, content_key
 from raydebias.data.pictures import Framing, Picture, decode_picture, file_stamp, framed, read_each, read_header
 from raydebias.data.signatures import SIGNATURE, SIGNATURE_VERSION, SIGNED_FROM, SMALLEST_SIGNED, signature
@@ -37,28 +38,14 @@ FACTS = np.dtype(
 )
 
 
-@dataclass(frozen=True)
-class Decoded:
-    keys: np.ndarray  # For each row of the listing.
-    faults: dict[int, str]  # The rows that cannot be read.
-    facts: PictureStore
+class _Inspected(NamedTuple):
+    """What a chunk's readable pictures gave, and the faults of its others."""
 
-
-@dataclass(frozen=True)
-class _Part:
-    rows: list[int]  # In the listing.
-    pictures: list[Picture]
-
-
-@dataclass(frozen=True)
-class _Inspected:
-    """What a part's readable rows gave, and the faults of its other rows."""
-
-    rows: list[int]
+    keys: list[bytes]
     facts: np.ndarray
     signatures: np.ndarray
     pixels: np.ndarray | None
-    faults: dict[int, str]
+    faults: dict[bytes, str]
 
 
 def fact_store(framing: Framing) -> PictureStore:
@@ -84,27 +71,111 @@ def pixel_store(framing: Framing) -> PictureStore:
     return PictureStore("pixels", *framing.key)
 
 
-def decode_new(listing: Listing, framing: Framing, pool: Pool) -> Decoded:
+def decoded(images: Images, framing: Framing, pool: Pool | None = None) -> Images:
+    """The images that can be read, with their keys. Only those that the cache lacks are decoded."""
+    pool = pool or Pool()
     pixels = pixel_store(framing)
     facts = fact_store(framing)
     signatures = signature_store(framing)
-    keys = picture_keys(listing)
-    is_new = [key not in facts or key not in signatures for key in keys]
-    count = sum(is_new)
-    faults: dict[int, str] = {}
-    if count:
-        work = functools.partial(_inspect, framing=framing, with_pixels=_has_room(pixels, count, framing.size))
-        parts = _parts(listing, is_new, framing, as_bytes=not pool.one_machine)
-        meter = Meter("Reading images", count)
-        for found in pool.map(work, parts, count * SECONDS_FOR_A_PICTURE):
-            read_keys = [keys[row] for row in found.rows]
-            if found.pixels is not None:
-                pixels.add(read_keys, found.pixels)
-            signatures.add(read_keys, found.signatures)
-            facts.add(read_keys, found.facts)
-            faults |= found.faults
-            meter.add(len(found.rows) + len(found.faults))
-    return Decoded(np.array(keys, KEY_TYPE), dict(sorted(faults.items())), facts)
+    images = replace(keyed(images), framing=framing, generated=False)
+    new = images.where([key not in facts or key not in signatures for key in images.keys])
+    if not new:
+        return images
+    work = functools.partial(_inspect, with_pixels=_has_room(pixels, len(new), framing.size))
+    meter = Meter("Reading images", len(new))
+    faults: dict[bytes, str] = {}
+    for found in pool.map(work, _of_files(new, rows_in_a_chunk(framing.size), pool), len(new) * SECONDS_FOR_A_PICTURE):
+        if found.pixels is not None:
+            pixels.add(found.keys, found.pixels)
+        signatures.add(found.keys, found.signatures)
+        facts.add(found.keys, found.facts)
+        faults |= found.faults
+        meter.add(len(found.keys) + len(found.faults))
+    return _without_unreadable(images, faults)
+
+
+def _without_unreadable(images: Images, faults: dict[bytes, str]) -> Images:
+    """An image that a label file names by its id is shown with its file's extension."""
+    if not faults:
+        return images
+    file_names = {file.stem: file.name for file in images.files}
+    failed = [item for item in images.items if item.key in faults]
+    named = [f"{file_names.get(item.name, item.name)}: {faults[item.key]}" for item in failed]
+    readable = images.keeping([key not in faults for key in images.keys])
+    return replace(readable, unreadable=(*images.unreadable, *named))
+
+
+def facts_of(images: Images) -> np.ndarray:
+    return fact_store(images.framing).get(images.keys)
+
+
+def typical_side(images: Images) -> float:
+    """Of their files."""
+    if images.generated:
+        return images.framing.size
+    facts = facts_of(images)
+    return float(np.median(np.sqrt(facts["width"].astype(float) * facts["height"])))
+
+
+def chunks(images: Images, rows: int | None = None, pool: Pool | None = None, zoom: int = 1) -> Iterator[Chunk]:
+    """Of decoded images: as pixels where those are kept, and else as files. A `zoom` multiplies their side."""
+    framing = images.framing
+    rows = rows or rows_in_a_chunk(framing.size)
+    if images.generated:
+        for chunk in _of_files(images, rows, Pool()):
+            yield replace(chunk, pictures=np.array(chunk.pictures).transpose(0, 3, 1, 2).copy())
+        return
+    keys = images.keys
+    store = pixel_store(framing)
+    if zoom == 1 and all(key in store for key in keys):
+        for start in range(0, len(keys), rows):
+            part = keys[start : start + rows]
+            yield Chunk(part, store.get(part), framing)
+        return
+    facts = fact_store(framing)
+    for chunk in _of_files(images, rows, pool or Pool()):
+        yield replace(chunk, digests=facts.get(chunk.keys)["pixels"].tolist(), zoom=zoom)
+
+
+def _of_files(images: Images, rows: int, pool: Pool) -> Iterator[Chunk]:
+    keys = iter(images.keys)
+    for pictures in cut(images.pictures(), rows, as_bytes=not pool.one_machine):
+        yield Chunk(list(itertools.islice(keys, len(pictures))), pictures, images.framing)
+
+
+def pixels_of(images: Images, rows: Sequence[int] | np.ndarray) -> np.ndarray:
+    """A few rows' pixels, in the order in which they are given."""
+    side = images.framing.size
+    rising, places = np.unique(np.asarray(rows, np.intp), return_inverse=True)
+    parts = [chunk.pixels() for chunk in chunks(images.of_rows(rising))]
+    return np.concatenate([np.empty((0, 3, side, side), np.uint8), *parts])[places]
+
+
+def pixels_or_black(images: Images, framing: Framing) -> np.ndarray:
+    """Of a few images, of which some may be unreadable."""
+    images = keyed(images)
+    readable = decoded(images, framing)
+    pixels = np.zeros((len(images), 3, framing.size, framing.size), np.uint8)
+    pixels[np.isin(images.keys, readable.keys)] = pixels_of(readable, range(len(readable)))
+    return pixels
+
+
+def gather_pixels(images: Images, pool: Pool, out: np.ndarray) -> None:
+    """For a network that trains on them. They are then kept, whatever room they take."""
+    if images.generated:
+        np.concatenate([chunk.pixels() for chunk in chunks(images)], out=out)
+        return
+    store = pixel_store(images.framing)
+    new = images.where([key not in store for key in images.keys])
+    meter = Meter("Reading images for training", len(new), quiet_seconds=1)
+    for keys, pixels in pool.map(_decode, chunks(new, pool=pool), len(new) * SECONDS_FOR_A_PICTURE):
+        store.add(keys, pixels)
+        meter.add(len(keys))
+    store.get(images.keys, out)
+
+
+def _decode(chunk: Chunk, hardware: Hardware) -> tuple[list[bytes], np.ndarray]:
+    return chunk.keys, chunk.pixels(hardware.threads)
 
 
 def _has_room(store: PictureStore, count: int, side: int) -> bool:
@@ -116,37 +187,16 @@ def _has_room(store: PictureStore, count: int, side: int) -> bool:
     return within_limit and count * each <= PIXEL_SHARE * shutil.disk_usage(cache.cache_root()).free
 
 
-def _parts(listing: Listing, wanted: Sequence[bool], framing: Framing, as_bytes: bool) -> Iterator[_Part]:
-    rows = itertools.compress(itertools.count(), wanted)
-    pictures = itertools.compress(listing.pictures(), wanted)
-    for part in cut(pictures, rows_in_a_chunk(framing.size), as_bytes):
-        yield _Part(list(itertools.islice(rows, len(part))), part)
-
-
-def inspect_pictures(listing: Listing, framing: Framing) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows that can be read, the digests of their pixels, and their signatures. Nothing is stored."""
-    count = len(listing.items)
-    rows = []
-    digests = []
-    signatures = []
-    meter = Meter("Reading images", count, quiet_seconds=1)
-    for part in _parts(listing, [True] * count, framing, as_bytes=False):
-        found = _inspect(part, Hardware(), framing, with_pixels=False)
-        rows += found.rows
-        digests.append(found.facts["pixels"])
-        signatures.append(found.signatures)
-        meter.add(len(part.rows))
-    return np.array(rows, np.intp), np.concatenate(digests), np.concatenate(signatures)
-
-
-def _inspect(part: _Part, hardware: Hardware, framing: Framing, with_pixels: bool) -> _Inspected:
-    count = len(part.rows)
+def _inspect(chunk: Chunk, hardware: Hardware, with_pixels: bool) -> _Inspected:
+    framing = chunk.framing
+    pictures = list(chunk.pictures)
+    count = len(pictures)
     pixels = np.zeros((count, 3, framing.size, framing.size), np.uint8)
     facts = np.zeros(count, FACTS)
     signatures = np.zeros(count, SIGNATURE)
 
     def read(at: int) -> None:
-        picture = part.pictures[at]
+        picture = pictures[at]
         image = decode_picture(picture, framing)
         pixels[at] = framed(image, framing)
         width, height, file_format, camera = read_header(picture)
@@ -159,15 +209,11 @@ def _inspect(part: _Part, hardware: Hardware, framing: Framing, with_pixels: boo
         else:
             signatures[at] = signature(pixels[at])
 
-    failed = read_each(part.pictures, read, hardware.threads)
+    failed = read_each(pictures, read, hardware.threads)
     good = [at for at in range(count) if at not in failed]
-    return _Inspected(
-        rows=[part.rows[at] for at in good],
-        facts=facts[good],
-        signatures=signatures[good],
-        pixels=pixels[good] if with_pixels else None,
-        faults={part.rows[at]: fault for at, fault in failed.items()},
-    )
+    faults = {chunk.keys[at]: fault for at, fault in failed.items()}
+    keys = [chunk.keys[at] for at in good]
+    return _Inspected(keys, facts[good], signatures[good], pixels[good] if with_pixels else None, faults)
 
 
 def _pixels_to_sign(picture: Picture, image: Image.Image, longer_side: int, framing: Framing) -> np.ndarray:
@@ -179,18 +225,11 @@ def _pixels_to_sign(picture: Picture, image: Image.Image, longer_side: int, fram
     return framed(image, whole)
 
 
-def store_pixels(chunks: Iterable[Chunk], count: int, store: PictureStore, pool: Pool) -> None:
-    meter = Meter("Reading images for training", count, quiet_seconds=1)
-    for keys, pixels in pool.map(_decode, chunks, count * SECONDS_FOR_A_PICTURE):
-        store.add(keys, pixels)
-        meter.add(len(keys))
+def keyed(images: Images) -> Images:
+    return images if all(images.keys) else images.with_column("key", _picture_keys(images))
 
 
-def _decode(chunk: Chunk, hardware: Hardware) -> tuple[list[bytes], np.ndarray]:
-    return chunk.keys, chunk.pixels(hardware.threads)
-
-
-def picture_keys(listing: Listing) -> list[bytes]:
+def _picture_keys(listing: Images) -> list[bytes]:
     """A key is a digest of the picture's file. It is remembered while the file stays untouched."""
     memory = PictureStore("keys")
     keys: list[bytes] = []
@@ -206,12 +245,12 @@ def picture_keys(listing: Listing) -> list[bytes]:
             stamp = stamp_key(picture)
             if stamp in memory:
                 remembered[row] = stamp
-                key = b""
+                key = stamp
             else:
                 key = _file_key(picture)
                 if key:
                     learnt[stamp] = key
-        keys.append(key)
+        keys.append(key or stamp)  # A file that cannot be read still needs a key, for its fault.
         meter.add(1)
     memory.add(list(learnt), np.array(list(learnt.values()), KEY_TYPE))
     if remembered:

@@ -1,11 +1,32 @@
-"""torchvision's downloads."""
+"""What a generated benchmark is, and its download."""
 
 import contextlib
 import io
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+
+from raydebias.config.sections import DataSpec
 from raydebias.errors import InputError
 from raydebias.progress import log
+
+
+class Drawn(NamedTuple):
+    """One split."""
+
+    pixels: np.ndarray
+    labels: np.ndarray
+    bias: np.ndarray
+    units: np.ndarray | None = None  # Where several rows are drawn from one picture.
+
+
+class Benchmark(NamedTuple):
+    draw: Callable[[DataSpec], Iterator[tuple[str, Drawn]]]
+    classes: list[str]
+    bias_values: list[str]  # The first is the usual one of the first class, and so on.
+    files: list[Path]  # From which it is drawn.
 
 
 def download(dataset: str, root: Path, advice: str) -> None:

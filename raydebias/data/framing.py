@@ -4,7 +4,7 @@ import contextlib
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -16,7 +16,7 @@ from raydebias.config.sections import DataSpec
 from raydebias.data.chunks import MOST_ROWS, cut
 from raydebias.data.decoding import stamp_key
 from raydebias.data.grey_levels import EVERY_KIND, UNITLESS, WINDOWED, Levels, Range, common_range
-from raydebias.data.listing import Listing, refuse
+from raydebias.data.listing import Images, refuse
 from raydebias.data.picture_store import PictureStore, content_key
 from raydebias.data.pictures import (
     THREADS,
@@ -37,22 +37,22 @@ _CONTENTS = np.dtype([("pages", "u4"), ("deep_kind", "U16")])
 _EXTREMES = np.dtype([("low", "f8"), ("high", "f8")])
 
 
-def choose_framing(listing: Listing, spec: DataSpec, crop: Crop | None) -> Framing:
+def choose_framing(listing: Images, spec: DataSpec, crop: Crop | None) -> Framing:
     """Good enough to cut the splits with. Its grey levels are then measured again, on the training split alone."""
     if spec.page is None:
         _refuse_pages(listing, _contents(listing, spec.page))
-    rows = [row for row, item in enumerate(listing.items) if item.split in ("", "train")]
-    return Framing(spec.image_size or natural_size(listing, spec), crop, grey_levels(listing, rows, spec), spec.page)
+    return Framing(spec.image_size or natural_size(listing, spec), crop, grey_levels(listing, spec), spec.page)
 
 
-def grey_levels(listing: Listing, rows: Sequence[int], spec: DataSpec) -> Levels | None:
-    """In which only these rows have a say. Ranges are round, so they seldom change with the rows."""
+def grey_levels(listing: Images, spec: DataSpec) -> Levels | None:
+    """From the training images, if there are any. Ranges are round, so they seldom change with the rows."""
     if spec.grey_levels == "full":
         return None
     if spec.grey_levels != "auto":
         low, high = map(float, spec.grey_levels.split(" to "))
         return ((EVERY_KIND, (low, high)),)
     contents = _contents(listing, spec.page)
+    rows = np.flatnonzero(np.isin(listing.splits, ("", "train"))).tolist() or range(len(listing))
     levels = []
     for kind in sorted({found.deep_kind for found in contents} - {""}):
         of_kind = [row for row in rows if contents[row].deep_kind == kind and kind not in (WINDOWED, UNITLESS)]
@@ -73,9 +73,9 @@ def describe_levels(framing: Framing) -> tuple[str, ...]:
     return tuple(note.replace("X-ray images of over 8 bits", "X-rays") for note in notes)
 
 
-def natural_size(listing: Listing, spec: DataSpec) -> int:
+def natural_size(listing: Images, spec: DataSpec) -> int:
     """The typical side of a sample spread over the data. Enlarging would add nothing."""
-    listing = listing.where([item.split != "test" for item in listing.items])  # The test split has no say.
+    listing = listing.where(listing.splits != "test") or listing  # The test split has no say, if there is another.
     sides = []
     stride = max(len(listing.items) // SIZE_SAMPLE, 1)
     for picture in itertools.islice(listing.pictures(), 0, None, stride):
@@ -87,7 +87,7 @@ def natural_size(listing: Listing, spec: DataSpec) -> int:
     return min(max(typical, 8), spec.max_image_size)
 
 
-def _contents(listing: Listing, page: int | None) -> list[Contents]:
+def _contents(listing: Images, page: int | None) -> list[Contents]:
     """Of every picture, since one deep file among thousands must not be read or cached as an ordinary one."""
     store = PictureStore("contents", page or 1)
     meter = Meter("Looking at image formats", len(listing.items), quiet_seconds=1)
@@ -104,7 +104,7 @@ def _contents(listing: Listing, page: int | None) -> list[Contents]:
     return contents
 
 
-def _refuse_pages(listing: Listing, contents: list[Contents]) -> None:
+def _refuse_pages(listing: Images, contents: list[Contents]) -> None:
     pairs = zip(listing.items, contents, strict=True)
     several = [f"{item.name}: {found.pages} pages" for item, found in pairs if found.pages > 1]
     count = "1 file has" if len(several) == 1 else f"{len(several):,} files have"
@@ -115,7 +115,7 @@ def _refuse_pages(listing: Listing, contents: list[Contents]) -> None:
     )
 
 
-def _range(listing: Listing, rows: list[int], kind: str, page: int | None) -> Range | None:
+def _range(listing: Images, rows: list[int], kind: str, page: int | None) -> Range | None:
     """From a sample that is chosen by name, so that new images replace little of it."""
     items = listing.items
     chosen = set(heapq.nsmallest(RANGE_SAMPLE, rows, key=lambda row: content_key(ascii(items[row].name).encode())))

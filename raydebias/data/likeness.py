@@ -31,7 +31,7 @@ def compared(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     found["alike"], rows, ours, theirs = overlaid(first.astype(np.float32), second.astype(np.float32))
     centred = [each - each.mean(axis=(1, 2), keepdims=True) for each in (ours, theirs)]
     found["gap"][rows] = np.sqrt(np.square(_unexplained(*_levelled(*centred))).mean(axis=(1, 2)))
-    allowed = np.minimum((corners(ours, theirs) - FEWEST_CORNERS) * _MISMATCH_FOR_A_CORNER, _MOST_MISMATCH)
+    allowed = np.minimum((_shared_corners(ours, theirs) - FEWEST_CORNERS) * _MISMATCH_FOR_A_CORNER, _MOST_MISMATCH)
     judged = allowed > 0
     differing, detailed = _by_cell(ours[judged], theirs[judged])
     overall = differing.sum(axis=1) / detailed.sum(axis=1)
@@ -40,7 +40,7 @@ def compared(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return found
 
 
-def corners(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+def _shared_corners(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """About how many cells share edges in more than one direction. A bar or a ring has 3, and a photo 15 to 45."""
     slopes = np.gradient(ours, axis=(1, 2))
     other_slopes = np.gradient(theirs, axis=(1, 2))

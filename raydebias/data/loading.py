@@ -11,7 +11,7 @@ from torch import Tensor
 from raydebias.data.augmentation import Rows
 from raydebias.data.dataset import Split
 
-Item = TypeVar("Item")
+Loaded = TypeVar("Loaded")
 # Smaller rows reach a CPU sooner than a thread can hand them over.
 PREFETCHED_BYTES = 3 * 64 * 64
 _THREAD = ThreadPoolExecutor(1, "raydebias-loader")
@@ -24,9 +24,9 @@ def resident(inputs: Tensor, device: torch.device) -> Tensor:
     return inputs.to(device)
 
 
-def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
+def one_ahead(items: Iterable[Loaded]) -> Iterator[Loaded]:
     """Makes each item before it yields the one before."""
-    waiting: deque[Item] = deque()
+    waiting: deque[Loaded] = deque()
     for item in items:
         waiting.append(item)
         if len(waiting) > 1:

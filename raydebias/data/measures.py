@@ -1,18 +1,14 @@
 """Plain numbers about each picture's pixels, computed once for each picture."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from raydebias.data.album import Album
 from raydebias.data.chunks import Chunk
-from raydebias.data.dataset import Dataset
+from raydebias.data.decoding import chunks
+from raydebias.data.listing import Images
 from raydebias.data.picture_store import PictureStore
-from raydebias.data.pictures import Framing
 from raydebias.progress import Meter
 
 REGIONS = ("of the whole picture", "at the centre", "at the border")
@@ -32,54 +28,25 @@ VERSION = 1
 BATCH_PIXELS = 2**18  # Few enough to stay in a CPU's cache.
 
 
-def measures(
-    dataset: Dataset, splits: tuple[str, ...], rows: Sequence[int] | np.ndarray | None = None
-) -> dict[str, np.ndarray]:
-    """Of a dataset of pixels, not of features. `rows` are rising, and count through the splits in their order."""
-    sizes = [dataset.info["sizes"][split] for split in splits]
-    wanted = np.arange(sum(sizes)) if rows is None else np.asarray(rows)
-    measure = _of_user_pictures if dataset.inventory else _of_generated
-    parts = []
-    start = 0
-    for split, size in zip(splits, sizes, strict=True):
-        in_split = wanted[(wanted >= start) & (wanted < start + size)] - start
-        if len(in_split):
-            parts.append(measure(dataset, split, in_split.tolist()))
-        start += size
-    return _by_name(np.concatenate(parts))
-
-
-def album_measures(album: Album) -> dict[str, np.ndarray]:
-    return _by_name(_stored(album.framing, album.keys, range(len(album.keys)), album.chunks))
-
-
-def _by_name(numbers: np.ndarray) -> dict[str, np.ndarray]:
+def measures(images: Images) -> dict[str, np.ndarray]:
+    """A generated benchmark's are not stored: its small pictures are quicker to measure than to look up."""
+    numbers = np.concatenate(list(map(_in_batches, chunks(images)))) if images.generated else _stored(images)
     ends = np.cumsum(list(WIDTHS.values()))
     return dict(zip(WIDTHS, np.split(numbers, ends[:-1], axis=1), strict=True))
 
 
-def _of_generated(dataset: Dataset, split: str, rows: list[int]) -> np.ndarray:
-    """Nothing is stored: these small pictures are quicker to measure than to look up."""
-    return _in_batches(dataset.inputs(split)[rows])
-
-
-def _of_user_pictures(dataset: Dataset, split: str, rows: list[int]) -> np.ndarray:
-    return _stored(dataset.framing, dataset.keys(split), rows, functools.partial(dataset.chunks, split))
-
-
-def _stored(
-    framing: Framing, keys: list[bytes], rows: Sequence[int], chunks: Callable[[list[int]], Iterator[Chunk]]
-) -> np.ndarray:
-    store = PictureStore("measures", *framing.key, WIDTHS, VERSION)
-    new = [row for row in rows if keys[row] not in store]
+def _stored(images: Images) -> np.ndarray:
+    store = PictureStore("measures", *images.framing.key, WIDTHS, VERSION)
+    new = images.where([key not in store for key in images.keys])
     meter = Meter("Measuring images", len(new), quiet_seconds=1)
     for chunk in chunks(new):
-        store.add(chunk.keys, _in_batches(torch.from_numpy(chunk.pixels())))
+        store.add(chunk.keys, _in_batches(chunk))
         meter.add(len(chunk.keys))
-    return store.get([keys[row] for row in rows])
+    return store.get(images.keys)
 
 
-def _in_batches(pixels: Tensor) -> np.ndarray:
+def _in_batches(chunk: Chunk) -> np.ndarray:
+    pixels = torch.from_numpy(chunk.pixels())
     batch_size = max(BATCH_PIXELS // pixels.shape[-1] ** 2, 1)
     return torch.cat([_measure(batch / 255) for batch in pixels.split(batch_size)]).numpy()
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.listing import Item, Listing
+from raydebias.data.listing import Images, Item
 from raydebias.data.memory_rows import PICTURE_NAMES, Row, labelled_rows, unlabelled_rows
 from raydebias.data.pictures import is_image
 from raydebias.data.readers.columns import find_columns, squeezed
@@ -42,7 +42,7 @@ def stored_source(data: object) -> Path:
         return cache.entry("memory", key, lambda folder: path.rename(folder / path.name)) / path.name
 
 
-def list_unlabelled(images: object, spec: DataSpec) -> Listing:
+def list_unlabelled(images: object, spec: DataSpec) -> Images:
     """Images to predict, named by their paths, or else by their positions."""
     columns, rows = _with_columns(unlabelled_rows(images))
     pictures = [name for name, kind in columns.items() if kind is bytes]
@@ -53,7 +53,7 @@ def list_unlabelled(images: object, spec: DataSpec) -> Listing:
     roles = find_columns(pictures, spec, "The images", labelled=False, path=pictures[0])
     cells = (row[pictures[roles["path"]]] for row in rows)
     files = [cell for cell in cells if isinstance(cell, bytes)]
-    return Listing([Item(str(index), "") for index in range(len(files))], lambda: iter(files), [])
+    return Images([Item(str(index), "") for index in range(len(files))], lambda: iter(files))
 
 
 def _with_columns(rows: Iterator[Row]) -> tuple[dict[str, type], Iterator[Row]]:

@@ -1,10 +1,13 @@
-"""Arrays that the cache keeps for each picture, so that no picture is decoded or encoded twice."""
+"""Arrays that the cache keeps: for each picture, so that none is decoded or encoded twice, and for whole tables."""
 
 import hashlib
 import io
+import os
+import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,7 @@ from raydebias.store import cache
 from raydebias.store.folder import write_whole
 
 KIND = "pictures"
+ARRAYS = "data"
 KEY_TYPE = "S24"
 DECODING_VERSION = 2  # Raise this whenever a file would give other pixels.
 
@@ -77,3 +81,32 @@ class PictureStore:
 
     def _note(self, shard: str, keys: Sequence[bytes]) -> None:
         self._places |= {key: (shard, row) for row, key in enumerate(keys)}
+
+
+def stored_arrays(key: str, names: Sequence[str], build: Callable[[Path], object]) -> Path:
+    """The cache's folder of these .npy files, built where one is missing or was cut short."""
+    folder = arrays_folder(key)
+    if folder.is_dir() and not all(_maps(folder / f"{name}.npy") for name in names):
+        shutil.rmtree(folder, ignore_errors=True)
+    return cache.entry(ARRAYS, key, build)
+
+
+def arrays_folder(key: str) -> Path:
+    return cache.cache_root() / ARRAYS / key
+
+
+def _maps(path: Path) -> bool:
+    try:
+        np.load(path, mmap_mode="r")
+    except (OSError, ValueError, EOFError):
+        return False
+    return True
+
+
+def allocate(path: Path, shape: tuple[int, ...], dtype: type[np.generic]) -> np.ndarray:
+    array = np.lib.format.open_memmap(path, "w+", dtype, shape)
+    if hasattr(os, "posix_fallocate"):
+        # Writing a sparse mapping on a full disk kills the process; this raises an OSError instead.
+        with path.open("rb+") as file:
+            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+    return array

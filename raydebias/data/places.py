@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
-from raydebias.data.listing import Listing
+from raydebias.data.listing import Images
 
 
 def _spelled(name: str) -> str:
@@ -18,7 +18,7 @@ class Places:
     A name that is an absolute path may be cut to its last parts, as on the audit's page. With `any_ending`, any may.
     """
 
-    def __init__(self, listing: Listing, any_ending: bool = False) -> None:
+    def __init__(self, listing: Images, any_ending: bool = False) -> None:
         self._rows = defaultdict(list)
         self._shortened = set()
         has_files = len(listing.files) in (len(listing.items), len(listing.items) + len(listing.left_out))

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from raydebias.data.dataset import POOLED, Dataset
-from raydebias.data.decoding import fact_store, signature_store
+from raydebias.data.decoding import facts_of, signature_store
 from raydebias.data.picture_store import KEY_TYPE, content_key
+from raydebias.data.prepared import Data
 from raydebias.errors import InputError
 from raydebias.store import layout, migrations
 from raydebias.store.folder import Folder
@@ -38,32 +38,32 @@ def id_digest(key: str, salt: str) -> bytes:
     return content_key(ascii((salt, key)).encode())
 
 
-def keep_pictures(out: Folder, dataset: Dataset) -> None:
+def keep_pictures(out: Folder, data: Data) -> None:
     """What the records of a search's models are made from. Workers on other nodes have no store of pictures."""
-    if not dataset.inventory or out.exists(_record_name(dataset.fingerprint)):
+    images = data.pooled
+    fingerprint = data.summary.fingerprint
+    if images.generated or out.exists(_record_name(fingerprint)):
         return
-    keys = dataset.keys(POOLED)
     signatures = io.BytesIO()
-    np.save(signatures, signature_store(dataset.framing).get(keys))
-    out.write(_signatures_name(dataset.fingerprint), signatures.getvalue())
-    apart = ~np.isin(dataset.units("test"), dataset.units(POOLED))
-    ids = [(key, row) for row, own in enumerate(dataset.inventory["ids"]) for key in own]
+    np.save(signatures, signature_store(images.framing).get(images.keys))
+    out.write(_signatures_name(fingerprint), signatures.getvalue())
+    ids = [(key, row) for row, item in enumerate(images.items) for key in item.ids]
     seen = Seen(
-        keys=np.array(keys, KEY_TYPE),
-        pixels=fact_store(dataset.framing).get(keys)["pixels"],
-        labels=dataset.labels(POOLED).numpy(),
-        uses=np.full(len(keys), TRAINED, np.uint8),
-        held_out=np.array(dataset.keys("test"), KEY_TYPE)[apart],
-        fingerprint=np.array(dataset.fingerprint),
-        ids=np.array([id_digest(key, dataset.fingerprint) for key, _ in ids], KEY_TYPE),
+        keys=np.array(images.keys, KEY_TYPE),
+        pixels=facts_of(images)["pixels"],
+        labels=images.labels,
+        uses=np.full(len(images), TRAINED, np.uint8),
+        held_out=np.array(data.test.keys, KEY_TYPE)[~np.isin(data.test.units, images.units)],
+        fingerprint=np.array(fingerprint),
+        ids=np.array([id_digest(key, fingerprint) for key, _ in ids], KEY_TYPE),
         id_rows=np.array([row for _, row in ids], np.int32),
     )
-    _write(out, _record_name(dataset.fingerprint), seen)
+    _write(out, _record_name(fingerprint), seen)
 
 
-def save_seen(model: Folder, out: Folder, dataset: Dataset, trained: np.ndarray) -> None:
+def save_seen(model: Folder, out: Folder, fingerprint: str, trained: np.ndarray) -> None:
     """`trained` marks the pooled rows that the model trained on. A generated benchmark leaves no record."""
-    seen = _read(out, _record_name(dataset.fingerprint))
+    seen = _read(out, _record_name(fingerprint))
     if seen:
         uses = np.where(trained, TRAINED, VALIDATED).astype(np.uint8)
         _write(model, layout.TRAINED_ON, replace(seen, uses=uses))

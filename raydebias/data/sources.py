@@ -1,81 +1,101 @@
-"""From a data section to its prepared dataset, built once and then found in the cache."""
+"""From a data section to its images in their splits."""
 
-import functools
-import shutil
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import os
+from collections.abc import Hashable, Sequence
 
 from raydebias.config.document import GENERATED
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import Dataset
-from raydebias.data.pictures import Crop, file_stamp
-from raydebias.data.stored_data import StoredData
-from raydebias.data.writer import DatasetWriter
+from raydebias.data.copies import find_copies
+from raydebias.data.decoding import decoded
+from raydebias.data.framing import choose_framing, describe_levels, grey_levels
+from raydebias.data.generated import generated
+from raydebias.data.listing import Images, refuse
+from raydebias.data.pictures import Crop, Framing
+from raydebias.data.prepared import Data, fingerprint_of, sharing, stated_columns, summary_of
+from raydebias.data.readers.choose import list_data
+from raydebias.data.readers.labels import refuse_many_classes, with_classes
+from raydebias.data.sampling import limited, planted, usual_bias, with_noise
+from raydebias.data.splitting import inseparable, with_splits, without_twins
+from raydebias.data.stored_data import StoredData, with_stored_splits
+from raydebias.data.target_images import check_enough
 from raydebias.errors import InputError
 from raydebias.pool import Pool
-from raydebias.store import cache
-
-CACHE_KIND = "data"
-# Raise this whenever the same settings and files would give other arrays.
-RECIPE_VERSION = 10
 
 
 def prepare(
-    spec: DataSpec, pool: Pool | None = None, crop: Crop | None = None, began_on: StoredData | None = None
-) -> Dataset:
-    """`crop` is the backbone's, where `data.resize` asks for it. Imports are local, since workers prepare nothing."""
+    spec: DataSpec, pool: Pool | None = None, crop: Crop | None = None, stored: StoredData | None = None
+) -> Data:
+    """`crop` is the backbone's, where `data.resize` asks for it. A `stored` search keeps the splits that it has."""
     if spec.source in GENERATED:
-        generate, files = _generator(spec)
-        return stored(_key(spec, None, files), lambda folder: generate(spec, DatasetWriter(folder)))
-    from raydebias.data.own import build_own
-    from raydebias.data.readers.choose import list_data
-
-    listing = list_data(spec, resumed=began_on is not None)
-    facts = (listing.items, listing.metrics, listing.extra_columns, listing.corrections, listing.notes, crop)
-    key = _key(spec, (*facts, listing.left_out, listing.uncorrected), listing.files)
-    if began_on and not _is_cached(key, began_on.summary.fingerprint):
-        key = cache.digest(key, began_on.summary.fingerprint, began_on.rows is None)
-    build = functools.partial(build_own, listing, crop, began_on, pool or Pool(), spec)
-    return Dataset(stored(key, lambda folder: build(DatasetWriter(folder))).folder, listing.pictures)
-
-
-def _key(spec: DataSpec, facts: object, files: Sequence[Path]) -> str:
-    settings = spec.model_dump(exclude={"root", "skip_unreadable", "corrections", "patch_kinds", "target_images"})
-    return cache.digest(RECIPE_VERSION, settings, facts, [file_stamp(path) for path in files])
-
-
-def _is_cached(key: str, fingerprint: str) -> bool:
-    found = cached(key)
-    return found.folder.is_dir() and found.is_whole() and found.fingerprint == fingerprint
-
-
-def _generator(spec: DataSpec) -> tuple[Callable[[DataSpec, DatasetWriter], None], Sequence[Path]]:
-    """How to build a benchmark, and the files on which it depends."""
-    from raydebias.data import colored
-
-    if spec.planted_ratio is not None:
-        raise InputError(f"data.planted_ratio is for real images. {spec.source} takes data.bias_ratio.")
-    asked = {"corrections": spec.corrections, "target_images": spec.target_images, "resize": spec.resize == "crop"}
-    for key, value in asked.items():
-        if value:
-            raise InputError(f"data.{key} is for your own images, and {spec.source} is generated.")
-    if spec.source == "colored-digits":
-        return colored.build_digits, []
-    if spec.source == "colored-mnist":
-        return colored.build_mnist, colored.mnist_files(spec)
-    from raydebias.data import cifar
-
-    return cifar.build_cifar, cifar.cifar_files(spec)
+        return generated(spec)
+    images = _named(list_data(spec, resumed=stored is not None), spec)
+    images = _read(images, stored.framing if stored else choose_framing(images, spec, crop), pool)
+    if spec.target_images:
+        check_enough(len(set(images.where(images.target).keys)), spec.target_images, images.classes)
+    given = images.splits.tolist()
+    try:
+        if stored and stored.rows:
+            images, copies = _with_units(with_stored_splits(images, stored, spec), spec)
+        else:
+            images, copies = _cut(images, spec)
+    except InputError as error:
+        refuse(f"{error} These images cannot be read:", images.unreadable)
+        raise
+    trained = images.splits == "train"
+    usual = usual_bias(images.labels[trained], images.bias[trained], len(images.classes))
+    if stored and not stored.summary.spread:
+        usual = stored.summary.usual_bias  # Images that are now in no split had a say in it.
+    if stored and stored.rows:
+        images = with_noise(images, spec)
+        fingerprint = stored.summary.fingerprint
+    else:
+        if spec.planted_ratio is not None:
+            images, usual = planted(images, spec)
+        if images.framing.levels:
+            images = decoded(images, images.framing._replace(levels=grey_levels(images, spec)), pool)
+        images = with_noise(limited(images, spec), spec)
+        framing = " ".join(map(str, images.framing.key))
+        fingerprint = fingerprint_of(images.classes, images.bias_values, stated_columns(images), framing)
+    images = images.with_notes(*describe_levels(images.framing))
+    return Data(images, summary_of(images, usual, fingerprint), given, sharing(images.items, copies))
 
 
-def stored(key: str, build: Callable[[Path], None]) -> Dataset:
-    """The cache's dataset of this name, built where it is missing or damaged."""
-    found = cached(key)
-    if found.folder.is_dir() and not found.is_whole():
-        shutil.rmtree(found.folder, ignore_errors=True)
-    return Dataset(cache.entry(CACHE_KIND, key, build))
+def _named(images: Images, spec: DataSpec) -> Images:
+    """Slips in the names are refused before any picture is decoded."""
+    refuse_many_classes([item.label for item in images.items], spec.source)
+    images = with_classes(images)
+    if len(images.classes) < 2:
+        lack = f"{spec.source} needs at least two classes, and has: {', '.join(images.classes) or 'none'}."
+        raise InputError(" ".join([lack, *images.notes]))
+    return images
 
 
-def cached(key: str) -> Dataset:
-    """A dataset that is already in this machine's cache, by its folder's name."""
-    return Dataset(cache.cache_root() / CACHE_KIND / key)
+def _read(images: Images, framing: Framing, pool: Pool | None) -> Images:
+    readable = decoded(images, framing, pool)
+    if len({item.label for item in readable.items}) < 2:
+        all_found = all(map(os.path.exists, images.files))
+        advice = "" if all_found else "A label file's paths start from its folder, or data.image_folder."
+        refuse("Too few images can be read:", readable.unreadable, advice)
+    return with_classes(readable, images.classes)
+
+
+def _cut(images: Images, spec: DataSpec) -> tuple[Images, Sequence[Hashable]]:
+    """The splits are cut before target images join any two others."""
+    own, copies = _with_units(images.where(~images.target), spec)
+    splits = with_splits(own, spec)
+    if not spec.target_images:
+        return splits, copies
+    images, copies = _with_units(splits + images.where(images.target), spec)
+    return without_twins(images) if spec.overlap == "leave_out" else images, copies
+
+
+def _with_units(images: Images, spec: DataSpec) -> tuple[Images, Sequence[Hashable]]:
+    """Also a name for each image that its copies share. Target images come last."""
+    target = images.target
+    copies: Sequence[Hashable]
+    copies, notes = find_copies(images.where(~target), spec)
+    if target.any():
+        with_targets, _ = find_copies(images, spec, asking=target)
+        copies = (inseparable([*copies, *[b""] * target.sum()], with_targets) + 1).tolist()
+    units = inseparable(copies, [item.group for item in images.items])
+    return images.with_column("unit", units.tolist()).with_notes(*notes), copies

@@ -1,4 +1,4 @@
-"""Cuts the splits that a user's data lacks."""
+"""Cuts the splits that a user's data lacks, and thins them."""
 
 from collections.abc import Hashable, Sequence
 
@@ -7,7 +7,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import LEFT_OUT
+from raydebias.data.listing import LEFT_OUT, SPLITS, Images, Item
 from raydebias.errors import InputError
 from raydebias.store.cache import digest
 
@@ -26,14 +26,59 @@ def inseparable(*keys: Sequence[Hashable]) -> np.ndarray:
     return connected_components(links, directed=False)[1]
 
 
-def unit_draws(units: np.ndarray, keys: np.ndarray, groups: Sequence[str], *seed: int) -> np.ndarray:
+def unit_draws(units: np.ndarray, keys: Sequence[bytes], groups: Sequence[str], *seed: int) -> np.ndarray:
     """For each row, a number from 0 to 1 that depends on nothing but the seed and its id, or else its picture."""
     names: dict[int, tuple[bool, str]] = {}
-    for unit, key, group in zip(units.tolist(), keys.tolist(), groups, strict=True):
+    for unit, key, group in zip(units.tolist(), keys, groups, strict=True):
         name = (not group, group or key.decode())
         names[unit] = min(name, names.get(unit, name))
     draws = {unit: int(digest(seed, name), 16) / 16**20 for unit, name in names.items()}
     return np.array([draws[unit] for unit in units.tolist()])
+
+
+def with_splits(images: Images, spec: DataSpec) -> Images:
+    given = images.splits
+    if spec.overlap == "leave_out":
+        given = without_overlap(given, images.units)
+    notes = _describe_overlap(images.items, given, images.units)
+    draws = unit_draws(images.units, images.keys, [item.group for item in images.items], spec.seed)
+    splits = cut_splits(given, images.labels, images.units, draws, spec)
+    return images.with_column("split", splits.tolist()).with_notes(*notes)
+
+
+def without_twins(images: Images) -> Images:
+    """Leaves out the held-out images that share a picture or an id with a target image."""
+    twins = np.isin(images.splits, ("val", "test")) & np.isin(images.units, images.units[images.target])
+    if not twins.any():
+        return images
+    splits = np.where(twins, LEFT_OUT, images.splits).tolist()
+    if not set(SPLITS) <= set(splits):
+        raise InputError("Every image of a held-out split shares its picture or its id with a target image.")
+    note = f"Left out of the test or validation split, since data.target_images has the picture or id: {twins.sum():,}."
+    return images.with_column("split", splits).with_notes(note)
+
+
+def _describe_overlap(items: list[Item], given: np.ndarray, units: np.ndarray) -> tuple[str, ...]:
+    """Refuses where too little is left to train on."""
+    left = given == LEFT_OUT
+    notes = []
+    for was, name in ((("", "train"), "training"), (("val",), "validation")):
+        rows = [row for row in np.flatnonzero(left) if items[row].split in was]
+        if rows:
+            twin = items[np.flatnonzero((units == units[rows[0]]) & ~left)[0]]
+            count = f"1 {name} image is" if len(rows) == 1 else f"{len(rows):,} {name} images are"
+            splits = "test" if name == "validation" else "test or validation"
+            notes.append(
+                f"{count} left out, since your {splits} split has the same picture or id, "
+                f"such as {items[rows[0]].name} and {twin.name}."
+            )
+    trained = {item.label for item, split in zip(items, given, strict=True) if split in ("", "train")}
+    if notes and len(trained) < 2:
+        raise InputError(
+            f"{notes[0]} That leaves fewer than two classes to train on. Split the images anew, or pass over ids with "
+            "--set data.group_column=none. To train on them though it flatters the scores: --set data.overlap=keep"
+        )
+    return tuple(notes)
 
 
 def without_overlap(given: np.ndarray, units: np.ndarray) -> np.ndarray:

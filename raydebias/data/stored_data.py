@@ -1,17 +1,30 @@
-"""The data on which a search began. A resumed search takes its splits from here, and cuts none."""
+"""The data on which a search began, kept in its folder. A resumed search takes its splits from there."""
 
+import io
+import zipfile
+import zlib
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from raydebias.config.plan import Plan, StudySpec
+from raydebias.config.ranges import Tree
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import SPLITS
-from raydebias.data.listing import Item
+from raydebias.data.chunks import Chunk
+from raydebias.data.decoding import chunks
+from raydebias.data.listing import LEFT_OUT, SPLITS, Images
+from raydebias.data.picture_store import KEY_TYPE
 from raydebias.data.pictures import Framing
-from raydebias.data.sampling import noisy_labels
+from raydebias.data.prepared import Data, stated_columns
+from raydebias.data.sampling import with_noise
 from raydebias.errors import InputError
-from raydebias.store.manifest import DatasetSummary
+from raydebias.store import layout, migrations
+from raydebias.store.folder import Folder
+from raydebias.store.manifest import DatasetSummary, Manifest, StudyEntry
+from raydebias.wording.statement import counted
 
 # Arrays by name. `keys` has each image's digest, `split` where it went, and `left out` the keys of those in no split.
 Table = dict[str, np.ndarray]
@@ -30,50 +43,57 @@ class StoredData:
         return Framing.from_record(self.summary.as_dict())
 
 
-def listed_table(items: list[Item], keys: np.ndarray) -> Table:
+def _table(images: Images, given: Sequence[str]) -> Table:
+    """The labels are those that the search sees, with any noise."""
     return {
-        "keys": keys,
-        "label": np.array([item.label for item in items]),
-        "bias value": np.array([item.bias for item in items]),
-        "given": np.array([item.split or "train" for item in items]),
-        "id": np.array([item.group for item in items]),
-        "checked": np.array([item.checked for item in items]),
+        "keys": np.array(images.keys, KEY_TYPE),
+        "label": np.array([item.noisy or item.label for item in images.items]),
+        "bias value": np.array([item.bias for item in images.items]),
+        "given": np.array([split or "train" for split in given]),
+        "id": np.array([item.group for item in images.items]),
+        "checked": images.checked,
+        "split": images.splits,
     }
 
 
-def table_to_store(listed: Table, chosen: dict[str, np.ndarray], classes: list[str], spec: DataSpec) -> Table:
-    """`chosen` has each split's rows of `listed`. The labels are those that the search sees, with any noise."""
-    rows = np.concatenate([chosen[split] for split in SPLITS])
-    table = {name: column[rows] for name, column in listed.items()}
-    table["split"] = np.repeat(SPLITS, [len(chosen[split]) for split in SPLITS])
-    unused = Counter(listed["keys"].tolist()) - Counter(table["keys"].tolist())
-    table["left out"] = np.array(list(unused.elements()), listed["keys"].dtype)
-    number = {name: index for index, name in enumerate(classes)}
-    labels = np.array([number[label] for label in table["label"].tolist()])
-    noisy = [noisy_labels(spec, split, labels[table["split"] == split], len(classes)) for split in SPLITS]
-    table["label"] = np.array(classes)[np.concatenate(noisy)]
-    return table
+def _in_split_order(table: Table) -> Table:
+    rows = np.concatenate([np.flatnonzero(table["split"] == split) for split in SPLITS])
+    return {name: column[rows] for name, column in table.items()} | {"left out": np.delete(table["keys"], rows)}
 
 
-def stored_splits(stored: StoredData, listed: Table, classes: list[str], spec: DataSpec) -> dict[str, np.ndarray]:
-    """Each split's rows of `listed`. Data that has changed is refused, with what changed in it."""
+def keep_rows(out: Folder, data: Data) -> None:
+    """Of a user's data, which alone can change under one name."""
+    if data.images.generated:
+        return
+    file = io.BytesIO()
+    table: dict[str, Any] = _in_split_order(_table(data.images, data.given))
+    np.savez_compressed(file, format=layout.STUDY_FORMAT, **table)
+    name = _rows_name(data.summary.fingerprint)
+    if out.read(name) != file.getvalue():
+        out.write(name, file.getvalue())
+
+
+def with_stored_splits(images: Images, stored: StoredData, spec: DataSpec) -> Images:
+    """Data that has changed is refused, with what changed in it."""
     before = stored.rows
     assert before is not None
+    listed = _table(images, images.splits.tolist())
     columns = [name for name in STATED if name in before]
     if spec.label_noise:  # Noise goes by an image's place in its split, so labels are compared once that is known.
         columns.remove("label")
     changes = _count_images(before, listed)
-    chosen = _find_rows(before, listed, columns)
-    if chosen is None:
+    splits = _find_splits(before, listed, columns)
+    if splits is None:
         changes = _count_cells(before, listed, columns) | changes
     else:
-        labels = table_to_store(listed, chosen, classes, spec)["label"]
+        images = images.with_column("split", splits)
+        labels = _in_split_order(_table(with_noise(images, spec), splits))["label"]
         changes = {"label": int((labels != before["label"]).sum())} | changes
-    found = [_counted(count, name) for name, count in changes.items() if count]
-    found += describe_classes(classes, stored.summary)
-    if chosen is None or found:
+    found = [counted(count, name) for name, count in changes.items() if count]
+    found += describe_classes(images.classes, stored.summary)
+    if splits is None or found:
         raise changed_data(spec, found or ["the order of its images"])
-    return chosen
+    return images
 
 
 def describe_classes(classes: list[str], before: DatasetSummary) -> list[str]:
@@ -88,10 +108,6 @@ def changed_data(spec: DataSpec, changes: list[str]) -> InputError:
         f"data: {spec.source} differs from what the search began on: {', '.join(changes)}\n"
         "Undo the change to resume, or use another --out to search afresh. Cached images are not read again."
     )
-
-
-def _counted(count: int, name: str) -> str:
-    return f"1 {name}" if count == 1 else f"{count:,} {name}s"
 
 
 def _count_images(before: Table, listed: Table) -> dict[str, int]:
@@ -117,22 +133,103 @@ def _given_as(split: str, listed: Table) -> str:
     return split if split in listed["given"] else "train"
 
 
-def _find_rows(before: Table, listed: Table, columns: list[str]) -> dict[str, np.ndarray] | None:
-    """Each split's images in their stored order, by which its proxy and checkpoints know them. Else None."""
+def _find_splits(before: Table, listed: Table, columns: list[str]) -> list[str] | None:
+    """None unless each split's images stand in their stored order, by which its proxy and checkpoints know them."""
     listed_cells = _cells(listed, columns)
     stored_cells = _cells(before, columns)
-    chosen = {}
+    splits = [LEFT_OUT] * len(listed_cells)
     for split in SPLITS:
         waiting = iter(np.flatnonzero(listed["given"] == _given_as(split, listed)).tolist())
-        rows = []
         for stored_row in np.flatnonzero(before["split"] == split).tolist():
-            found = next((row for row in waiting if listed_cells[row] == stored_cells[stored_row]), None)
+            fitting = (row for row in waiting if listed_cells[row] == stored_cells[stored_row])
+            found = next((row for row in fitting if splits[row] == LEFT_OUT), None)
             if found is None:
                 return None
-            rows.append(found)
-        chosen[split] = np.array(rows, np.intp)
-    return chosen
+            splits[found] = split
+    return splits
 
 
 def _cells(table: Table, columns: list[str]) -> list[tuple[object, ...]]:
     return list(zip(*(table[name].tolist() for name in ("keys", *columns)), strict=True))
+
+
+def stored_data(manifest: Manifest | None, plan: Plan, out: Folder) -> dict[str, StoredData]:
+    """By the name of each study whose data the folder knows."""
+    if manifest is None:
+        return {}
+    by_fingerprint: dict[str, StoredData] = {}
+    found = {}
+    for study in plan.studies:
+        entry = _entry_with_the_data(manifest, study)
+        if entry is None:
+            continue
+        if entry.fingerprint not in by_fingerprint:
+            by_fingerprint[entry.fingerprint] = StoredData(manifest.datasets[entry.fingerprint], _read_rows(out, entry))
+        found[study.name] = by_fingerprint[entry.fingerprint]
+    return found
+
+
+def check_data(manifest: Manifest, study: StudySpec, data: Data) -> None:
+    """For data whose rows were not stored: a generated benchmark, or a folder that lacks them."""
+    entry = _entry_with_the_data(manifest, study)
+    if entry is None:
+        _check_source(manifest, study)
+    elif entry.fingerprint != data.summary.fingerprint:
+        if data.images.generated or not migrations.is_fingerprint_of(entry.fingerprint, data.summary, *_stated(data)):
+            raise changed_data(study.data, _describe(data.summary, manifest.datasets[entry.fingerprint]))
+        _rename(manifest, entry.fingerprint, data.summary.fingerprint)
+
+
+def _stated(data: Data) -> tuple[Table, dict[str, Iterator[np.ndarray]]]:
+    """Its columns, and each split's pixels."""
+    pixels = {split: map(Chunk.pixels, chunks(data.images.of_split(split))) for split in SPLITS}
+    return stated_columns(data.images), dict(pixels)
+
+
+def _check_source(manifest: Manifest, study: StudySpec) -> None:
+    """A new cell has no fingerprint to go by."""
+    sources = {entry.settings["data"]["source"] for entry in manifest.studies.values()}
+    if sources and study.data.source not in sources and "data.source" not in study.cell:
+        raise changed_data(study.data, [f"data.source was {min(sources)}"])
+
+
+def _entry_with_the_data(manifest: Manifest, study: StudySpec) -> StudyEntry | None:
+    """A new cell that varies only the model or the training has the data of an old one."""
+
+    def deciding(cell: Tree) -> Tree:
+        keys = [key for key in cell if key.startswith("data.")]
+        if study.data.resize == "crop" and "model.backbone" in cell:  # The crop is the backbone's.
+            keys.append("model.backbone")
+        return {key: cell[key] for key in keys}
+
+    return next((entry for entry in manifest.studies.values() if deciding(entry.cell) == deciding(study.cell)), None)
+
+
+def _rows_name(fingerprint: str) -> str:
+    return f"{layout.ROWS}/{fingerprint}.npz"
+
+
+def _read_rows(out: Folder, entry: StudyEntry) -> Table | None:
+    name = _rows_name(entry.fingerprint)
+    data = out.read(name)
+    if data is None:
+        return None
+    try:
+        return migrations.rows(dict(np.load(io.BytesIO(data))), entry.settings["data"])
+    except (ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{out}/{name}, the record of the splits, is damaged. Restore it, or delete it.") from error
+
+
+def _rename(manifest: Manifest, old: str, new: str) -> None:
+    summary = manifest.datasets.pop(old)
+    summary.fingerprint = new
+    manifest.datasets[new] = summary
+    for entry in manifest.studies.values():
+        if entry.fingerprint == old:
+            entry.fingerprint = new
+
+
+def _describe(now: DatasetSummary, before: DatasetSummary) -> list[str]:
+    changed = [split for split in SPLITS if now.sizes[split] != before.sizes[split]]
+    found = [f"{now.sizes[split]:,} {split} images, not {before.sizes[split]:,}" for split in changed]
+    return found + describe_classes(now.classes, before) or ["some of its labels or images"]

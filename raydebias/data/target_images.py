@@ -1,16 +1,12 @@
 """`data.target_images`: labelled images from where the model will be used. They train, and a search selects on them."""
 
-import itertools
 import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import LEFT_OUT
-from raydebias.data.listing import Item, Listing, clean, refuse
+from raydebias.data.listing import Images, Item, clean, refuse
 from raydebias.data.pictures import image_files
 from raydebias.data.readers.class_folders import list_class_folders
 from raydebias.data.readers.tables import read_rows
@@ -22,7 +18,7 @@ from raydebias.store.tables import unguarded
 FEWEST = 10
 
 
-def with_target_images(listing: Listing, spec: DataSpec) -> Listing:
+def with_target_images(listing: Images, spec: DataSpec) -> Images:
     path = Path(str(spec.target_images))
     try:
         given = _in_folders(path) if path.is_dir() else _in_table(path, listing.id_columns)
@@ -31,7 +27,7 @@ def with_target_images(listing: Listing, spec: DataSpec) -> Listing:
     _check_labels(given, {item.label for item in listing.items} - {""}, path)
     files = [Path(item.name) for item in given]
     columns = () if path.is_dir() else listing.id_columns
-    keys = possible_ids(replace(Listing.of_files(given, files), extra_columns=columns), spec.group_column or "")
+    keys = possible_ids(replace(Images.of_files(given, files), extra_columns=columns), spec.group_column or "")
     groups = {key: item.group for item in listing.items for key in item.ids}
     blank_cells = ("",) * len(listing.extra_columns)
     items = []
@@ -41,13 +37,7 @@ def with_target_images(listing: Listing, spec: DataSpec) -> Listing:
         # They look unlike the others, which must not make their labels suspect.
         items.append(item._replace(split="train", checked=True, extra=blank_cells, target=True, group=group, ids=ids))
     note = f"{len(items):,} labelled images from where the model will be used are added to the training images."
-    return replace(
-        listing,
-        items=listing.items + items,
-        pictures=lambda: itertools.chain(listing.pictures(), files),
-        files=[*listing.files, *files],
-        notes=(*listing.notes, note),
-    )
+    return replace(listing + Images.of_files(items, files), files=[*listing.files, *files]).with_notes(note)
 
 
 def _in_folders(path: Path) -> list[Item]:
@@ -97,10 +87,3 @@ def check_enough(count: int, path: object, classes: Iterable[str]) -> None:
             f"data.target_images: {path} has labels for {count} images that can be used, and a search needs {FEWEST} "
             f"different ones to select on. Give more of them a label: {', '.join(sorted(classes))[:200]}."
         )
-
-
-def without_twins(splits: np.ndarray, units: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
-    """The splits, less the held-out images that share a picture or an id with a target image, and a note on those."""
-    twins = np.isin(splits, ("val", "test")) & np.isin(units, units[target])
-    note = f"Left out of the test or validation split, since data.target_images has the picture or id: {twins.sum():,}."
-    return np.where(twins, LEFT_OUT, splits), (note,) if twins.any() else ()

@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from raydebias.errors import RunError
-from raydebias.pool import Chunk, Hardware, Result
+from raydebias.pool import Hardware, Piece, Result
 
 # One decodes while the other encodes.
 ACTORS_ON_A_GPU = 2
@@ -32,8 +32,8 @@ class _Worker:
 
 
 def map_on_actors(
-    work: Callable[[Chunk, Hardware], Result],
-    chunks: Iterable[Chunk],
+    work: Callable[[Piece, Hardware], Result],
+    chunks: Iterable[Piece],
     hardware: Hardware,
     workers: int,
     while_waiting: Callable[[], None],
@@ -49,8 +49,8 @@ def map_on_actors(
     worker = _Worker.options(num_cpus=1, num_gpus=gpu_share, label_selector=selector)  # type: ignore[attr-defined]
     chunks = iter(chunks)
     deaths = 0
-    waiting: list[Chunk] = []
-    calls: dict[Any, tuple[Any, Chunk | None]] = {}  # A call without a chunk tells when its actor is up.
+    waiting: list[Piece] = []
+    calls: dict[Any, tuple[Any, Piece | None]] = {}  # A call without a chunk tells when its actor is up.
     try:
         while True:
             starting = sum(chunk is None for _, chunk in calls.values())

@@ -20,7 +20,7 @@ from raydebias.launch.autoscaler import NodeWait, Slots
 from raydebias.launch.capacity import NODE_START_SECONDS, Capacity, TrialResources, workers_on
 from raydebias.launch.environment import bypassing_proxies, variables_set
 from raydebias.launch.ray_privates import reread_variables
-from raydebias.pool import Chunk, Hardware, Pool, Result
+from raydebias.pool import Hardware, Piece, Pool, Result
 from raydebias.progress import log
 
 # Shorter work is done before Ray's workers would have started.
@@ -121,7 +121,7 @@ class Cluster(Pool, contextlib.ExitStack):
         return Slots(self.per_trial, concurrency).count
 
     def map(
-        self, work: Callable[[Chunk, Hardware], Result], chunks: Iterable[Chunk], seconds: float, network: bool = False
+        self, work: Callable[[Piece, Hardware], Result], chunks: Iterable[Piece], seconds: float, network: bool = False
     ) -> Iterator[Result]:
         short = seconds < WORTH_RAY_SECONDS
         if not seconds or (short and not network):

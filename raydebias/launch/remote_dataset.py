@@ -8,8 +8,7 @@ import ray
 from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raydebias.data import sources
-from raydebias.data.dataset import Dataset
+from raydebias.data.picture_store import ARRAYS, arrays_folder
 from raydebias.errors import InputError
 from raydebias.launch.capacity import living
 from raydebias.store import cache, layout
@@ -35,15 +34,15 @@ def _sees(path: str) -> bool:
 
 
 @dataclass(frozen=True)
-class RemoteDataset:
-    """A dataset in the driver's cache, which each other node fetches once into its own."""
+class RemoteArrays:
+    """A folder of arrays in the driver's cache, which each other node fetches once into its own."""
 
     node: str
     files: dict[str, tuple[str, int]]  # Each one's path on that node, and its size.
 
     @classmethod
-    def of(cls, dataset: Dataset) -> "RemoteDataset":
-        files = {name: (str(path), path.stat().st_size) for name, path in dataset.files().items()}
+    def of(cls, name: str) -> "RemoteArrays":
+        files = {path.name: (str(path), path.stat().st_size) for path in arrays_folder(name).iterdir()}
         return cls(ray.get_runtime_context().get_node_id(), files)
 
     @property
@@ -53,11 +52,11 @@ class RemoteDataset:
     def deliver(self, name: str, out: Folder) -> None:
         if not out.exists(layout.STUDY):  # A node that the autoscaler added could not be asked earlier.
             raise InputError(_SHARED_FOLDER_NEEDED.format(out))
-        folder = sources.cached(name).folder
+        folder = arrays_folder(name)
         if self._is_damaged(folder):
             shutil.rmtree(folder, ignore_errors=True)
         try:
-            cache.entry(sources.CACHE_KIND, name, self._fetch)
+            cache.entry(ARRAYS, name, self._fetch)
         except RayTaskError as error:
             gone = getattr(error.cause, "filename", None) or error.cause
             raise OSError(f"The cache was deleted during the search: {gone} is gone.") from None

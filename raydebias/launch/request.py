@@ -8,7 +8,7 @@ import torch
 
 from raydebias.errors import InputError
 from raydebias.launch.capacity import TrialResources
-from raydebias.launch.remote_dataset import RemoteDataset
+from raydebias.launch.remote_dataset import RemoteArrays
 from raydebias.parallel import DistContext
 from raydebias.store.cache_limit import using_the_cache
 from raydebias.training.hardware import choose_device
@@ -19,13 +19,13 @@ from raydebias.trials.run import run_job
 @dataclass(frozen=True)
 class JobRequest:
     job: Job
-    datasets: dict[str, RemoteDataset]  # By their names in the cache.
+    arrays: dict[str, RemoteArrays]  # By their names in the cache.
     resources: TrialResources
 
 
 def run_request(request: JobRequest, context: Callable[[torch.device], DistContext]) -> Generator[Report, None, None]:
     # On other nodes than the driver's, no command holds the cache to its size.
-    fetches = any(dataset.is_elsewhere for dataset in request.datasets.values())
+    fetches = any(arrays.is_elsewhere for arrays in request.arrays.values())
     with using_the_cache() if fetches else contextlib.nullcontext():
         yield from _run(request, context)
 
@@ -34,8 +34,8 @@ def _run(request: JobRequest, context: Callable[[torch.device], DistContext]) ->
     torch.set_num_threads(request.resources.cpus)
     try:
         dist = context(choose_device(request.resources.device))
-        for name, dataset in request.datasets.items():
-            dataset.deliver(name, request.job.out)
+        for name, arrays in request.arrays.items():
+            arrays.deliver(name, request.job.out)
     except (InputError, OSError) as error:
         yield failure(error)
     else:

@@ -1,6 +1,8 @@
 """One Ray Tuner for all studies. Its searcher and its scheduler both defer to the coordinator."""
 
 import contextlib
+import dataclasses
+import functools
 import logging
 import tempfile
 import warnings
@@ -14,10 +16,9 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from raydebias.data.dataset import Dataset
 from raydebias.launch.capacity import TrialResources
 from raydebias.launch.environment import variables_set
-from raydebias.launch.remote_dataset import RemoteDataset
+from raydebias.launch.remote_dataset import RemoteArrays
 from raydebias.launch.request import JobRequest
 from raydebias.launch.trainable import JobRunner
 from raydebias.trials.job import Job, JobResult, Report
@@ -38,7 +39,6 @@ class JobSource(Protocol):
     """What the Tuner asks of search/coordinator.py."""
 
     slots: int
-    datasets: dict[str, Dataset]
 
     @property
     def finished(self) -> bool: ...
@@ -65,7 +65,7 @@ class _Searcher(_Adapter, Searcher):
     def __init__(self, coordinator: JobSource, lost: list[JobRequest], resources: TrialResources) -> None:
         super().__init__(coordinator, lost)
         self.resources = resources
-        self.datasets = {name: RemoteDataset.of(dataset) for name, dataset in coordinator.datasets.items()}
+        self.remote = functools.cache(RemoteArrays.of)
 
     def suggest(self, trial_id: str) -> Any:
         if self.coordinator.finished:
@@ -76,8 +76,8 @@ class _Searcher(_Adapter, Searcher):
         job = self.coordinator.next_job()
         if job is None:
             return None
-        datasets = {name: self.datasets[name] for name in (job.dataset, job.features)}
-        return {"request": JobRequest(job, datasets, self.resources)}
+        names = [name for dataset in (job.dataset, job.test) if dataset for name in dataclasses.astuple(dataset)]
+        return {"request": JobRequest(job, {name: self.remote(name) for name in names}, self.resources)}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """The scheduler has told the coordinator already."""

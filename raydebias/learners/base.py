@@ -26,7 +26,6 @@ class Task:
     seed: int
     objective: Objective
     validation: Validation  # Has the images, the findings and the score.
-    features: Dataset  # The backbone's, where the proxy reads them.
     checkpoints: Folder
 
 

@@ -96,12 +96,12 @@ class EpochLearner(Learner):
         methods = []
         for factory, guesses in sets:
             if starts_from_head:  # A linear head takes two hidden units for each class.
-                width = max(int(factory.model.head_width), 2 * len(factory.dataset.classes))
+                width = max(int(factory.model.head_width), 2 * factory.dataset.classes)
                 factory.model = factory.model.model_copy(update={"head_width": width})
             methods.append(factory.build(self.method, task.config, task.train, task.seed, guesses))
         if starts_from_head:
             whole = task.validation.factory
-            features = on_features(task.features, whole.model, whole.dist)
+            features = on_features(whole.dataset, whole.model, whole.dist)
             heads = starting_heads(features, task.validation, plain=task.train.head_start == "plain")
             for method, head in zip(methods, heads, strict=True):
                 start_as_linear(method.model.head, head)

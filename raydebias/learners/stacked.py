@@ -52,10 +52,10 @@ class StackLearner(EpochLearner):
         return True
 
     def most_together(self, model: ResolvedModel, dataset: Dataset) -> int:
-        classes = len(dataset.classes)
+        classes = dataset.classes
         width = MLP_WIDTH if model.backbone == "mlp" else int(model.head_width) or classes
-        weights = dataset.inputs("train")[0].numel() * width
-        logits = len(dataset.pooled) * classes
+        weights = dataset.inputs[0].numel() * width
+        logits = len(dataset) * classes
         return max(min(MOST_TRIALS, MOST_WEIGHTS // weights, MOST_LOGITS // logits), 1)
 
     def learn_together(

@@ -1,13 +1,18 @@
 """A frozen pretrained backbone: its features, and summaries of what its earlier layers see."""
 
+import contextlib
+import copy
 import functools
 import hashlib
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from raydebias.errors import RunError
 from raydebias.models.backbones import make_encoder
 from raydebias.models.blocks import Block, blocks_of
 from raydebias.models.subject import NoSubjectError, features_and_tokens
@@ -28,12 +33,6 @@ def _viewed(blocks: list[Block]) -> list[Block]:
         return []
     positions = {round(depth * (len(blocks) - 1)) for depth in DEPTHS}
     return [blocks[position] for position in sorted(positions)]
-
-
-class Outputs(NamedTuple):
-    features: Tensor
-    views: dict[str, Tensor]  # For some early blocks, the mean and spread of their channels over the picture.
-    tokens: Tensor | None
 
 
 @dataclass
@@ -62,10 +61,11 @@ class FrozenBackbone:
         image = torch.zeros(1, *self.shape)
         no_subject = None
         try:
-            features, views, _ = self.encode(image, with_tokens=True)
+            self.encode(image, with_tokens=True)
         except NoSubjectError as error:
             no_subject = str(error)
-            features, views, _ = self.encode(image)
+        with self._viewing() as views, torch.no_grad():
+            features = self.encoder(image)
         return {
             "weights": {"digest": hashed.hexdigest()[:20], "magnitude": magnitude(self.encoder)},
             "features": features.shape[1],
@@ -73,8 +73,30 @@ class FrozenBackbone:
             "no_subject": no_subject,  # Why it cannot find one.
         }
 
+    def on(self, device: torch.device, dtype: torch.dtype) -> "FrozenBackbone":
+        """A copy, once it is known that this machine has the weights that `facts` are of."""
+        if not math.isclose(magnitude(self.encoder), self.facts["weights"]["magnitude"], rel_tol=1e-6):
+            raise RunError(f"A node has other weights for {self.name}. Clear Hugging Face's cache on all nodes.")
+        moved = FrozenBackbone(self.name, self.shape, self.input_size)
+        moved.encoder = copy.deepcopy(self.encoder)
+        moved.encoder.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return moved
+
     @torch.no_grad()
-    def encode(self, images: Tensor, with_tokens: bool = False) -> Outputs:
+    def encode(self, images: Tensor, with_tokens: bool = False) -> dict[str, Tensor]:
+        """The `features`, the `views` side by side, and if asked the `tokens`."""
+        outputs = {}
+        with self._viewing() as views:
+            if with_tokens:
+                features, outputs["tokens"] = features_and_tokens(self.encoder, images)
+            else:
+                features = self.encoder(images)
+        features = features.float()
+        return outputs | {"features": features, "views": torch.cat([features[:, :0], *views.values()], dim=1)}
+
+    @contextlib.contextmanager
+    def _viewing(self) -> Iterator[dict[str, Tensor]]:
+        """For some early blocks, the mean and spread of their channels over the picture."""
         views: dict[str, Tensor] = {}
 
         def summarise(block: Block, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -86,14 +108,7 @@ class FrozenBackbone:
             spread = (places - mean).square_().mean(dim=1).sqrt()
             views[block.name] = torch.cat([mean[:, 0], spread], dim=1)
 
-        hooks = []
-        for block in _viewed(blocks_of(self.encoder)):
-            hooks.append(block.module.register_forward_hook(functools.partial(summarise, block)))
-        try:
-            if with_tokens:
-                features, tokens = features_and_tokens(self.encoder, images)
-                return Outputs(features.float(), views, tokens)
-            return Outputs(self.encoder(images).float(), views, None)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        with contextlib.ExitStack() as hooks:
+            for block in _viewed(blocks_of(self.encoder)):
+                hooks.enter_context(block.module.register_forward_hook(functools.partial(summarise, block)))
+            yield views

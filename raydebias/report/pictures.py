@@ -1,23 +1,25 @@
 """Pictures for the pages. A strip is a few titled rows of them, which show one thing."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from raydebias.data.decoding import pixels_of
+from raydebias.data.listing import Images, Item
 from raydebias.models.nuisances.registry import NUISANCES
 from raydebias.report.render import thumbnail
 from raydebias.selection.examination import ORIGINAL, SEEN
 from raydebias.store.findings import Cue
-from raydebias.wording.cues import images_of
+from raydebias.wording.cues import describe_cue, images_of
 from raydebias.wording.reliance import title_of_edit, title_of_subjects
 
 Picture = dict[str, str]
 Strip = dict[str, Any]
-Pixels = Callable[[Sequence[int]], Mapping[int, np.ndarray]]
 
 SIDE = 168
+MISTAKE_SIDE = 336  # They can be enlarged.
 # A cue whose name has one of these reads only that part of the picture, which is then outlined.
 REGIONS = ("top left", "top right", "bottom left", "bottom right", "centre", "border")
 
@@ -31,25 +33,29 @@ def strip(title: str, rows: Mapping[str, list[Picture]], region: str = "") -> St
     return {"title": title, "rows": titled, "region": region}
 
 
-def cue_strip(cue: Cue, title: str, pixels: Pixels, names: Sequence[str], labels: Sequence[str]) -> Strip:
-    """`pixels`, `names` and `labels` go by the rows that the cue's examples have."""
-    images = pixels([*cue.examples, *cue.contrasts])
+def pictures_of(images: Images, rows: Sequence[int], captions: Sequence[str] = ()) -> list[Picture]:
+    shown = zip(rows, pixels_of(images, rows), captions or [""] * len(rows), strict=True)
+    return [picture(pixels, images.items[row].name, caption) for row, pixels, caption in shown]
+
+
+def cue_strip(cue: Cue, images: Images, title: str | None = None) -> Strip:
+    """The cue's examples are rows of `images`."""
+    classes = [images.classes[label] for label in images.labels[cue.contrasts]]
     rows = {
-        images_of(cue.sets_apart): [picture(images[row], names[row]) for row in cue.examples],
-        "The others": [picture(images[row], names[row], labels[row]) for row in cue.contrasts],
+        images_of(cue.sets_apart): pictures_of(images, cue.examples),
+        "The others": pictures_of(images, cue.contrasts, classes),
     }
     is_of_pixels = not cue.name.startswith("the column")
     regions = [region for region in REGIONS if is_of_pixels and region in cue.name]
-    return strip(title, rows, regions[0].replace(" ", "-") if regions else "")
+    return strip(title or str(describe_cue(cue)), rows, regions[0].replace(" ", "-") if regions else "")
 
 
-def mistake(pixels: np.ndarray, row: Mapping[str, Any], side: int = SIDE) -> Picture:
-    """`row` has the image's path, label, bias value, prediction and confidence."""
-    group = f"{row['label']} with {row['bias']}" if row["bias"] else row["label"]
-    caption = f"{group}, taken for {row['prediction']}"
-    if row["confidence"] is not None:
-        caption += f" ({row['confidence']:.0%} sure)"
-    return picture(pixels, row["path"], caption, side)
+def mistake(pixels: np.ndarray, item: Item, prediction: str, confidence: float | None) -> Picture:
+    group = f"{item.label} with {item.bias}" if item.bias else item.label
+    caption = f"{group}, taken for {prediction}"
+    if confidence is not None:
+        caption += f" ({confidence:.0%} sure)"
+    return picture(pixels, item.name, caption, MISTAKE_SIDE)
 
 
 def edits_strip(shown: Mapping[str, Tensor], sees_subject: bool) -> Strip:

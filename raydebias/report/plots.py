@@ -25,7 +25,7 @@ PANEL = (1.35, 1.95)  # Its width and height with its labels, in inches like the
 LEFT = 0.65
 TOP = 0.75
 BAND_ALPHA = 0.15
-COLOURS = 10  # In matplotlib's cycle.
+CYCLE = 10  # In matplotlib's cycle.
 MARKERS = "osD^"  # One for each time round the colours.
 # Without parse_math, a dollar sign in a user's label would start a formula.
 style = matplotlib.rc_context(
@@ -72,7 +72,7 @@ def accuracy_by_ratio(summary: Summary) -> str | None:
         places = [ratios.index(entry.study.cell[ratio]) for entry in line]
         means = [100 * (entry.mean(column) or 0) for entry in line]
         spreads = [100 * (entry.spread(column) or 0) for entry in line]
-        marker = MARKERS[index // COLOURS % len(MARKERS)]
+        marker = MARKERS[index // CYCLE % len(MARKERS)]
         handles.append(axes.errorbar(places, means, spreads, marker=marker, capsize=3))
     axes.set_xticks(range(len(ratios)), map(str, ratios))
     axes.set(xlabel="share of training images that follow the shortcut", ylabel=f"{column.replace('_', ' ')} (%)")
@@ -85,7 +85,7 @@ def accuracy_by_ratio(summary: Summary) -> str | None:
 def effects_figure(summary: Summary, curves: Curves) -> tuple[bytes, bytes] | None:
     """As PNG and PDF: a row for each method, a panel for each parameter, and a colour for each matrix cell."""
     panels: dict[str, dict[str, list[tuple[int, Curve]]]] = {}
-    cells = summary.cells[:COLOURS]
+    cells = summary.cells[:CYCLE]
     for entry in summary.entries:
         if entry.cell in cells:
             for curve in curves.get(entry.name, []):

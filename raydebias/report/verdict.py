@@ -34,7 +34,6 @@ class Verdict(BaseModel):
     model: str  # Its run with the best validation score, relative to the output folder.
     shortcut: Shortcut
     headline: str
-    detail: str
     reads_bias_labels: bool
     erm_model: str | None
     ignores: list[str]
@@ -125,7 +124,6 @@ def _judge(race: Race, summary: Summary) -> Verdict:
         model=best_model(chosen),
         shortcut=findings.shortcut,
         headline=statement.headline,
-        detail=" ".join(statement.sentences),
         reads_bias_labels=chosen.study.reads_bias,
         erm_model=best_model(race.erm) if race.erm else None,
         ignores=list(advice.ignores),

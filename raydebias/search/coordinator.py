@@ -30,7 +30,7 @@ from raydebias.search.spending import (
 from raydebias.search.study import STATES, Study, trial_rows
 from raydebias.search.winners import Winners
 from raydebias.store import layout
-from raydebias.trials.inputs import Inputs
+from raydebias.trials.inputs import Examined
 from raydebias.trials.job import ALWAYS, KEPT_MODELS, Job, JobResult, Report
 
 
@@ -56,14 +56,12 @@ class Coordinator:
     """Hands out proxies first, then trials, then final runs, so that the last fill the search's gaps."""
 
     def __init__(
-        self, plan: Plan, inputs: dict[str, Inputs], writer: ResultsWriter, deadline: float = math.inf
+        self, plan: Plan, inputs: dict[str, Examined], writer: ResultsWriter, deadline: float = math.inf
     ) -> None:
         self.plan = plan
         self.deadline = deadline  # On the monotonic clock.
         self.out_of_time = False
         self.inputs = inputs
-        self.datasets = {each.trained.folder.name: each.trained for each in inputs.values()}
-        self.datasets |= {each.features.folder.name: each.features for each in inputs.values()}
         self.writer = writer
         self.entries = writer.manifest.studies
         self.slots = 1  # How many jobs may run at once.
@@ -315,7 +313,7 @@ class Coordinator:
         model = self.entries[spec.name].model
         if self.plan.resources.workers > 1 or not learner.stacks(spec.tree, model):
             return 1
-        most = learner.most_together(model, self.inputs[spec.name].trained)
+        most = learner.most_together(model, self.inputs[spec.name].dataset)
         return batch_size(study, most, math.ceil(self.slots / len(self.studies)), self.deadline < math.inf)
 
     def _start(

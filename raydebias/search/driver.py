@@ -10,9 +10,9 @@ import optuna
 import torch
 
 from raydebias.config.plan import Plan
-from raydebias.data.dataset import Dataset
+from raydebias.data.prepared import Data
 from raydebias.data.seen import keep_pictures
-from raydebias.data.split_table import write_splits
+from raydebias.data.stored_data import keep_rows
 from raydebias.errors import InputError, RunError
 from raydebias.launch.capacity import TrialResources, this_machine
 from raydebias.launch.cluster import Cluster
@@ -23,14 +23,14 @@ from raydebias.search import resuming
 from raydebias.search.coordinator import Coordinator
 from raydebias.search.estimate import seconds_on_cpus
 from raydebias.search.results_writer import ResultsWriter
-from raydebias.search.stored_data import check_data, keep_rows, stored_data
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import LockedOutput, lock_output
 from raydebias.store.manifest import Command, Manifest, remedy
 from raydebias.store.rows import StudyRow
-from raydebias.training.hardware import choose_device
-from raydebias.trials.inputs import model_inputs
+from raydebias.store.written import Written
+from raydebias.training.hardware import choose_device, using_threads
+from raydebias.trials.inputs import Examined, examine_studies
 from raydebias.trials.job import Job, Report
 from raydebias.trials.preparation import Prepared, prepare_data
 from raydebias.trials.run import run_job
@@ -47,7 +47,7 @@ def execute(
     address: str | None,
     deadline: float = math.inf,
     reports_of: RunJob | None = None,
-) -> dict[str, Dataset]:
+) -> dict[str, Data]:
     """Returns each study's data. `train` is a study with no trials and one final run.
 
     With `reports_of`, that runs each job in turn, in place of Ray.
@@ -64,11 +64,12 @@ def execute(
         resuming.check_settings(manifest, plan, command, out)
         if manifest is None and not in_process:
             cluster.start()
-        prepared = prepare_data(plan, manifest, stored_data(manifest, plan, out), cluster)
+        prepared = prepare_data(plan, manifest, out, cluster)
         plan = prepared.resolved.plan
-        check_data(manifest, plan, prepared.datasets)
+        for note in prepared.notes():
+            log.info("%s", note)
         cluster.expect(functools.partial(_seconds_on_cpus, prepared, manifest))
-        resolved, inputs = model_inputs(prepared, manifest, locked.out, cluster)
+        resolved, inputs = examine_studies(prepared, manifest, locked.out, cluster)
         runner = (
             functools.partial(_in_turn, plan, reports_of)
             if in_process
@@ -76,16 +77,7 @@ def execute(
         )
         run = None if manifest else runner()  # A new folder gets its manifest only once the resources suffice.
         writer = ResultsWriter(locked, resuming.updated(manifest, resolved, inputs, command))
-        examinations = {each.examination_key: each.examination for each in inputs.values()}
-        for key, examination in examinations.items():
-            if key and examination:
-                examination.keep(locked.out, key)
-        for dataset in prepared.datasets.values():
-            keep_rows(locked.out, dataset)
-            keep_pictures(locked.out, dataset)
-        data = plan.studies[0].data
-        given = [path for path in (data.source, data.corrections, data.split_file, data.target_images) if path]
-        write_splits(writer.written, next(iter(prepared.datasets.values())), given)
+        _keep_data(writer.written, prepared, inputs)
         coordinator = Coordinator(plan, inputs, writer, deadline)
         try:
             if not coordinator.finished:
@@ -103,7 +95,20 @@ def execute(
         else:
             writer.publish(coordinator.progress(), "finished")
         _check_outcome(writer)
-    return prepared.datasets
+    return prepared.data
+
+
+def _keep_data(written: Written, prepared: Prepared, inputs: dict[str, Examined]) -> None:
+    for key, examination in {each.examination_key: each.examination for each in inputs.values()}.items():
+        if key and examination:
+            examination.keep(written.out, key)
+    for data in {data.summary.fingerprint: data for data in prepared.data.values()}.values():
+        keep_rows(written.out, data)
+        keep_pictures(written.out, data)
+    study = prepared.resolved.plan.studies[0]
+    data = prepared.data[study.name]
+    if not data.images.generated:
+        written.write_list(layout.SPLITS, data.splits_csv(), study.data.files)
 
 
 def _seconds_on_cpus(prepared: Prepared, manifest: Manifest | None, slots: int) -> float:
@@ -190,10 +195,5 @@ def _growing(
 
 def _run_here(job: Job, resources: TrialResources) -> Iterator[Report]:
     dist = DistContext(choose_device(resources.device))
-    threads = torch.get_num_threads()
-    torch.set_num_threads(resources.cpus)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield from run_job(job, dist)
-    finally:
-        torch.set_num_threads(threads)
+    with using_threads(resources.cpus), torch.random.fork_rng(devices=[]):
+        yield from run_job(job, dist)

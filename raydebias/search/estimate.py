@@ -14,7 +14,7 @@ from raydebias.config.resolved import ResolvedProxy
 from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
 from raydebias.data.framing import natural_size
 from raydebias.data.readers.choose import list_data
-from raydebias.data.stored_data import StoredData
+from raydebias.data.stored_data import StoredData, stored_data
 from raydebias.errors import InputError
 from raydebias.launch.capacity import this_machine
 from raydebias.learners.registry import find_learner
@@ -22,13 +22,12 @@ from raydebias.models.backbones import make_encoder
 from raydebias.models.choice import describe_model
 from raydebias.models.classifier import make_head
 from raydebias.search.spending import ROUNDS
-from raydebias.search.stored_data import stored_data
 from raydebias.selection.folds import scoring_folds
 from raydebias.selection.proxies.registry import PROXIES
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import read_manifest
-from raydebias.training.hardware import choose_device, describe_device, with_precision
-from raydebias.trials.known_bias import enough_marks
+from raydebias.training.hardware import choose_device, describe_device, using_threads, with_precision
+from raydebias.trials.known_bias import is_marked
 from raydebias.trials.preparation import Prepared
 from raydebias.trials.resolve import DataFacts, Resolved, resolve
 from raydebias.wording.reliance import the
@@ -96,10 +95,10 @@ def preview(plan: Plan, out: Folder) -> Iterator[str]:
 def seconds_on_cpus(prepared: Prepared, slots: int) -> float:
     data = {}
     for study in prepared.resolved.plan.studies:
-        dataset = prepared.datasets[study.name]
-        sizes = dataset.info["sizes"]
-        facts = DataFacts(dataset.image_size, marked=False)
-        data[study.data] = _Data(sizes["train"], sum(sizes.values()) - sizes["train"], facts, len(dataset.classes))
+        summary = prepared.data[study.name].summary
+        trained = summary.sizes["train"]
+        facts = DataFacts(summary.shape[-1], marked=False)
+        data[study.data] = _Data(trained, sum(summary.sizes.values()) - trained, facts, len(summary.classes))
     with torch.random.fork_rng(devices=[]):
         return sum(_seconds(prepared.resolved, data, slots, torch.device("cpu")))
 
@@ -145,13 +144,10 @@ def _look_at(spec: DataSpec, began_on: StoredData | None) -> _Data:
     if "val" not in splits:
         share -= spec.val_share
     trained = round(share * sum(item.split in ("", "train") for item in listing.items))
-    pooled = [item for item in listing.items if item.split != "test"]
-    labels = [item.label for item in pooled]
-    corrected = any("bias" in listing.corrections.get(item.name, {}) for item in pooled)
-    marked = enough_marks(labels, [item.bias or None for item in pooled], corrected)
+    pooled = listing.where(listing.splits != "test")
     fixed_side = began_on.summary.shape[-1] if began_on else spec.image_size
-    facts = DataFacts(fixed_side or natural_size(listing, spec), marked)
-    return _limited(spec, trained, len(listing.items) - trained, facts, len(set(labels)))
+    facts = DataFacts(fixed_side or natural_size(listing, spec), is_marked(pooled))
+    return _limited(spec, trained, len(listing.items) - trained, facts, len({item.label for item in pooled.items}))
 
 
 def _limited(spec: DataSpec, trained: int, others: int, facts: DataFacts, classes: int) -> _Data:
@@ -199,12 +195,8 @@ class _Timer:
         head = make_head(features, int(model.head_width), 10)
         network = head if model.frozen else nn.Sequential(encoder, head)
         network.to(self.device)
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
+        with using_threads(1):
             seconds = self._time((model, side, len(inputs)), train, lambda: network(inputs).sum().backward())
-        finally:
-            torch.set_num_threads(threads)
         return 1.5 * seconds * train.batch_size / len(inputs) + 5e-4  # With its batch, optimiser and validation.
 
     def _encoder(self, model: ModelSpec, side: int) -> tuple[nn.Module, int]:

@@ -8,14 +8,14 @@ from raydebias.config.ranges import Tree
 from raydebias.config.sections import TrainSpec
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import Manifest
-from raydebias.trials.inputs import Inputs
+from raydebias.trials.inputs import Examined
 from raydebias.trials.job import Job
 
 
 @dataclass(frozen=True)
 class JobMaker:
     manifest: Manifest
-    inputs: dict[str, Inputs]
+    inputs: dict[str, Examined]
     out: Folder
 
     def make(
@@ -27,8 +27,6 @@ class JobMaker:
         seed: int,
         keep_above: float | None = None,
     ) -> Job:
-        from raydebias.selection.cues import find_cues  # scikit-learn loads later, while Ray is starting.
-
         entry = self.manifest.studies[spec.name]
         inputs = self.inputs[spec.name]
         run = RunSpec(
@@ -44,11 +42,11 @@ class JobMaker:
             kind=kind,
             name=name,
             spec=run,
-            dataset=inputs.trained.folder.name,
-            features=inputs.features.folder.name,
+            dataset=inputs.dataset,
+            test=inputs.test if kind == "final" else None,
             proxy=entry.proxy,
             out=self.out,
             keep_above=keep_above,
             examination=entry.examination,
-            cues=tuple(find_cues(inputs.pixels)) if kind == "proxy" else (),
+            cues=tuple(inputs.cues) if kind == "proxy" else (),
         )

@@ -14,9 +14,9 @@ from raydebias.methods.registry import code_digest
 from raydebias.store import layout
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import Command, DatasetSummary, Manifest, StudyEntry, read_manifest
+from raydebias.store.manifest import Command, Manifest, StudyEntry, read_manifest
 from raydebias.store.output import Output
-from raydebias.trials.inputs import Inputs, patch_kinds_digest
+from raydebias.trials.inputs import Examined, patch_kinds_digest
 from raydebias.trials.resolve import Resolved
 
 PACKAGES = ("raydebias", "torch", "ray", "optuna", "timm", "numpy")
@@ -123,7 +123,7 @@ def _study_changes(manifest: Manifest, study: StudySpec) -> dict[str, str]:
     return {key: change for key, change in changes.items() if key not in varied}
 
 
-def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Inputs], command: Command) -> Manifest:
+def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Examined], command: Command) -> Manifest:
     """The manifest with this plan's studies in it. Studies that the plan leaves out stay as they are."""
     plan = resolved.plan
     if before:
@@ -148,10 +148,10 @@ def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Input
     }
     manifest = Manifest(**kept | current)
     for study in plan.studies:
-        dataset = inputs[study.name].trained
-        known = manifest.datasets.get(dataset.fingerprint)
+        summary = inputs[study.name].dataset.summary
+        known = manifest.datasets.get(summary.fingerprint)
         if known is None or not known.spread:
-            manifest.datasets[dataset.fingerprint] = DatasetSummary(**dataset.info)
+            manifest.datasets[summary.fingerprint] = summary
         model, proxy = resolved.choices[study.name]
         old = manifest.studies.get(study.name)
         if old:
@@ -162,7 +162,7 @@ def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Input
         same_cell = (other.proxy for other in manifest.studies.values() if other.cell == study.cell)
         current = {
             "proxy": next(
-                same_cell, digest(dataset.fingerprint, study.model, study.proxy, inputs[study.name].examination_key)
+                same_cell, digest(summary.fingerprint, study.model, study.proxy, inputs[study.name].examination_key)
             ),
             "proxy_kind": proxy.kind,
             "scored_on": proxy.scored_on,
@@ -176,7 +176,7 @@ def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Input
             "searched": searched_keys(study.tree),
             "budget": study.budget(plan.search) if command == "tune" else 0,
             "final_seeds": max(kept["final_seeds"], final_runs(study.method, plan.search.final_seeds)),
-            "fingerprint": dataset.fingerprint,
+            "fingerprint": summary.fingerprint,
             "settings": _settings(study),
         }
         manifest.studies[study.name] = StudyEntry(**kept | current)

@@ -1,17 +1,14 @@
 """What each plain cue reads of each image: its pixels, its file, and the label file's other columns."""
 
 import os
-from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
-from raydebias.data.album import Album
-from raydebias.data.dataset import POOLED, POOLED_SPLITS, Dataset
-from raydebias.data.decoding import fact_store
-from raydebias.data.listing import clean
-from raydebias.data.measures import album_measures, measures
+from raydebias.data.decoding import facts_of
+from raydebias.data.listing import Images, clean
+from raydebias.data.measures import measures
 from raydebias.data.readers.split_names import split_in
 
 
@@ -24,27 +21,16 @@ class Column(NamedTuple):
         return self._replace(values=self.values[rows])
 
 
-def dataset_columns(dataset: Dataset, rows: np.ndarray) -> list[Column]:
-    """Of some rising rows of the training and validation images."""
-    columns = [Column(name, values) for name, values in measures(dataset, POOLED_SPLITS, rows).items()]
-    inventory = dataset.inventory
-    if not inventory:
+def cue_columns(images: Images) -> list[Column]:
+    columns = [Column(name, values) for name, values in measures(images).items()]
+    if not images.files:
         return columns
-    columns += _of_files(fact_store(dataset.framing).get(dataset.keys(POOLED))[rows])
-    names = dataset.names(POOLED)
-    cells = inventory["extra"]["train"] + inventory["extra"]["val"]
-    cells = [cells[row] for row in rows] if cells else []
-    return columns + _given([names[row] for row in rows], dataset.classes, inventory["extra_columns"], cells)
-
-
-def album_columns(album: Album, classes: list[str], of_files: bool = True) -> list[Column]:
-    columns = [Column(name, values) for name, values in album_measures(album).items()]
-    if not of_files:
-        return columns
-    items = album.listing.items
-    names = [item.name for item in items]
-    cells = [item.extra for item in items]
-    return columns + _of_files(album.facts) + _given(names, classes, album.listing.extra_columns, cells)
+    columns += _of_files(facts_of(images))
+    columns.append(Column("sub-folder", _sub_folders(images.names, images.classes), given=True))
+    for number, name in enumerate(images.extra_columns):
+        texts = np.array([item.extra[number][:200] for item in images.items])
+        columns.append(Column(f"the column '{name}'", _ranked(texts), given=True))
+    return columns
 
 
 def _of_files(facts: np.ndarray) -> list[Column]:
@@ -55,14 +41,6 @@ def _of_files(facts: np.ndarray) -> list[Column]:
         Column("file format", facts["format"]),
         Column("camera tag", facts["camera"]),
     ]
-
-
-def _given(names: list[str], classes: list[str], header: Sequence[str], cells: Sequence[Sequence[str]]) -> list[Column]:
-    columns = [Column("sub-folder", _sub_folders(names, classes), given=True)]
-    for number, name in enumerate(header):
-        texts = np.array([row[number][:200] for row in cells])
-        columns.append(Column(f"the column '{name}'", _ranked(texts), given=True))
-    return columns
 
 
 def _sub_folders(names: list[str], classes: list[str]) -> np.ndarray:

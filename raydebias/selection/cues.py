@@ -9,9 +9,9 @@ import torch
 from scipy.stats import ks_2samp
 from sklearn.tree import DecisionTreeClassifier
 
-from raydebias.data.dataset import POOLED, Dataset
+from raydebias.data.listing import Images
 from raydebias.maths import linear
-from raydebias.selection.cue_values import Column, dataset_columns
+from raydebias.selection.cue_values import Column, cue_columns
 from raydebias.selection.folds import assign_folds
 from raydebias.store.findings import Cue, Difference
 
@@ -37,12 +37,12 @@ COMPARATIVES = {
 }
 
 
-def find_cues(dataset: Dataset) -> list[Cue]:
-    """On the training and validation images, the strongest first."""
-    labels = dataset.labels(POOLED).numpy()
-    rows = sample_for_cues(labels, len(dataset.classes))
-    folds = assign_folds(torch.from_numpy(labels[rows]), dataset.units(POOLED)[rows], FOLDS, seed=0).numpy()
-    return judge_cues(dataset_columns(dataset, rows), labels[rows], folds, dataset.classes, rows)
+def find_cues(images: Images) -> list[Cue]:
+    """The strongest first."""
+    rows = sample_for_cues(images.labels, len(images.classes))
+    sample = images.of_rows(rows)
+    folds = assign_folds(torch.from_numpy(sample.labels), sample.units, FOLDS, seed=0).numpy()
+    return judge_cues(cue_columns(sample), sample.labels, folds, images.classes, rows)
 
 
 def judge_cues(
@@ -67,7 +67,7 @@ def sample_for_cues(labels: np.ndarray, classes: int) -> np.ndarray:
     return common if len(set(labels[common])) > 1 else rows
 
 
-def out_of_fold(values: np.ndarray, labels: np.ndarray, folds: np.ndarray, teaches: np.ndarray) -> np.ndarray:
+def cue_scores(values: np.ndarray, labels: np.ndarray, folds: np.ndarray, teaches: np.ndarray) -> np.ndarray:
     """Each image's score for each class, from one cue of the images of other folds that `teaches` marks."""
     count = int(labels.max()) + 1
     scores = np.zeros((len(labels), count))
@@ -84,7 +84,7 @@ def _judge(
     present, labels, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     names = [classes[label] for label in present]
     count = len(present)
-    scores = out_of_fold(column.values, labels, folds, labels >= 0)
+    scores = cue_scores(column.values, labels, folds, labels >= 0)
     accuracy = float(np.mean(np.bincount(labels, scores.argmax(axis=1) == labels) / sizes))
     error = caution * math.sqrt((0.25 / sizes).sum()) / count
     apart = np.array([_distance(scores[:, label], labels == label) for label in range(count)])

@@ -65,7 +65,7 @@ def starting_heads(features: MethodFactory, run: Validation, plain: bool) -> lis
 
     Where folds score the run, those images do not help to choose the head either.
     """
-    config = bank_for(len(features.train), len(features.dataset.classes))
+    config = bank_for(len(features.train), features.dataset.classes)
     count = 1 if plain else config.averaged
     on_all_folds = Validation(features, run.proxy, run.spec.model_copy(update={"scored_on": "all_folds"}))
     scored = score_bank(on_all_folds, config, "blind", plain)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from raydebias.config.resolved import ResolvedProxy
 from raydebias.config.sections import GROUP_OBJECTIVES, Objective
-from raydebias.data.dataset import POOLED, Split
+from raydebias.data.dataset import Split
 from raydebias.errors import RunError
 from raydebias.maths import calibration
 from raydebias.maths.linear import class_weights
@@ -49,14 +49,14 @@ class Validation:
             self.held = sorted({(seed + step) % count for step in range(wanted)})
             self.refits = final or wanted >= count
         else:
-            in_train = torch.arange(len(labels), device=labels.device) < factory.dataset.info["sizes"]["train"]
+            in_train = torch.arange(len(labels), device=labels.device) < factory.dataset.train_size
             self.folds = in_train.long()  # The validation split is fold 0.
             self.held = [0]
             self.refits = False
         self.rows = torch.isin(self.folds, self.folds.new_tensor(self.held))
         self.scored = factory.train.where(self.rows)
         self.conflicts = self.findings.conflicts(labels)[self.rows]
-        self.target = factory.dataset.target(POOLED).to(labels.device)
+        self.target = factory.dataset.target.to(labels.device)
 
     @property
     def nothing_is_left(self) -> bool:

@@ -10,11 +10,13 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from raydebias.data.listing import Listing
-from raydebias.data.own import numbered
+from raydebias.data.decoding import pixels_or_black
+from raydebias.data.listing import Images, numbered
 from raydebias.errors import InputError
 from raydebias.maths.calibration import temperature
-from raydebias.serving.reliance import FEWEST_IMAGES, pixels_for, sample_of
+from raydebias.maths.turns import in_turn
+from raydebias.selection.examiner import SAMPLE
+from raydebias.serving.reliance import FEWEST_IMAGES
 from raydebias.serving.runnable import RARE_SCALE, SCALES, Runnable
 from raydebias.wording.evaluation import Misfit
 
@@ -57,14 +59,20 @@ def _weights(labels: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
-def sample_for_checks(listing: Listing, scored: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def sample_for_checks(listing: Images, scored: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Rows of known classes, and if possible like the training images: there not even a shortcut makes a model fail."""
-    others = (labels >= 0) & ~scored & np.array([item.split != "test" for item in listing.items])
+    others = (labels >= 0) & ~scored & (listing.splits != "test")
     rows = np.flatnonzero(others if others.sum() >= FEWEST_IMAGES else others | scored)
     return rows[sample_of(labels[rows], MOST)]
 
 
-def check_feed(model: Runnable, listing: Listing, scored: np.ndarray) -> Checked:
+def sample_of(labels: np.ndarray, count: int = SAMPLE) -> np.ndarray:
+    """Rows from each class in turn."""
+    shuffled = np.random.default_rng(0).permutation(len(labels))
+    return shuffled[in_turn(labels[shuffled].tolist())[:count]]
+
+
+def check_feed(model: Runnable, listing: Images, scored: np.ndarray) -> Checked:
     """With the feed that is surely best, unless the model or the user has stated one."""
     labels = numbered([item.label for item in listing.items], model.classes)
     readings = _compare(model, listing, sample_for_checks(listing, scored, labels), labels)
@@ -89,14 +97,14 @@ def _other_values(scale: str, readings: dict[str, _Reading], own: _Reading | Non
     return Misfit("other values", f"--scale {scale}", then, own.accuracy() if own else 0)
 
 
-def _compare(model: Runnable, listing: Listing, rows: np.ndarray, labels: np.ndarray) -> dict[str, _Reading]:
+def _compare(model: Runnable, listing: Images, rows: np.ndarray, labels: np.ndarray) -> dict[str, _Reading]:
     """A feed that is soon surely worse keeps its reading of the first images."""
     names = [model.scale] if model.knows_scale else list(dict.fromkeys([model.scale, *SCALES]))
     logits: dict[str, list[Tensor]] = {name: [] for name in names}
     readings: dict[str, _Reading] = {}
     truth = labels[:0]
     for part in filter(len, (np.sort(rows[:FIRST]), np.sort(rows[FIRST:]))):
-        pixels = pixels_for(model, listing.of_rows(part))
+        pixels = torch.from_numpy(pixels_or_black(listing.of_rows(part), model.framing))
         truth = np.concatenate([truth, labels[part]])
         for name in names:
             with contextlib.suppress(InputError):  # Values that it was never meant for may break it.
@@ -110,13 +118,13 @@ def _compare(model: Runnable, listing: Listing, rows: np.ndarray, labels: np.nda
     return readings
 
 
-def _settle(model: Runnable, listing: Listing, rows: np.ndarray, readings: dict[str, _Reading]) -> str:
+def _settle(model: Runnable, listing: Images, rows: np.ndarray, readings: dict[str, _Reading]) -> str:
     """Among feeds that the labels cannot tell apart, any will do if they give the scored `rows` the same answers."""
     rivals = _contenders(readings)
     best = rivals[0]
     if rivals == [model.scale]:
         return best
-    pixels = pixels_for(model, listing.of_rows(np.sort(rows)))
+    pixels = torch.from_numpy(pixels_or_black(listing.of_rows(rows), model.framing))
     answers = {name: model.scaled(name)(pixels).logits.argmax(dim=1) for name in {*rivals, model.scale} & set(readings)}
     alike = [name for name, each in answers.items() if (each == answers[best]).double().mean() >= ALIKE]
     if set(rivals) <= set(alike):

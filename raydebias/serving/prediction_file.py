@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from raydebias.data.listing import Listing, clean, refuse
+from raydebias.data.listing import Images, clean, refuse
 from raydebias.data.places import Places
 from raydebias.data.readers.columns import PATH_NAMES, header_fault, squeezed
 from raydebias.data.readers.labels import distinct_names
@@ -47,7 +47,7 @@ class PredictionFile:
     def name(self) -> str:
         return str(self.path)
 
-    def read(self, listing: Listing) -> Predictions:
+    def read(self, listing: Images) -> Predictions:
         classes = self.classes or distinct_names((item.label for item in listing.items), "labels")
         places = Places(listing, any_ending=True)
         found: dict[int, Row] = {}
@@ -128,7 +128,7 @@ class PredictionFile:
 
 
 def _find_moved(
-    listing: Listing, places: Places, name: str, endings: Counter[str], classes: list[str]
+    listing: Images, places: Places, name: str, endings: Counter[str], classes: list[str]
 ) -> list[list[int]]:
     """A path from another machine, by an ending that no other has. The folder before that may not contradict it."""
     for longer, ending in itertools.pairwise(_endings(name)):

@@ -3,104 +3,63 @@
 import contextlib
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from raydebias.config.sections import ModelSpec
-from raydebias.data.listing import Listing
-from raydebias.data.pictures import decode_into
+from raydebias.data.decoding import pixels_of, typical_side
+from raydebias.data.listing import Images
+from raydebias.data.pictures import Framing
 from raydebias.errors import RunError
-from raydebias.maths.turns import in_turn
 from raydebias.models.choice import SMALLEST_INPUT, SMALLEST_PHOTO, chosen_model
-from raydebias.models.nuisances.base import Sample
 from raydebias.models.nuisances.registry import NUISANCES
-from raydebias.models.patch_kinds import PatchKinds
 from raydebias.pool import Pool
-from raydebias.selection.examiner import SAMPLE, were_edited
+from raydebias.selection.examination import Edits
+from raydebias.selection.examiner import SAMPLE, sample_rows
 from raydebias.serving.runnable import Runnable
-from raydebias.training.encoding import as_bytes
-from raydebias.training.features import remembered_backbone
+from raydebias.training.encoders import Tokens, remembered_backbone
 from raydebias.training.hardware import choose_device
-from raydebias.training.lens import Lens
 
 FEWEST_IMAGES = 20
 
 
 @dataclass(frozen=True)
-class Answered:
-    pixels: Tensor  # uint8, as the model was given them.
-    predictions: Tensor
-
-
-@dataclass(frozen=True)
 class Probed:
-    listing: Listing  # The sample.
-    original: Answered
-    edited: dict[str, Answered]  # By the nuisance's name.
-    unmeasured: dict[str, str]  # Why a nuisance is not among them.
-
-    def touched(self, name: str) -> Tensor:
-        return were_edited(self.edited[name].pixels, self.original.pixels)
+    names: list[str]  # Of the sample.
+    edits: Edits  # Its sample's labels are the model's predictions.
+    answers: dict[str, Tensor]  # For each nuisance's copies.
 
     @property
     def shares(self) -> dict[str, float]:
-        changed = {name: each.predictions != self.original.predictions for name, each in self.edited.items()}
-        return {name: float(each[self.touched(name)].double().mean()) for name, each in changed.items()}
+        return {name: self.edits.reliance(name, self.edits.sample.labels, each) for name, each in self.answers.items()}
 
 
-def probe_reliance(model: Runnable, listing: Listing, labels: np.ndarray, side: int, device: str) -> Probed:
-    """`listing` has images that can be read, and `side` is their own typical one."""
-    rows = sample_of(labels)
-    listing = listing.of_rows(rows)
-    pixels = pixels_for(model, listing)
-    original = Answered(pixels, model(pixels).logits.argmax(dim=1))
+def probe_reliance(model: Runnable, images: Images, device: str) -> tuple[Probed | None, dict[str, str]]:
+    """Also why any nuisance could not be measured."""
+    rows = sample_rows(images, SAMPLE)
+    pixels = torch.from_numpy(pixels_of(images, rows))
+    predictions = model(pixels).logits.argmax(dim=1)
     if len(rows) < FEWEST_IMAGES:
-        return Probed(listing, original, {}, dict.fromkeys(NUISANCES, f"it takes {FEWEST_IMAGES} images to measure"))
-    if len(original.predictions.unique()) < 2:
-        return Probed(listing, original, {}, dict.fromkeys(NUISANCES, "it gives all these images the same class"))
+        return None, dict.fromkeys(NUISANCES, f"it takes {FEWEST_IMAGES} images to measure")
+    if len(predictions.unique()) < 2:
+        return None, dict.fromkeys(NUISANCES, "it gives all these images the same class")
     tokens = None
-    no_subject = ""
-    if side < SMALLEST_PHOTO:
-        no_subject = "the images are too small to find a subject in"
-    else:
+    side = min(round(typical_side(images)), images.framing.size, SMALLEST_INPUT)
+    no_subject = "the images are too small to find a subject in"
+    if side >= SMALLEST_PHOTO:
         no_subject = "the backbone that finds the subject is not on this machine, and could not be downloaded"
         with contextlib.suppress(RunError):
-            tokens = _tokens(listing, model, min(side, SMALLEST_INPUT), device)
+            tokens = _tokens(pixels, side, device)
     # Its predictions stand for the labels, since a swap shows something only between images that it tells apart.
-    sample = Sample(pixels / 255, original.predictions, tokens, None if tokens is None else PatchKinds.fit(tokens))
-    edited = {}
-    unmeasured = {}
-    for name, nuisance in NUISANCES.items():
-        if nuisance.changes_pictures and tokens is None:
-            unmeasured[name] = no_subject
-            continue
-        fitted = nuisance.fit(sample)
-        absence = fitted.absence(sample)
-        if absence:
-            unmeasured[name] = absence
-        else:
-            copies = as_bytes(fitted.edited(sample))
-            edited[name] = Answered(copies, model(copies).logits.argmax(dim=1))
-    return Probed(listing, original, edited, unmeasured)
+    edits = Edits.fit(pixels, predictions, tokens)
+    answers = {name: model(copies).logits.argmax(dim=1) for name, copies in edits.copies.items()}
+    unmeasured = {name: edits.absent.get(name, no_subject) for name in NUISANCES if name not in answers}
+    return Probed(images.of_rows(rows).names, edits, answers), unmeasured
 
 
-def sample_of(labels: np.ndarray, count: int = SAMPLE) -> np.ndarray:
-    """Rows from each class in turn."""
-    shuffled = np.random.default_rng(0).permutation(len(labels))
-    return shuffled[in_turn(labels[shuffled].tolist())[:count]]
-
-
-def pixels_for(model: Runnable, listing: Listing, side: int | None = None) -> Tensor:
-    side = side or model.framing.size
-    pixels = torch.zeros(len(listing.items), 3, side, side, dtype=torch.uint8)
-    decode_into(pixels.numpy(), list(listing.pictures()), model.framing._replace(size=side))
-    return pixels
-
-
-def _tokens(listing: Listing, model: Runnable, side: int, device: str) -> Tensor:
+def _tokens(pixels: Tensor, side: int, device: str) -> Tensor:
     """From the audit's backbone, so that all models' figures compare."""
     backbone = remembered_backbone((3, side, side), chosen_model(ModelSpec(), side))
-    pool = Pool(str(choose_device(device)))
-    lens = Lens(backbone, model.framing._replace(size=side), "auto", pool, extras=("tokens",))
-    return lens.of_pictures(pixels_for(model, listing, side), "tokens")
+    encoder = Tokens(backbone, Framing(side), "auto", Pool(str(choose_device(device))))
+    return encoder.encode_pixels(F.interpolate(pixels, side, mode="bilinear", antialias=True), "tokens")

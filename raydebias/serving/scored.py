@@ -1,6 +1,5 @@
 """Chooses the images that `evaluate` scores, and leaves out those that the model saw before."""
 
-import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -8,14 +7,13 @@ import numpy as np
 
 from raydebias.config.document import GENERATED
 from raydebias.config.sections import DataSpec
-from raydebias.data import sources
 from raydebias.data.copies import near_sets
-from raydebias.data.decoding import inspect_pictures, picture_keys
-from raydebias.data.listing import Item, Listing
-from raydebias.data.own import numbered
+from raydebias.data.decoding import decoded, facts_of, keyed, signature_store
+from raydebias.data.listing import Images, Item, numbered
 from raydebias.data.picture_store import KEY_TYPE
 from raydebias.data.readers.choose import list_data
 from raydebias.data.seen import UNSEEN, VALIDATED, Seen, id_digest, load_seen, load_signatures
+from raydebias.data.sources import prepare
 from raydebias.data.splitting import inseparable
 from raydebias.errors import InputError
 from raydebias.models.saved import SavedModel, output_folder
@@ -41,17 +39,18 @@ class Scored(NamedTuple):
     unanswered: int = 0  # Images of the split that have no prediction.
 
 
-def list_labelled(spec: DataSpec) -> Listing:
+def list_labelled(spec: DataSpec) -> Images:
     """All the data's images. Those that are not scored still show which cues tell the class."""
     if spec.source in GENERATED:
-        return _generated(spec)
+        data = prepare(spec)
+        return data.test + data.images.of_split("train")
     listing = list_data(spec, to_train=False)
     if not listing.items:
         raise InputError(f"{spec.source} lists no images.")
     return listing
 
 
-def choose_scored(model: SavedModel | None, listing: Listing, spec: DataSpec) -> Scored:
+def choose_scored(model: SavedModel | None, listing: Images, spec: DataSpec) -> Scored:
     """Only a saved model knows which images it has seen."""
     splits = _splits(listing.items)
     first = Scored(_in_split(listing, splits[0]), _STATEMENTS[splits[0]])
@@ -67,7 +66,7 @@ def choose_scored(model: SavedModel | None, listing: Listing, spec: DataSpec) ->
     return first._replace(notes=(note,))
 
 
-def choose_predicted(listing: Listing, predicted: Collection[int]) -> Scored:
+def choose_predicted(listing: Images, predicted: Collection[int]) -> Scored:
     """From the first split that has any predictions."""
     has_one = np.isin(np.arange(len(listing.items)), list(predicted))
     split = _splits([listing.items[row] for row in predicted])[0]
@@ -91,7 +90,7 @@ def _splits(items: list[Item]) -> list[str | None]:
     return [name for name in ("test", "val", None) if name is None or name in present]
 
 
-def _unseen(model: SavedModel, seen: Seen, listing: Listing, splits: list[str | None], spec: DataSpec) -> Scored:
+def _unseen(model: SavedModel, seen: Seen, listing: Images, splits: list[str | None], spec: DataSpec) -> Scored:
     """From the first split that has any. Images that only validated the model are the last resort."""
     # On all splits at once, since it is the training rows that say which ids the model saw.
     uses, notes = find_overlap(model, seen, listing, spec)
@@ -120,21 +119,8 @@ def _keeping(in_split: np.ndarray, kept: np.ndarray, statement: str, notes: tupl
     return Scored(in_split & kept, statement, notes, left_out)
 
 
-def _in_split(listing: Listing, split: str | None) -> np.ndarray:
-    return np.array([split in (None, item.split) for item in listing.items])
-
-
-def _generated(spec: DataSpec) -> Listing:
-    dataset = sources.prepare(spec)
-    values = dataset.info["bias_values"]
-    splits = {"test": dataset.unseal_test(), "train": dataset.train}
-    items = []
-    for name, split in splits.items():
-        assert split.bias is not None
-        for image, label, bias in zip(dataset.names(name), split.labels.tolist(), split.bias.tolist(), strict=True):
-            items.append(Item(image, dataset.classes[label], name, values[bias]))
-    pictures = [split.inputs.permute(0, 2, 3, 1).numpy() for split in splits.values()]
-    return Listing(items, lambda: itertools.chain.from_iterable(pictures), [])
+def _in_split(listing: Images, split: str | None) -> np.ndarray:
+    return listing.splits == split if split else np.ones(len(listing), bool)
 
 
 class Overlap(NamedTuple):
@@ -142,9 +128,10 @@ class Overlap(NamedTuple):
     notes: tuple[str, ...]
 
 
-def find_overlap(model: SavedModel, seen: Seen, listing: Listing, spec: DataSpec) -> Overlap:
+def find_overlap(model: SavedModel, seen: Seen, listing: Images, spec: DataSpec) -> Overlap:
     """The record's rows and then the listing's are joined into sets."""
-    keys = np.array(picture_keys(listing), KEY_TYPE)
+    listing = keyed(listing)
+    keys = np.array(listing.keys, KEY_TYPE)
     held_out = np.isin(keys, seen.held_out)
     new = ~held_out & ~np.isin(keys, seen.keys)
     recorded = len(seen.keys)
@@ -155,10 +142,12 @@ def find_overlap(model: SavedModel, seen: Seen, listing: Listing, spec: DataSpec
         stored = load_signatures(output_folder(Folder(model.location)), seen)
         wanted = ~held_out if stored is None else new
         framing = model_framing(model, spec.page)._replace(size=model.side)
-        read, digests, signatures = inspect_pictures(listing.where(wanted.tolist()), framing)
-        rows = recorded + np.flatnonzero(wanted)[read]
-        pixels[rows] = digests
-        if spec.copies == "near" and len(rows):
+        read = decoded(listing.where(wanted), framing)
+        rows = recorded + np.flatnonzero(wanted & np.isin(keys, read.keys))
+        if read:
+            pixels[rows] = facts_of(read)["pixels"]
+        if read and spec.copies == "near":
+            signatures = signature_store(framing).get(read.keys)
             if stored is not None:
                 rows = np.concatenate([np.arange(recorded), rows])
                 signatures = np.concatenate([stored, signatures])
@@ -177,7 +166,7 @@ def find_overlap(model: SavedModel, seen: Seen, listing: Listing, spec: DataSpec
     return Overlap(np.where(held_out, UNSEEN, uses[units[recorded:]]), notes)
 
 
-def _uses_of_ids(seen: Seen, listing: Listing) -> list[int]:
+def _uses_of_ids(seen: Seen, listing: Images) -> list[int]:
     """For each image, the most use that the model made of any of its ids."""
     # Sorted, so that the greater use comes last.
     by_id = dict(sorted(zip(seen.ids.tolist(), seen.uses[seen.id_rows].tolist(), strict=True)))

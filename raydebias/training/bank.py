@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from raydebias.config.sections import ModelSpec, Settings
-from raydebias.data.dataset import POOLED, Dataset
+from raydebias.data.dataset import Dataset
 from raydebias.maths import linear
 from raydebias.models.weights import pack, unpack
 from raydebias.parallel import DistContext
@@ -71,9 +71,9 @@ class Bank:
             yield from out_of_fold(self.features, side_by_side, self.folds).split(classes, dim=1)
 
 
-def on_features(features: Dataset, model: ModelSpec, dist: DistContext) -> MethodFactory:
+def on_features(dataset: Dataset, model: ModelSpec, dist: DistContext) -> MethodFactory:
     """What a bank trains on: the features of the training and validation images."""
-    return MethodFactory(features, model.model_copy(update={"frozen": True}), dist, pooled=True)
+    return MethodFactory(dataset.of_features, model.model_copy(update={"frozen": True}), dist, pooled=True)
 
 
 def out_of_fold(features: Tensor, coefficients: Tensor, folds: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def outside_folds(folds: Tensor) -> Tensor:
 def train_bank(factory: MethodFactory, folds: Tensor, kept: Tensor, groups: Tensor, config: BankConfig) -> Bank:
     """`groups` has a row for each probe, with its prediction for each image. Only `kept` images train."""
     labels = factory.train.labels
-    classes = len(factory.dataset.classes)
+    classes = factory.dataset.classes
     features = factory.train.inputs.to(labels.device)
     candidates = [Candidate(None, 0, penalty) for penalty in config.penalties]
     for probe, eta, penalty in itertools.product(range(len(groups)), config.etas, config.penalties):
@@ -99,7 +99,7 @@ def train_bank(factory: MethodFactory, folds: Tensor, kept: Tensor, groups: Tens
 
     def compute() -> bytes:
         weights = linear.class_weights(labels, outside_folds(folds) & kept[:, None], classes)
-        weights = _favouring(weights, factory.dataset.target(POOLED).to(labels.device))
+        weights = _favouring(weights, factory.dataset.target.to(labels.device))
         # ERM has no offsets, so a last row of any groups serves it.
         rows = torch.cat([groups, torch.zeros_like(labels)[None]])
         counts = features.new_ones(len(rows), max(int(rows.max()) + 1, classes), classes)

@@ -43,7 +43,7 @@ class MethodFactory:
         self.dataset = dataset
         self.model = model
         self.dist = dist
-        self.train = self.load(dataset.pooled if pooled else dataset.train)
+        self.train = self.load(dataset.whole if pooled else dataset.train)
         self.stage_curves: list[dict[str, float]] = []  # For each epoch of the first stages.
         self._rows = torch.arange(len(self.train))
 
@@ -64,7 +64,7 @@ class MethodFactory:
         """`compute()`, once on this machine for these training rows, `about` and `tensors`."""
         hardware = (describe_device(self.dist.device), self.dist.size, torch.get_num_threads(), torch.__version__)
         contents = [content_key(tensor.cpu().contiguous().numpy()).decode() for tensor in (self._rows, *tensors)]
-        data = (self.dataset.fingerprint, self.dataset.info.get("features"), self.model)
+        data = (self.dataset.summary.fingerprint, self.dataset.arrays, self.model)
         return _cached(digest(STAGE_VERSION, about, data, contents, hardware), self.dist, compute)
 
     def build(
@@ -90,7 +90,7 @@ class MethodFactory:
             with torch.random.fork_rng(devices=[]):
                 return self._first_stage(stage, stage_config, settings, seed, proxy_predictions)
 
-        classes = len(self.dataset.classes)
+        classes = self.dataset.classes
         run = context(
             split,
             classes,

@@ -1,8 +1,10 @@
 """The device and the precision that suit this machine."""
 
+import contextlib
 import functools
 import re
 import warnings
+from collections.abc import Iterator
 
 import torch
 
@@ -86,3 +88,13 @@ def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU ({torch.backends.cpu.get_cpu_capability()})"
+
+
+@contextlib.contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -15,6 +15,7 @@ from typing import Any, Literal, TextIO
 import torch
 
 from raydebias.config.plan import RunSpec
+from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError, LeaseLostError, RunError
 from raydebias.learners.base import EpochResult, Round
 from raydebias.selection.pruning import Rungs
@@ -34,8 +35,8 @@ class Job:
     kind: Literal["proxy", "trial", "final", "batch"]
     name: str  # Its folder under checkpoints/, tensorboard/ and the models' folders.
     spec: RunSpec
-    dataset: str  # The prepared data's name in each machine's cache.
-    features: str  # The same for its frozen features, or again the data where nothing reads any.
+    dataset: Dataset
+    test: Dataset | None  # Only a final run is given the test images.
     proxy: str
     out: Folder
     keep_above: float | None = None  # A trial saves its model only if it scores above this.

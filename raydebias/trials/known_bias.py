@@ -1,22 +1,20 @@
 """Completes a dataset's partly known bias values, for a study that reads them."""
 
-import json
-import shutil
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raydebias.data import sources
-from raydebias.data.dataset import INFO, POOLED, POOLED_SPLITS, Dataset
-from raydebias.data.own import usual_bias
+from raydebias.data.dataset import Dataset, map_array
+from raydebias.data.listing import Images
+from raydebias.data.picture_store import stored_arrays
+from raydebias.data.sampling import usual_bias
 from raydebias.maths import linear
 from raydebias.store.cache import digest
 from raydebias.training.bank import out_of_fold, plain_heads
-from raydebias.training.views import view_names, view_of
 
 FEWEST_MARKS = 4  # Of each of two values, and of images whose value is not their class's commonest.
 SURE = 0.9
@@ -28,69 +26,56 @@ SHARES_POWER = 0.5
 FOLDS = 5
 
 
-def known_values(dataset: Dataset) -> int:
-    bias = dataset.bias_or_unknown(POOLED)
-    return len(bias[bias >= 0].unique())
+def known_values(images: Images) -> int:
+    return len({item.bias for item in images.items} - {""})
 
 
-def is_marked(dataset: Dataset) -> bool:
-    inventory = dataset.inventory
-    names = inventory["names"]["train"] + inventory["names"]["val"] if inventory else []
-    corrected = any("bias" in inventory["corrections"].get(name, {}) for name in names)
-    bias = [value if value >= 0 else None for value in dataset.bias_or_unknown(POOLED).tolist()]
-    return enough_marks(dataset.labels(POOLED).tolist(), bias, corrected)
-
-
-def enough_marks(labels: Sequence[Hashable], bias: Sequence[Hashable | None], corrected: bool) -> bool:
+def is_marked(images: Images) -> bool:
     """Whether someone gave enough bias values to be used: as corrections, or in a column that is filled in part."""
-    known = [(label, value) for label, value in zip(labels, bias, strict=True) if value is not None]
-    if len(known) == len(labels) and not corrected:
+    known = [(item.noisy or item.label, item.bias) for item in images.items if item.bias]
+    corrected = any("bias" in images.corrections.get(name, {}) for name in images.names)
+    if len(known) == len(images) and not corrected:
         return False
     values = Counter(value for _, value in known)
     if sum(count >= FEWEST_MARKS for count in values.values()) < 2:
         return False
     # Where every class has one value, the groups are the classes, and their mean rewards the shortcut.
-    usual: dict[Hashable, int] = {}
+    usual: dict[str, int] = {}
     for (label, _), count in Counter(known).most_common():
         usual.setdefault(label, count)
     return len(known) - sum(usual.values()) >= FEWEST_MARKS
 
 
 def with_spread_bias(dataset: Dataset) -> Dataset:
-    """The test split's values neither teach nor change."""
-    bias = dataset.bias_or_unknown(POOLED)
+    bias = dataset.bias
     known = bias >= 0
     if known.all():
         return dataset
+    labels = dataset.labels
+    values, numbers = bias[known].unique(return_inverse=True)
 
     def build(folder: Path) -> None:
-        labels = dataset.labels(POOLED)
-        classes = len(dataset.classes)
-        values, numbers = bias[known].unique(return_inverse=True)
-        chances = spread(_views(dataset), labels, bias.masked_scatter(known, numbers), classes, len(values))
-        sureness, guesses = chances.max(dim=1)
-        filled = bias.where(known, values[guesses])
-        shutil.copytree(dataset.folder, folder, dirs_exist_ok=True)
-        for split, part in zip(POOLED_SPLITS, filled.tensor_split([dataset.info["sizes"]["train"]]), strict=True):
-            np.save(folder / f"{split}-bias.npy", part.numpy())
-        about = {
-            "known": int(known.sum()),
-            "spread": int((~known).sum()),
-            "sure": float((sureness[~known] >= SURE).double().mean()),
-            "agreement": float((values[guesses] == bias)[known].double().mean()),
-        }
-        info = dataset.info | {"usual_bias": usual_bias(labels.numpy(), filled.numpy(), classes), "spread": about}
-        (folder / INFO).write_text(json.dumps(info), encoding="utf-8")
+        chances = spread(_views(dataset), labels, bias.masked_scatter(known, numbers), dataset.classes, len(values))
+        np.save(folder / "chances.npy", chances.numpy())
 
-    stored = sources.stored(digest(dataset.folder.name, "spread"), build)
-    return Dataset(stored.folder, dataset.pictures)
+    folder = stored_arrays(digest(dataset.table, dataset.arrays, "spread"), ["chances"], build)
+    sureness, guesses = map_array(folder / "chances.npy").max(dim=1)
+    filled = bias.where(known, values[guesses])
+    about = {
+        "known": int(known.sum()),
+        "spread": int((~known).sum()),
+        "sure": float((sureness[~known] >= SURE).double().mean()),
+        "agreement": float((values[guesses] == bias)[known].double().mean()),
+    }
+    usual = usual_bias(labels.numpy(), filled.numpy(), dataset.classes)
+    return dataset.with_bias(filled, dataset.summary.model_copy(update={"usual_bias": usual, "spread": about}))
 
 
 def _views(dataset: Dataset) -> list[Tensor]:
     """Without a frozen backbone, a thumbnail and each channel's quantiles show colour and brightness."""
-    if "views" in dataset.info:
-        return [view_of(dataset, POOLED, name) for name in view_names(dataset)]
-    chunks = dataset.inputs(POOLED).split(64)
+    if dataset.origin.frozen:
+        return list(dataset.views.values())
+    chunks = dataset.inputs.split(64)
     small = torch.cat([torch.nn.functional.adaptive_avg_pool2d(chunk.float(), THUMBNAIL) for chunk in chunks])
     return [small.flatten(1), small.flatten(2).sort(dim=2).values.flatten(1)]
 

@@ -70,8 +70,7 @@ def resolve(plan: Plan, facts: Mapping[str, DataFacts], stored: Manifest | None)
 
 def with_ignored(resolved: Resolved, study: str, names: list[str]) -> Resolved:
     model, proxy = resolved.choices[study]
-    model = model.model_copy(update={"ignore": ",".join(sorted(names)) or "none"})
-    choices = resolved.choices | {study: Choice(model, proxy)}
+    choices = resolved.choices | {study: Choice(model.ignoring(names), proxy)}
     return dataclasses.replace(resolved, choices=choices, undecided=resolved.undecided - {study})
 
 

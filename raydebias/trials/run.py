@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from raydebias.config.plan import RunSpec, portable_name
-from raydebias.data import sources
 from raydebias.data.batches import as_float
-from raydebias.data.dataset import POOLED, Dataset, Split
+from raydebias.data.dataset import Dataset, Split
+from raydebias.data.pictures import Framing
 from raydebias.data.seen import save_seen
 from raydebias.learners.base import EpochResult, Round, Task, Trained
 from raydebias.learners.registry import find_learner
@@ -23,7 +23,7 @@ from raydebias.models.familiarity import MOST_REFERENCES, Familiarity, reference
 from raydebias.models.nuisances.registry import Ignored, in_order
 from raydebias.models.saved import save_model
 from raydebias.parallel import DistContext, PeerLostError
-from raydebias.selection.examination import ORIGINAL, Examination, changed_share
+from raydebias.selection.examination import ORIGINAL, Examination
 from raydebias.selection.proxies.base import ProxyInputs
 from raydebias.selection.proxies.registry import fit_proxy, load_proxy, save_proxy
 from raydebias.selection.pruning import can_be_pruned
@@ -60,12 +60,9 @@ def run_job(job: Job, dist: DistContext) -> Generator[Report, None, None]:
 
 def _reports(job: Job, dist: DistContext) -> Iterator[Report]:
     spec = job.spec
-    inputs = ProxyInputs(
-        sources.cached(job.dataset), sources.cached(job.features), spec.model, spec.proxy, spec.train, dist
-    )
+    inputs = ProxyInputs(job.dataset, spec.model, spec.proxy, spec.train, dist)
     if job.kind == "proxy":
-        examination = _examination(job)
-        proxy = fit_proxy(inputs, job.cues, examination.survey if examination else None)
+        proxy = fit_proxy(inputs, job.cues, _examination(job))
         if dist.leads:
             save_proxy(job.proxy_folder, proxy, inputs)
     elif job.kind == "batch":
@@ -87,26 +84,26 @@ def _examination(job: Job) -> Examination | None:
 def _validation(job: Job, inputs: ProxyInputs) -> Validation:
     spec = job.spec
     proxy = load_proxy(job.proxy_folder, spec.proxy.kind, inputs.dist.device)
-    factory = MethodFactory(inputs.trained, spec.model, inputs.dist, pooled=True)
+    factory = MethodFactory(inputs.dataset, spec.model, inputs.dist, pooled=True)
     return Validation(factory, proxy, spec.proxy, final=job.kind == "final", seed=spec.seed)
 
 
-def _task(job: Job, validation: Validation, inputs: ProxyInputs) -> Task:
+def _task(job: Job, validation: Validation) -> Task:
     spec = job.spec
     config = find_learner(spec.method).Config(**spec.params)
-    return Task(config, spec.train, spec.seed, spec.objective, validation, inputs.features, job.checkpoint_folder)
+    return Task(config, spec.train, spec.seed, spec.objective, validation, job.checkpoint_folder)
 
 
 def _train(job: Job, inputs: ProxyInputs) -> Iterator[EpochResult]:
     validation = _validation(job, inputs)
-    trained = yield from find_learner(job.spec.method).learn(_task(job, validation, inputs))
+    trained = yield from find_learner(job.spec.method).learn(_task(job, validation))
     if job.keep_above is None or trained.objective > job.keep_above:
         _finish(job, inputs, validation, trained)
 
 
 def _train_batch(job: Job, inputs: ProxyInputs) -> Iterator[Round]:
     validation = _validation(job, inputs)
-    tasks = {number: _task(trial, validation, inputs) for number, trial in job.trials.items()}
+    tasks = {number: _task(trial, validation) for number, trial in job.trials.items()}
     rungs = copy.deepcopy(job.rungs)
     assert rungs is not None
     objectives = {}
@@ -142,15 +139,15 @@ def _finish(job: Job, inputs: ProxyInputs, validation: Validation, trained: Trai
     familiarity = None
     # A backbone that has trained must run again for it, which only a final run is worth.
     if dist.leads and (spec.model.frozen or job.kind == "final"):
-        familiarity = fit_familiarity(trained.model, inputs.trained, spec, ignored)
+        familiarity = fit_familiarity(trained.model, inputs.dataset, spec, ignored)
     if dist.leads:
         _save(job, validation, trained, temperature, examination, familiarity)
-    if job.kind == "final":
+    if job.test:
         measured = _reliance(trained, examination) if examination else {}
         if familiarity:
-            test = inputs.trained.unseal_test().inputs
+            test = job.test.inputs
             measured["test_unfamiliar_share"] = unfamiliar_share(familiarity, trained.model, test, spec, ignored)
-        _test(job.model_folder, inputs, validation, trained, temperature, measured)
+        _test(job.model_folder, job.test, inputs, validation, trained, temperature, measured)
 
 
 def _save(
@@ -165,19 +162,19 @@ def _save(
     ignored = examination.ignored if examination else Ignored()
     zoom = examination.zoom if examination else 1
     factory = validation.factory
-    info = factory.dataset.info
-    framing = factory.dataset.framing
+    dataset = factory.dataset
+    framing = Framing.from_record(dataset.summary.as_dict())
     resize = f"crop, {framing.crop[1]}" if framing.crop else "squash, bilinear"
     shape = [3, zoom * framing.size, zoom * framing.size]
     preprocessing = {"colour": "RGB", "shape": shape, "resize": resize, **framing.record, "scale": [0, 1]}
     card = {
-        "classes": info["classes"],
+        "classes": dataset.summary.classes,
         "backbone": spec.model.backbone,
         "input_size": spec.model.input_size,
-        "frozen": info.get("backbone"),
+        "frozen": dataset.origin.frozen,
         "ignores": in_order(spec.model.ignores),
         "zoom": zoom,
-        "first_look": info.get("first_look"),
+        "first_look": dataset.origin.first_look,
         "head_width": trained.head_width,
         "preprocessing": preprocessing,
         "temperature": temperature,
@@ -189,33 +186,34 @@ def _save(
         "objective": trained.objective,
     }
     trained_on = ~validation.rows | validation.refits
-    save_seen(job.model_folder, job.out, factory.dataset, trained_on.cpu().numpy())
+    save_seen(job.model_folder, job.out, dataset.summary.fingerprint, trained_on.cpu().numpy())
     save_model(job.model_folder, trained.model, card, job.out, ignored, familiarity)
 
 
-def _reliance(trained: Trained, examination: Examination) -> dict[str, float]:
+def _reliance(trained: Trained, examination: Examination) -> dict[str, Any]:
     """By their columns in results.csv."""
-    logits = {name: trained.predict(inputs) for name, inputs in sorted(examination.inputs.items())}
-    names = in_order(logits.keys() - {ORIGINAL})
-    return {f"{RELIANCE}{name}": changed_share(logits[ORIGINAL], logits[name]) for name in names}
+    answers = {name: trained.predict(inputs).argmax(dim=1) for name, inputs in sorted(examination.inputs.items())}
+    names = in_order(answers.keys() - {ORIGINAL})
+    return {f"{RELIANCE}{name}": share(answers[name] != answers[ORIGINAL]) for name in names}
 
 
 def _test(
     folder: Folder,
+    images: Dataset,
     inputs: ProxyInputs,
     validation: Validation,
     trained: Trained,
     temperature: float,
-    measured: dict[str, float],
+    measured: dict[str, Any],
 ) -> None:
-    dataset = inputs.trained
-    test = validation.factory.load(dataset.unseal_test())
+    dataset = inputs.dataset
+    test = validation.factory.load(images.whole)
     logits = trained.predict(test.inputs)
     predictions = logits.argmax(dim=1)
     confidence = (logits.float() / temperature).softmax(dim=1).amax(dim=1)
-    conflicts = validation.proxy.predict_test(inputs).to(predictions.device) != test.labels
+    conflicts = validation.proxy.predict_test(inputs, images).to(predictions.device) != test.labels
     if inputs.dist.leads:
-        folder.write(layout.TESTED, per_image(predictions, confidence, test, conflicts, dataset))
+        folder.write(layout.TESTED, per_image(predictions, confidence, conflicts, images))
         scores = test_scores(predictions, test, conflicts, dataset)
         folder.write_json(layout.RESULT, {"objective": trained.objective, **scores, **measured})
 
@@ -224,11 +222,11 @@ def fit_familiarity(model: Classifier, dataset: Dataset, spec: RunSpec, ignored:
     """None for a network that trained from scratch, whose features hold little but what the classes needed."""
     if not spec.model.pretrained:
         return None
-    inputs = dataset.inputs(POOLED)
+    inputs = dataset.inputs
     width = _features(model, inputs[:1], spec, ignored).shape[1]
     most = MOST_REFERENCES if spec.model.frozen else MOST_ENCODED
-    rows = reference_rows(dataset.labels(POOLED), dataset.target(POOLED), width, most)
-    units = torch.from_numpy(dataset.units(POOLED))
+    rows = reference_rows(dataset.labels, dataset.target, width, most)
+    units = torch.from_numpy(dataset.units)
     return Familiarity.fit(_features(model, inputs[rows], spec, ignored), units[rows])
 
 
@@ -258,25 +256,25 @@ def _features(model: Classifier, inputs: Tensor, spec: RunSpec, ignored: Ignored
     return torch.cat(features)
 
 
-def per_image(predictions: Tensor, confidence: Tensor, test: Split, conflicts: Tensor, dataset: Dataset) -> bytes:
+def per_image(predictions: Tensor, confidence: Tensor, conflicts: Tensor, test: Dataset) -> bytes:
     """What a paired comparison of two models needs, as an .npz file."""
     columns = {
         "predictions": predictions,
         "confidence": confidence,
         "labels": test.labels,
-        "bias": dataset.bias_or_unknown("test"),
+        "bias": test.bias,
         "hard": conflicts,
     }
     arrays: dict[str, Any] = {name: column.cpu().numpy() for name, column in columns.items()}
     data = io.BytesIO()
-    np.savez_compressed(data, units=dataset.units("test"), **arrays)
+    np.savez_compressed(data, units=test.units, **arrays)
     return data.getvalue()
 
 
 def test_scores(predictions: Tensor, test: Split, conflicts: Tensor, dataset: Dataset) -> dict[str, Any]:
     correct = predictions == test.labels
     subsets = {"hard": conflicts, "easy": ~conflicts}
-    if test.bias is not None and dataset.has_bias("train"):
+    if test.bias is not None and dataset.train.bias is not None:
         true_conflicts = dataset.true_conflicts(test.labels, test.bias)
         subsets["conflicting"] = true_conflicts
         subsets["aligned"] = ~true_conflicts & (test.bias >= 0)
@@ -304,8 +302,8 @@ def _groups(correct: Tensor, test: Split) -> list[Group]:
 
 def _weighted_as_in_training(groups: list[Group], dataset: Dataset) -> float | None:
     """What Waterbirds' papers call the average."""
-    labels = dataset.labels("train")
-    values = dataset.bias("train")
+    labels = dataset.train.labels
+    values = dataset.train.bias
     if values is None:
         return None
     sizes = {(label, bias): size for label, bias, size, _ in group_counts(labels >= 0, labels, values)}

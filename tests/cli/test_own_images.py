@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from raydebias import Output, load_model
-from tests.helpers import class_folders, cli, digits, write_split
+from tests.helpers import class_folders, cli, digits, digits_data, unseen, write_split
 
 pytestmark = pytest.mark.slow
 
@@ -52,11 +52,11 @@ def onnx_logits(model, images, path):
 def test_coloured_digits_as_png_files(tmp_path):
     dataset = digits(5000, 0.98)
     write_split(dataset.train, tmp_path / "images")
-    write_split(digits(300).unseal_test(), tmp_path / "new")
+    write_split(unseen(digits_data(300)), tmp_path / "new")
     assert "A shortcut was found" in cli("audit", "--data", tmp_path / "images", "--out", tmp_path / "a").stdout
     result, model, erm = tune(tmp_path / "images", tmp_path / "out")
     assert "16×16. Model: mlp" in result.stderr and "seem to contradict" in result.stdout
-    assert accuracy(model, dataset.unseal_test()) > accuracy(erm, dataset.unseal_test()) + 0.15
+    assert accuracy(model, unseen(digits_data(5000, 0.98))) > accuracy(erm, unseen(digits_data(5000, 0.98))) + 0.15
     rows = list(csv.DictReader(io.StringIO(cli("predict", model, tmp_path / "new").stdout)))
     images = torch.from_numpy(np.stack([Image.open(row["path"]) for row in rows])).permute(0, 3, 1, 2) / 255
     logits, classes = onnx_logits(model, images, tmp_path / "model.onnx")

@@ -10,8 +10,9 @@ import raydebias
 from raydebias import InputError
 from raydebias.arguments import as_seconds, as_source
 from raydebias.config.sections import DataSpec
+from raydebias.data.decoding import pixels_of
 from raydebias.data.sources import prepare
-from tests.helpers import ROOT, TINY, without_ray
+from tests.helpers import ROOT, TINY, names_by_split, without_ray
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (30, 8, 8, 3), np.uint8)
 LABELS = np.arange(30) % 2
@@ -56,8 +57,9 @@ def test_every_form_of_one_data_set_is_one_source(data):
 
 def test_the_pixels_and_names_arrive():
     dataset = prepare(DataSpec(source=as_source(Pets())))
-    row = int(dataset.inventory["names"]["train"][0].rpartition(" ")[2]) - 1
-    assert dataset.classes == ["cat", "dog"] and np.array_equal(dataset.train.inputs[0].permute(1, 2, 0), IMAGES[row])
+    row = int(names_by_split(dataset)["train"][0].rpartition(" ")[2]) - 1
+    assert dataset.summary.classes == ["cat", "dog"]
+    assert np.array_equal(pixels_of(dataset.pooled, [0])[0].transpose(1, 2, 0), IMAGES[row])
 
 
 def test_predict_and_evaluate_take_data_in_memory():

@@ -1,3 +1,4 @@
+import collections
 import io
 
 import numpy as np
@@ -6,13 +7,13 @@ from PIL import Image, ImageDraw, ImageFilter, ImageOps
 from sklearn.datasets import load_digits, load_sample_images
 
 from raydebias.config.sections import DataSpec
-from raydebias.data import neighbours, sources
+from raydebias.data import neighbours
 from raydebias.data.copies import find_copies
-from raydebias.data.decoding import decode_new
-from raydebias.data.description import data_warnings
-from raydebias.data.listing import Item, Listing
+from raydebias.data.decoding import decoded
+from raydebias.data.listing import Images, Item
 from raydebias.data.pictures import Framing
-from raydebias.pool import Pool
+from raydebias.data.readers.labels import with_classes
+from raydebias.data.sources import prepare
 from tests.helpers import cli, shapes
 
 
@@ -47,10 +48,13 @@ EDITS = {
 }
 
 
+Copies = collections.namedtuple("Copies", ["names", "notes"])
+
+
 def copies_of(pictures, framing=Framing(64), labels=None, **spec):  # noqa: B008
-    listing = Listing([Item(str(row), "") for row in range(len(pictures))], lambda: iter(pictures), [])
-    keys = decode_new(listing, framing, Pool()).keys.tolist()
-    return find_copies(keys, np.array(labels or [0] * len(keys)), framing, DataSpec(**spec))
+    labels = list(map(str, labels or [0] * len(pictures)))
+    images = Images([Item(str(row), label) for row, label in enumerate(labels)], lambda: iter(pictures))
+    return Copies(*find_copies(decoded(with_classes(images), framing), DataSpec(**spec)))
 
 
 def sets_of(*arguments, **spec):
@@ -198,12 +202,12 @@ def test_resized_copies_share_a_split_and_are_listed(tmp_path):
         image.save(folder / f"{number}.jpg", quality=95)
         image.save(folder / f"{number}-worse.jpg", quality=70)
         image.resize((64, 64)).save(folder / f"{number}-smaller.jpg")
-    found = sources.prepare(DataSpec(source=str(tmp_path / "data"), image_size=16)).inventory["duplicates"]
+    found = prepare(DataSpec(source=str(tmp_path / "data"), image_size=16)).duplicates
     assert [len(copies) for copies in found] == [3] * 40
-    assert all(len({copy["split"] for copy in copies}) == 1 for copies in found)
+    assert all(len({copy.split for copy in copies}) == 1 for copies in found)
     settings = ("--set=data.image_size=16", "--set=proxy.epochs=1")
     printed = cli("audit", "--data", tmp_path / "data", "--out", tmp_path / "out", *settings).stdout
-    first = " = ".join(f"{copy['name']} ({copy['split']})" for copy in found[0])
+    first = " = ".join(f"{copy.name} ({copy.split})" for copy in found[0])
     for text in (printed, (tmp_path / "out/audit.html").read_text(encoding="utf-8")):
         assert "Sets of duplicates: 40" in text
         assert first in text
@@ -214,9 +218,9 @@ def test_near_copies_with_two_labels_are_kept_and_named(tmp_path):
         (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
         blotches(number).save(folder / f"{number}.jpg")
     blotches(0).resize((80, 80)).save(tmp_path / "b/again.jpg")
-    dataset = sources.prepare(DataSpec(source=str(tmp_path), image_size=16))
-    assert sum(dataset.info["sizes"].values()) == 41
-    assert any("two labels" in line and "a/0.jpg = b/again.jpg" in line for line in data_warnings(dataset))
+    dataset = prepare(DataSpec(source=str(tmp_path), image_size=16))
+    assert sum(dataset.summary.sizes.values()) == 41
+    assert any("two labels" in line and "a/0.jpg = b/again.jpg" in line for line in dataset.warnings())
 
 
 def test_copies_of_real_photos_are_joined(real_data):

@@ -3,7 +3,6 @@ import re
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
@@ -14,7 +13,7 @@ from raydebias.data import corrections
 from raydebias.data.readers.choose import list_data
 from raydebias.data.sources import prepare
 from raydebias.trials.known_bias import is_marked, with_spread_bias
-from tests.helpers import ROOT, class_folders, cli, search, shapes, space_file, without_ray, write_rows
+from tests.helpers import ROOT, class_folders, cli, pixels_dataset, search, shapes, space_file, without_ray, write_rows
 
 CLEAN = "path,label,bias,exclude\ncat/0.png,dog,,\ncat/1.png,,dark,\ncat/2.png,,,yes\ncat/3.png,cat,,\n"
 
@@ -22,12 +21,7 @@ CLEAN = "path,label,bias,exclude\ncat/0.png,dog,,\ncat/1.png,,dark,\ncat/2.png,,
 def table(source, corrections=None):
     """Each image's split, label, bias value, and whether a person checked it."""
     dataset = prepare(DataSpec(source=str(source), corrections=corrections and str(corrections)))
-    found, values = {}, [*dataset.info["bias_values"], ""]
-    for split, names in dataset.inventory["names"].items():
-        bias = dataset.bias(split) if dataset.has_bias(split) else [-1] * len(names)
-        for name, label, value, checked in zip(names, dataset.labels(split), bias, dataset.checked(split), strict=True):
-            found[name] = (split, dataset.classes[label], values[value], bool(checked))
-    return found
+    return {item.name: (item.split, item.label, item.bias, item.checked) for item in dataset.images.items}
 
 
 @pytest.mark.parametrize(
@@ -171,26 +165,23 @@ def partly_filled(tmp_path):
 
 def test_known_values_are_spread(partly_filled):
     full, part = (prepare(DataSpec(source=str(path), copies="exact")) for path in partly_filled)
-    filled = with_spread_bias(part)
-    assert (is_marked(full), is_marked(part)) == (False, True) and filled.info["spread"]["known"] == 86
-    assert (
-        torch.equal(filled.bias("pooled"), full.bias("pooled")) and filled.info["usual_bias"] == full.info["usual_bias"]
-    )
-    assert np.array_equal(filled.bias("test"), part.bias("test"))
+    filled = with_spread_bias(pixels_dataset(part))
+    assert (is_marked(full.pooled), is_marked(part.pooled)) == (False, True) and filled.summary.spread["known"] == 86
+    assert torch.equal(filled.bias, pixels_dataset(full).bias) and filled.summary.usual_bias == full.summary.usual_bias
 
 
 def test_marks_on_test_images_and_very_few_marks_steer_nothing(partly_filled, tmp_path):
     (marks := tmp_path / "marks.csv").write_text("path,bias\n379.png,red\n")
-    assert not is_marked(prepare(DataSpec(source=str(partly_filled[0]), corrections=str(marks))))
+    assert not is_marked(prepare(DataSpec(source=str(partly_filled[0]), corrections=str(marks))).pooled)
     marks.write_text("path,bias\n0.png,red\n1.png,blue\n")
     plain = write_rows(tmp_path / "plain.csv", shapes(tmp_path), "path", "label", "split")
-    assert not is_marked(prepare(DataSpec(source=str(plain), corrections=str(marks))))
+    assert not is_marked(prepare(DataSpec(source=str(plain), corrections=str(marks))).pooled)
 
 
 def test_marks_that_all_follow_the_class_steer_nothing(tmp_path):
     rows = shapes(tmp_path, ratio=1, each=40)
     blanked = [row | {"bias": ""} if at % 7 > 3 else row for at, row in enumerate(rows)]
-    assert not is_marked(prepare(DataSpec(source=str(write_rows(tmp_path / "labels.csv", blanked)))))
+    assert not is_marked(prepare(DataSpec(source=str(write_rows(tmp_path / "labels.csv", blanked)))).pooled)
 
 
 @pytest.mark.slow

@@ -20,12 +20,12 @@ from raydebias.data import dicom
 from raydebias.data.framing import choose_framing
 from raydebias.data.grey_levels import FLOATS, INTEGERS, common_range
 from raydebias.data.image_formats import deep_png
-from raydebias.data.listing import Item, Listing
+from raydebias.data.listing import Images, Item
 from raydebias.data.memory_pictures import as_png
 from raydebias.data.pictures import Framing, decode_into, image_files, images_among, load_picture, read_header
 from raydebias.data.readers.choose import list_data
 from raydebias.data.sources import prepare
-from tests.helpers import write_rows
+from tests.helpers import names_by_split, pixels_dataset, write_rows
 
 SIDE = 16
 RAMP = np.linspace(0, 1, SIDE * SIDE).reshape(SIDE, SIDE)
@@ -76,7 +76,7 @@ def pages(*frames, **options):
 
 def framed(train, test=(), **settings):
     items = [Item(str(row), "", "train" if row < len(train) else "test") for row in range(len(train) + len(test))]
-    return choose_framing(Listing(items, lambda: iter([*train, *test]), []), DataSpec(**settings), None)
+    return choose_framing(Images(items, lambda: iter([*train, *test]), []), DataSpec(**settings), None)
 
 
 def read(*files, **settings):
@@ -230,13 +230,15 @@ def test_images_that_are_cut_as_held_out_have_no_say_in_the_range(tmp_path):
     for row in rows:
         Image.fromarray(rng.integers(0, 1024, (8, 8), np.uint16)).save(tmp_path / row["path"])
     spec = DataSpec(source=str(write_rows(tmp_path / "labels.csv", rows)), group_column="id")
-    names = prepare(spec).inventory["names"]
+    names = names_by_split(prepare(spec))
     for name in names["val"] + names["test"]:
         Image.fromarray(rng.integers(0, 4096, (8, 8), np.uint16)).save(tmp_path / name)
     assert choose_framing(list_data(spec), spec, None).levels == ((INTEGERS, (0, 4095)),)
     dataset = prepare(spec)
-    assert dataset.inventory["names"] == names
-    assert dataset.framing.levels == ((INTEGERS, (0, 1023)),) and dataset.train.inputs.max() == 255
+    assert names_by_split(dataset) == names
+    assert (
+        dataset.images.framing.levels == ((INTEGERS, (0, 1023)),) and pixels_dataset(dataset).train.inputs.max() == 255
+    )
 
 
 def test_only_deep_pictures_and_later_pages_change_the_key():
@@ -271,11 +273,11 @@ def test_a_model_repeats_its_range_and_page_on_one_image(tmp_path):
     with pytest.raises(InputError, match=r"(?s)^60 files have several pages.*data\.page"):
         prepare(DataSpec(source=str(tmp_path / "data"), skip_unreadable=True))
     dataset = prepare(DataSpec(source=str(tmp_path / "data"), page=2))
-    assert "0 to 4,095" in dataset.inventory["notes"][0]
+    assert "0 to 4,095" in dataset.images.notes[0]
     settings = {"data.page": 2, "train.epochs": 30, "proxy.epochs": 1}
     raydebias.train("erm", data=tmp_path / "data", out=tmp_path / "out", overrides=settings)
     model = raydebias.load_model(tmp_path / "out/models/erm/seed-0")
-    assert Framing.from_record(model.preprocessing) == dataset.framing
+    assert Framing.from_record(model.preprocessing) == dataset.images.framing
     assert raydebias.predict(model, tmp_path / "data/dim/0.tif")[0]["prediction"] == "dim"
     assert raydebias.predict(model, np.asarray(later[0]))[0]["prediction"] == "lit"
     assert raydebias.predict(model, tmp_path / "data/lit/1.tif", overrides={"data.page": 1})[0]["prediction"] == "dim"

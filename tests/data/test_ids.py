@@ -4,18 +4,17 @@ import shutil
 from collections import defaultdict
 
 import pytest
+import torch
 
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import POOLED
-from raydebias.data.description import data_warnings
-from raydebias.data.listing import Item, Listing
+from raydebias.data.listing import Images, Item
 from raydebias.data.readers.choose import list_data
 from raydebias.data.readers.ids import with_ids
 from raydebias.data.sources import prepare
 from raydebias.selection.cues import find_cues
 from raydebias.selection.folds import assign_folds
-from tests.helpers import class_folders, cli, read_splits, save_noise, search, space_file, write_rows
+from tests.helpers import class_folders, cli, names_by_split, read_splits, save_noise, search, space_file, write_rows
 
 COUNT = 120
 
@@ -42,7 +41,7 @@ def table(tmp_path, images):
 
 
 def split_of(dataset):
-    return {name: split for split, names in dataset.inventory["names"].items() for name in names}
+    return {name: split for split, names in names_by_split(dataset).items() for name in names}
 
 
 def places_of_threes(names, places):
@@ -58,15 +57,15 @@ def test_an_id_stays_in_one_split_and_fold(table, name, rule):
     dataset = prepare(table({name: lambda n: n // 3}, split_rule=rule))
     splits = split_of(dataset)
     assert len(splits) == COUNT and places_of_threes(splits, splits.values()) == {1}
-    folds = assign_folds(dataset.labels(POOLED), dataset.units(POOLED), 5, 0).tolist()
+    folds = assign_folds(torch.from_numpy(dataset.pooled.labels), dataset.pooled.units, 5, 0).tolist()
     assert places_of_threes(list(splits)[: len(folds)], folds) == {1}
-    (note,) = data_warnings(dataset)
+    (note,) = dataset.warnings()
     assert f"'{name}'" in note and "40 ids" in note and "data.group_column=none" in note
 
 
 def test_ids_can_be_turned_off(table, tmp_path):
     dataset = prepare(table({"patient_id": lambda n: n // 3}, group_column="none"))
-    assert dataset.fingerprint == prepare(table({})).fingerprint and not data_warnings(dataset)
+    assert dataset.summary.fingerprint == prepare(table({})).summary.fingerprint and not dataset.warnings()
     class_folders(tmp_path / "pets")
     assert len(list_data(DataSpec(source=str(tmp_path / "pets"), group_column="none")).items) == 20
 
@@ -114,7 +113,7 @@ def test_several_and_unknown_ids(table, columns, ids):
 def test_a_few_ids_with_many_images_in_many_classes(name, count, spanning):
     ids = [str(n // 40) for n in range(40 * count)]
     items = [Item(f"{n}.png", str((n if spanning else n // 40) % 10), extra=(cell,)) for n, cell in enumerate(ids)]
-    listing = with_ids(Listing(items, lambda: iter(()), [], extra_columns=(name,)), DataSpec())
+    listing = with_ids(Images(items, lambda: iter(()), [], extra_columns=(name,)), DataSpec())
     assert [item.group for item in listing.items] == ids
 
 
@@ -148,17 +147,17 @@ def test_a_few_ids_and_those_that_the_splits_ignore_are_left_to_the_user(table, 
 def test_the_audit_weighs_a_site_but_no_id(table, setting):
     columns = {"patient_id": lambda n: n // 6 + 100 * (n // 6 % 2), "site": lambda n: n // 6 % 2 * 2 + n % 2}
     dataset = prepare(table(columns, group_column=setting))
-    cues = find_cues(dataset)
+    cues = find_cues(dataset.pooled)
     assert [cue.name for cue in cues if cue.tells != "nothing"] == ["the column 'site'"]
 
 
 def test_an_id_in_two_splits_stays_in_the_held_out_one(table):
     held_out = {0: "test", 1: "val", 3: "val", 6: "test", 9: "val"}
     dataset = prepare(table({"patient_id": lambda n: n // 3, "split": lambda n: held_out.get(n, "train")}))
-    names = dataset.inventory["names"]
+    names = names_by_split(dataset)
     assert names["test"] == ["0.png", "6.png"] and names["val"] == ["3.png", "9.png"]
     assert names["train"] == [f"{number}.png" for number in range(12, COUNT)]
-    _, training, validation = data_warnings(dataset)
+    _, training, validation = dataset.warnings()
     assert training.startswith("7 training images are left out") and "2.png and 0.png" in training
     assert validation.startswith("1 validation image is left out")
 
@@ -172,14 +171,14 @@ def test_splits_that_share_every_id_are_refused(table):
         prepare(table(columns))
     with pytest.raises(InputError, match=r"80 training images.*group_column=none.*overlap=keep"):
         prepare(table(columns, group_column="patient_id"))
-    assert "An id stands in two of your splits" in data_warnings(prepare(table(columns, overlap="keep")))[1]
+    assert "An id stands in two of your splits" in prepare(table(columns, overlap="keep")).warnings()[1]
 
 
 def test_a_validation_split_that_copies_the_test_split_is_cut_anew(tmp_path):
     class_folders(tmp_path / "train")
     class_folders(tmp_path / "test", each=3, first_seed=100)
     shutil.copytree(tmp_path / "test", tmp_path / "val")
-    names = prepare(DataSpec(source=str(tmp_path))).inventory["names"]
+    names = names_by_split(prepare(DataSpec(source=str(tmp_path))))
     assert len(names["test"]) == 6 and {name.partition("/")[0] for name in names["val"]} == {"train"}
 
 

@@ -22,11 +22,9 @@ from PIL import Image, ImageFile
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
 from raydebias.data import pictures
-from raydebias.data.description import describe_values
 from raydebias.data.readers.choose import list_data
 from raydebias.data.sources import prepare
-from raydebias.data.split_table import encode_splits
-from tests.helpers import class_folders, save_noise
+from tests.helpers import class_folders, names_by_split, save_noise
 
 
 def write_csv(path, *rows):
@@ -123,12 +121,7 @@ def test_every_layout_gives_the_same_table(tmp_path_factory, classes, random):
     rows, tables = [(number, *pair) for number, pair in enumerate(pairs)], []
     for write in LAYOUTS:
         dataset = prepare(DataSpec(source=str(write(tmp_path_factory.mktemp("layout"), rows))))
-        found = (
-            (split, *row)
-            for split in dataset.info["sizes"]
-            for row in zip(dataset.keys(split), dataset.labels(split), strict=True)
-        )
-        tables.append(sorted((split, key, dataset.classes[label]) for split, key, label in found))
+        tables.append(sorted((item.split, item.key, item.label) for item in dataset.images.items))
     assert sorted((label, split) for split, _, label in tables[0]) == sorted(pairs)
     assert [at for at, table in enumerate(tables) if table != tables[0]] == []
 
@@ -255,7 +248,7 @@ def test_look_alike_values_are_refused(tmp_path, other):
 def test_values_are_printed_with_their_counts(tmp_path):
     rows = [(name, name[:3], "out" + "." * (at == 3)) for at, name in enumerate(class_folders(tmp_path))]
     dataset = prepare(DataSpec(source=str(write_csv(tmp_path / "labels.csv", ("path", "label", "bias"), *rows))))
-    assert describe_values(dataset) == ["Classes: cat (10), dog (10)", "Bias values: out (19), out. (1)"]
+    assert dataset.describe_values() == ["Classes: cat (10), dog (10)", "Bias values: out (19), out. (1)"]
 
 
 @pytest.mark.parametrize("rows", [40, 5000])
@@ -362,10 +355,10 @@ def test_file_names_in_latin_1_work_in_the_tables_that_we_write(tmp_path):
     odd = os.fsdecode(b"fa\xe7ade")
     names = class_folders(tmp_path / "data", (odd, "tower"))
     first = prepare(DataSpec(source=str(tmp_path / "data")))
-    (table := tmp_path / "splits.csv").write_bytes(encode_splits(first))
+    (table := tmp_path / "splits.csv").write_bytes(first.splits_csv())
     assert b"fa\xe7ade/0.png,fa\xe7ade," in table.read_bytes()
     for keys in ({"corrections": str(table)}, {"split_file": str(table), "seed": 1}):
-        assert prepare(DataSpec(source=str(tmp_path / "data"), **keys)).inventory["names"] == first.inventory["names"]
+        assert names_by_split(prepare(DataSpec(source=str(tmp_path / "data"), **keys))) == names_by_split(first)
     assert [item.name for item in listed(table, image_folder=str(tmp_path / "data")).items] == names
     (tmp_path / "data" / odd).rename(tmp_path / "data/façade")
     with pytest.raises(InputError, match="not UTF-8"):

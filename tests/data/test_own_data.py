@@ -11,9 +11,8 @@ from PIL import Image, ImageFile
 
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
-from raydebias.data.description import data_warnings
 from raydebias.data.sources import prepare
-from tests.helpers import class_folders, save_noise, search
+from tests.helpers import class_folders, names_by_split, pixels_dataset, save_noise, search, unseen
 
 
 def load(path, **settings):
@@ -21,7 +20,7 @@ def load(path, **settings):
 
 
 def split_of(dataset):
-    return {name: split for split, names in dataset.inventory["names"].items() for name in names}
+    return {name: split for split, names in names_by_split(dataset).items() for name in names}
 
 
 @pytest.fixture
@@ -37,10 +36,10 @@ def label_file(tmp_path, header, rows, separator=","):
 def test_stratified_splits_are_cut_by_class_with_a_seed(tmp_path):
     class_folders(tmp_path, each=20)
     dataset = load(tmp_path, split_rule="stratified")
-    splits = (dataset.train, dataset.val, dataset.unseal_test())
+    splits = (pixels_dataset(dataset).train, pixels_dataset(dataset).val, unseen(dataset))
     assert [split.labels.bincount().tolist() for split in splits] == [[14, 14], [3, 3], [3, 3]]
-    name = dataset.inventory["names"]["val"][0]
-    assert np.array_equal(dataset.val.inputs[0], np.asarray(Image.open(tmp_path / name)).transpose(2, 0, 1))
+    name = names_by_split(dataset)["val"][0]
+    assert np.array_equal(splits[1].inputs[0], np.asarray(Image.open(tmp_path / name)).transpose(2, 0, 1))
     assert split_of(load(tmp_path, seed=1, split_rule="stratified")) != split_of(dataset)
 
 
@@ -50,7 +49,7 @@ def test_skipping_unreadable_images_prepares_nothing_anew(tmp_path):
     # Counted, since an error from the decoder would pass for an unreadable image.
     with mock.patch.object(ImageFile.ImageFile, "load") as decode:
         again = load(tmp_path, skip_unreadable=True)
-    assert again.folder == first.folder
+    assert again.summary == first.summary
     assert not decode.called
 
 
@@ -59,13 +58,13 @@ def test_labels_keep_their_meaning_where_a_split_lacks_a_class(tmp_path):
     class_folders(tmp_path / "valid", ("bee",), first_seed=100)
     class_folders(tmp_path / "test", (unicodedata.normalize("NFD", "émeu"),), first_seed=200)
     dataset = load(tmp_path)
-    assert dataset.classes == ["ant", "bee", "émeu"] and len(dataset.train) == 30
-    assert (set(dataset.val.labels.tolist()), set(dataset.unseal_test().labels.tolist())) == ({1}, {2})
+    assert dataset.summary.classes == ["ant", "bee", "émeu"] and dataset.summary.sizes["train"] == 30
+    assert (set(pixels_dataset(dataset).val.labels.tolist()), set(unseen(dataset).labels.tolist())) == ({1}, {2})
 
 
 def test_a_class_may_be_named_train(tmp_path):
     class_folders(tmp_path, ("bus", "train"))
-    assert load(tmp_path).classes == ["bus", "train"]
+    assert load(tmp_path).summary.classes == ["bus", "train"]
 
 
 def test_copies_and_ids_stay_on_one_side(tmp_path, rows):
@@ -76,13 +75,13 @@ def test_copies_and_ids_stay_on_one_side(tmp_path, rows):
         dataset = load(path, group_column="patient", seed=seed)
         sides = [split_of(dataset)[name] for name, _ in rows]
         assert sides[::2] == sides[1::2] and len(set(sides[:4])) == 1 and len(set(sides)) == 3
-        assert len(dataset.inventory["duplicates"][0]) == 4
+        assert len(dataset.duplicates[0]) == 4
 
 
 def test_a_picture_that_is_kept_in_training_and_test_is_reported(tmp_path):
     class_folders(tmp_path / "train")
     save_noise(tmp_path / "test/cat/same.png", 0)
-    (warning,) = data_warnings(load(tmp_path, overlap="keep"))
+    (warning,) = load(tmp_path, overlap="keep").warnings()
     assert "test/cat/same.png = train/cat/0.png" in warning
 
 
@@ -112,9 +111,9 @@ def test_unreadable_files_are_all_named_before_training(tmp_path, rows):
 )
 def test_a_spreadsheets_label_file_equals_the_clean_one(tmp_path, rows, change):
     path = label_file(tmp_path, ["path", "label"], rows)
-    clean = load(path).fingerprint
+    clean = load(path).summary.fingerprint
     path.write_bytes(change(path.read_text()).encode())
-    assert load(path).fingerprint == load(path.parent).fingerprint == clean
+    assert load(path).summary.fingerprint == load(path.parent).summary.fingerprint == clean
 
 
 @pytest.mark.parametrize(
@@ -149,11 +148,11 @@ def test_a_folders_faulty_label_file_is_not_passed_over(tmp_path, rows, encoding
 
 
 def test_our_own_output_and_an_outer_folder_change_nothing(tmp_path, rows):
-    before = load(tmp_path / "images").fingerprint
-    assert load(tmp_path).fingerprint == before
+    before = load(tmp_path / "images").summary.fingerprint
+    assert load(tmp_path).summary.fingerprint == before
     search(tmp_path / "images", data={"source": "."})
     (tmp_path / "images/contradicting.csv").write_text("path,split,label\ncat/0.png,train,cat\n")
-    assert load(tmp_path / "images").fingerprint == before
+    assert load(tmp_path / "images").summary.fingerprint == before
 
 
 def test_parquet_equals_the_same_folder(tmp_path, rows):
@@ -163,7 +162,11 @@ def test_parquet_equals_the_same_folder(tmp_path, rows):
     (tmp_path / "hub/data").mkdir(parents=True)
     path = tmp_path / "hub/data/train-00000-of-00001.parquet"
     pq.write_table(table.replace_schema_metadata({"huggingface": json.dumps(about)}), path)
-    assert load(tmp_path / "hub").fingerprint == load(path).fingerprint == load(tmp_path / "images").fingerprint
+    assert (
+        load(tmp_path / "hub").summary.fingerprint
+        == load(path).summary.fingerprint
+        == load(tmp_path / "images").summary.fingerprint
+    )
     path.write_bytes(b"version https://git-lfs")
     with pytest.raises(InputError, match="not a readable Parquet"):
         load(path)
@@ -200,8 +203,8 @@ class TestPublishedLayouts:
     def test_dfa(self, tmp_path):
         parts = [("align/{}", 0, 10), ("conflict/{}", 1, 2), ("valid", 0, 4)]
         self.dfa_tree(tmp_path, [(f"{p}pct/{a}", b, c * p) for p in (1, 2) for a, b, c in parts] + [("test/{}", 1, 6)])
-        dataset = load(tmp_path, bias_ratio=0.98)
-        assert dataset.info["sizes"] == {"train": 24, "val": 8, "test": 6}
+        dataset = pixels_dataset(load(tmp_path, bias_ratio=0.98))
+        assert dataset.summary.sizes == {"train": 24, "val": 8, "test": 6}
         assert dataset.true_conflicts(dataset.train.labels, dataset.train.bias).sum() == 4
         with pytest.raises(InputError, match=r"0\.99, 0\.98"):
             load(tmp_path, bias_ratio=0.95)
@@ -209,7 +212,7 @@ class TestPublishedLayouts:
     def test_bffhq_cuts_validation_from_training(self, tmp_path):
         parts = [("0.5pct/align/{}", 0, 36), ("0.5pct/conflict/{}", 1, 4), ("valid", 0, 10), ("test", 1, 8)]
         self.dfa_tree(tmp_path / "bffhq", parts)
-        info = load("bffhq", root=str(tmp_path), split_rule="stratified").info
+        info = load("bffhq", root=str(tmp_path), split_rule="stratified").summary.as_dict()
         assert (info["sizes"], info["metrics"]) == ({"train": 34, "val": 6, "test": 8}, ["test_conflicting_accuracy"])
 
     def test_lff_calls_its_test_set_valid(self, tmp_path):
@@ -218,7 +221,7 @@ class TestPublishedLayouts:
             (tmp_path / part).mkdir()
             np.save(tmp_path / part / "images.npy", images := rng.integers(0, 256, (count, 8, 8, 3), np.uint8))
             np.save(tmp_path / part / "attrs.npy", np.stack([np.arange(count) % 2, np.arange(count) % 3], axis=1))
-        test = load(tmp_path).unseal_test()
+        test = unseen(load(tmp_path))
         assert np.array_equal(test.inputs.permute(0, 2, 3, 1), images) and test.bias.tolist() == [0, 1, 2, 0, 1, 2]
 
     def test_absent_data_says_where_to_put_it(self, tmp_path):

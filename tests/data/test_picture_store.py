@@ -9,15 +9,16 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
+import raydebias
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
 from raydebias.data import pictures
 from raydebias.data.dataset import map_array
-from raydebias.data.decoding import fact_store, pixel_store, signature_store
+from raydebias.data.decoding import fact_store, pixel_store, pixels_of, signature_store
 from raydebias.data.pictures import Framing
 from raydebias.data.sampling import planted_values
 from raydebias.data.sources import prepare
-from tests.helpers import class_folders, cli, save_noise, shapes, write_rows
+from tests.helpers import class_folders, cli, names_by_split, pixels_dataset, save_noise, shapes, unseen, write_rows
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +45,7 @@ def load(path, **settings):
     """The dataset, each image's split, and how many images were decoded for it."""
     with counted_decodes() as decodes:
         dataset = prepare(DataSpec(source=str(path), **settings))
-    splits = {name: split for split, names in dataset.inventory["names"].items() for name in names}
+    splits = {name: split for split, names in names_by_split(dataset).items() for name in names}
     return dataset, splits, len(decodes)
 
 
@@ -71,14 +72,36 @@ def test_an_audit_and_then_a_search_decode_each_photo_once(tmp_path, request, ba
     assert sorted(decodes) == names
 
 
+@pytest.mark.parametrize("model", ["ours", "a function", "a table"])
+@pytest.mark.slow
+def test_an_evaluation_decodes_each_photo_once(tmp_path, model):
+    names = photos(tmp_path / "images")
+    options = {}
+    if model == "ours":
+        class_folders(tmp_path / "other", "ab", first_seed=500)
+        small_mlp = {"train.epochs": 1, "data.image_size": 32, "model.backbone": "mlp"}
+        output = raydebias.train("erm", data=tmp_path / "other", overrides=small_mlp, out=tmp_path / "out")
+        model = f"{output.path}/{output.results[0]['model']}"
+    elif model == "a table":
+        model = write_rows(tmp_path / "said.csv", [{"path": name, "prediction": "a"} for name in names])
+    else:
+        model, options = lambda images: images.mean(dim=(2, 3))[:, :2], {"classes": "a,b", "image_size": 40}
+        options["scale"] = "0..1"
+    with counted_decodes() as decodes:
+        card = raydebias.evaluate(model, tmp_path / "images", out=tmp_path / "evaluated", **options)
+    assert card["images"] == 24 and card["mistakes"] and sorted(decodes) == names
+
+
 def test_a_crop_and_its_whole_pictures_signature_come_from_one_decode(tmp_path):
     names = photos(tmp_path / "images")
     spec = DataSpec(source=str(tmp_path / "images"), image_size=64)
     with counted_decodes() as decodes:
         cropped = prepare(spec, crop=(0.5, "bicubic"))
     assert sorted(decodes) == names
-    keys = cropped.keys("train")
-    ours, whole = (signature_store(each.framing).get(keys)["grey"].astype(int) for each in (cropped, prepare(spec)))
+    keys = cropped.images.of_split("train").keys
+    ours, whole = (
+        signature_store(each.images.framing).get(keys)["grey"].astype(int) for each in (cropped, prepare(spec))
+    )
     assert np.abs(ours - whole).max() <= 2
 
 
@@ -110,25 +133,27 @@ def test_one_share_does_not_move_the_other_split(tmp_path):
 def test_the_smallest_data_still_fills_every_split(tmp_path, seed):
     class_folders(tmp_path / "images", each=3)
     dataset, splits, _ = load(tmp_path / "images", seed=seed)
-    assert set(splits.values()) == {"train", "val", "test"} and set(dataset.labels("train").tolist()) == {0, 1}
+    assert set(splits.values()) == {"train", "val", "test"} and set(
+        dataset.images.of_split("train").labels.tolist()
+    ) == {0, 1}
 
 
 def test_an_edited_file_is_read_again(tmp_path):
     class_folders(images := tmp_path / "images")
     load(images)
     pixels = save_noise(images / "cat/0.png", 99)
-    dataset, splits, decoded = load(images)
-    row = dataset.inventory["names"][splits["cat/0.png"]].index("cat/0.png")
-    assert decoded == 1 and np.array_equal(dataset.inputs(splits["cat/0.png"])[row], pixels)
+    dataset, _, decoded = load(images)
+    row = dataset.images.names.index("cat/0.png")
+    assert decoded == 1 and np.array_equal(pixels_of(dataset.images, [row])[0], pixels)
 
 
 def test_a_truncated_store_is_rebuilt(tmp_path):
     class_folders(images := tmp_path / "images")
-    before = load(images)[0].pixels("train", [0])[0]
+    before = pixels_of(load(images)[0].pooled, [0])[0]
     for path in fact_store(Framing(8)).folder.parent.glob("[pf]*/*.values.npy"):
         path.write_bytes(path.read_bytes()[:200])
     dataset, _, decoded = load(images)
-    assert decoded == 20 and np.array_equal(dataset.train.inputs[0], before)
+    assert decoded == 20 and np.array_equal(pixels_dataset(dataset).inputs[0], before)
 
 
 def test_an_array_larger_than_memory_opens(tmp_path):
@@ -140,10 +165,10 @@ def test_an_array_larger_than_memory_opens(tmp_path):
 def test_a_planted_ratio_thins_training_and_leaves_the_test_set(tmp_path, ratio):
     path = write_rows(tmp_path / "labels.csv", shapes(tmp_path, ratio=0.5))
     whole, planted = load(path)[0], load(path, planted_ratio=ratio)[0]
-    assert planted.inventory["names"]["test"] == whole.inventory["names"]["test"]
-    assert sorted(planted.info["usual_bias"]) == [0, 1]
-    labels = planted.labels("train")
-    true_conflicts = planted.true_conflicts(labels, planted.bias("train"))
+    assert names_by_split(planted)["test"] == names_by_split(whole)["test"]
+    assert sorted(planted.summary.usual_bias) == [0, 1]
+    labels, bias = pixels_dataset(planted).train.labels, pixels_dataset(planted).train.bias
+    true_conflicts = pixels_dataset(planted).true_conflicts(labels, bias)
     for label in range(2):
         assert true_conflicts[labels == label].float().mean() == pytest.approx(1 - ratio, abs=0.01)
 
@@ -167,7 +192,7 @@ def test_planting_needs_bias_values(tmp_path):
 def test_pacs_takes_the_style_as_the_bias_value(tmp_path):
     for at, style in enumerate(("photo", "sketch")):
         class_folders(tmp_path / "pacs/kfold" / style, first_seed=100 * at)
-    info = load("pacs", root=str(tmp_path))[0].info
+    info = load("pacs", root=str(tmp_path))[0].summary.as_dict()
     assert (info["classes"], info["bias_values"]) == (["cat", "dog"], ["photo", "sketch"])
 
 
@@ -187,10 +212,10 @@ def test_without_room_no_pixels_are_kept_until_a_network_trains_on_them(tmp_path
         monkeypatch.setattr(shutil, "disk_usage", lambda path: mock.Mock(free=500_000))
     class_folders(images := tmp_path / "images")
     dataset, splits, _ = load(images, image_size=64)
-    name = dataset.inventory["names"]["train"][1]
-    assert np.array_equal(dataset.pixels("train", [1])[1], pictures.load_picture(images / name, pictures.Framing(64)))
+    name = names_by_split(dataset)["train"][1]
+    assert np.array_equal(pixels_of(dataset.pooled, [1])[0], pictures.load_picture(images / name, pictures.Framing(64)))
     assert not list(tmp_path.glob("cache/pictures/pixels-*"))
-    assert np.array_equal(dataset.train.inputs[1], pictures.load_picture(images / name, pictures.Framing(64)))
+    assert np.array_equal(pixels_dataset(dataset).inputs[1], pictures.load_picture(images / name, pictures.Framing(64)))
     save_noise(images / next(name for name in splits if splits[name] == "test"), 777)
     with pytest.raises(InputError, match="has changed or gone since it was read"):
-        dataset.unseal_test()
+        unseen(dataset)

@@ -13,14 +13,13 @@ from hypothesis import strategies as st
 
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
-from raydebias.data.listing import Item, Listing
+from raydebias.data.listing import Images, Item
 from raydebias.data.readers.choose import list_data
 from raydebias.data.readers.ids import with_ids
 from raydebias.data.sources import prepare
-from raydebias.data.split_table import encode_splits
 from tests.data.test_copies import blotches
 from tests.data.test_deep_pictures import scan
-from tests.helpers import class_folders, cli, save_noise, space_file, write_rows
+from tests.helpers import class_folders, cli, names_by_split, save_noise, space_file, write_rows
 
 PLACES = {
     "folder": "{split}/{label}/{id}/{shot}.png",
@@ -54,7 +53,7 @@ def write_patients(folder, place, sizes, spelling="P{:03}", column="patient_id",
 
 def splits_by_patient(dataset, patients):
     found = defaultdict(set)
-    for split, names in dataset.inventory["names"].items():
+    for split, names in names_by_split(dataset).items():
         for name in names:
             found[patients[name]].add(split)
     return found
@@ -85,7 +84,7 @@ def test_no_patient_is_in_two_splits_or_the_data_is_refused(place, count, spelli
             assert count < 10 or "cross" in split
             return
     assert {len(splits) for splits in splits_by_patient(dataset, patients).values()} == {1}
-    assert any("stay in one split" in note for note in dataset.inventory["notes"])
+    assert any("stay in one split" in note for note in dataset.images.notes)
 
 
 @pytest.mark.parametrize("place", ["folder", "prefix", "PatientID"])
@@ -128,9 +127,7 @@ def test_target_images_move_no_other_image(tmp_path, rule):
 
     def splits(**more):
         lines = (
-            encode_splits(prepare(DataSpec(source=str(tmp_path / "data"), split_rule=rule, **more)))
-            .decode()
-            .split("\n")
+            prepare(DataSpec(source=str(tmp_path / "data"), split_rule=rule, **more)).splits_csv().decode().split("\n")
         )
         return {cells[0]: cells[2] for cells in (line.split(",") for line in lines[1:61])}
 
@@ -168,7 +165,7 @@ def test_a_table_with_no_header_or_with_spaces_is_refused_with_the_cause(tmp_pat
 def groups_of(rows, columns=()):
     """Of files that need not exist, from rows of a path, a label, a split and further cells."""
     items = [Item(path, label, split, extra=tuple(map(str, cells))) for path, label, split, *cells in rows]
-    listing = replace(Listing.of_files(items, [Path(item.name) for item in items]), extra_columns=columns)
+    listing = replace(Images.of_files(items, [Path(item.name) for item in items]), extra_columns=columns)
     return [item.group for item in with_ids(listing, DataSpec()).items]
 
 

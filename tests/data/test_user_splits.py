@@ -11,8 +11,7 @@ from raydebias import InputError
 from raydebias.config.sections import DataSpec
 from raydebias.data.readers.choose import list_data
 from raydebias.data.sources import prepare
-from raydebias.data.split_table import encode_splits
-from tests.helpers import cli, read_splits, save_noise, write_rows
+from tests.helpers import cli, names_by_split, read_splits, save_noise, write_rows
 
 SPLITS = ["train"] * 12 + ["val"] * 4 + ["test"] * 4
 NO_VAL = [split.replace("val", "train") for split in SPLITS]
@@ -58,7 +57,7 @@ def lines(path, texts):
 @pytest.mark.parametrize("pattern", ["{split}/{n}.png", "images/{split}/{n}.png", "{label}/{split}/{n}.png"])
 def test_folders_under_one_label_file_are_the_splits(tmp_path, pattern, source, rule):
     rows = dataset(tmp_path, pattern)
-    names = prepare(DataSpec(source=str(tmp_path / source), split_rule=rule)).inventory["names"]
+    names = names_by_split(prepare(DataSpec(source=str(tmp_path / source), split_rule=rule)))
     assert names == {split: [row["path"] for row in of(rows, split)] for split in ("train", "val", "test")}
 
 
@@ -332,9 +331,9 @@ def test_our_own_table_of_splits_gives_them_again(tmp_path):
     dataset(tmp_path / "data", "{label}/-{n}.png", table=None)
     shutil.copy(tmp_path / "data/cat/-0.png", tmp_path / "data/cat/-2.png")
     first = prepare(DataSpec(source=str(tmp_path / "data")))
-    (tmp_path / "splits.csv").write_bytes(encode_splits(first))
+    (tmp_path / "splits.csv").write_bytes(first.splits_csv())
     again = prepare(DataSpec(source=str(tmp_path / "data"), seed=5, split_file=str(tmp_path / "splits.csv")))
-    assert again.inventory["names"] == first.inventory["names"]
+    assert names_by_split(again) == names_by_split(first)
 
 
 def test_the_search_for_splits_can_be_turned_off(tmp_path):
@@ -398,7 +397,7 @@ def test_a_test_table_that_shares_a_row_with_training_stays_whole(tmp_path):
     rows = dataset(tmp_path, table=None)
     write_rows(tmp_path / "train.csv", rows[:17])
     write_rows(tmp_path / "test.csv", rows[16:])
-    names = prepare(DataSpec(source=str(tmp_path / "train.csv"))).inventory["names"]
+    names = names_by_split(prepare(DataSpec(source=str(tmp_path / "train.csv"))))
     assert names["test"] == [row["path"] for row in rows[16:]]
     assert {*names["train"], *names["val"]} == {row["path"] for row in rows[:16]}
 

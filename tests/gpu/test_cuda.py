@@ -25,9 +25,8 @@ from raydebias.selection.examiner import Examiner
 from raydebias.selection.proxies.ridge import RidgeProxy
 from raydebias.store.folder import Folder
 from raydebias.training import checkpoint
-from raydebias.training.features import encoded
+from raydebias.training.encoders import Encoder
 from raydebias.training.hardware import choose_device
-from raydebias.training.lens import Lens
 from raydebias.training.loop import train_epoch
 from raydebias.trials.run import run_job
 from tests.helpers import (
@@ -35,6 +34,8 @@ from tests.helpers import (
     build,
     class_folders,
     digits,
+    digits_data,
+    features_dataset,
     on_scenes,
     outcomes,
     proxy_inputs,
@@ -103,8 +104,8 @@ def test_features_proxies_and_the_bank_of_heads_are_the_cpus(gpu):
         backbone = FrozenBackbone("test_resnet", (3, 16, 16), 64)
         torch.manual_seed(0)
         backbone.encoder = make_encoder("test_resnet", (3, 16, 16), False, 64)[0].eval().requires_grad_(False)
-        found[device] = encoded(digits(1000), Lens(backbone, digits(1000).framing, "fp32", Pool(device)))
-    on_cpu, on_gpu = (found[device].pooled for device in found)
+        found[device] = features_dataset(digits_data(1000), backbone, device=device)
+    on_cpu, on_gpu = (found[device].whole for device in found)
     assert (on_cpu.inputs - on_gpu.inputs).norm() / on_cpu.inputs.norm() < 5e-3
     inputs = proxy_inputs(found["cpu"], kind="ridge")
     findings = [RidgeProxy.fit(each).findings for each in (inputs, replace(inputs, dist=gpu))]
@@ -158,12 +159,11 @@ def test_the_commands_take_either_device(gpu, tmp_path):
 def test_subjects_and_camera_edits_on_the_card_match_the_cpus(tmp_path, default_backbone):
     dataset = prepare(DataSpec(source=str(write_rows(tmp_path / "labels.csv", on_scenes(tmp_path))), copies="exact"))
     backbone = FrozenBackbone(default_backbone, (3, 84, 84), None)
-    examiner = Examiner(dataset, Lens(backbone, dataset.framing, "fp32", Pool()))
-    ignored = Ignored(examiner.nuisances).in_pictures()
-    lenses = [Lens(backbone, dataset.framing, "fp32", Pool(device), ignored) for device in ("cpu", "cuda")]
-    on_cpu, on_gpu = (encoded(dataset, lens).pooled.inputs for lens in lenses)
+    encoders = [Encoder(backbone, dataset.images.framing, "fp32", Pool(device)) for device in ("cpu", "cuda")]
+    examiner = Examiner(dataset.pooled, encoders[0])
+    on_cpu, on_gpu = (each.without(Ignored(examiner.edits.nuisances), 1).encode(dataset.pooled) for each in encoders)
     assert torch.cosine_similarity(on_cpu, on_gpu).mean() > 0.99
-    images = examiner.sample.images[:4]
+    images = examiner.edits.sample.images[:4]
     edited = through_cameras(images.cuda(), range(4)).cpu()
     torch.testing.assert_close(edited, through_cameras(images, range(4)), atol=5e-3, rtol=0)
 

@@ -21,7 +21,7 @@ from raydebias.selection.ignoring import ENOUGH, is_leaned_on, keeps
 from raydebias.serving.export import write_onnx
 from raydebias.store.findings import Cost, Reliance
 from raydebias.store.folder import Folder
-from tests.helpers import cli, on_scenes, outcomes, save_noise, search, write_rows
+from tests.helpers import cli, on_scenes, outcomes, said, save_noise, search, write_rows
 
 pytestmark = pytest.mark.slow
 SETTINGS = {"model.input_size": 84, "data.max_image_size": 84, "data.copies": "exact", "train.precision": "fp32"}
@@ -70,7 +70,9 @@ def test_by_default_a_scene_that_no_image_contradicts_is_ignored(searched):
     (row,) = [row for row in Output(out).results if row["model"] == verdict["model"]]
     assert (verdict["ignores"], verdict["shortcut"]) == (["surroundings"], "found")
     assert ", which ignores the surroundings." in verdict["headline"]
-    assert "for a plain model that ignores nothing" in verdict["detail"] and "That is +" in verdict["detail"]
+    assert "for a plain model that ignores nothing" in said(verdict["statement"]) and "That is +" in said(
+        verdict["statement"]
+    )
     assert row["test_group_mean_accuracy"] > 0.85
     assert row["reliance_on_surroundings"] == verdict["reliance"]["surroundings"] < 0.25
     page = (out / "report.html").read_text(encoding="utf-8")
@@ -95,7 +97,7 @@ def test_the_audit_measures_the_same_reliance(searched, scenes, tmp_path):
     audited = raydebias.audit(scenes[2], overrides=SETTINGS, out=tmp_path)
     assert audited["shortcut"] == "found"
     assert audited["reliance"]["surroundings"] > 0.9 > audited["reliance"]["camera"]
-    assert audited["findings"][1] in searched[1]["detail"]
+    assert searched[1]["statement"]["data"] == [audited["statement"]["headline"], *audited["statement"]["data"]]
 
 
 def test_the_saved_model_finds_the_subject_by_itself(searched, scenes, tmp_path):
@@ -150,10 +152,10 @@ def test_where_the_classes_need_the_scene_it_is_kept_and_the_way_to_ignore_it_is
     verdict = verdict_of(tmp_path)
     assert verdict["ignores"] == []
     assert verdict["reliance"]["surroundings"] > 0.5
-    assert (
-        "--ignore surroundings. On your training images that takes accuracy from about 99% to 55%" in verdict["detail"]
+    assert "--ignore surroundings. On your training images that takes accuracy from about 99% to 55%" in said(
+        verdict["statement"]
     )
-    assert "cannot separate it from the real cue" in verdict["detail"]
+    assert "cannot separate it from the real cue" in said(verdict["statement"])
     assert "of a plain model's answers follow the surroundings" in verdict["statement"]["data"][0]
     assert any(step["command"].endswith("--ignore surroundings") for step in verdict["statement"]["next"])
 

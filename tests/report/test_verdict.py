@@ -17,7 +17,7 @@ from raydebias.store.findings import Cost, Cue, Reliance, Survey
 from raydebias.wording.audit import Audited, audit_statement
 from raydebias.wording.gain import describe_gain
 from raydebias.wording.verdict import Advice, NextCommands, verdict_statement
-from tests.helpers import cli, save_noise, search, shapes, summary_of, write_rows
+from tests.helpers import cli, said, save_noise, search, shapes, summary_of, write_rows
 
 
 def test_the_interval_is_paired_and_counts_ids_not_images():
@@ -143,10 +143,12 @@ def test_empty_and_tiny_groups_are_named(tmp_path):
     rows = [row for row in rows if (row["split"], row["label"], row["bias"]) != ("test", "ring", "red")]
     data = {"source": str(write_rows(tmp_path / "labels.csv", rows))}
     (verdict,) = verdicts(Summary(search(tmp_path, data=data, model={"backbone": "mlp"})))
-    assert "no image of ring with red" in verdict.detail and "bar with blue (5)" in verdict.detail
+    assert "no image of ring with red" in said(verdict.statement) and "bar with blue (5)" in said(verdict.statement)
     assert verdict.headline.startswith("Use erm")
-    assert verdict.detail.startswith("The model scored 100% in validation, but only 75% on the test images.")
-    assert "too few conflicts" in verdict.detail and "Only such images can settle it" in verdict.detail
+    assert said(verdict.statement).startswith("The model scored 100% in validation, but only 75% on the test images.")
+    assert "too few conflicts" in said(verdict.statement) and "Only such images can settle it" in said(
+        verdict.statement
+    )
 
 
 def test_surroundings_that_most_answers_follow_are_the_headline_with_their_command():

@@ -5,12 +5,14 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 import raydebias
 from raydebias import InputError, RunError
 from raydebias.config.sections import DataSpec, ModelSpec, Settings, TrainSpec
+from raydebias.data.decoding import pixels_of
 from raydebias.data.sources import prepare
 from raydebias.methods.base import Stage
 from raydebias.methods.erm import Erm
@@ -50,9 +52,9 @@ def interrupted(job):
         "checkpoint.safetensors",
         "proxy.safetensors",
         "stages/*.safetensors",
-        "pixels.npy",
+        "inputs.npy",
         "*.values.npy",
-        "*-labels.npy",
+        "labels.npy",
     ],
 )
 def test_a_truncated_file_changes_no_result(tmp_path, caplog, pattern):
@@ -67,9 +69,9 @@ def test_a_truncated_file_changes_no_result(tmp_path, caplog, pattern):
 
 
 def test_a_truncated_benchmark_is_rebuilt(cache):
-    before = prepare(spec := DataSpec(max_images=50)).train.inputs.clone()
+    before = pixels_of(prepare(spec := DataSpec(max_images=50)).pooled, range(50))
     truncate(cache, "train-inputs.npy")
-    assert torch.equal(prepare(spec).train.inputs, before)
+    assert np.array_equal(pixels_of(prepare(spec).pooled, range(50)), before)
 
 
 def test_a_full_cache_is_named(cache):

@@ -1,10 +1,8 @@
 """The search's rules, with its jobs run in this process."""
 
 import math
-import shutil
 from pathlib import Path
 from statistics import fmean
-from unittest import mock
 
 import numpy as np
 import optuna
@@ -13,15 +11,14 @@ import pytest
 from raydebias import InputError, RunError, load_model
 from raydebias.config.document import Document
 from raydebias.config.planner import make_plan
-from raydebias.config.sections import SearchSpec
-from raydebias.data import sources
-from raydebias.data.dataset import Dataset
+from raydebias.config.sections import DataSpec, SearchSpec
+from raydebias.data.sources import prepare
 from raydebias.parallel import DistContext
 from raydebias.search.study import draw_config, sampler_for
 from raydebias.selection.pruning import Rungs
 from raydebias.trials.catalog import MethodCatalog
 from raydebias.trials.run import run_job
-from tests.helpers import class_folders, digits, outcomes, recommendations, scripted, search
+from tests.helpers import class_folders, digits, digits_data, in_process, outcomes, recommendations, scripted, search
 
 PAPERS = {"erm": {}, "meta_mixup": {"zeta": {"low": 0.1, "high": 10}}, "selecmix": {}}
 
@@ -67,9 +64,9 @@ def test_one_seed_gives_one_search(tmp_path):
 @pytest.mark.slow
 def test_scrambled_bias_labels_and_test_labels_change_no_objective(tmp_path, monkeypatch):
     honest = search(tmp_path / "honest", methods=PAPERS)
-    source = digits(300, 0.9).folder
     monkeypatch.setenv("RAYDEBIAS_CACHE", str(tmp_path / "cache"))
-    copy = shutil.copytree(source, sources.cached(source.name).folder)
+    prepare(DataSpec(max_images=300, bias_ratio=0.9))
+    (copy,) = tmp_path.glob("cache/data/*/")
     for path in [*copy.glob("*-bias.npy"), copy / "test-labels.npy"]:
         np.save(path, np.random.default_rng(0).permutation(np.load(path)))
     scrambled = search(tmp_path / "scrambled", methods=PAPERS)
@@ -78,10 +75,13 @@ def test_scrambled_bias_labels_and_test_labels_change_no_objective(tmp_path, mon
 
 
 @pytest.mark.slow
-def test_only_final_runs_open_the_test_split(tmp_path):
-    with mock.patch.object(Dataset, "unseal_test", side_effect=AssertionError):
-        output = search(tmp_path, methods=PAPERS, search={"final_seeds": 0})
-    assert {row["state"] for row in output.trials} == {"complete"}
+def test_only_final_runs_are_given_test_images(tmp_path):
+    jobs = []
+    search(tmp_path, lambda job: jobs.append(job) or in_process(job), methods=PAPERS)
+    assert {job.kind for job in jobs} >= {"proxy", "trial", "final"}
+    for job in jobs:
+        assert (job.test is not None) == (job.kind == "final")
+        assert len(job.dataset) == len(job.dataset.inputs) == len(digits_data(300, 0.9).pooled)
 
 
 def test_pruning_compares_trials_of_one_study_only(tmp_path):

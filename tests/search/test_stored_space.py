@@ -107,5 +107,5 @@ def test_every_fixture_is_planned_from_its_own_space(ship, tmp_path, out):
         assert study.tree.items() <= stored[study.name]["settings"]["methods"][study.label].items()
     with pytest.raises(InputError, match=r"train\.warmup: was 0\.0, now 0\.5"):
         planned(out=out, data=data, overrides={"train.warmup": 0.5})
-    with pytest.raises(InputError, match=r"model\.input_size: was null, now 64"):
-        planned(out=out, data=data, overrides={"model.backbone": "resnet18", "model.input_size": 64})
+    with pytest.raises(InputError, match=r"data\.seed: was 0, now 4"):
+        planned(out=out, data=data, overrides={"data.seed": 4})

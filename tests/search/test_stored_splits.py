@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from raydebias import InputError, api
-from raydebias.data import own
+from raydebias.data import splitting
 from raydebias.search import driver
 from raydebias.store import layout
 from tests.helpers import ROOT, class_folders, in_process, outcomes, read_splits, save_noise, search, write_rows
@@ -37,8 +37,8 @@ def test_a_release_that_cuts_other_splits_resumes_on_the_stored_ones(tmp_path, m
     unbroken = search(tmp_path, out=tmp_path / "unbroken", **space)
     splits = read_splits(tmp_path / "out")
 
-    cut_splits = own.cut_splits
-    monkeypatch.setattr(own, "cut_splits", lambda *arguments: cut_splits(*arguments)[::-1])
+    cut_splits = splitting.cut_splits
+    monkeypatch.setattr(splitting, "cut_splits", lambda *arguments: cut_splits(*arguments)[::-1])
     monkeypatch.setenv("RAYDEBIAS_CACHE", str(tmp_path / "another cache"))
     search(tmp_path, out=tmp_path / "fresh", **space)
     assert read_splits(tmp_path / "fresh") != splits

@@ -24,7 +24,7 @@ def score(coefficients, features, labels, outdone=()):
     probes = [Probe(name=str(number), outdone=number in outdone) for number in range(count)]
     findings = findings_of(labels.expand(count, -1), labels, probes=probes)
     no_target = torch.zeros_like(labels, dtype=torch.bool)
-    factory = SimpleNamespace(train=Split(features, labels, None), dataset=SimpleNamespace(target=lambda _: no_target))
+    factory = SimpleNamespace(train=Split(features, labels, None), dataset=SimpleNamespace(target=no_target))
     validation = Validation(factory, RidgeProxy(findings, {}), ResolvedProxy(kind="ridge", scored_on="all_folds"))
     every_fold = coefficients[:, None].expand(-1, FOLDS + 1, -1, -1)
     bank = Bank([Candidate(number, 1, 1e-4) for number in range(count)], every_fold, features, findings.folds)

@@ -27,7 +27,7 @@ def named(folder, cue):
         extra = {"site": "north" if planted == "column" else "south", "age": rng.normal(9 * (planted == "number"))}
         rows.append({"path": path, "label": "abc"[number % 3], "id": number} | extra)
     dataset = prepare(DataSpec(source=str(write_rows(folder / "labels.csv", rows)), image_size=48))
-    return [describe_cue(cue) for cue in find_cues(dataset) if cue.tells != "nothing"]
+    return [describe_cue(cue) for cue in find_cues(dataset.pooled) if cue.tells != "nothing"]
 
 
 @pytest.mark.parametrize(
@@ -57,9 +57,9 @@ def test_corners_that_differ_in_colour_are_not_called_a_mark(tmp_path):
         (tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
         Image.fromarray(pixels).save(tmp_path / "ab"[number % 2] / f"{number}.png")
     dataset = prepare(DataSpec(source=str(tmp_path), copies="exact"))
-    cues = [cue for cue in find_cues(dataset) if cue.tells != "nothing"]
+    cues = [cue for cue in find_cues(dataset.pooled) if cue.tells != "nothing"]
     assert any("corner" in cue.name for cue in cues) and not any("mark" in describe_cue(cue) for cue in cues)
-    labels = [dataset.classes[label] for label in dataset.labels("pooled")]
+    labels = [item.label for item in dataset.pooled.items]
     for cue in cues:
         assert [labels[row] == cue.sets_apart for row in cue.examples + cue.contrasts] == [True] * 8 + [False] * 8
 

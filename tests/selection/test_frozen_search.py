@@ -12,17 +12,26 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from raydebias import InputError, Output, audit, load_model
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import Dataset
 from raydebias.data.sources import prepare
 from raydebias.models.frozen import FrozenBackbone
 from raydebias.parallel import DistContext
-from raydebias.pool import Pool
 from raydebias.report.summary import Summary
 from raydebias.selection.proxies.ridge import RidgeProxy
-from raydebias.training import features
-from raydebias.training.lens import Lens
 from raydebias.trials.run import run_job
-from tests.helpers import ROOT, class_folders, cli, outcomes, recommendations, save_noise, search, shapes, write_rows
+from tests.helpers import (
+    ROOT,
+    class_folders,
+    cli,
+    features_dataset,
+    outcomes,
+    recommendations,
+    said,
+    save_noise,
+    search,
+    shapes,
+    unseen,
+    write_rows,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +72,7 @@ def test_the_shortcut_is_found_and_beaten(searched):
     folder, _, output = searched
     (verdict,) = json.loads((folder / "out/verdict.json").read_bytes())
     results = {row["model"]: row["test_group_mean_accuracy"] for row in output.results}
-    assert verdict["shortcut"] == "found" and verdict["cell"] == "" and "95% interval" in verdict["detail"]
+    assert verdict["shortcut"] == "found" and verdict["cell"] == "" and "95% interval" in said(verdict["statement"])
     assert results[verdict["model"]] > output.results[0]["test_group_mean_accuracy"] + 0.05
     assert [row["label"] for row in output.results] == ["erm", "heads", "logit_adjust", "meta_mixup", "selecmix"]
 
@@ -97,7 +106,7 @@ def test_the_backbone_is_stored_once_and_a_model_works_alone(searched, tmp_path,
     large = {path.stat().st_ino for path in (folder / "out").rglob("*") if path.stat().st_size > 2**23}
     source = Path(output.path, next(row["model"] for row in output.results if row["label"] == label))
     copy = shutil.copytree(source, tmp_path / "model")
-    images = prepare(DataSpec(source=str(folder / "labels.csv"))).unseal_test().inputs / 255
+    images = unseen(prepare(DataSpec(source=str(folder / "labels.csv")))).inputs / 255
     with mock.patch("timm.models._builder.load_pretrained", side_effect=AssertionError):
         logits = load_model(copy)(images)
     assert (
@@ -123,8 +132,7 @@ def test_an_interrupted_trial_resumes_all_its_folds(searched, tiny_vit, tmp_path
     data = searched[0] / "labels.csv"
     with pytest.raises(KeyboardInterrupt):
         frozen(tmp_path / "a", tiny_vit, data, interrupted, **settings)
-    with mock.patch.object(Dataset, "unseal_test", side_effect=AssertionError):
-        resumed, unbroken = (frozen(tmp_path / name, tiny_vit, data, **settings) for name in "ab")
+    resumed, unbroken = (frozen(tmp_path / name, tiny_vit, data, **settings) for name in "ab")
     assert outcomes(resumed) == outcomes(unbroken) and recommendations(resumed)[0][1] == "best-trials/selecmix/trial-0"
 
 
@@ -155,7 +163,7 @@ def test_only_new_pictures_are_encoded_unless_weights_or_precision_change(tmp_pa
         assert backbone.facts
         with mock.patch.object(FrozenBackbone, "encode", autospec=True, side_effect=FrozenBackbone.encode) as encode:
             pixels = prepare(DataSpec(source=str(tmp_path)))
-            dataset = features.encoded(pixels, Lens(backbone, pixels.framing, precision, Pool()))
+            dataset, _ = (features_dataset(pixels, backbone, precision, test=test) for test in (False, True))
         return sum(len(call.args[1]) for call in encode.call_args_list), dataset.train.inputs
 
     class_folders(tmp_path, first_seed=5000)
@@ -163,7 +171,7 @@ def test_only_new_pictures_are_encoded_unless_weights_or_precision_change(tmp_pa
     save_noise(tmp_path / "cat/new.png", 6000)
     (tmp_path / "cat/0.png").rename(tmp_path / "dog/was-a-cat.png")
     assert count()[0] == 1
-    tested = prepare(DataSpec(source=str(tmp_path))).info["sizes"]["test"]  # These stay in fp32.
+    tested = prepare(DataSpec(source=str(tmp_path))).summary.sizes["test"]  # These stay in fp32.
     assert count("bf16")[0] == 21 - tested and not torch.equal(count("bf16")[1], count()[1])
     backbone = FrozenBackbone(pretrained, (3, 8, 8), None)
     next(backbone.encoder.parameters()).add_(0.1)
@@ -178,7 +186,8 @@ def test_an_audit_and_a_search_say_the_same(tmp_path, pretrained, ratio, state):
     tune(data, tmp_path / "out", "methods=[erm, heads]")
     (verdict,) = json.loads((tmp_path / "out/verdict.json").read_bytes())
     assert audited["shortcut"] == verdict["shortcut"] == state
-    assert all(paragraph in verdict["headline"] + verdict["detail"] for paragraph in audited["findings"])
+    assert verdict["statement"]["data"] == [audited["statement"]["headline"], *audited["statement"]["data"]]
+    assert set(audited["statement"]["evidence"]) <= set(verdict["statement"]["evidence"])
 
 
 def test_the_heads_run_once_whatever_the_seeds(searched, tiny_vit, tmp_path):

@@ -45,7 +45,7 @@ def test_what_the_odds_show(odds, conflicts, reason):
 def test_wrong_labels_are_screened_by_default_and_clean_data_is_left_alone():
     clean, noisy = digits(2000, 0.95), digits(2000, 0.95, 0.05)
     assert not GceProxy.fit(proxy_inputs(clean)).findings.suspects.any()
-    found = GceProxy.fit(proxy_inputs(noisy)).findings.conflicts(noisy.pooled.labels)[:2000]
+    found = GceProxy.fit(proxy_inputs(noisy)).findings.conflicts(noisy.whole.labels)[:2000]
     wrong = noisy.train.labels != clean.train.labels
     true_conflicts = ~wrong & (noisy.train.bias != clean.train.labels)
     assert found[wrong].float().mean() < 0.3

@@ -10,17 +10,14 @@ import torch
 import raydebias
 from raydebias.config.resolved import ResolvedModel
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import Dataset, Split
+from raydebias.data.dataset import Split
 from raydebias.data.sources import prepare
 from raydebias.models.frozen import FrozenBackbone
-from raydebias.pool import Pool
 from raydebias.selection.proxies.gce import GceProxy
 from raydebias.selection.proxies.registry import PROXIES, fit_proxy, load_proxy, save_proxy
 from raydebias.selection.validation import Validation
 from raydebias.store.folder import Folder
-from raydebias.training.features import encoded
-from raydebias.training.lens import Lens
-from tests.helpers import findings_of, proxy_inputs, search, shapes, write_rows
+from tests.helpers import features_dataset, findings_of, pixels_dataset, proxy_inputs, search, shapes, write_rows
 from tests.toys import NearestColour
 
 CPU = torch.device("cpu")
@@ -40,27 +37,34 @@ def data(tmp_path_factory):
     return write_rows(folder / "labels.csv", rows), write_rows(folder / "unmarked.csv", unmarked)
 
 
+def dataset_for(kind, source, backbone, test=False):
+    data = prepare(DataSpec(source=str(source)))
+    dataset = pixels_dataset(data, test)
+    if not PROXIES[kind].reads_features:
+        return dataset
+    return replace(
+        dataset, features=features_dataset(data, FrozenBackbone(backbone, (3, 32, 32), None), test=test).arrays
+    )
+
+
 def inputs_for(kind, source, backbone):
-    dataset = prepare(DataSpec(source=str(source)))
-    inputs = proxy_inputs(dataset, kind=kind, scored_on="all_folds")
+    inputs = proxy_inputs(dataset_for(kind, source, backbone), kind=kind, scored_on="all_folds")
     if not PROXIES[kind].reads_features:
         return inputs
-    features = encoded(dataset, Lens(FrozenBackbone(backbone, (3, 32, 32), None), dataset.framing, "fp32", Pool()))
-    return replace(inputs, features=features, model=ResolvedModel(backbone=backbone, pretrained=True))
+    return replace(inputs, model=ResolvedModel(backbone=backbone, pretrained=True))
 
 
 @pytest.fixture(scope="module", params=[*PROXIES, "toy"])
 def fitted(request, data, pretrained, with_toy):
     inputs = inputs_for(request.param, data[0], pretrained)
-    with mock.patch.object(Dataset, "unseal_test", side_effect=AssertionError):
-        return inputs, fit_proxy(inputs, [])
+    return inputs, fit_proxy(inputs, [])
 
 
 def test_its_findings_cover_every_image_and_agree_with_their_summary(fitted):
     inputs, proxy = fitted
     findings, summary = proxy.findings, proxy.findings.summary
-    labels = inputs.trained.pooled.labels
-    conflicts = findings.conflicts(labels).tensor_split([len(inputs.trained.train)])
+    labels = inputs.dataset.whole.labels
+    conflicts = findings.conflicts(labels).tensor_split([len(inputs.dataset.train)])
     assert findings.predictions.shape == findings.margins.shape == (len(summary.probes), summary.images)
     assert findings.folds.shape == findings.suspects.shape == findings.second_opinions.shape == labels.shape
     assert [int(part.sum()) for part in conflicts] == [summary.train_conflicts, summary.val_conflicts]
@@ -70,8 +74,8 @@ def test_its_findings_cover_every_image_and_agree_with_their_summary(fitted):
 
 def test_most_of_its_conflicts_are_true_ones(fitted):
     inputs, proxy = fitted
-    pooled = inputs.trained.pooled
-    true_conflicts = inputs.trained.true_conflicts(pooled.labels, pooled.bias)
+    pooled = inputs.dataset.whole
+    true_conflicts = inputs.dataset.true_conflicts(pooled.labels, pooled.bias)
     assert true_conflicts[proxy.findings.conflicts(pooled.labels)].float().mean() > 0.7
 
 
@@ -82,19 +86,20 @@ def test_it_reads_no_bias_labels_and_repeats_itself(fitted, data, pretrained):
     torch.testing.assert_close(again.findings.tensors(), proxy.findings.tensors(), rtol=0, atol=0)
 
 
-def test_it_is_the_same_once_stored(fitted, tmp_path):
+def test_it_is_the_same_once_stored(fitted, tmp_path, data, pretrained):
     inputs, proxy = fitted
+    test = dataset_for(inputs.spec.kind, data[0], pretrained, test=True)
     save_proxy(Folder.at(tmp_path), proxy, inputs)
     loaded = load_proxy(Folder.at(tmp_path), inputs.spec.kind, CPU)
     assert loaded.findings.summary == proxy.findings.summary
     torch.testing.assert_close(loaded.findings.tensors(), proxy.findings.tensors(), rtol=0, atol=0)
-    assert torch.equal(loaded.predict_test(inputs), proxy.predict_test(inputs))
-    assert [len(part) for part in loaded.doubt_test(inputs)] == [20, 20]
+    assert torch.equal(loaded.predict_test(inputs, test), proxy.predict_test(inputs, test))
+    assert [len(part) for part in loaded.doubt_test(inputs, test)] == [20, 20]
 
 
 def test_its_blind_score_runs_from_0_to_1(fitted):
     inputs, proxy = fitted
-    labels = inputs.trained.pooled.labels
+    labels = inputs.dataset.whole.labels
     every = torch.ones_like(labels, dtype=torch.bool)
     assert [proxy.blind_score(correct, labels, every, 2) for correct in (~every, every)] == pytest.approx([0, 1])
 

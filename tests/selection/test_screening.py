@@ -30,7 +30,7 @@ def test_the_cut_by_hand():
 def test_screening_keeps_conflicts_and_drops_wrong_labels():
     clean, noisy = digits(10_000, 0.97), digits(10_000, 0.97, 0.1)
     proxy = GceProxy.fit(proxy_inputs(noisy, screen_labels=True))
-    conflicts = proxy.findings.conflicts(noisy.pooled.labels).tensor_split([len(noisy.train)])
+    conflicts = proxy.findings.conflicts(noisy.whole.labels).tensor_split([len(noisy.train)])
     for name, found in zip(("train", "val"), conflicts, strict=True):
         split, truth = getattr(noisy, name), getattr(clean, name).labels
         wrong = split.labels != truth
@@ -63,7 +63,7 @@ def test_one_fold_scores_a_run_and_a_final_run_refits_on_all(final, sizes):
 def test_suspects_are_hidden_from_a_method_that_finds_conflicts_itself():
     dataset = digits()
     spec = proxy_inputs(dataset, scored_on="val").spec
-    labels = dataset.pooled.labels
+    labels = dataset.whole.labels
     proxy = GceProxy(findings_of(labels[None], labels, suspects=torch.arange(600) < 20), {})
     run = Validation(MethodFactory(dataset, ModelSpec(backbone="mlp"), DistContext(), pooled=True), proxy, spec)
     assert [run.training_sets(method)[0][0].train.positions.tolist() for method in (Erm, Lff)] == [

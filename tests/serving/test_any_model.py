@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -14,7 +15,9 @@ from torch import nn
 
 import raydebias
 from raydebias import InputError
-from raydebias.serving.reliance import Answered, Probed
+from raydebias.models.nuisances.base import Sample
+from raydebias.selection.examination import Edits
+from raydebias.serving.reliance import Probed
 from tests.helpers import ROOT, class_folders, cli, on_scenes, save_noise, shapes, write_rows
 
 CLASSES = ["bar", "ring"]
@@ -78,6 +81,7 @@ def test_a_callable_is_scored_by_group_and_by_cue(data, tmp_path):
     assert card["reliance"] == {"surroundings": None, "camera": 0}
     assert "reliance on the surroundings is unknown" in " ".join(card["statement"]["model"])
     assert "but only 0%" in card["statement"]["headline"] and not card["statement"]["warnings"]
+    card = evaluate(by_tint, data, tmp_path / "at its size", classes=CLASSES, image_size=16)
     audited = raydebias.audit(data[0], overrides=SMALL | {"proxy.epochs": 1}, out=tmp_path / "audit")
     assert {cue["name"] for cue in card["cues"]} >= {cue["name"] for cue in audited["cues"] if cue["sentence"]}
 
@@ -302,8 +306,9 @@ def test_pictures_that_have_no_surroundings_are_not_measured_for_them(tmp_path, 
 
 def test_an_edit_that_changed_nothing_is_not_counted():
     pixels = torch.zeros(4, 3, 2, 2)
-    edited = Answered(pixels + torch.tensor([0, 0, 0, 1]).view(4, 1, 1, 1), torch.tensor([0, 0, 0, 1]))
-    assert Probed(None, Answered(pixels, torch.zeros(4)), {"surroundings": edited}, {}).shares == {"surroundings": 1}
+    nuisance = mock.Mock(edited=lambda sample: sample.images + torch.tensor([0, 0, 0, 1]).view(4, 1, 1, 1))
+    edits = Edits(Sample(pixels, torch.zeros(4), None, None), {"surroundings": nuisance}, {})
+    assert Probed([], edits, {"surroundings": torch.tensor([0, 0, 0, 1])}).shares == {"surroundings": 1}
 
 
 @pytest.mark.parametrize("folder", ["train/cat", "test/dog"])

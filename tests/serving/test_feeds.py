@@ -12,7 +12,7 @@ from PIL import Image
 import raydebias
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
-from raydebias.data.listing import Item, Listing
+from raydebias.data.listing import Images, Item
 from raydebias.serving.any_model import open_model
 from raydebias.serving.feeds import better_order, check_feed
 from raydebias.serving.runnable import SCALES
@@ -39,7 +39,7 @@ def fruit(count, seed=0, spread=20):
 
 def checked(function, images, labels, classes=NAMES, scale=None):
     """The accuracy that would be reported, and the options that are named."""
-    listing = Listing([Item("", NAMES[label]) for label in labels], lambda: iter(images), [])
+    listing = Images([Item("", NAMES[label]) for label in labels], lambda: iter(images), [])
     opened = open_model(function, DataSpec(), "cpu", classes, 4, scale)
     model, misfits = check_feed(opened, listing, np.ones(len(labels), bool))
     answers = model(torch.from_numpy(images).permute(0, 3, 1, 2)).logits.argmax(dim=1)

@@ -20,7 +20,7 @@ from raydebias.data.sources import prepare
 from raydebias.models.familiarity import Familiarity, reference_rows
 from raydebias.models.weights import pack
 from raydebias.serving.export import write_onnx
-from tests.helpers import class_folders, cli, read_splits, save_noise, shapes, write_rows
+from tests.helpers import class_folders, cli, read_splits, said, save_noise, shapes, write_rows
 
 QUICK = ["model.input_size=32", "data.copies=exact", "model.ignore=none"]
 
@@ -124,7 +124,7 @@ def test_labelling_the_list_teaches_a_search_the_new_place(places, model, tmp_pa
 
     write_rows(tmp_path / "audit/to-label.csv", [row | {"label": truth(row)} for row in listed[:20]] + listed[20:])
     out, verdict = tune(words)
-    assert Output(out).study["objective"] == "target" and "on your 20 target images" in verdict["detail"]
+    assert Output(out).study["objective"] == "target" and "on your 20 target images" in said(verdict["statement"])
     others = [row["path"] for row in listed[20:]]
     before, after = (raydebias.predict(each, others) for each in (model, out / verdict["model"]))
     assert sum(row["prediction"] == truth(row) for row in before) < 45
@@ -150,8 +150,11 @@ def test_target_images_train_and_their_twins_leave_the_test_split(tmp_path):
     spec = DataSpec(source=str(labels), copies="exact")
     before = prepare(spec)
     after = prepare(spec.model_copy(update={"target_images": str(target)}))
-    assert after.target("train").sum() == 10 and after.names("val") == before.names("val")
-    assert after.names("test") == [row["path"] for row in rows[60:]]
+    assert (
+        after.images.of_split("train").target.sum() == 10
+        and after.images.of_split("val").names == before.images.of_split("val").names
+    )
+    assert after.images.of_split("test").names == [row["path"] for row in rows[60:]]
 
 
 @pytest.fixture
@@ -165,13 +168,13 @@ def with_ids(tmp_path):
 
 
 def test_a_test_patient_among_the_target_images_leaves_the_test_split(with_ids):
-    assert prepare(with_ids).names("test") == [f"{number}.png" for number in range(44, 80)]
+    assert prepare(with_ids).images.of_split("test").names == [f"{number}.png" for number in range(44, 80)]
 
 
 def test_target_images_can_be_corrected(with_ids, tmp_path):
     (tmp_path / "fix.csv").write_text("path,exclude,bias\nnew/bar/0.png,yes,\nnew/bar/1.png,,dark\n")
     dataset = prepare(with_ids.model_copy(update={"corrections": str(tmp_path / "fix.csv")}))
-    assert dataset.target("train").sum() == dataset.checked("train").sum() == 11
+    assert dataset.images.of_split("train").target.sum() == dataset.images.of_split("train").checked.sum() == 11
 
 
 def test_a_moved_target_image_is_never_taken_for_another_of_its_name(with_ids, tmp_path):

@@ -16,12 +16,12 @@ from raydebias.config.sections import DataSpec
 from raydebias.data.picture_store import PictureStore
 from raydebias.data.sources import prepare
 from raydebias.launch import request
-from raydebias.launch.remote_dataset import RemoteDataset
+from raydebias.launch.remote_dataset import RemoteArrays
 from raydebias.parallel import DistContext
 from raydebias.store import cache
 from raydebias.store.cache_limit import using_the_cache
 from raydebias.store.folder import Folder
-from tests.helpers import ROOT, class_folders, started
+from tests.helpers import ROOT, class_folders, pixels_dataset, started
 
 QUICK = {"model.backbone": "mlp", "proxy.epochs": 1, "train.epochs": 1}
 ENTRY_BYTES = 1000
@@ -105,7 +105,7 @@ def test_a_job_trims_the_cache_of_a_node_that_has_no_command(monkeypatch, node):
     monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: node))
     monkeypatch.setattr(request, "run_job", lambda job, dist: iter(["report"]))
     job = SimpleNamespace(out=Folder.at(ROOT / "tests/stored/study-3/out"))
-    datasets = {cache.digest("fetched"): RemoteDataset(DRIVER, {})}
+    datasets = {cache.digest("fetched"): RemoteArrays(DRIVER, {})}
     resources = SimpleNamespace(cpus=1, device="cpu")
     reports = request.run_request(request.JobRequest(job, datasets, resources), DistContext)
     assert next(reports) == "report"
@@ -135,16 +135,17 @@ def test_edits_of_the_corrections_do_not_grow_the_cache():
         Path("fixes.csv").write_text(f"path,exclude\ncat/{edit}.png,yes\n")
         make_old()
         raydebias.train("erm", data="data", overrides=QUICK | {"data.corrections": "fixes.csv"}, out=f"out-{edit}")
-        counts.append((len([*Path("cache").glob("pixels/*/")]), len([*Path("cache").glob("data/*/")])))
-    assert counts == [(2, 1)] * 3  # The pixels that train, those that test, and their table.
+        counts.append(len([*Path("cache").glob("data/*/")]))
+    assert counts == [5] * 3  # The sets of copies, and the pixels and the table of each side.
 
 
 def test_labels_and_marks_share_the_cached_pixels():
     class_folders("data", each=20)
     Path("fixes.csv").write_text("path,label,bias,confirm\ncat/0.png,dog\ncat/1.png,,dark\ncat/2.png,,,yes\n")
     plain, corrected = (prepare(DataSpec(source="data", corrections=file)) for file in (None, "fixes.csv"))
-    assert plain.folder != corrected.folder
-    assert all(plain.gather(split) == corrected.gather(split) for split in ("pooled", "test"))
+    for test in (False, True):
+        assert pixels_dataset(plain, test).table != pixels_dataset(corrected, test).table
+        assert pixels_dataset(plain, test).arrays == pixels_dataset(corrected, test).arrays
 
 
 @pytest.mark.slow

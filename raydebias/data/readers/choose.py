@@ -9,7 +9,7 @@ from pathlib import Path
 from raydebias.config.document import BENCHMARKS, GENERATED, missing_source
 from raydebias.config.sections import DataSpec
 from raydebias.data.corrections import corrected
-from raydebias.data.listing import Item, Listing, refuse_many_rows
+from raydebias.data.listing import Images, Item, refuse_many_rows
 from raydebias.data.pictures import all_files, images_among
 from raydebias.data.readers import published, tables
 from raydebias.data.readers.class_folders import list_class_folders
@@ -70,7 +70,7 @@ def takes_bias_ratio(spec: DataSpec) -> bool:
     return len(published.dfa_ratios(Path(spec.source))) > 1
 
 
-def list_data(spec: DataSpec, to_train: bool = True, resumed: bool = False) -> Listing:
+def list_data(spec: DataSpec, to_train: bool = True, resumed: bool = False) -> Images:
     """A `resumed` search checks its labels against those that it stored, so doubts about them do not stop it."""
     listing = _list_source(spec, to_train, resumed)
     if spec.source in BENCHMARKS:
@@ -86,7 +86,7 @@ def list_data(spec: DataSpec, to_train: bool = True, resumed: bool = False) -> L
     return only_labelled(without_left_out(listing), spec)
 
 
-def _list_source(spec: DataSpec, to_train: bool, resumed: bool) -> Listing:
+def _list_source(spec: DataSpec, to_train: bool, resumed: bool) -> Images:
     if spec.source == "pacs":
         return published.list_pacs(spec.folder)
     path = locate(spec)
@@ -103,7 +103,7 @@ def _of_labels(spec: DataSpec) -> DataSpec:
     return spec.model_copy(update={"split_column": "none"}) if named_split_file(spec) else spec
 
 
-def _list_file(path: Path, spec: DataSpec) -> Listing:
+def _list_file(path: Path, spec: DataSpec) -> Images:
     if path.suffix.lower() == ".parquet":
         return list_parquet([path], path.parent, spec)
     if path.suffix.lower() not in LABEL_FILES:
@@ -111,7 +111,7 @@ def _list_file(path: Path, spec: DataSpec) -> Listing:
     return list_label_file(path, spec)
 
 
-def _list_folder(folder: Path, spec: DataSpec, to_train: bool, resumed: bool) -> Listing:
+def _list_folder(folder: Path, spec: DataSpec, to_train: bool, resumed: bool) -> Images:
     files = all_files(folder)
     images = images_among(files, with_dicom=spec.dicom)
     refuse_many_rows(len(images), folder)
@@ -121,7 +121,7 @@ def _list_folder(folder: Path, spec: DataSpec, to_train: bool, resumed: bool) ->
     ]
     if spec.layout == "auto":
         listing = _list_other_layout(folder, images, others, _of_labels(spec), resumed)
-        if listing:
+        if listing is not None:
             return with_user_splits(listing, folder, spec, to_train)
     if spec.column("group") or spec.bias_column or spec.label_column:
         raise InputError(f"A column is named under data, but no label file in {folder} is read.")
@@ -131,7 +131,7 @@ def _list_folder(folder: Path, spec: DataSpec, to_train: bool, resumed: bool) ->
         raise InputError(" ".join([str(error), *_ignored(folder, others)])) from None
     listing = with_user_splits(listing, folder, spec, to_train)
     notes = _ignored(folder, [path for path in others if path not in listing.tables])
-    return replace(listing, notes=(*listing.notes, *notes))
+    return listing.with_notes(*notes)
 
 
 def _ignored(folder: Path, others: list[Path]) -> list[str]:
@@ -149,7 +149,7 @@ def _ignored(folder: Path, others: list[Path]) -> list[str]:
 
 def _list_by_tables(
     folder: Path, found: list[Path], images: list[Path], spec: DataSpec, resumed: bool
-) -> Listing | None:
+) -> Images | None:
     """None where the tables only repeat what the folders' names say."""
     by_folders: list[Item] = []
     with contextlib.suppress(InputError):
@@ -178,12 +178,12 @@ def _list_by_tables(
     if not unlisted:
         return listing
     note = f"{unlisted:,} images are in no label file, and are left out."
-    return replace(listing, notes=(*listing.notes, note))
+    return listing.with_notes(note)
 
 
 def _list_other_layout(
     folder: Path, images: list[Path], others: list[Path], spec: DataSpec, resumed: bool
-) -> Listing | None:
+) -> Images | None:
     """Whatever says more than the folders' names do."""
     found = label_tables(folder, images, others, spec)
     found = [path for path in found if not holds_only_splits(path)]

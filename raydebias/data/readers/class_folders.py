@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from raydebias.data.listing import Item, Listing, clean
+from raydebias.data.listing import Images, Item, clean
 from raydebias.data.readers.split_names import SPLIT_NAMES, UNLABELLED, split_in
 from raydebias.data.readers.ties import has_digit, is_id_name
 from raydebias.errors import InputError
@@ -15,7 +15,7 @@ _NEEDS_TABLE = "Labels in file names need a CSV with path and label."
 _AS_CLASSES = "Only if the first folders themselves are your classes, add --set data.layout=class_folders"
 
 
-def list_class_folders(folder: Path, images: list[Path], layout: str, doubts: bool = False) -> Listing:
+def list_class_folders(folder: Path, images: list[Path], layout: str, doubts: bool = False) -> Images:
     """`images` are all that lie below `folder`. With `doubts`, folders that may be sites are refused."""
     found = {path: path.relative_to(folder).parts for path in images}
     tops = _by_top(found)
@@ -56,7 +56,7 @@ def list_class_folders(folder: Path, images: list[Path], layout: str, doubts: bo
         items.append(Item("/".join(found[path]), clean(label), split, clean(sites.get(path)), split_name=split_name))
     if layout != "class_folders" and {"images", "masks"} <= {item.label.casefold() for item in items}:
         raise InputError(f"{folder} holds images and masks, which are for segmentation. {_AS_CLASSES}")
-    return replace(Listing.of_files(items, files), notes=tuple(notes))
+    return replace(Images.of_files(items, files), notes=tuple(notes))
 
 
 def _by_top(found: Parts) -> dict[str, Parts]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from raydebias.config.sections import DataSpec, is_none
-from raydebias.data.listing import Listing, clean
+from raydebias.data.listing import Images, clean
 from raydebias.data.readers.split_names import HELD_OUT
 from raydebias.data.readers.ties import (
     HIDDEN,
@@ -34,7 +34,7 @@ MOST_LOST = {True: 0.5, False: 0.1}
 _PASS_OVER = "If they are no ids, add --set data.group_column=none"
 
 
-def with_ids(listing: Listing, spec: DataSpec, to_train: bool = True, resumed: bool = False) -> Listing:
+def with_ids(listing: Images, spec: DataSpec, to_train: bool = True, resumed: bool = False) -> Images:
     """Each item gets its id. Doubts stop only a command that is about to cut splits."""
     named = clean(spec.group_column).casefold()
     ties = list(in_tables(listing, named))
@@ -63,7 +63,7 @@ def with_ids(listing: Listing, spec: DataSpec, to_train: bool = True, resumed: b
     )
 
 
-def _best_level(levels: Iterator[Tie], listing: Listing) -> list[Tie]:
+def _best_level(levels: Iterator[Tie], listing: Images) -> list[Tie]:
     """The coarsest that looks like ids, since the finer ones lie within it."""
     first = []
     for tie in levels:
@@ -81,7 +81,7 @@ def _named(ties: list[Tie], name: str) -> Tie:
     return found
 
 
-def _chosen(ties: list[Tie], listing: Listing, spec: DataSpec, cuts_splits: bool) -> list[Tie]:
+def _chosen(ties: list[Tie], listing: Images, spec: DataSpec, cuts_splits: bool) -> list[Tie]:
     ties = [tie for tie in ties if not _follows_class(tie, listing)]
 
     def rank(tie: Tie) -> tuple[int, ...]:
@@ -105,14 +105,14 @@ def _chosen(ties: list[Tie], listing: Listing, spec: DataSpec, cuts_splits: bool
     return used
 
 
-def _says_so(tie: Tie, listing: Listing) -> bool:
+def _says_so(tie: Tie, listing: Images) -> bool:
     """By its name, or by codes such as P012. A few codes in every class are grades or cameras."""
     values = set(tie.cells) - {""}
     are_codes = len(values) > 2 and all(map(is_code, values))
     return tie.stated or (are_codes and (len(values) >= MANY or _keeps_to_classes(tie, listing)))
 
 
-def _may_be_ids(tie: Tie, joined: list[str], listing: Listing, is_first: bool) -> bool:
+def _may_be_ids(tie: Tie, joined: list[str], listing: Images, is_first: bool) -> bool:
     """`joined` are its sets together with those of the surer ties."""
     if _says_so(tie, listing):
         return True
@@ -131,7 +131,7 @@ def _may_be_ids(tie: Tie, joined: list[str], listing: Listing, is_first: bool) -
     return is_first and covers and parted < MOST_LOST[False] and len(values) >= MANY * (1 + tie.is_column)
 
 
-def _doubt(tie: Tie, joined: list[str], listing: Listing, spec: DataSpec) -> str:
+def _doubt(tie: Tie, joined: list[str], listing: Images, spec: DataSpec) -> str:
     """Why the user must decide. Empty where the tie can simply be used."""
     example = next(filter(None, tie.cells), HIDDEN)
     about = tie.about if example.startswith(HIDDEN) else f"{tie.about}, such as '{example[:60]}',"
@@ -166,7 +166,7 @@ def _repeats(cells: list[str]) -> bool:
     return _count(cells) < len(cells)
 
 
-def _is_fine(cells: list[str], listing: Listing) -> bool:
+def _is_fine(cells: list[str], listing: Images) -> bool:
     """Whether these are many small sets."""
     sizes = _sizes(cells)
     classes = len({item.label for item in listing.items})
@@ -176,13 +176,13 @@ def _is_fine(cells: list[str], listing: Listing) -> bool:
     return len(sizes) >= fewest and max(sizes) <= SMALL * len(cells)
 
 
-def _follows_class(tie: Tie, listing: Listing) -> bool:
+def _follows_class(tie: Tie, listing: Images) -> bool:
     """Whether it is the class or the bias value under another name, as where people are to be recognised."""
     filled = {(cell, item.label, item.bias) for cell, item in zip(tie.cells, listing.items, strict=True) if cell}
     return len(filled) == len({(label, bias) for _, label, bias in filled})
 
 
-def _keeps_to_classes(tie: Tie, listing: Listing) -> bool:
+def _keeps_to_classes(tie: Tie, listing: Images) -> bool:
     """Whether two images of one set are nearer to always sharing their class than to doing so by chance."""
     labels = [item.label for item in listing.items]
     sizes = Counter(filter(None, tie.cells))
@@ -193,7 +193,7 @@ def _keeps_to_classes(tie: Tie, listing: Listing) -> bool:
     return tied >= MANY and alike >= tied * (1 + chance) / 2
 
 
-def _shared(cells: list[str], listing: Listing, of_held_out: bool) -> float:
+def _shared(cells: list[str], listing: Images, of_held_out: bool) -> float:
     """The share of the training images, or of the held-out ones, whose id the others have too."""
     sides: dict[bool, list[str]] = {False: [], True: []}
     for cell, item in zip(cells, listing.items, strict=True):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.listing import Item, Listing, clean, refuse
+from raydebias.data.listing import Images, Item, clean, refuse
 from raydebias.data.pictures import is_image
 from raydebias.data.readers.columns import find_columns, one_hot_labels, published_names, row_fault
 from raydebias.data.readers.labels import refuse_many_classes
@@ -16,10 +16,10 @@ from raydebias.data.readers.tables import has_raw_bytes, not_utf8, read_rows
 from raydebias.errors import InputError
 
 # A larger table is first judged by this many rows, so that a wrong column or folder is refused at once.
-SAMPLE = 2000
+FIRST_ROWS = 2000
 
 
-def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Path | None = None) -> Listing:
+def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Path | None = None) -> Images:
     """Images are sought below `root`, by default the file's own folder, where its paths do not lead to them."""
     table = read_rows(path)
     _, header = next(table)
@@ -29,22 +29,22 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
     if spec.image_folder or root is None:
         root = base
     matcher = FileMatcher(base, root, with_dicom=spec.dicom)
-    rows = list(itertools.islice(table, SAMPLE))
+    rows = list(itertools.islice(table, FIRST_ROWS))
     if not spec.path_column and rows and header[columns["path"]].casefold().endswith("id"):
         _, first_row = rows[0]
         columns["path"] = _surest_column(first_row[: len(header)], columns["path"], matcher)
-    if len(rows) == SAMPLE and not spec.skip_unreadable:
+    if len(rows) == FIRST_ROWS and not spec.skip_unreadable:
         _check_some_exist(rows, columns["path"], header, matcher, path, share=0.5)
-    elif len(rows) < SAMPLE:
+    elif len(rows) < FIRST_ROWS:
         _check_some_exist(rows, columns["path"], header, matcher, path)
     rows += table
 
     def column(at: int) -> list[str]:
         return [row[at] if at < len(row) else "" for _, row in rows]
 
-    if labelled and "label" in columns and len(rows) > SAMPLE:
+    if labelled and "label" in columns and len(rows) > FIRST_ROWS:
         refuse_many_classes(column(columns["label"]), f"The column '{header[columns['label']]}' of {path}")
-    _check_some_exist(rows[:: len(rows) // SAMPLE + 1], columns["path"], header, matcher, path)
+    _check_some_exist(rows[:: len(rows) // FIRST_ROWS + 1], columns["path"], header, matcher, path)
     cells = {role: column(at) for role, at in columns.items()}
     roles = {at for role, at in columns.items() if role != "group"}
     others = {at: column(at) for at, name in enumerate(header) if name and at not in roles}
@@ -81,7 +81,7 @@ def list_label_file(path: Path, spec: DataSpec, labelled: bool = True, root: Pat
         raise not_utf8(path)
     metrics = ("test_weighted_accuracy", "test_worst_group_accuracy") if published else ()
     return replace(
-        Listing.of_files(items, files, *metrics),
+        Images.of_files(items, files, *metrics),
         extra_columns=tuple(header[at] for at in others),
         tables=(path,),
         notes=describe_columns(found, spec) + matcher.notes,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.listing import Listing, clean
+from raydebias.data.listing import Images, clean
 from raydebias.data.readers.columns import PATH_NAMES, find_columns, published_names, squeezed
 from raydebias.data.readers.label_file import list_label_file
 from raydebias.data.readers.label_search import USUAL_NAME
@@ -17,7 +17,7 @@ from raydebias.data.readers.ties import is_id_name
 from raydebias.errors import InputError
 
 
-def list_label_folder(folder: Path, tables: list[Path], spec: DataSpec) -> Listing:
+def list_label_folder(folder: Path, tables: list[Path], spec: DataSpec) -> Images:
     """One table, or one for each split or folder."""
     readable = [path for path in tables if path.suffix.lower() in SUFFIXES]
     if not readable:
@@ -31,7 +31,7 @@ def list_label_folder(folder: Path, tables: list[Path], spec: DataSpec) -> Listi
     return replace(listing, notes=(*notes, *listing.notes))
 
 
-def with_held_out_tables(listing: Listing, folder: Path, near: list[Path], spec: DataSpec) -> Listing:
+def with_held_out_tables(listing: Images, folder: Path, near: list[Path], spec: DataSpec) -> Images:
     """Adds the labelled images that a table such as test.csv has beside the one that was read."""
     (table,) = listing.tables
     lacking = set(HELD_OUT) - {item.split for item in listing.items}
@@ -124,7 +124,7 @@ def _distinct(parts: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(itertools.chain.from_iterable(parts)))
 
 
-def _joined(folder: Path, parts: dict[Path, Listing], splits: dict[Path, str]) -> Listing:
+def _joined(folder: Path, parts: dict[Path, Images], splits: dict[Path, str]) -> Images:
     """Images are named by their paths from `folder`, since two tables may use one id."""
     columns = _distinct(part.extra_columns for part in parts.values())
     items = []
@@ -137,4 +137,4 @@ def _joined(folder: Path, parts: dict[Path, Listing], splits: dict[Path, str]) -
             items.append(item._replace(name=name, split=item.split or splits[table], extra=extra, line=0))
             files.append(file)
     notes = _distinct(part.notes for part in parts.values())
-    return replace(Listing.of_files(items, files), extra_columns=columns, tables=tuple(parts), notes=notes)
+    return replace(Images.of_files(items, files), extra_columns=columns, tables=tuple(parts), notes=notes)

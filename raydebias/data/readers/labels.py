@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.listing import Item, Listing, refuse
+from raydebias.data.listing import Images, Item, refuse
 from raydebias.data.readers.columns import several_labels
 from raydebias.errors import InputError
 
 MAX_CLASSES = 10_000
 
 
-def only_labelled(listing: Listing, spec: DataSpec) -> Listing:
+def only_labelled(listing: Images, spec: DataSpec) -> Images:
     by_split = defaultdict(set)
     for item in listing.items:
         by_split[item.split or "train"].add(item.label)
@@ -40,8 +40,7 @@ def only_labelled(listing: Listing, spec: DataSpec) -> Listing:
         notes.append(f"{len(blank):,} rows have no label, and are left out.")
     if not notes:
         return listing
-    kept = listing.where([bool(item.label) and item.split not in hidden for item in listing.items])
-    return replace(kept, notes=(*listing.notes, *notes))
+    return listing.keeping([bool(item.label) and item.split not in hidden for item in listing.items]).with_notes(*notes)
 
 
 def _place(item: Item) -> str:
@@ -62,7 +61,7 @@ def refuse_many_classes(labels: Sequence[str], what: str) -> None:
         )
 
 
-def refuse_joined_labels(listing: Listing, where: object) -> None:
+def refuse_joined_labels(listing: Images, where: object) -> None:
     labels = {item.label for item in listing.items}
     joined = _joined_by_bars(labels) | _made_of_classes(labels, r"[,;+&/]")
     spaced = _made_of_classes(labels, " ")
@@ -96,6 +95,13 @@ def _joined_by_bars(labels: set[str]) -> set[str]:
     if len(depths) == 1 and all(len(found) == 1 for found in levels.values()):
         return set()
     return {label for label in labels if "|" in label.strip("|")}
+
+
+def with_classes(images: Images, classes: list[str] | None = None) -> Images:
+    """With the classes, unless they are given, and the bias values that the images have."""
+    classes = classes or distinct_names((item.label for item in images.items), "labels")
+    values = distinct_names((item.bias for item in images.items if item.bias), "bias values")
+    return replace(images, classes=classes, bias_values=values)
 
 
 def distinct_names(values: Iterable[str], what: str) -> list[str]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.listing import Item, Listing, clean, refuse, refuse_many_rows
+from raydebias.data.listing import Images, Item, clean, refuse, refuse_many_rows
 from raydebias.data.pictures import Picture
 from raydebias.data.readers.columns import PATH_NAMES, find_columns, header_fault, missing_column, row_fault, squeezed
 from raydebias.data.readers.split_columns import describe_columns, table_splits
@@ -77,7 +77,7 @@ def _column_names(schema: pa.Schema, spec: DataSpec, path: Path, labelled: bool)
     return {role: schema.names[at] for role, at in positions.items()}
 
 
-def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool = True) -> Listing:
+def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool = True) -> Images:
     items: list[Item] = []
     faults = []
     image_columns = []
@@ -129,4 +129,4 @@ def list_parquet(files: list[Path], folder: Path, spec: DataSpec, labelled: bool
             for batch in _open(path).iter_batches(BATCH_ROWS, columns=[column], use_threads=False):
                 yield from (_picture(cell, base) for cell in batch[0].to_pylist())
 
-    return Listing(items, pictures, files, extra_columns=tuple(others or ()), tables=tuple(files), notes=notes)
+    return Images(items, pictures, files, extra_columns=tuple(others or ()), tables=tuple(files), notes=notes)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.listing import Item, Listing, clean, refuse
+from raydebias.data.listing import Images, Item, clean, refuse
 from raydebias.data.pictures import Picture, image_files
 from raydebias.errors import InputError
 
@@ -17,7 +17,7 @@ _DFA_NAME = r".*_(?P<label>\d+)_(?P<bias>\d+)"
 _PACS_STYLES = ("art_painting", "cartoon", "photo", "sketch")
 
 
-def by_file_name(folder: Path, parts: list[tuple[Path, str]], pattern: str, form: str, *metrics: str) -> Listing:
+def by_file_name(folder: Path, parts: list[tuple[Path, str]], pattern: str, form: str, *metrics: str) -> Images:
     items = []
     files = []
     faults = []
@@ -33,7 +33,7 @@ def by_file_name(folder: Path, parts: list[tuple[Path, str]], pattern: str, form
             else:
                 faults.append(name)
     refuse(f"These files in {folder} are not named {form}:", faults)
-    return replace(Listing.of_files(items, files, *metrics), published=True)
+    return replace(Images.of_files(items, files, *metrics), published=True)
 
 
 def is_bar(folder: Path) -> bool:
@@ -43,7 +43,7 @@ def is_bar(folder: Path) -> bool:
     return bool(files) and all(path.parent.name == "train" and re.fullmatch(_BAR_NAME, path.stem) for path in files)
 
 
-def list_bar(folder: Path) -> Listing:
+def list_bar(folder: Path) -> Images:
     return by_file_name(folder, [(folder / split, split) for split in ("train", "test")], _BAR_NAME, "<class>_<n>")
 
 
@@ -58,7 +58,7 @@ def dfa_ratios(folder: Path) -> dict[float, Path]:
     return ratios
 
 
-def list_dfa(folder: Path, spec: DataSpec) -> Listing:
+def list_dfa(folder: Path, spec: DataSpec) -> Images:
     ratios = dfa_ratios(folder)
     chosen = ratios.get(round(spec.bias_ratio, 6)) if len(ratios) > 1 else next(iter(ratios.values()))
     if chosen is None:
@@ -73,7 +73,7 @@ def is_lff(folder: Path) -> bool:
     return (folder / "train" / "images.npy").exists()
 
 
-def list_lff(folder: Path) -> Listing:
+def list_lff(folder: Path) -> Images:
     items = []
     arrays = []
     files = []
@@ -99,10 +99,10 @@ def list_lff(folder: Path) -> Listing:
             scale = 255 if images.dtype.kind == "f" and images.max() <= 1 else 1
             yield from (np.rint(image * scale).astype(np.uint8) for image in images)
 
-    return Listing(items, pictures, files)
+    return Images(items, pictures, files)
 
 
-def list_pacs(root: Path) -> Listing:
+def list_pacs(root: Path) -> Images:
     """`<style>/<class>/…`, at most one folder below `root/pacs`. The style is the bias value."""
     folder = _styles_folder(root)
     files = []
@@ -111,7 +111,7 @@ def list_pacs(root: Path) -> Listing:
             files += image_files(folder / style)
     parts = [path.relative_to(folder).parts for path in files]
     items = [Item("/".join(names), clean(names[-2]), bias=names[0]) for names in parts]
-    return Listing.of_files(items, files, "test_group_mean_accuracy", "test_worst_group_accuracy")
+    return Images.of_files(items, files, "test_group_mean_accuracy", "test_worst_group_accuracy")
 
 
 def _styles_folder(root: Path) -> Path:

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import LEFT_OUT
-from raydebias.data.listing import Listing
+from raydebias.data.listing import LEFT_OUT, Images
 from raydebias.data.readers.split_names import HELD_OUT, exact_split, split_value, words_in
 from raydebias.errors import InputError
 
@@ -76,7 +75,7 @@ def describe_columns(found: Found | None, spec: DataSpec) -> tuple[str, ...]:
     return (f"The splits are read from the column {' and '.join(map(repr, found.columns))}.",)
 
 
-def refuse_unread_columns(listing: Listing, where: object) -> None:
+def refuse_unread_columns(listing: Images, where: object) -> None:
     """Before splits are cut: a column may be named for splits, and hold values that say nothing of which is which."""
     for at, name in enumerate(listing.extra_columns):
         if not names_splits(name):

@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import LEFT_OUT
-from raydebias.data.listing import Listing
+from raydebias.data.listing import LEFT_OUT, Images
 from raydebias.data.pictures import image_files, is_clutter
 from raydebias.data.readers.columns import PATH_NAMES, squeezed
 from raydebias.data.readers.label_search import MOST_TABLES, OPAQUE
@@ -63,7 +62,7 @@ def holds_only_splits(path: Path) -> bool:
     return False
 
 
-def with_named_file(listing: Listing, files: list[Path], place: Path, spec: DataSpec) -> Listing:
+def with_named_file(listing: Images, files: list[Path], place: Path, spec: DataSpec) -> Images:
     """`place` is a file, or a folder of lists. It overrules all else."""
     index = ImageIndex(listing, files)
     paths = [place]
@@ -77,7 +76,7 @@ def with_named_file(listing: Listing, files: list[Path], place: Path, spec: Data
     return _finished(replace(listing, items=items), claims, list(found))
 
 
-def with_found_files(listing: Listing, files: list[Path], near: list[Path], spec: DataSpec) -> Listing:
+def with_found_files(listing: Images, files: list[Path], near: list[Path], spec: DataSpec) -> Images:
     """They only ever hold more images out. An unclear one is refused where the data has no other test split."""
     known = {item.split for item in listing.items}
     index = ImageIndex(listing, files)
@@ -112,7 +111,7 @@ def _claims_by_file(paths: Iterable[Path], index: ImageIndex, spec: DataSpec) ->
     return {path: claims for path, claims in read.items() if claims}
 
 
-def _trains_on_test(listing: Listing, claims: Claims) -> bool:
+def _trains_on_test(listing: Images, claims: Claims) -> bool:
     """Such a file is of another way to split the same images."""
     return any(split == "train" and listing.items[row].split == "test" for row, split in claims.items())
 
@@ -159,21 +158,21 @@ def _merged(found: dict[Path, Claims]) -> Claims:
     return merged
 
 
-def _unplaced(listing: Listing, claims: Claims) -> list[int]:
+def _unplaced(listing: Images, claims: Claims) -> list[int]:
     """Where only held-out images are listed, the rest train."""
     if "train" not in claims.values():
         return []
     return [row for row, item in enumerate(listing.items) if row not in claims and not item.split]
 
 
-def _check_coverage(listing: Listing, claims: Claims, paths: list[Path]) -> None:
+def _check_coverage(listing: Images, claims: Claims, paths: list[Path]) -> None:
     count = len(_unplaced(listing, claims))
     held_out = not set(claims.values()).isdisjoint(HELD_OUT)
     if count and (not held_out or 2 * count > len(listing.items)):
         raise InputError(f"{paths[0]} seems to hold splits, but gives none to {count:,} of the images.")
 
 
-def _finished(listing: Listing, claims: Claims, paths: list[Path]) -> Listing:
+def _finished(listing: Images, claims: Claims, paths: list[Path]) -> Images:
     notes = [f"The splits are read from {', '.join(path.name for path in paths[:5])}."]
     items = list(listing.items)
     unplaced = _unplaced(listing, claims)

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.listing import Listing, clean
+from raydebias.data.listing import Images, clean
 from raydebias.data.pictures import is_image
 from raydebias.data.readers.columns import PATH_NAMES, squeezed
 from raydebias.data.readers.matching import folded
@@ -31,7 +31,7 @@ _LAST_CELL = re.compile(r"[\s,;]+(?=[^\s,;]+$)")
 class ImageIndex:
     """Finds the rows of a listing that a cell names. `files` has each item's, or is empty."""
 
-    def __init__(self, listing: Listing, files: list[Path]) -> None:
+    def __init__(self, listing: Images, files: list[Path]) -> None:
         self.listing = listing
         self.files = files or [Path(item.name) for item in listing.items]
 

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable
 
-from raydebias.data.dataset import LEFT_OUT
+from raydebias.data.listing import LEFT_OUT
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -13,7 +13,7 @@ import numpy as np
 
 from raydebias.data import dicom
 from raydebias.data.framing import remembered
-from raydebias.data.listing import Listing, clean
+from raydebias.data.listing import Images, clean
 from raydebias.data.picture_store import PictureStore
 from raydebias.data.readers.split_names import split_in, words_in
 
@@ -80,7 +80,7 @@ def known_id(cell: str) -> str:
     return whole if whole.isdecimal() else clean(cell)
 
 
-def in_tables(listing: Listing, named: str = "") -> Iterator[Tie]:
+def in_tables(listing: Images, named: str = "") -> Iterator[Tie]:
     """The columns, of which the user may have `named` one, and DICOM's tags."""
     for at, name in enumerate(listing.extra_columns):
         cells = [known_id(item.extra[at]) for item in listing.items]
@@ -99,7 +99,7 @@ def in_tables(listing: Listing, named: str = "") -> Iterator[Tie]:
             yield Tie(tag, f"DICOM's {tag}", [by_row.get(row, "") for row in range(len(files))], stated=True)
 
 
-def in_folders(listing: Listing) -> Iterator[Tie]:
+def in_folders(listing: Images) -> Iterator[Tie]:
     """For each depth, from the top. A folder that is named for the image's class or split does not count."""
     places = [(file.parent, item.label) for file, item in zip(listing.picture_files(), listing.items, strict=False)]
     folders = {place: Path(os.path.normpath(place[0])).parts for place in set(places)}
@@ -112,7 +112,7 @@ def in_folders(listing: Listing) -> Iterator[Tie]:
         yield _of_paths("folder", ["".join(levels[place][level : level + 1]) for place in places])
 
 
-def in_names(listing: Listing) -> Iterator[Tie]:
+def in_names(listing: Images) -> Iterator[Tie]:
     """From short starts to long ones, as P012 and P012_left are of P012_left_3.png. Last comes a code elsewhere."""
     files = listing.picture_files()
     labels = [item.label for item in listing.items]
@@ -148,7 +148,7 @@ def _of_paths(name: str, cells: list[str]) -> Tie:
     return Tie(name, about, cells, stated=len(values) > 1 and all(map(is_id_name, values)))
 
 
-def possible_ids(listing: Listing, named: str = "") -> list[set[str]]:
+def possible_ids(listing: Images, named: str = "") -> list[set[str]]:
     """For each image, every key that could be an id of it. Whether one is, the data that first had it has shown."""
     keys: list[set[str]] = [set() for _ in listing.items]
     for tie in in_tables(listing, clean(named).casefold()):

@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from raydebias.config.sections import DataSpec, is_none
-from raydebias.data.dataset import LEFT_OUT
-from raydebias.data.listing import Listing, clean
+from raydebias.data.listing import LEFT_OUT, Images, clean
 from raydebias.data.readers.label_folder import not_read, with_held_out_tables
 from raydebias.data.readers.split_columns import refuse_unread_columns
 from raydebias.data.readers.split_files import ADVICE, files_near, with_found_files, with_named_file
@@ -33,7 +32,7 @@ def named_split_file(spec: DataSpec) -> Path | None:
     return Path(spec.split_file) if spec.split_file and not is_none(spec.split_file) else None
 
 
-def with_user_splits(listing: Listing, source: Path, spec: DataSpec, to_train: bool) -> Listing:
+def with_user_splits(listing: Images, source: Path, spec: DataSpec, to_train: bool) -> Images:
     """Data that is only scored gets no images from other tables, and no splits are cut from it."""
     named = named_split_file(spec)
     if not listing.items or not (spec.find_splits or named):
@@ -67,7 +66,7 @@ def with_user_splits(listing: Listing, source: Path, spec: DataSpec, to_train: b
     return replace(listing, notes=tuple(note for note in listing.notes if note not in outdated))
 
 
-def with_one_kind_held_out(listing: Listing, spec: DataSpec) -> Listing:
+def with_one_kind_held_out(listing: Images, spec: DataSpec) -> Images:
     """WILDS has id_test beside test. Pooled, they give a figure that is true of neither."""
     if spec.held_out == "all":
         return listing
@@ -100,19 +99,19 @@ def with_one_kind_held_out(listing: Listing, spec: DataSpec) -> Listing:
     return replace(listing, items=items, notes=(*listing.notes, *notes))
 
 
-def without_left_out(listing: Listing) -> Listing:
+def without_left_out(listing: Images) -> Images:
     kept = [item.split != LEFT_OUT for item in listing.items]
     if all(kept):
         return listing
     note = f"Images that are in none of your splits are left out: {kept.count(False):,}."
-    return replace(listing.where(kept), notes=(*listing.notes, note))
+    return listing.keeping(kept).with_notes(note)
 
 
-def _lacks_a_split(listing: Listing) -> bool:
+def _lacks_a_split(listing: Images) -> bool:
     return not {item.split for item in listing.items} >= set(HELD_OUT)
 
 
-def _second_files(listing: Listing, files: list[Path], source: Path, spec: DataSpec) -> list[Path]:
+def _second_files(listing: Images, files: list[Path], source: Path, spec: DataSpec) -> list[Path]:
     if source.is_dir():
         shared = shared_folder(files) if files else source
         folders = _down_to(source, shared)
@@ -141,7 +140,7 @@ def shared_folder(files: list[Path]) -> Path:
     return Path(os.path.commonpath(list(map(os.path.abspath, folders))))
 
 
-def with_folder_splits(listing: Listing, files: list[Path]) -> Listing:
+def with_folder_splits(listing: Images, files: list[Path]) -> Images:
     """`files` has each item's. Items that have a split keep it."""
     if all(item.split for item in listing.items):
         return listing

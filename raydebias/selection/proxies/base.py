@@ -17,8 +17,7 @@ from raydebias.selection.findings import Findings
 
 @dataclass(frozen=True)
 class ProxyInputs:
-    trained: Dataset  # What the part of the model that trains takes: pixels, or a frozen backbone's features.
-    features: Dataset  # The backbone's features, for a proxy that reads them. For any other, the same again.
+    dataset: Dataset  # It has no test images.
     model: ResolvedModel
     spec: ResolvedProxy
     train: TrainSpec
@@ -48,13 +47,12 @@ class Proxy(ABC):
         """From the training and validation images and their classes alone."""
 
     @abstractmethod
-    def predict_test(self, inputs: ProxyInputs) -> Tensor:
+    def predict_test(self, inputs: ProxyInputs, test: Dataset) -> Tensor:
         """The best probe's class for each test image, for a final run's scores."""
 
-    def doubt_test(self, inputs: ProxyInputs) -> Doubts:
+    def doubt_test(self, inputs: ProxyInputs, test: Dataset) -> Doubts:
         """Which test labels look wrong, for the audit."""
-        labels = inputs.trained.labels("test")
-        return Doubts(torch.zeros_like(labels, dtype=torch.bool), labels)
+        return Doubts(torch.zeros(len(test), dtype=torch.bool), test.labels)
 
     def blind_score(self, correct: Tensor, labels: Tensor, rows: Tensor, classes: int) -> float:
         """From plain accuracy, with no sign of a shortcut, to balanced accuracy with a clear one.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raydebias.config.sections import ProxySpec, TrainSpec
 from raydebias.data.batches import Batch
-from raydebias.data.dataset import POOLED, Split
+from raydebias.data.dataset import Dataset, Split
 from raydebias.maths.screening import margins, mislabelled_below, screening_pays
 from raydebias.maths.shortcut import balance_for, error_odds, shortcut_evidence
 from raydebias.maths.weighting import boost_for
@@ -72,7 +72,7 @@ class FoldTrainer:
 
     @classmethod
     def of(cls, inputs: ProxyInputs) -> "FoldTrainer":
-        factory = MethodFactory(inputs.trained, inputs.model, inputs.dist)
+        factory = MethodFactory(inputs.dataset, inputs.model, inputs.dist)
         spec = inputs.spec
         is_deep = not inputs.model.frozen and inputs.model.backbone not in BUILT_IN
         if is_deep and not spec.batch_size:
@@ -108,8 +108,8 @@ class FoldTrainer:
         """Each fold's network, and the out-of-fold logits of the training set."""
         train = self.factory.train
         dataset = self.factory.dataset
-        folds = assign_folds(train.labels, dataset.units("train"), self.spec.folds, self.spec.seed).cpu()
-        held_out = torch.zeros(len(train), len(dataset.classes))
+        folds = assign_folds(train.labels, dataset.units[: len(train)], self.spec.folds, self.spec.seed).cpu()
+        held_out = torch.zeros(len(train), dataset.classes)
         networks = []
         for fold in range(int(folds.max()) + 1):
             inside = folds == fold
@@ -130,7 +130,7 @@ def look_mislabelled(trainer: FoldTrainer, predictions: Tensor, other: Split, ot
     """
     spec = trainer.spec
     labels = trainer.factory.train.labels.cpu()
-    classes = len(trainer.factory.dataset.classes)
+    classes = trainer.factory.dataset.classes
     errors = predictions != labels
     none = torch.zeros(len(labels) + len(other), dtype=torch.bool)
     must_pay = spec.screen_labels == "auto"
@@ -165,7 +165,7 @@ class GceProxy(Proxy):
 
     @classmethod
     def fit(cls, inputs: ProxyInputs) -> Self:
-        dataset = inputs.trained
+        dataset = inputs.dataset
         spec = inputs.spec
         trainer = FoldTrainer.of(inputs)
         val = trainer.factory.load(dataset.val)
@@ -177,11 +177,11 @@ class GceProxy(Proxy):
         held_out = logits.softmax(dim=1)
         train_size = len(held_out)
         confidence, predictions = torch.cat([held_out, _probabilities(trainer, weights, val)]).max(dim=1)
-        labels = dataset.labels(POOLED)
+        labels = dataset.labels
         suspects = torch.zeros_like(labels, dtype=torch.bool)
         if spec.screen_labels:
             doubted = look_mislabelled(trainer, predictions[:train_size], val, predictions[train_size:])
-            suspects = doubted & ~dataset.checked(POOLED)
+            suspects = doubted & ~dataset.checked
         conflicts = (predictions != labels) & ~suspects
         counted = counts(conflicts, suspects, train_size)
 
@@ -195,30 +195,29 @@ class GceProxy(Proxy):
             proxy_says=FOUND if reason == "sure errors" else CANNOT_TELL,  # A weak shortcut gives the odds of none.
             reason=reason,
             evidence=evidence,
-            balance=balance_for(len(dataset.classes), in_folds),
+            balance=balance_for(dataset.classes, in_folds),
             probes=[Probe(name="a quickly trained network", trusted=counted["train_conflicts"] > 0)],
             odds=odds,
             **counted,
         )
         strata = 2 * labels + conflicts  # Each fold gets its share of each class's conflicts.
-        folds = assign_folds(strata, dataset.units(POOLED), spec.cv_folds, spec.seed)
+        folds = assign_folds(strata, dataset.units, spec.cv_folds, spec.seed)
         margins = (2 * confidence - 1).clamp(min=0)
         return cls(Findings(summary, folds, suspects, predictions[None], margins[None], predictions), weights)
 
-    def predict_test(self, inputs: ProxyInputs) -> Tensor:
+    def predict_test(self, inputs: ProxyInputs, test: Dataset) -> Tensor:
         trainer = FoldTrainer.of(inputs)
-        test = trainer.factory.load(inputs.trained.unseal_test())
-        return _probabilities(trainer, self.weights, test).argmax(dim=1)
+        return _probabilities(trainer, self.weights, trainer.factory.load(test.whole)).argmax(dim=1)
 
-    def doubt_test(self, inputs: ProxyInputs) -> Doubts:
+    def doubt_test(self, inputs: ProxyInputs, test: Dataset) -> Doubts:
         if not self.findings.summary.suspects:  # The judges cannot tell wrong labels here, or there are none.
-            return super().doubt_test(inputs)
+            return super().doubt_test(inputs, test)
         trainer = FoldTrainer.of(inputs)
         trainer = replace(trainer, spec=trainer.spec.model_copy(update={"screen_labels": True}))
         train_size = len(trainer.factory.train)
-        test = trainer.factory.load(inputs.trained.unseal_test())
-        predictions = self.predict_test(inputs)
-        doubted = look_mislabelled(trainer, self.findings.predictions[0, :train_size].cpu(), test, predictions)
+        images = trainer.factory.load(test.whole)
+        predictions = self.predict_test(inputs, test)
+        doubted = look_mislabelled(trainer, self.findings.predictions[0, :train_size].cpu(), images, predictions)
         return Doubts(doubted[train_size:], predictions)
 
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 import torch
 
 from raydebias.models.weights import under_prefix, with_prefix
+from raydebias.selection.examination import Examination
 from raydebias.selection.findings import Findings
 from raydebias.selection.proxies.base import Proxy, ProxyInputs
 from raydebias.selection.proxies.gce import GceProxy
 from raydebias.selection.proxies.ridge import RidgeProxy
 from raydebias.store import layout
-from raydebias.store.findings import Cue, Survey
+from raydebias.store.findings import Cue
 from raydebias.store.folder import Folder
 from raydebias.store.proxy_file import ProxyFile, read_proxy, write_proxy
 from raydebias.training.hardware import describe_device, with_precision
@@ -28,10 +29,11 @@ def ignored_settings(kind: str) -> dict[str, str]:
     return {key: other for other, proxy in PROXIES.items() if other != kind for key in proxy.own_settings}
 
 
-def fit_proxy(inputs: ProxyInputs, cues: Sequence[Cue], survey: Survey | None = None) -> Proxy:
+def fit_proxy(inputs: ProxyInputs, cues: Sequence[Cue], examination: Examination | None = None) -> Proxy:
     """A search and an audit both get their findings here, and so agree."""
     proxy = PROXIES[inputs.spec.kind].fit(inputs)
     telling = [cue for cue in cues if cue.tells != "nothing"]
+    survey = examination.survey if examination else None
     summary = proxy.findings.summary.model_copy(update={"cues": telling, "survey": survey})
     return replace(proxy, findings=replace(proxy.findings, summary=summary).to(inputs.dist.device))
 

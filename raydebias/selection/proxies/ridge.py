@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raydebias.data.dataset import POOLED, SPLITS
+from raydebias.data.dataset import Dataset
 from raydebias.maths import linear
 from raydebias.maths.screening import mislabelled_below
 from raydebias.models.nuisances.registry import NUISANCES
@@ -20,7 +20,6 @@ from raydebias.selection.proxies.base import Doubts, Proxy, ProxyInputs
 from raydebias.store.findings import FOUND, FindingsSummary, Probe
 from raydebias.training.bank import bank_for, is_large, on_features, out_of_fold, outside_folds, plain_heads, train_bank
 from raydebias.training.factory import MethodFactory
-from raydebias.training.views import view_names, view_of
 
 # In units of the mean variance. The heavy one leaves only a view's strongest directions.
 PENALTIES = {"light": 1.0, "heavy": 1000.0}
@@ -44,13 +43,13 @@ class RidgeProxy(Proxy):
 
     @classmethod
     def fit(cls, inputs: ProxyInputs) -> Self:
-        factory = on_features(inputs.features, inputs.model, inputs.dist)
+        factory = on_features(inputs.dataset, inputs.model, inputs.dist)
         dataset = factory.dataset
         labels = factory.train.labels
-        classes = len(dataset.classes)
-        folds = assign_folds(labels, dataset.units(POOLED), inputs.spec.cv_folds, inputs.spec.seed)
+        classes = dataset.classes
+        folds = assign_folds(labels, dataset.units, inputs.spec.cv_folds, inputs.spec.seed)
         judge = LabelJudge.fit(factory.train.inputs.to(labels.device), labels, folds, classes)
-        suspects = judge.suspects & ~dataset.checked(POOLED).to(labels.device)
+        suspects = judge.suspects & ~dataset.checked.to(labels.device)
         kept = ~suspects
 
         probes = _fit_probes(factory, folds, kept)
@@ -83,25 +82,25 @@ class RidgeProxy(Proxy):
             gain=assessed[best].gain,
             shallow_accuracy=assessed[0].accuracy if has_early_layers else None,
             shallow=shallow,
-            **counts(conflicts, suspects, dataset.info["sizes"]["train"]),
+            **counts(conflicts, suspects, dataset.train_size),
         )
         second_opinions = judge.held_out.argmax(dim=1)
         findings = Findings(summary, folds, suspects, guesses.classes, guesses.margins.abs(), second_opinions)
         return cls(findings, {"coefficients": probes[best].coefficients})
 
-    def predict_test(self, inputs: ProxyInputs) -> Tensor:
+    def predict_test(self, inputs: ProxyInputs, test: Dataset) -> Tensor:
         summary = self.findings.summary
-        view = view_of(inputs.features, "test", str(summary.probes[summary.best].layer))
+        view = test.of_features.views[str(summary.probes[summary.best].layer)]
         return linear.apply(view, self.weights["coefficients"].cpu()).argmax(dim=1)
 
-    def doubt_test(self, inputs: ProxyInputs) -> Doubts:
+    def doubt_test(self, inputs: ProxyInputs, test: Dataset) -> Doubts:
         """The judge has seen their like too, or an unbiased test set's conflicts would look wrong."""
-        dataset = inputs.features
-        labels = torch.cat([dataset.labels(split) for split in SPLITS])
-        features = torch.cat([dataset.inputs(split) for split in SPLITS])
-        units = np.concatenate([dataset.units(split) for split in SPLITS])
+        dataset = inputs.dataset.of_features
+        labels = torch.cat([dataset.labels, test.labels])
+        features = torch.cat([dataset.inputs, test.of_features.inputs])
+        units = np.concatenate([dataset.units, test.units])
         folds = assign_folds(labels, units, inputs.spec.cv_folds, inputs.spec.seed)
-        judge = LabelJudge.fit(features, labels, folds, len(dataset.classes))
+        judge = LabelJudge.fit(features, labels, folds, dataset.classes)
         first = self.findings.summary.images
         return Doubts(judge.suspects[first:], judge.held_out[first:].argmax(dim=1))
 
@@ -122,11 +121,11 @@ def _fit_probes(factory: MethodFactory, folds: Tensor, kept: Tensor) -> list[_Fi
     """From the first layer to the last, each with every penalty."""
     dataset = factory.dataset
     labels = factory.train.labels
-    classes = len(dataset.classes)
+    classes = dataset.classes
     weights = linear.judging_weights(labels, outside_folds(folds) & kept[:, None], classes)
     probes = []
-    for layer in view_names(dataset):
-        view = view_of(dataset, POOLED, layer).to(labels.device)
+    for layer, stored in dataset.views.items():
+        view = stored.to(labels.device)
         by_fold = [linear.ridge(view, labels, column, classes, list(PENALTIES.values())) for column in weights.T]
         for penalty, coefficients in zip(PENALTIES, torch.stack(by_fold, dim=1), strict=True):
             scores = out_of_fold(view, coefficients, folds)

@@ -42,9 +42,9 @@ def digests(out: Folder, name: str) -> list[str]:
     return format_4.digests(out, name) or format_3.digests(out, name)
 
 
-def is_fingerprint_of(fingerprint: str, dataset: Any) -> bool:
-    """Whether an earlier release gave this fingerprint to a user's prepared dataset. It reads every picture."""
-    return fingerprint == format_1.fingerprint(dataset)
+def is_fingerprint_of(fingerprint: str, summary: Any, columns: Record, pixels: Record) -> bool:
+    """Whether an earlier release gave this fingerprint to a user's data. It reads every picture."""
+    return fingerprint == format_1.fingerprint(summary, columns, pixels)
 
 
 def proxy(record: Record, arrays: dict[str, np.ndarray], folder: Folder) -> Record | None:

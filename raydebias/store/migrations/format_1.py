@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -32,30 +33,25 @@ def model_card(record: dict[str, Any]) -> None:
     record["temperature"] = 1
 
 
-def fingerprint(dataset: Any) -> str:
-    """A prepared dataset's, as format 1 took it: of the files that held its labels, its bias values and its pixels.
+def fingerprint(summary: Any, columns: dict[str, np.ndarray], pixels: dict[str, Iterable[np.ndarray]]) -> str:
+    """As format 1 took it: of the files that held the labels, the bias values and the pixels.
 
     That format stored no rows, so nothing else shows that the splits, cut again, are those of the study.
     """
     digests = {}
-    for path in dataset.folder.glob("*.npy"):
-        split, column = path.stem.split("-")
-        if column == "keys":
-            digests[f"{split}-inputs.npy"] = _pixels_digest(dataset, split)
-        elif column in ("labels", "bias", "checked"):
-            digests[path.name] = hashlib.sha256(path.read_bytes()).digest()
-    whole = hashlib.sha256(json.dumps([dataset.classes, dataset.info["bias_values"]]).encode())
+    for name, column in columns.items():
+        if name.endswith(("labels", "bias", "checked")):
+            file = io.BytesIO()
+            np.save(file, column)
+            digests[name] = hashlib.sha256(file.getvalue())
+    for split, parts in pixels.items():
+        file = io.BytesIO()
+        about = {"descr": "|u1", "fortran_order": False, "shape": (summary.sizes[split], *summary.shape)}
+        np.lib.format.write_array_header_1_0(file, about)
+        digests[f"{split}-inputs"] = hashlib.sha256(file.getvalue())
+        for part in parts:
+            digests[f"{split}-inputs"].update(part.data)
+    whole = hashlib.sha256(json.dumps([summary.classes, summary.bias_values]).encode())
     for name in sorted(digests):
-        whole.update(digests[name])
+        whole.update(digests[name].digest())
     return whole.hexdigest()[:20]
-
-
-def _pixels_digest(dataset: Any, split: str) -> bytes:
-    count = dataset.info["sizes"][split]
-    header = io.BytesIO()
-    about = {"descr": "|u1", "fortran_order": False, "shape": (count, *dataset.info["shape"])}
-    np.lib.format.write_array_header_1_0(header, about)
-    digest = hashlib.sha256(header.getvalue())
-    for chunk in dataset.chunks(split, range(count)):
-        digest.update(chunk.pixels().data)
-    return digest.digest()
