@@ -67,34 +67,31 @@ def _override(document: Document, overrides: Overrides | None, options: dict[str
 
 
 def _plan(document: Document, manifest: Manifest | None = None) -> Plan:
+    """Under the defaults with which a stored search began."""
     from raydebias.data.readers.choose import takes_bias_ratio
     from raydebias.trials.catalog import MethodCatalog
 
-    defaults = manifest.defaults if manifest else None
-    plan = make_plan(document, MethodCatalog(), defaults)
-    began_with_ratios = manifest is not None and "data.bias_ratio" in manifest.space["matrix"]
-    if began_with_ratios or takes_bias_ratio(plan.studies[0].data):
-        return plan
-    # The papers' spaces vary a ratio that a user's photos do not have.
-    if document.drop_shipped_axis("data.bias_ratio"):
-        return _plan(document, manifest)
+    began_with = manifest.space["matrix"] if manifest else {}
+    if "data.bias_ratio" not in began_with and not takes_bias_ratio(document.sources[0]):
+        document.drop_shipped_axis("data.bias_ratio")  # The papers' spaces vary a ratio that photos do not have.
+    document.order_matrix(began_with)
+    return make_plan(document, MethodCatalog(), manifest.defaults if manifest else None)
+
+
+def _plan_in(folder: Folder, document: Document, command: str) -> Plan:
+    """Refuses a folder that holds other work, or runs that would not be comparable."""
+    from raydebias.search.resuming import check_settings, current_manifest
+
+    manifest = current_manifest(folder, document.methods)
+    plan = _plan(document, manifest)
+    check_settings(manifest, plan, command, folder)
+    ownership.check_own(folder, ownership.SEARCH)
     return plan
 
 
 def _out(out: PathLike | None, name: str) -> Folder:
     path = as_path("out", out)
     return Folder.at(path) if path else default_out(name)
-
-
-def _corrected(plan: Plan) -> str:
-    """Other corrections or target images make other data, whose search needs a folder of its own."""
-    name = ""
-    for word, keys in (("corrected", ("corrections", "patch_kinds")), ("target", ("target_images",))):
-        files = sorted({getattr(study.data, key) for study in plan.studies for key in keys} - {None, ""})
-        if files:
-            contents = [Path(file).read_bytes().hex() for file in files if Path(file).is_file()]
-            name += f"-{word}-{digest(contents)[:6]}"
-    return name
 
 
 def plan_search(
@@ -111,47 +108,25 @@ def plan_search(
     options = {"data.source": as_source(data), "search.trials": trials, "model.ignore": ignore}
     document = as_document(space)
     _override(document, overrides, options)
-    path = as_path("out", out)
     with _storage_errors():
-        folder = Folder.at(path) if path else default_out(_search_name(document))
+        folder = _out(out, _search_name(document))
         manifest = read_manifest(folder)
-        if manifest is None:
-            plan = _plan(document)
-            ownership.check_own(folder, ownership.SEARCH)
-            return plan, folder
-        stored = stored_space(document, manifest, folder)
-        if stored is None:
-            return _resumed(document, _plan(document, manifest), folder, "tune"), folder
-        _override(stored, overrides, options)
-        plan = _resumed(stored, _plan(stored, manifest), folder, "tune")
-    _note_what_is_kept(document, manifest)
+        stored = stored_space(document, manifest, folder) if manifest else None
+        if stored:
+            _override(stored, overrides, options)
+        plan = _plan_in(folder, stored or document, "tune")
+    if stored and manifest:
+        _note_what_is_kept(document, manifest)
     return plan, folder
 
 
 def _search_name(document: Document) -> str:
     """It follows from the data alone, so that a search is found again whatever else its shipped space now holds."""
-    try:
-        plan = _plan(document.data_alone())
-    except InputError:
-        plan = _plan(document)  # This error lists the other faults too.
-    name = f"{plan.name}-{plan.data_name}{_corrected(plan)}"
+    name = f"{document.name}-{document.data_name}"
     ignore = str(document.tree["model"]["ignore"]) if ("model", "ignore") in document.overridden else "auto"
     if ignore != "auto":  # The verdict may advise it, and it must not meet the first search's folder.
         name += f"-ignore-{slug(ModelSpec(ignore=ignore).ignore.replace(',', '-'))}"
     return name
-
-
-def _resumed(document: Document, plan: Plan, folder: Folder, command: str) -> Plan:
-    """The plan under the defaults with which the folder's search began."""
-    from raydebias.search.resuming import check_settings, current_manifest
-
-    manifest = current_manifest(folder, plan)
-    if manifest is None:
-        return plan
-    document.order_matrix(manifest.space["matrix"])
-    plan = _plan(document, manifest)
-    check_settings(manifest, plan, command, folder)
-    return plan
 
 
 def _note_what_is_kept(given: Document, manifest: Manifest) -> None:
@@ -185,13 +160,12 @@ def _submit(address: str, space: Space, options: dict[str, Any], overrides: Over
     document = as_document(space)
     texts = _as_texts(overrides)
     document.override(texts)
-    code: set[str] = set()
-    for name in document.plug_ins():
+    plug_ins = [name for name in document.methods.values() if ":" in name]
+    code = set()
+    if plug_ins:
         from raydebias.methods.registry import code_to_ship
 
-        path = code_to_ship(name)
-        if path:
-            code.add(path)
+        code = {path for path in map(code_to_ship, plug_ins) if path}
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
     flags += [f"--set={text}" for text in texts]
     with tempfile.TemporaryDirectory() as scratch:
@@ -289,10 +263,8 @@ def train(
     sections = study.data, study.model, study.proxy, study.tree, plan.search
     settings = digest(*sections, code_digest(study.method))[:6]
     with _storage_errors():
-        folder = _out(out, f"train-{slug(study.label)}-{plan.data_name}{_corrected(plan)}-{settings}")
-        plan = _resumed(document, plan, folder, "train")
-        ownership.check_own(folder, ownership.SEARCH)
-        execute(plan, folder, "train", None)
+        folder = _out(out, f"train-{slug(study.label)}-{document.data_name}-{settings}")
+        execute(_plan_in(folder, document, "train"), folder, "train", None)
     return Output(str(folder))
 
 
@@ -307,7 +279,7 @@ def run_audit(
     texts = _as_texts(overrides)
     _override(document, texts, {"data.source": as_source(data), "data.skip_unreadable": True})
     plan = _plan(document)
-    name = f"audit-{plan.data_name}"
+    name = f"audit-{Path(document.sources[0]).stem}"
     work = digest(plan.studies[0].data.source)
     with _storage_errors():
         if not out and Written(default_out(name), work).state(layout.AUDIT) not in ("free", "own"):

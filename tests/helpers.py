@@ -74,13 +74,15 @@ def scripted(scores=by_rate):
     """Real proxies and final runs, and trials that train nothing and report what `scores(job)` gives."""
 
     def reports_of(job):
-        if job.kind == "trial":
-            return [*(EpochResult(epoch, score, 1.0, {}) for epoch, score in enumerate(scores(job), 1)), JobResult()]
-        if job.kind != "batch":
+        if job.kind != "trial":
             return in_process(job)
-        curves = {number: reports_of(trial)[:-1] for number, trial in job.trials.items()}
-        epochs = zip(*curves.values(), strict=True)
-        return [*(Round(dict(zip(curves, results, strict=True)), set(), {}) for results in epochs), JobResult()]
+        rounds = []
+        for epoch, found in enumerate(zip(*map(scores, job.trials.values()), strict=True), 1):
+            results = {
+                number: EpochResult(epoch, score, 1.0, {}) for number, score in zip(job.trials, found, strict=True)
+            }
+            rounds.append(Round(results, set(), {}))
+        return [*rounds, JobResult()]
 
     return reports_of
 

@@ -1,14 +1,17 @@
-"""A third kind of proxy and of learner. Each needs only its class, and one line in its registry."""
+"""A further proxy, learner, tracker and backbone. Each needs only its code, and one line in its registry."""
 
 import torch
 from torch.nn import functional as F
 
 from raydebias.learners.bank import linear_classifier
 from raydebias.learners.base import EpochResult, Learner, Obstacle, Trained
+from raydebias.models.backbones import SideBySide, convnet, make_encoder
+from raydebias.search.listener import Listener
 from raydebias.selection.findings import Findings, counts
 from raydebias.selection.folds import assign_folds
 from raydebias.selection.proxies.base import Proxy
 from raydebias.store.findings import FindingsSummary, Probe
+from tests import tiny_vit
 
 
 def centres(points, labels):
@@ -70,3 +73,29 @@ class NearestMean(Learner):
         yield EpochResult(task.train.epochs, objective, 0, validation.accuracies(held_out))
         model = fitted(~validation.rows | validation.refits)
         return Trained(model, None, objective, model, lambda: held_out)
+
+
+class Diary(Listener):
+    """A tracker that writes a line for each event."""
+
+    def begin(self, trial, entry):
+        self.note(trial, f"begins as {entry.method}")
+
+    def epoch(self, trial, epoch):
+        self.note(trial, f"epoch {epoch.number}")
+
+    def end(self, trial, state, result):
+        self.note(trial, f"{state}, tested" if "test_accuracy" in result else state)
+
+    def note(self, trial, text):
+        with (self.locked.local / "diary.txt").open("a") as file:
+            file.write(f"{trial.name}: {text}\n")
+
+
+def two_backbones(shape, pretrained, input_size):
+    """A transformer, and a second look at the same picture by a small convolutional network."""
+    first, width = make_encoder(tiny_vit.NAME, shape, pretrained, input_size)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        second = convnet(3, (8, 16), kernel=3)
+    return SideBySide([first, second]), width + 16

@@ -2,16 +2,18 @@
 
 import copy
 import filecmp
+import hashlib
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from raydebias.config import yamltext
 from raydebias.config.ranges import Tree, flatten
-from raydebias.config.sections import is_none
+from raydebias.config.sections import DataSpec, is_none
 from raydebias.config.yamltext import KeyPath
 from raydebias.errors import InputError, suggest
 
@@ -161,35 +163,48 @@ class Document:
             self.overridden.append(assign(self.tree, key, value))
             self._normalise(Path.cwd())
 
-    def drop_shipped_axis(self, key: str) -> bool:
-        """Take a key out of the matrix unless the user put it there, and say whether that was done."""
+    def drop_shipped_axis(self, key: str) -> None:
+        """Take a key out of the matrix, unless the user put it there."""
         given = {("matrix",), ("matrix", key)}.intersection(self.overridden)
-        if given or not self.shipped or key not in self.tree.get("matrix", {}):
-            return False
-        del self.tree["matrix"][key]
-        return True
+        if self.shipped and not given and isinstance(self.tree.get("matrix"), dict):
+            self.tree["matrix"].pop(key, None)
 
-    def data_alone(self) -> "Document":
-        """A space on the same data, with none of the other settings."""
-        tree: Tree = {"data": self.tree.get("data"), "methods": {"erm": {}}}
+    def values(self, key: str) -> list[str]:
+        """What a key of the data section is set to, in the matrix or else in that section. Nothing is checked."""
         matrix = self.tree.get("matrix")
-        if isinstance(matrix, dict):
-            tree["matrix"] = {key: values for key, values in matrix.items() if key.startswith("data.")}
-        return replace(self, tree=tree)
+        data = self.tree.get("data")
+        if isinstance(matrix, dict) and f"data.{key}" in matrix:
+            return [str(value) for value in matrix[f"data.{key}"] if value]
+        return [str(data[key])] if isinstance(data, dict) and data.get(key) else []
+
+    @property
+    def sources(self) -> list[str]:
+        return self.values("source") or [DataSpec().source]
+
+    @property
+    def data_name(self) -> str:
+        """For a default folder. Other corrections or target images make other data, which needs one of its own."""
+        name = Path(self.sources[0]).stem if len(set(self.sources)) == 1 else "matrix"
+        for word, keys in (("corrected", ("corrections", "patch_kinds")), ("target", ("target_images",))):
+            files = sorted({file for key in keys for file in self.values(key)})
+            if files:
+                contents = [Path(file).read_bytes().hex() for file in files if Path(file).is_file()]
+                name += f"-{word}-{hashlib.sha256(json.dumps([contents]).encode()).hexdigest()[:6]}"
+        return name
 
     def order_matrix(self, keys: Iterable[str]) -> None:
         """Studies are named in the matrix's order, so a resumed search must keep its first one."""
         matrix = self.tree.get("matrix")
-        if matrix:
+        if isinstance(matrix, dict):
             self.tree["matrix"] = {key: matrix[key] for key in (*keys, *matrix) if key in matrix}
 
-    def plug_ins(self) -> list[str]:
-        """The methods that are named by a file or a module."""
-        names = []
-        for label, entry in _methods(self.tree).items():
-            method = entry.get("method", label) if isinstance(entry, dict) else label
-            names.append(str(method))
-        return [name for name in names if ":" in name]
+    @property
+    def methods(self) -> dict[str, str]:
+        """By their labels."""
+        entries = _methods(self.tree).items()
+        return {
+            label: str(entry.get("method", label) if isinstance(entry, dict) else label) for label, entry in entries
+        }
 
     def locate(self, path: KeyPath) -> tuple[str, int]:
         """Where a key was written, and its line."""

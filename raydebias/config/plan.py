@@ -67,8 +67,3 @@ class Plan:
     space: Tree  # The resolved space, in the space file's own shape.
     defaults: dict[str, Any]  # Every default that was used, for resuming under a later release.
     shipped: Tree | None  # The shipped space from which it was made, before any `--set`.
-
-    @property
-    def data_name(self) -> str:
-        sources = {study.data.source for study in self.studies}
-        return Path(sources.pop()).stem if len(sources) == 1 else "matrix"

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from raydebias.config.sections import DataSpec
 from raydebias.data.listing import Images, Item
-from raydebias.data.memory_rows import PICTURE_NAMES, Row, labelled_rows, unlabelled_rows
+from raydebias.data.memory_rows import PICTURE_NAMES, Cells, labelled_rows, unlabelled_rows
 from raydebias.data.pictures import is_image
 from raydebias.data.readers.columns import find_columns, squeezed
 from raydebias.data.readers.label_file import list_label_file
@@ -56,7 +56,7 @@ def list_unlabelled(images: object, spec: DataSpec) -> Images:
     return Images([Item(str(index), "") for index in range(len(files))], lambda: iter(files))
 
 
-def _with_columns(rows: Iterator[Row]) -> tuple[dict[str, type], Iterator[Row]]:
+def _with_columns(rows: Iterator[Cells]) -> tuple[dict[str, type], Iterator[Cells]]:
     """Each column's type, by the first row, and the rows with just those columns."""
     first = next(rows, None)
     if first is None:
@@ -68,7 +68,7 @@ def _with_columns(rows: Iterator[Row]) -> tuple[dict[str, type], Iterator[Row]]:
     return columns, (_fitted(index, row, columns) for index, row in enumerate(all_rows))
 
 
-def _fitted(index: int, row: Row, columns: dict[str, type]) -> Row:
+def _fitted(index: int, row: Cells, columns: dict[str, type]) -> Cells:
     cells = {name: row.get(name) or kind() for name, kind in columns.items()}
     for name, kind in columns.items():
         if not isinstance(cells[name], kind):
@@ -78,7 +78,7 @@ def _fitted(index: int, row: Row, columns: dict[str, type]) -> Row:
     return cells
 
 
-def _write_parquet(folder: Path, columns: dict[str, type], rows: Iterator[Row]) -> Path:
+def _write_parquet(folder: Path, columns: dict[str, type], rows: Iterator[Cells]) -> Path:
     schema = pa.schema([(name, pa.binary() if kind is bytes else pa.string()) for name, kind in columns.items()])
     with pq.ParquetWriter(folder / WITH_PICTURES, schema) as writer:
         while chunk := list(itertools.islice(rows, _CHUNK_ROWS)):
@@ -86,13 +86,13 @@ def _write_parquet(folder: Path, columns: dict[str, type], rows: Iterator[Row]) 
     return folder / WITH_PICTURES
 
 
-def _write_label_file(folder: Path, rows: Iterable[Row]) -> Path:
+def _write_label_file(folder: Path, rows: Iterable[Cells]) -> Path:
     with (folder / WITH_PATHS).open("w", encoding="utf-8") as file:
         file.writelines(f"{json.dumps(row)}\n" for row in rows)
     return folder / WITH_PATHS
 
 
-def _with_full_paths(rows: list[Row]) -> list[Row]:
+def _with_full_paths(rows: list[Cells]) -> list[Cells]:
     """Paths that lead nowhere from the current folder, and ids, are left for `data.image_folder`."""
     sample = rows[:: len(rows) // PATH_SAMPLE + 1]
     for name in rows[0]:

@@ -19,7 +19,7 @@ from raydebias.data.readers.split_names import SPLIT_NAMES, split_in
 from raydebias.errors import InputError
 
 # Each cell is a picture's file, or text.
-Row = dict[str, bytes | str]
+Cells = dict[str, bytes | str]
 FORMS = (
     "a path, a benchmark's name, (images, labels) or (images, labels, bias), a pandas frame, "
     "or a torch or Hugging Face Dataset"
@@ -41,7 +41,7 @@ def is_table(data: Any) -> bool:
     return _is_a(data, "pandas", "DataFrame") or _is_a(data, "datasets", *hub_kinds)
 
 
-def labelled_rows(data: Any) -> Iterator[Row]:
+def labelled_rows(data: Any) -> Iterator[Cells]:
     if is_table(data):
         return _table_rows(data)
     if not isinstance(data, torch.utils.data.Dataset):
@@ -50,7 +50,7 @@ def labelled_rows(data: Any) -> Iterator[Row]:
     return (_labelled_row(index, item, names) for index, (item, names) in enumerate(named))
 
 
-def unlabelled_rows(images: Any) -> Iterator[Row]:
+def unlabelled_rows(images: Any) -> Iterator[Cells]:
     if is_table(images):
         return _table_rows(images)
     arrays = np.ndarray | torch.Tensor
@@ -96,7 +96,7 @@ def _cells_of(column: Any) -> list[Any]:
     return [None if missing else cell for cell, missing in zip(column, column.isna(), strict=True)]
 
 
-def _table_rows(table: Any) -> Iterator[Row]:
+def _table_rows(table: Any) -> Iterator[Cells]:
     if _is_a(table, "pandas", "DataFrame"):
         return _frame_rows(table)
     if not isinstance(table, dict):
@@ -112,14 +112,14 @@ def _table_rows(table: Any) -> Iterator[Row]:
     return _rows_with_splits(table)
 
 
-def _rows_with_splits(parts: Mapping[Any, Any]) -> Iterator[Row]:
+def _rows_with_splits(parts: Mapping[Any, Any]) -> Iterator[Cells]:
     for name, part in parts.items():
         split = split_in(str(name))
         for row in _hub_rows(part):
             yield row | {"split": split}
 
 
-def _frame_rows(frame: Any) -> Iterator[Row]:
+def _frame_rows(frame: Any) -> Iterator[Cells]:
     if all(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()  # A named index, such as the paths, is a column too.
     if frame.columns.has_duplicates:
@@ -129,7 +129,7 @@ def _frame_rows(frame: Any) -> Iterator[Row]:
         yield _named_row(index, dict(zip(frame.columns, cells, strict=True)), {})
 
 
-def _hub_rows(dataset: Any) -> Iterator[Row]:
+def _hub_rows(dataset: Any) -> Iterator[Cells]:
     """As they are stored: no picture is decoded, and no transform is applied."""
     names = hub_class_names(dataset)
     batches = dataset.with_format("arrow").iter(_BATCH_ROWS)
@@ -138,7 +138,7 @@ def _hub_rows(dataset: Any) -> Iterator[Row]:
         yield _named_row(index, cells, names)
 
 
-def _labelled_row(index: int, item: Any, names: ClassNames) -> Row:
+def _labelled_row(index: int, item: Any, names: ClassNames) -> Cells:
     if isinstance(item, Mapping):
         return _named_row(index, item, names)
     if not isinstance(item, tuple | list) or len(item) not in (2, 3):
@@ -152,16 +152,16 @@ def _labelled_row(index: int, item: Any, names: ClassNames) -> Row:
     }
 
 
-def _unlabelled_row(index: int, item: Any) -> Row:
+def _unlabelled_row(index: int, item: Any) -> Cells:
     if isinstance(item, Mapping) and not is_hub_picture(item):
         return _named_row(index, item, {})
     image = item[0] if isinstance(item, tuple) else item
     return {"image": _image(image, index)}
 
 
-def _named_row(index: int, cells: Mapping[Any, Any], names: ClassNames) -> Row:
+def _named_row(index: int, cells: Mapping[Any, Any], names: ClassNames) -> Cells:
     """Columns of other things than pictures and single values, such as boxes or embeddings, are left out."""
-    row: Row = {}
+    row: Cells = {}
     for column, cell in cells.items():
         name = str(column)
         value = _plain(cell)

@@ -53,7 +53,7 @@ class Trained:
 
 
 class Round(NamedTuple):
-    """One epoch of trials that train together, by their numbers."""
+    """One epoch of a job's trials, by their numbers."""
 
     results: dict[int, EpochResult]
     pruned: set[int]  # After this epoch.
@@ -61,6 +61,7 @@ class Round(NamedTuple):
 
 
 Prune = Callable[[Mapping[int, EpochResult]], set[int]]  # From an epoch's results to the trials that end with it.
+Models = dict[int, Callable[[], Trained]]  # How to get that of each trial that ran to its end.
 
 
 class Obstacle(NamedTuple):
@@ -96,18 +97,23 @@ class Learner(ABC):
         return 0
 
     def stacks(self, tree: Tree, model: ResolvedModel) -> bool:
-        """Whether a study's trials can go through `learn_together`."""
+        """Whether `learn_together` can take several of a study's trials."""
         return False
 
     def most_together(self, model: ResolvedModel, dataset: Dataset) -> int:
         """How many should be given to it at once."""
         return 1
 
-    def learn_together(
-        self, tasks: Mapping[int, Task], checkpoints: Folder, prune: Prune
-    ) -> Generator[Round, None, dict[int, Callable[[], Trained]]]:
-        """Returns how to get the model of each trial that ran to its end. A resumed batch first repeats its rounds."""
-        raise NotImplementedError
+    def learn_together(self, tasks: Mapping[int, Task], prune: Prune) -> Generator[Round, None, Models]:
+        """A resumed job first repeats its rounds. Unless a learner `stacks`, it is given one task."""
+        ((number, task),) = tasks.items()
+        epochs = self.learn(task)
+        while True:
+            try:
+                yield Round({number: next(epochs)}, set(), {})
+            except StopIteration as end:
+                trained = end.value
+                return {number: lambda: trained}  # noqa: B023
 
     @abstractmethod
     def learn(self, task: Task) -> Generator[EpochResult, None, Trained]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from raydebias.config.resolved import ResolvedModel
 from raydebias.config.sections import TrainSpec
 from raydebias.data.dataset import Dataset
 from raydebias.errors import RunError
-from raydebias.learners.base import EpochResult, Prune, Round, Task, Trained
+from raydebias.learners.base import EpochResult, Models, Prune, Round, Task, Trained
 from raydebias.learners.epochs import EpochLearner, mixtures_picture, predict_as_saved
 from raydebias.methods.context import DrawingContext
 from raydebias.methods.stackable import Stackable
@@ -58,10 +58,11 @@ class StackLearner(EpochLearner):
         logits = len(dataset) * classes
         return max(min(MOST_TRIALS, MOST_WEIGHTS // weights, MOST_LOGITS // logits), 1)
 
-    def learn_together(
-        self, tasks: Mapping[int, Task], checkpoints: Folder, prune: Prune
-    ) -> Generator[Round, None, dict[int, Callable[[], Trained]]]:
+    def learn_together(self, tasks: Mapping[int, Task], prune: Prune) -> Generator[Round, None, Models]:
+        if len(tasks) == 1:
+            return (yield from super().learn_together(tasks, prune))
         started = time.perf_counter()
+        checkpoints = next(iter(tasks.values())).checkpoints
         tensors, rounds = _stored(checkpoints)
         ended = set()
         for past in rounds:

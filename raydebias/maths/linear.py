@@ -122,3 +122,8 @@ def _descend(
         ahead = following + step / (step + 3) * (following - current)
         current = following
     return current.mT
+
+
+def share(mask: Tensor) -> float | None:
+    """The share of true entries, or None where there are no entries."""
+    return int(mask.sum()) / len(mask) if len(mask) else None

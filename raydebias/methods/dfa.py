@@ -11,7 +11,7 @@ from raydebias.maths.losses import generalized_cross_entropy
 from raydebias.methods.base import Method, Update
 from raydebias.methods.context import TrainContext
 from raydebias.methods.parts.difficulty import Difficulty, DifficultyConfig
-from raydebias.models.backbones import SideBySide
+from raydebias.models.backbones import Copies
 from raydebias.models.classifier import Classifier, make_head
 
 
@@ -37,7 +37,7 @@ class Dfa(Method):
     def make_model(self) -> Classifier:
         intrinsic, size = self.run.encoder()
         bias, _ = self.run.encoder()
-        return self.run.wrap(SideBySide([intrinsic, bias]), 2 * size)
+        return self.run.wrap(Copies([intrinsic, bias]), 2 * size)
 
     def updates(self, batch: Batch) -> Iterator[Update]:
         run = self.run

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ MLP_LINEAR_PART = 2  # Its first layers, which flatten the image and multiply it
 TINY_SIDE = 16
 _DEFAULT_FILE = "pytorch_model.bin"
 _TOO_MANY_REQUESTS = 429
+# Pretrained backbones that are not one of timm's. Each is called as `make_encoder` is, but without its name.
+BACKBONES: dict[str, Callable[[Sequence[int], bool, int | None], tuple[nn.Module, int]]] = {}
 
 
 class Normalize(nn.Module):
@@ -39,16 +41,22 @@ class Normalize(nn.Module):
 
 
 class SideBySide(nn.ModuleList):
-    """Several encoders whose features are joined."""
+    """Several encoders whose features are joined. Views, tokens and heat maps are the first one's."""
 
     def forward(self, images: Tensor) -> Tensor:
         return torch.cat([encoder(images) for encoder in self], dim=1)
+
+
+class Copies(SideBySide):
+    """Of one backbone, for a method that trains several."""
 
 
 def backbone_fault(name: str, pretrained: bool) -> str | None:
     """Why this backbone cannot be built, if it cannot."""
     if name in BUILT_IN:
         return f"'{name}' has no pretrained weights; try resnet18.a1_in1k." if pretrained else None
+    if name in BACKBONES:
+        return None
     import timm
 
     architecture, _, tag = name.partition(".")
@@ -78,6 +86,8 @@ def make_encoder(
         return nn.Sequential(nn.Flatten(), first, nn.ReLU(), second, nn.ReLU()), MLP_WIDTH
     if name == "convnet":
         return convnet(shape[0], (32, 64, 128), kernel=3), 128
+    if name in BACKBONES:
+        return BACKBONES[name](shape, pretrained, input_size)
     return _timm_encoder(name, shape, pretrained, input_size)
 
 

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from raydebias.errors import InputError, RunError
-from raydebias.models.backbones import SideBySide, make_encoder
+from raydebias.models.backbones import Copies, make_encoder
 from raydebias.models.classifier import Classifier, make_head
 from raydebias.models.familiarity import Familiarity
 from raydebias.models.frozen import FrozenBackbone, magnitude
@@ -36,7 +36,7 @@ class SavedModel(Classifier):
             encoders.append(encoder)
             features += size
         if len(encoders) > 1:
-            encoder = SideBySide(encoders)
+            encoder = Copies(encoders)
         classes = len(card["classes"])
         head = make_head(features, card["head_width"] or 0, classes)
         super().__init__(encoder, features, head)
@@ -58,7 +58,7 @@ class SavedModel(Classifier):
         """Of a model that has any: those with the backbone's own weights."""
         if self.first_encoder is not None:
             return [self.first_encoder]
-        return list(self.encoder) if isinstance(self.encoder, SideBySide) else [self.encoder]
+        return list(self.encoder) if isinstance(self.encoder, Copies) else [self.encoder]
 
     def seen(self, images: Tensor) -> Tensor:
         """What the encoder is given: the images, or their subjects alone."""
@@ -112,7 +112,7 @@ def save_model(
     backbone = card["frozen"] or card["first_look"]
     if backbone and not folder.has_contents(layout.BACKBONE):
         _add_backbone(folder, out, _shared_name(backbone["digest"]))
-    encoders = len(model.encoder) if isinstance(model.encoder, SideBySide) else 1
+    encoders = len(model.encoder) if isinstance(model.encoder, Copies) else 1
     written.write_json(place + layout.MODEL_CARD, {"format": layout.MODEL_FORMAT, **card, "encoders": encoders})
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from raydebias.report.gain import read_tested
-from raydebias.report.scorecard import scorecard
+from raydebias.report.scorecard import describe_scores
 from raydebias.report.summary import Summary
 from raydebias.report.verdict import best_model, races
 from raydebias.store import layout
@@ -29,7 +29,7 @@ def comparisons(summary: Summary) -> dict[str, dict[str, Any]]:
         info = summary.dataset(entry)
         tested = {label: read_tested(summary.out, model) for label, model in models.items()}
         cards = {
-            label: scorecard(run["labels"], run["predictions"], run["bias"], info.classes, info.bias_values)
+            label: describe_scores(run["labels"], run["predictions"], run["bias"], info.classes, info.bias_values)
             for label, run in tested.items()
         }
         found[cell] = {

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.stats import bootstrap, t
 
-from raydebias.report import scorecard
+from raydebias.maths.scorecard import score
 from raydebias.store import layout
 from raydebias.store.findings import FindingsSummary
 from raydebias.store.folder import Folder
@@ -44,7 +44,7 @@ def runs_of(tested: Sequence[Predicted], seeded: bool) -> Runs:
 
 
 def knows_bias(test: Predicted) -> bool:
-    return scorecard.knows_bias(int((test["bias"] >= 0).sum()), len(test["bias"]))
+    return score(test["labels"] >= 0, test["labels"], test["bias"]).knows_bias
 
 
 def measure_gain(test: Predicted, base: Runs, rival: Runs, findings: FindingsSummary) -> Gain | None:
@@ -71,7 +71,7 @@ def gain_over_groups(test: Predicted, base: Runs, rival: Runs) -> Gain:
     used = (values >= 0) | (_units_in(groups, units) >= FEWEST_IMAGES)
     where = f"in the mean over the test images' {used.sum()} groups of class and bias value"
     gain = _gain(base, rival, used[groups], groups, units, where)
-    before, after = (fmean(min(_by_group(run, groups)) for run in runs.correct) for runs in (base, rival))
+    before, after = (fmean(score(run, groups).worst.accuracy for run in runs.correct) for runs in (base, rival))
     return replace(gain, worst=(before, after))
 
 
@@ -87,7 +87,7 @@ def _gain(
     """In the mean over `groups` of some rows. An interval needs enough units: in `each_group`, or else in all."""
     _, groups = np.unique(groups[rows], return_inverse=True)
     units = units[rows]
-    scores = [[fmean(_by_group(run[rows], groups)) for run in runs.correct] for runs in (base, rival)]
+    scores = [[score(run[rows], groups).group_mean for run in runs.correct] for runs in (base, rival)]
     gain = Gain(fmean(scores[0]), fmean(scores[1]), None, where, _seeds(base, rival))
     if (_units_in(groups, units).min() if each_group else len(np.unique(units))) < FEWEST_IMAGES:
         return gain
@@ -137,10 +137,6 @@ def paired_interval(changes: np.ndarray, groups: np.ndarray, units: np.ndarray) 
             (np.arange(count),), mean_change, n_resamples=RESAMPLES, batch=50, method="percentile", random_state=0
         )
     return mean_change(np.arange(count)), found.confidence_interval.low, found.confidence_interval.high
-
-
-def _by_group(correct: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    return np.bincount(groups, correct) / np.bincount(groups)
 
 
 def _units_in(groups: np.ndarray, units: np.ndarray) -> np.ndarray:

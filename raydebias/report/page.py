@@ -120,9 +120,9 @@ def _proxy_settings(study: StudyEntry) -> dict[str, Any]:
 def group_table(entry: Entry, info: DatasetSummary) -> dict[str, Any] | None:
     """Test accuracy over the seeds, with a row for each class and a column for each bias value."""
     scores: dict[tuple[int, int], list[float]] = {}
-    for row in entry.finals:
-        for label, bias, size, right in row.test_groups or ():
-            scores.setdefault((label, bias), []).append(right / size)
+    for card in entry.scorecards:
+        for group in card.groups:
+            scores.setdefault((group.label, group.bias), []).append(group.accuracy)
     if not scores:
         return None
     means = {group: fmean(accuracies) for group, accuracies in scores.items()}

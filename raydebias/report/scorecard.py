@@ -1,44 +1,41 @@
 """One model's accuracy by class and by group, with intervals, and its confusion matrix."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from statistics import fmean
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from raydebias.maths.scorecard import Group, Scorecard, score
 from raydebias.wording.evaluation import NO_VALUE
 
-ENOUGH_KNOWN = 100
 TINY_GROUP = 20
 SHOWN_CONFUSIONS = 10
 
 
-def scorecard(
+def describe_scores(
     labels: np.ndarray, predictions: np.ndarray, bias: np.ndarray, classes: Sequence[str], values: Sequence[str]
 ) -> dict[str, Any]:
-    """Plain JSON values. `bias` is -1 where unknown, and those images of a class are a group too."""
-    correct = labels == predictions
-    pairs, index = np.unique(np.stack([labels, bias], axis=1), axis=0, return_inverse=True)
-    groups = []
-    for at, (label, value) in enumerate(pairs.tolist()):
-        names = {"label": classes[label], "bias": values[value] if value >= 0 else None}
-        groups.append(names | counts_of(correct[index == at]))
-    worst = min(groups, key=lambda group: group["accuracy"])
+    """As plain JSON values."""
+    card = score(labels == predictions, labels, bias)
+
+    def named(group: Group) -> dict[str, Any]:
+        return {"label": classes[group.label], "bias": values[group.bias] if group.bias >= 0 else None} | counts_of(
+            group
+        )
+
     confusion = np.bincount(labels * len(classes) + predictions, minlength=len(classes) ** 2)
     confusion = confusion.reshape(len(classes), len(classes))
-    sizes = {(group["label"], group["bias"]): group["images"] for group in groups}
-    present_classes = [classes[label] for label in np.unique(labels)]
-    present_values = [values[value] for value in np.unique(bias[bias >= 0])]
-    return counts_of(correct) | {
-        "worst_group_accuracy": worst["accuracy"],
-        "group_mean_accuracy": fmean(group["accuracy"] for group in groups),
-        "worst_group": worst,
-        "groups": groups,
-        "classes": [{"label": classes[label]} | counts_of(correct[labels == label]) for label in np.unique(labels)],
+    present = [{group.label for group in card.groups}, {group.bias for group in card.with_bias.groups}]
+    return counts_of(card) | {
+        "worst_group_accuracy": card.worst.accuracy,
+        "group_mean_accuracy": card.group_mean,
+        "worst_group": named(card.worst),
+        "groups": list(map(named, card.groups)),
+        "classes": [{"label": classes[group.label]} | counts_of(group) for group in card.by_class.groups],
         "confusion": {"classes": list(classes), "counts": confusion.tolist()},
         "common_confusions": _common_confusions(confusion, classes),
-        "warnings": thin_groups(sizes, present_classes, present_values),
+        "warnings": thin_groups(card, classes, values, itertools.product(*map(sorted, present))),
     }
 
 
@@ -53,10 +50,9 @@ def _common_confusions(confusion: np.ndarray, classes: Sequence[str]) -> list[di
     return found
 
 
-def counts_of(correct: np.ndarray) -> dict[str, Any]:
-    count = len(correct)
-    right = int(correct.sum())
-    return {"images": count, "correct": right, "accuracy": right / count, "interval": wilson_interval(right, count)}
+def counts_of(scored: Scorecard | Group) -> dict[str, Any]:
+    interval = wilson_interval(scored.correct, scored.images)
+    return {"images": scored.images, "correct": scored.correct, "accuracy": scored.accuracy, "interval": interval}
 
 
 def wilson_interval(right: int, count: int) -> list[float]:
@@ -66,27 +62,14 @@ def wilson_interval(right: int, count: int) -> list[float]:
     return [float(end) for end in binomtest(right, count).proportion_ci(method="wilson")]
 
 
-def knows_bias(known: int, images: int) -> bool:
-    """With fewer known bias values, and those in the minority, the proxy's errors are the better measure."""
-    return known > 0 and known >= min(images / 2, ENOUGH_KNOWN)
-
-
-def class_balanced(groups: Sequence[Sequence[int]]) -> float:
-    """From each group's class, bias value, images and right answers."""
-    labels, _, sizes, right = np.array(groups).T
-    images = np.bincount(labels, sizes)
-    return float(np.mean(np.bincount(labels, right)[images > 0] / images[images > 0]))
-
-
 def thin_groups(
-    sizes: Mapping[tuple[str, str | None], int], classes: Sequence[str], values: Sequence[str]
+    card: Scorecard, classes: Sequence[str], values: Sequence[str], expected: Iterable[tuple[int, ...]]
 ) -> list[str]:
-    """Warnings where there are too few images of a class and bias value for the figures by group to hold."""
-    counts = {}
-    for name, value in itertools.product(classes, values):
-        counts[f"{name} with {value}"] = sizes.get((name, value), 0)
-    if values:
-        counts |= {f"{name} with {NO_VALUE}": size for (name, value), size in sizes.items() if value is None}
+    """Warnings where the `expected` pairs of class and bias value have too few images for the figures to hold."""
+    if not card.with_bias:
+        return []
+    sizes = dict.fromkeys(expected, 0) | {(group.label, group.bias): group.images for group in card.groups}
+    counts = {f"{classes[label]} with {[*values, NO_VALUE][bias]}": size for (label, bias), size in sizes.items()}
     empty = [name for name, size in counts.items() if not size]
     tiny = [f"{name} ({size})" for name, size in counts.items() if 0 < size < TINY_GROUP]
     warnings = []

@@ -1,5 +1,6 @@
 """The table of a search, as plain values that every format renders."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import Any
 
 from raydebias.config.document import BENCHMARKS
 from raydebias.config.ranges import describe, flatten
-from raydebias.report.scorecard import class_balanced, knows_bias, thin_groups
+from raydebias.maths.scorecard import Scorecard
+from raydebias.report.scorecard import thin_groups
 from raydebias.selection.folds import ENOUGH_CONFLICTS, FEWEST_CONFLICTS, scoring_folds
 from raydebias.store.folder import Folder
 from raydebias.store.manifest import DatasetSummary, StudyEntry
@@ -55,9 +57,14 @@ class Entry:
         """Whether it got no trials, since ERM would be recommended whatever they gave."""
         return not self.study.budget and not self.study.winner
 
+    @property
+    def scorecards(self) -> list[Scorecard]:
+        return [Scorecard.stored(row.test_groups) for row in self.finals if row.test_groups]
+
     def values(self, column: str) -> list[float]:
-        values = (_balanced(row) if column == BALANCED else row.column(column) for row in self.finals)
-        return [value for value in values if value is not None]
+        if column == BALANCED:
+            return [card.by_class.group_mean for card in self.scorecards]
+        return [row.column(column) for row in self.finals if row.column(column) is not None]
 
     def mean(self, column: str) -> float | None:
         values = self.values(column)
@@ -151,13 +158,12 @@ class Summary:
         entry = next((entry for entry in self.entries if entry.values("test_accuracy")), None)
         if entry is None:
             return []
-        groups = next((row.test_groups for row in entry.finals if row.test_groups), [])
-        if knows_bias(sum(size for _, bias, size, _ in groups if bias >= 0), sum(group[2] for group in groups)):
+        if any(card.knows_bias for card in entry.scorecards):
             return ["test_group_mean_accuracy"]
         findings = entry.study.findings
         if findings and findings.evidence and not entry.study.model.ignores and entry.values("test_hard_accuracy"):
             return ["test_hard_accuracy"]
-        return [BALANCED] if groups else []
+        return [BALANCED] if entry.scorecards else []
 
     def dataset(self, entry: Entry) -> DatasetSummary:
         return self.manifest.datasets[entry.study.fingerprint]
@@ -206,14 +212,8 @@ class Summary:
     def group_warnings(self, entry: Entry) -> list[str]:
         """Where the test set has too few images of a class and bias value for the figures by group to hold."""
         info = self.dataset(entry)
-        groups: list[list[int]] = next((row.test_groups for row in entry.finals if row.test_groups), [])
-        sizes = {}
-        for label, bias, size, _ in groups:
-            value = info.bias_values[bias] if bias >= 0 else None
-            sizes[info.classes[label], value] = size
-        if not any(value for _, value in sizes):
-            return []
-        return thin_groups(sizes, info.classes, info.bias_values)
+        expected = itertools.product(range(len(info.classes)), range(len(info.bias_values)))
+        return thin_groups(entry.scorecards[0], info.classes, info.bias_values, expected) if entry.scorecards else []
 
     def warnings(self) -> list[str]:
         if self.manifest.command == "train":  # A search says this in its verdict.
@@ -222,10 +222,6 @@ class Summary:
             return []
         cells = {entry.cell: entry.study for entry in self.entries}
         return [warning for cell, study in cells.items() for warning in _score_warnings(cell, study)]
-
-
-def _balanced(row: ResultRow) -> float | None:
-    return class_balanced(row.test_groups) if row.test_groups else None
 
 
 def _score_warnings(cell: str, study: StudyEntry) -> list[str]:

@@ -8,9 +8,10 @@ import numpy as np
 from pydantic import BaseModel
 
 from raydebias.config.document import GENERATED
+from raydebias.maths.scorecard import Scorecard
 from raydebias.report import gain
 from raydebias.report.commands import with_data
-from raydebias.report.scorecard import class_balanced, wilson_interval
+from raydebias.report.scorecard import wilson_interval
 from raydebias.report.summary import Entry, Summary
 from raydebias.selection.recommendation import Contender, Recommendation, recommend
 from raydebias.store import layout
@@ -163,7 +164,7 @@ def _advise(race: Race, summary: Summary) -> Advice:
         erm=erm.label if erm else "",
         ignores=ignores,
         over_plain=_over_plain(chosen, plain, summary.out) if ignores else None,
-        tested=_tested(chosen, summary.out, summary.objective),
+        tested=_tested(chosen, summary.objective),
         reliance=_reliance(chosen),
         target_images=_target_images(chosen, summary),
         spread=summary.dataset(chosen).spread,
@@ -218,21 +219,18 @@ def _over_plain(chosen: Entry, predictions: np.ndarray | None, out: Folder) -> G
     return gain.gain_over_groups(tested[0], plain, gain.runs_of(tested, chosen.study.seeded))
 
 
-def _tested(entry: Entry, out: Folder, objective: str) -> Tested | None:
+def _tested(entry: Entry, objective: str) -> Tested | None:
     """Of the model that is recommended."""
     final = _best_final(entry)
     if final is None or not final.test_groups or final.objective is None:
         return None
-    accuracy = class_balanced(final.test_groups)
-    images = sum(size for _, _, size, _ in final.test_groups)
+    card = Scorecard.stored(final.test_groups)
+    accuracy = card.by_class.group_mean
     # The objective may weigh the classes alike or not, so both kinds of accuracy must fall.
-    fell_to = accuracy if _has_fallen(final.objective, max(accuracy, final.test_accuracy or 0), images) else None
+    fell_to = accuracy if _has_fallen(final.objective, max(accuracy, card.accuracy), card.images) else None
     if objective == "worst_group":
-        worst, size = min((right / size, size) for _, _, size, right in final.test_groups)
-        fell_to = worst if _has_fallen(final.objective, worst, size) else None
-    predicted = gain.read_tested(out, str(final.model))
-    knows_bias = gain.knows_bias(predicted) if predicted else final.test_worst_group_accuracy is not None
-    return Tested(final.objective, accuracy, images, fell_to, knows_bias, final.test_unfamiliar_share)
+        fell_to = card.worst.accuracy if _has_fallen(final.objective, card.worst.accuracy, card.worst.images) else None
+    return Tested(final.objective, accuracy, card.images, fell_to, card.knows_bias, final.test_unfamiliar_share)
 
 
 def _has_fallen(score: float, accuracy: float, images: int) -> bool:

@@ -6,13 +6,14 @@ from raydebias.config.ranges import Tree, corners, describe, flatten
 from raydebias.learners.base import EpochResult
 from raydebias.learners.registry import find_learner
 from raydebias.methods.parts.mixing import Mixing
+from raydebias.search.listener import Listener
 from raydebias.store import layout
 from raydebias.store.board import COLUMNS_FILE, DEFAULT_COLUMNS, BoardRun
 from raydebias.store.locked_output import LockedOutput
 from raydebias.store.manifest import Manifest, StudyEntry
 from raydebias.store.rows import in_effect
-from raydebias.store.tables import TEST_SCORES
-from raydebias.trials.job import Job
+from raydebias.store.tables import TEST_SCORES, Row
+from raydebias.trials.job import Trial
 
 MEAN_MIXING = "mixing.mean"  # One column for the distribution, whatever its kind.
 CANDIDATE = ("proxy", "eta", "penalty")
@@ -25,9 +26,9 @@ METRICS = [
 ]
 
 
-class Boards:
+class Boards(Listener):
     def __init__(self, locked: LockedOutput, manifest: Manifest) -> None:
-        self._locked = locked
+        super().__init__(locked, manifest)
         self._folder = locked.local / layout.TENSORBOARD
         self._running: dict[str, tuple[BoardRun, StudyEntry]] = {}
         self._changed: set[BoardRun] = set()
@@ -60,35 +61,35 @@ class Boards:
         words = [f"{labels.index(entry.label) + 1}.", *map(describe, entry.cell.values()), entry.label]
         return " ".join([*words, run.rpartition("/")[2]])
 
-    def begin(self, job: Job, entry: StudyEntry) -> None:
-        board = BoardRun(self._folder / job.name)
-        self._running[job.name] = board, entry
-        columns = _columns(entry, job.spec.params | {"train": job.spec.train.model_dump()})
-        mixing = getattr(find_learner(job.spec.method).Config(**job.spec.params), "mixing", None)
+    def begin(self, trial: Trial, entry: StudyEntry) -> None:
+        board = BoardRun(self._folder / trial.name)
+        self._running[trial.name] = board, entry
+        columns = _columns(entry, trial.spec.params | {"train": trial.spec.train.model_dump()})
+        mixing = getattr(find_learner(trial.spec.method).Config(**trial.spec.params), "mixing", None)
         if isinstance(mixing, Mixing) and "mixing.kind" in columns:
             columns[MEAN_MIXING] = mixing.mean
-        board.parameters(columns, self._title(entry, job.name))
-        board.scalars({"run/pruned": 0, "run/final": job.kind == "final"}, 0)
+        board.parameters(columns, self._title(entry, trial.name))
+        board.scalars({"run/pruned": 0, "run/final": trial.is_final}, 0)
         self._changed.add(board)
 
-    def epoch(self, job: Job, epoch: EpochResult) -> None:
-        board, entry = self._running[job.name]
+    def epoch(self, trial: Trial, epoch: EpochResult) -> None:
+        board, entry = self._running[trial.name]
         board.scalars({"objective": epoch.objective, "run/seconds": epoch.seconds} | epoch.metrics, epoch.number)
         for step, values in enumerate(epoch.stage_curves, 1):
             board.scalars(values, step)
-        if job.kind == "trial":
-            self._show_candidates(job, entry, epoch)
+        if not trial.is_final:
+            self._show_candidates(trial, entry, epoch)
         if epoch.picture:
             board.picture("mixed pairs: image, partner, mixture", epoch.picture, epoch.number)
         self._changed.add(board)
-        if job.kind == "final" and epoch.number == job.spec.train.epochs:  # Its worker records the result next.
+        if trial.is_final and epoch.number == trial.spec.train.epochs:  # Its worker records the result next.
             self._mirror(board)
 
-    def _show_candidates(self, job: Job, entry: StudyEntry, epoch: EpochResult) -> None:
+    def _show_candidates(self, trial: Trial, entry: StudyEntry, epoch: EpochResult) -> None:
         """Those that make up the trial's model get a run each."""
         for number, candidate in enumerate(epoch.candidates):
             if candidate["chosen"]:
-                name = f"{job.name}-candidate-{number}"
+                name = f"{trial.name}-candidate-{number}"
                 board = BoardRun(self._folder / name)
                 board.parameters(
                     _columns(entry, {"candidate": {key: candidate[key] for key in CANDIDATE}}), self._title(entry, name)
@@ -97,26 +98,22 @@ class Boards:
                 board.end(failed=False)
                 self._mirror(board)
 
-    def end(self, job: Job, failed: bool, pruned: bool, result: Tree) -> None:
-        """`result` is a final run's."""
-        board, _ = self._running.pop(job.name)
-        scores = {tag: result[name] for name, tag in TEST_TAGS.items() if result.get(name) is not None}
-        board.scalars(scores | {"run/pruned": pruned}, job.spec.train.epochs)
-        board.end(failed)
+    def end(self, trial: Trial, state: str, result: Row) -> None:
+        board, _ = self._running.pop(trial.name)
+        if state != "suspended":
+            scores = {tag: result[name] for name, tag in TEST_TAGS.items() if result.get(name) is not None}
+            board.scalars(scores | {"run/pruned": state == "pruned"}, trial.spec.train.epochs)
+            board.end(state == "failed")
         self._mirror(board)
 
-    def suspend(self, job: Job) -> None:
-        board, _ = self._running.pop(job.name)
-        self._mirror(board)
-
-    def mirror(self) -> None:
+    def flush(self) -> None:
         """Bring a bucket up to date."""
         for board in list(self._changed):
             self._mirror(board)
 
     def _mirror(self, board: BoardRun) -> None:
         """A run that counts as finished is never repeated, so its curves must reach the bucket first."""
-        self._locked.mirror(board.path)
+        self.locked.mirror(board.path)
         self._changed.discard(board)
 
 

@@ -1,22 +1,21 @@
 """Decides which job runs next and records what jobs report. It knows nothing of Ray."""
 
 import contextlib
-import dataclasses
 import math
 import time
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import optuna
 from optuna.trial import TrialState
 
-from raydebias.config.plan import Plan, StudySpec
+from raydebias.config.plan import Plan, RunSpec, StudySpec
 from raydebias.config.ranges import Tree, corners
+from raydebias.config.sections import TrainSpec
 from raydebias.errors import RunError
 from raydebias.learners.base import EpochResult, Round
 from raydebias.learners.registry import find_learner
 from raydebias.progress import Progress, log
-from raydebias.search.jobs import JobMaker
 from raydebias.search.journal import FileJournal
 from raydebias.search.results_writer import ResultsWriter
 from raydebias.search.spending import (
@@ -31,25 +30,18 @@ from raydebias.search.study import STATES, Study, trial_rows
 from raydebias.search.winners import Winners
 from raydebias.store import layout
 from raydebias.trials.inputs import Examined
-from raydebias.trials.job import ALWAYS, KEPT_MODELS, Job, JobResult, Report
+from raydebias.trials.job import KEPT_MODELS, Job, JobResult, Report, Trial
 
 
 @dataclass
 class _Running:
     spec: StudySpec
-    number: int | None
-    last: EpochResult | None = None
-    together: int = 1  # The size of its batch.
+    trials: dict[int, Trial]  # Those of its job that have not ended.
+    last: dict[int, EpochResult] = field(default_factory=dict)
 
 
 def _is_quick(study: Study) -> bool:
     return find_learner(study.spec.method).quick
-
-
-def _stop_if_fatal(result: JobResult) -> None:
-    if result.fatal:
-        stopped = f"The search stopped: {result.error}\nMend that, and the same command resumes it."
-        raise RunError(stopped) from (result.cause.error if result.cause else None)
 
 
 class Coordinator:
@@ -66,9 +58,7 @@ class Coordinator:
         self.entries = writer.manifest.studies
         self.slots = 1  # How many jobs may run at once.
         self.running: dict[str, _Running] = {}
-        self.batches: dict[str, Study] = {}  # Those that run, by their jobs' names.
         self.studies: dict[str, Study] = {}
-        self._jobs = JobMaker(writer.manifest, inputs, writer.out)
         self._forecast = Forecast()
         self._latest = plan.studies[0].name
         for spec in plan.studies:
@@ -93,16 +83,13 @@ class Coordinator:
 
     @property
     def finished(self) -> bool:
-        if self.batches:
-            return False
         if self.out_of_time:
             return not self.running and not (self._finals and time.monotonic() < self.deadline)
         return not self.waiting and not self.running
 
     def next_job(self) -> Job | None:
         """None means that nothing can start until a running job ends."""
-        alone = sum(running.together == 1 for running in self.running.values())
-        if alone + len(self.batches) >= self.slots:
+        if len(self.running) >= self.slots:
             return None
         self._watch_clock()
         if self.out_of_time:
@@ -125,7 +112,8 @@ class Coordinator:
         for spec in self._proxies:
             name = self.entries[spec.name].proxy
             if name not in self.running:
-                return self._start("proxy", name, spec, next(corners(spec.tree)), self.plan.search.seed)
+                trial = Trial(name, self._run_spec(spec, next(corners(spec.tree)), self.plan.search.seed))
+                return self._start("proxy", name, spec, {0: trial}, cues=tuple(self.inputs[spec.name].cues))
         return None
 
     def _start_final(self) -> Job | None:
@@ -134,79 +122,76 @@ class Coordinator:
                 del self._finals[index]
                 winner = self.entries[spec.name].winner
                 assert winner is not None
-                return self._start("final", run, spec, winner.config, seed, winner.number)
+                return self._start("final", run, spec, {0: Trial(run, self._run_spec(spec, winner.config, seed), True)})
         return None
 
     def report(self, job: Job, report: Report) -> bool:
         """Record a job's report, and say whether the job should go on."""
-        if job.kind == "batch":
-            return self._report_batch(job, report)
         running = self.running[job.name]
-        assert not isinstance(report, Round)
         if isinstance(report, JobResult):
-            self.writer.keep_log(job, report)
-            _stop_if_fatal(report)
-            if report.crash and job.kind == "trial":
-                self.studies[running.spec.name].note_crash(report.crash)
-            self._end(job, TrialState.FAIL if report.error else TrialState.COMPLETE, report.error)
+            self._note_result(job, report)
+        else:
+            self._note_round(job, report)
+        if not running.trials:
+            self._close(job)
             return False
-        self._note_epoch(job, report)
-        if job.kind == "trial":
-            assert running.number is not None
-            if not self.studies[running.spec.name].report(running.number, report):
-                self._end(job, TrialState.PRUNED, None)
-                return False
-            self.journal.commit()
         self._watch_clock()
         late = self.out_of_time and (job.kind == "trial" or time.monotonic() > self.deadline)
-        if late and report.number < job.spec.train.epochs:
+        epoch = max((last.number for last in running.last.values()), default=0)
+        if late and any(epoch < trial.spec.train.epochs for trial in running.trials.values()):
             self._suspend(job)
             return False
         self.tick()
         return True
 
-    def _note_epoch(self, job: Job, epoch: EpochResult) -> None:
+    def _note_round(self, job: Job, done: Round) -> None:
+        """What a resumed job says of a trial that has ended before is passed over."""
         running = self.running[job.name]
-        running.last = epoch
-        self.writer.epoch(job, epoch)
-        self._forecast.note_epoch(running.spec.label, epoch, job.spec.train.epochs)
+        study = self.studies[running.spec.name] if job.kind == "trial" else None
+        pruned = set(done.pruned)
+        for number, trial in list(running.trials.items()):
+            if number in done.results:
+                epoch = running.last[number] = done.results[number]
+                self.writer.epoch(trial, epoch)
+                self._forecast.note_epoch(running.spec.label, epoch, trial.spec.train.epochs)
+                is_latest = study and study.report(number, epoch)
+                if study and is_latest and job.rungs is None and trial.is_behind(study.rungs, epoch):
+                    pruned.add(number)
+            if number in done.errors:
+                self._end(job, number, TrialState.FAIL, done.errors[number])
+            elif number in pruned:
+                self._end(job, number, TrialState.PRUNED)
+        if study:
+            self.journal.commit()
 
-    def _report_batch(self, job: Job, report: Report) -> bool:
-        """A batch prunes its own trials. What it says of one that has ended before is passed over."""
-        study = self.batches[job.name]
-        trials = {number: trial for number, trial in job.trials.items() if number in study.running}
-        if isinstance(report, JobResult):
-            _stop_if_fatal(report)
-            for trial in trials.values():
-                self.report(trial, report)
-            self._end_batch(job)
-            return False
-        assert isinstance(report, Round)
-        for number, trial in trials.items():
-            if number in report.results:
-                self._note_epoch(trial, report.results[number])
-                study.report(number, report.results[number])
-            if number in report.errors:
-                self._end(trial, TrialState.FAIL, report.errors[number])
-            elif number in report.pruned:
-                self._end(trial, TrialState.PRUNED, None)
-        self.journal.commit()
-        self._watch_clock()
-        left = [trial for number, trial in trials.items() if number in study.running]
-        epoch = max((result.number for result in report.results.values()), default=0)
-        if self.out_of_time and any(epoch < trial.spec.train.epochs for trial in left):
-            del self.batches[job.name]
-            for trial in left:
-                self._suspend(trial)
-            return False
+    def _note_result(self, job: Job, result: JobResult) -> None:
+        running = self.running[job.name]
+        for trial in running.trials.values():
+            self.writer.keep_log(trial.name, result)
+        if result.fatal:
+            stopped = f"The search stopped: {result.error}\nMend that, and the same command resumes it."
+            raise RunError(stopped) from (result.cause.error if result.cause else None)
+        if job.kind == "proxy":
+            if result.error:
+                cause = result.error.replace("train.lr", "proxy.lr")
+                raise RunError(f"The proxy could not be trained: {cause}") from self.writer.cause
+            running.trials.clear()
+            self._proxies = [spec for spec in self._proxies if not self.writer.has_proxy(spec.name)]
+            self._spare_studies()
+        for number in list(running.trials):
+            if result.crash and job.kind == "trial":
+                self.studies[running.spec.name].note_crash(result.crash)
+            self._end(job, number, TrialState.FAIL if result.error else TrialState.COMPLETE, result.error)
+
+    def _close(self, job: Job) -> None:
+        name = self.running.pop(job.name).spec.name
+        if job.kind == "trial":
+            self._remove(layout.CHECKPOINTS, job.name)
+            for number in job.trials.keys() - self.studies[name].kept:
+                self._remove(layout.KEPT_TRIALS, job.trials[number].name)
+        elif job.kind == "final" and not (self.writer.result(job.name) or {}).get("error"):
+            self._remove(layout.CHECKPOINTS, job.name)
         self.tick()
-        return True
-
-    def _end_batch(self, job: Job) -> None:
-        kept = self.batches.pop(job.name).kept
-        self._remove(layout.CHECKPOINTS, job.name)
-        for number in job.trials.keys() - kept:  # A batch that ran again has saved its ended trials again.
-            self._remove(layout.KEPT_TRIALS, job.trials[number].name)
 
     def _remove(self, kind: str, run: str) -> None:
         self.writer.written.sweep(f"{kind}/{run}")
@@ -231,13 +216,13 @@ class Coordinator:
     def _suspend(self, job: Job) -> None:
         """Its checkpoint stays, for the next command."""
         running = self.running.pop(job.name)
-        self.writer.suspend(job)
-        if job.kind == "trial":
-            assert running.number is not None
-            self.studies[running.spec.name].suspend(running.number)
-            self._settle(running.spec)
-        else:
-            self._finals.append((running.spec, job.spec.seed, job.name))
+        for number, trial in running.trials.items():
+            self.writer.end(trial, "suspended")
+            if trial.is_final:
+                self._finals.append((running.spec, trial.spec.seed, trial.name))
+            else:
+                self.studies[running.spec.name].suspend(number)
+                self._settle(running.spec)
 
     def tick(self) -> None:
         if self.writer.due:
@@ -245,7 +230,7 @@ class Coordinator:
 
     def progress(self) -> Progress:
         if not self.studies:
-            last = next((running.last for running in self.running.values() if running.last), None)
+            last = next((running.last[0] for running in self.running.values() if running.last), None)
             return training_progress(last, self.plan.studies[0].tree["train"]["epochs"], self.finished)
         finals = {study: self.entries[name].final_seeds for name, study in self.studies.items() if study.budget}
         unfinished = [*(spec.name for spec, _, _ in self._finals), *(job.spec.name for job in self.running.values())]
@@ -274,7 +259,7 @@ class Coordinator:
         """Remove what a crash left behind between recording a trial's end and cleaning up after it."""
         interrupted = {f"trial-{trial.number}" for trial in study.interrupted}
         batches = [trial.user_attrs["batch"] for trial in study.interrupted if "batch" in trial.user_attrs]
-        interrupted |= {layout.batch_run(study.spec.name, numbers).rpartition("/")[2] for numbers in batches}
+        interrupted |= {layout.trials_run(study.spec.name, numbers).rpartition("/")[2] for numbers in batches}
         kept = interrupted | {f"trial-{number}" for number in study.kept}
         for kind, needed in ((layout.CHECKPOINTS, interrupted), (layout.KEPT_TRIALS, kept)):
             slug = layout.slug(study.spec.name)
@@ -284,28 +269,47 @@ class Coordinator:
                     self._remove(kind, f"{slug}/{run}")
 
     def _start_trials(self, study: Study) -> Job:
-        """One, or a batch of them."""
         spec = study.spec
         configs = study.ask_batch(self._batch_size(study))
         self.journal.commit()
-        bar = None
+        trials = {}
+        for number, config in configs.items():
+            frozen = study.frozen(number)
+            run = self._run_spec(spec, config, self.plan.search.seed)
+            trials[number] = Trial(layout.trial_run(spec.name, number), run, False, "defaults" in frozen.user_attrs)
+            self.writer.trial_rows[spec.name, number] = trial_rows(frozen, self.entries[spec.name])
+        bar = -math.inf
         if len(study.leaders) == KEPT_MODELS:
             # Ties go to the lower number, which a trial that is still running may have.
             bar = (study.leaders[-1].value or 0) - 1e-12
-        jobs = {}
-        for number, config in configs.items():
-            name = layout.trial_run(spec.name, number)
-            keep_above = ALWAYS if study.frozen(number).user_attrs.get("defaults") else bar
-            jobs[number] = self._jobs.make("trial", name, spec, config, self.plan.search.seed, keep_above)
-            if number in study.running:
-                self.writer.trial_rows[spec.name, number] = trial_rows(study.frozen(number), self.entries[spec.name])
-                self._begin(jobs[number], _Running(spec, number, together=len(configs)))
-        first = next(iter(jobs.values()))
-        if len(jobs) == 1:
-            return first
-        name = layout.batch_run(spec.name, list(jobs))
-        self.batches[name] = study
-        return dataclasses.replace(first, kind="batch", name=name, trials=jobs, rungs=study.rungs_without(jobs))
+        rungs = study.rungs_without(trials) if len(trials) > 1 else None
+        return self._start(
+            "trial", layout.trials_run(spec.name, list(trials)), spec, trials, keep_above=bar, rungs=rungs
+        )
+
+    def _run_spec(self, spec: StudySpec, config: Tree, seed: int) -> RunSpec:
+        entry = self.entries[spec.name]
+        params = {key: value for key, value in config.items() if key != "train"}
+        train = TrainSpec(**config["train"])
+        return RunSpec(entry.model, entry.proxy_spec, train, spec.method, params, self.writer.manifest.objective, seed)
+
+    def _start(
+        self,
+        kind: Literal["proxy", "trial", "final"],
+        name: str,
+        spec: StudySpec,
+        trials: dict[int, Trial],
+        **more: Any,
+    ) -> Job:
+        entry = self.entries[spec.name]
+        inputs = self.inputs[spec.name]
+        due = self.studies[spec.name].running if kind == "trial" else trials
+        running = self.running[name] = _Running(spec, {number: trials[number] for number in trials if number in due})
+        if kind != "proxy":
+            for trial in running.trials.values():
+                self.writer.begin(trial, entry)
+        test = inputs.test if kind == "final" else None
+        return Job(kind, name, trials, inputs.dataset, test, entry.proxy, self.writer.out, entry.examination, **more)
 
     def _batch_size(self, study: Study) -> int:
         spec = study.spec
@@ -316,60 +320,28 @@ class Coordinator:
         most = learner.most_together(model, self.inputs[spec.name].dataset)
         return batch_size(study, most, math.ceil(self.slots / len(self.studies)), self.deadline < math.inf)
 
-    def _start(
-        self,
-        kind: Literal["proxy", "final"],
-        name: str,
-        spec: StudySpec,
-        config: Tree,
-        seed: int,
-        number: int | None = None,
-    ) -> Job:
-        job = self._jobs.make(kind, name, spec, config, seed)
-        self._begin(job, _Running(spec, number))
-        return job
-
-    def _begin(self, job: Job, running: _Running) -> None:
-        self.running[job.name] = running
-        if job.kind != "proxy":
-            self.writer.begin(job, running.spec.name)
-
-    def _end(self, job: Job, state: TrialState, error: str | None) -> None:
-        running = self.running.pop(job.name)
-        if job.kind == "proxy":
-            if error:
-                raise RunError(
-                    f"The proxy could not be trained: {error.replace('train.lr', 'proxy.lr')}"
-                ) from self.writer.cause
-            self._proxies = [spec for spec in self._proxies if not self.writer.has_proxy(spec.name)]
-            self._spare_studies()
-            return
-        if error and self.studies:
-            log.warning("%s failed: %s%s", job.name, error, self.writer.where_logged(job.name))
-        if running.last:
-            self._forecast.note_end(running.spec.label, running.last.seconds, job.kind == "final")
-        self.writer.end(job, failed=error is not None, pruned=state == TrialState.PRUNED)
-        if job.kind == "trial":
-            self._end_trial(job, running, state, error)
-        else:
-            if error:
-                job.model_folder.write_json(layout.RESULT, {"error": error})
-            self.writer.result(job.name)
-        if job.kind == "trial" or not error:
-            self._remove(layout.CHECKPOINTS, job.name)
-        self.tick()
-
-    def _end_trial(self, job: Job, running: _Running, state: TrialState, error: str | None) -> None:
-        assert running.number is not None
+    def _end(self, job: Job, number: int, state: TrialState, error: str | None = None) -> None:
+        running = self.running[job.name]
+        trial = running.trials.pop(number)
+        last = running.last.get(number)
         name = running.spec.name
+        if error and self.studies:
+            log.warning("%s failed: %s%s", trial.name, error, self.writer.where_logged(trial.name))
+        if last:
+            self._forecast.note_end(running.spec.label, last.seconds, trial.is_final)
+        if error and trial.is_final:
+            job.model_folder(trial).write_json(layout.RESULT, {"error": error})
+        self.writer.end(trial, STATES[state])
+        if trial.is_final:
+            return
         self._latest = name
         study = self.studies[name]
-        before = {running.number, *study.kept}
-        trial = study.tell(running.number, state, running.last, error)
+        kept = study.kept
+        frozen = study.tell(number, state, last, error)
         self.journal.commit()
-        self.writer.trial_rows[name, trial.number] = trial_rows(trial, self.entries[name])
-        for number in before - study.kept:
-            self._remove(layout.KEPT_TRIALS, layout.trial_run(name, number))
+        self.writer.trial_rows[name, number] = trial_rows(frozen, self.entries[name])
+        for displaced in kept - study.kept:
+            self._remove(layout.KEPT_TRIALS, layout.trial_run(name, displaced))
         if self.plan.search.give_up and not study.running:
             self._give_up_if_behind(study)
         self._settle(running.spec)

@@ -58,7 +58,7 @@ def execute(
     with lock_output(out) as locked, Cluster("local" if in_process else address, plan.resources, plug_ins) as cluster:
         cluster.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        manifest = resuming.current_manifest(out, plan)
+        manifest = resuming.current_manifest(out, {study.label: study.method for study in plan.studies})
         if manifest is None and (out.read(layout.JOURNAL) or out.exists(layout.RESULTS)):
             raise InputError(f"{out} holds results but no {layout.STUDY}. {remedy(out)}")
         resuming.check_settings(manifest, plan, command, out)

@@ -6,17 +6,19 @@ import time
 from raydebias.learners.base import EpochResult
 from raydebias.progress import Progress, advance, log
 from raydebias.search.boards import Boards
+from raydebias.search.listener import Listener
 from raydebias.store import layout, tables
 from raydebias.store.locked_output import LockedOutput
-from raydebias.store.manifest import Manifest
+from raydebias.store.manifest import Manifest, StudyEntry
 from raydebias.store.proxy_file import read_proxy
 from raydebias.store.rows import ResultRow, TrialRow
 from raydebias.store.tables import Row
 from raydebias.store.written import Written
-from raydebias.trials.job import Job, JobResult
+from raydebias.trials.job import JobResult, Trial
 
 # The tables are rewritten whole, so doing it for every event would make long searches quadratic.
 PUBLISH_SECONDS = 2.0
+LISTENERS: list[type[Listener]] = [Boards]
 
 
 class ResultsWriter:
@@ -33,7 +35,7 @@ class ResultsWriter:
         self.cause: BaseException | None = None  # Of this command's first failure.
         self._sound_proxies: set[str] = set()
         self.save_manifest()
-        self._boards = Boards(locked, manifest)
+        self._listeners = [listener(locked, manifest) for listener in LISTENERS]
 
     def _mirror_journal(self) -> None:
         """A bucket's journal may lag: a trial that it lacks is drawn and run again, and its files are swept."""
@@ -48,11 +50,11 @@ class ResultsWriter:
         for name in (layout.STUDY, layout.STUDY_BACKUP):
             self.out.write_json(name, self.manifest.as_dict())
 
-    def keep_log(self, job: Job, end: JobResult) -> None:
+    def keep_log(self, run: str, end: JobResult) -> None:
         if end.cause and self.cause is None:
             self.cause = end.cause.error
         if end.log and not end.fatal:
-            self.out.write(f"{layout.LOGS}/{job.name}.txt", end.log.encode(errors="replace"))
+            self.out.write(f"{layout.LOGS}/{run}.txt", end.log.encode(errors="replace"))
 
     def where_logged(self, run: str) -> str:
         name = f"{layout.LOGS}/{run}.txt"
@@ -117,20 +119,20 @@ class ResultsWriter:
         log.debug("The proxy of %s found %s", study, stored.summary)
         return True
 
-    def begin(self, job: Job, study: str) -> None:
-        self._boards.begin(job, self.manifest.studies[study])
+    def begin(self, trial: Trial, entry: StudyEntry) -> None:
+        for listener in self._listeners:
+            listener.begin(trial, entry)
 
-    def epoch(self, job: Job, epoch: EpochResult) -> None:
+    def epoch(self, trial: Trial, epoch: EpochResult) -> None:
         if epoch.note:
             log.warning("%s", epoch.note)
-        self._boards.epoch(job, epoch)
+        for listener in self._listeners:
+            listener.epoch(trial, epoch)
 
-    def end(self, job: Job, failed: bool, pruned: bool) -> None:
-        result = self.result(job.name) if job.kind == "final" and not failed else None
-        self._boards.end(job, failed, pruned, result or {})
-
-    def suspend(self, job: Job) -> None:
-        self._boards.suspend(job)
+    def end(self, trial: Trial, state: str) -> None:
+        result = self.result(trial.name) if trial.is_final else None
+        for listener in self._listeners:
+            listener.end(trial, state, result or {})
 
     @property
     def due(self) -> bool:
@@ -147,7 +149,8 @@ class ResultsWriter:
             searched = [key for entry in studies.values() for key in entry.searched]
             self.written.write(layout.TRIALS, tables.encode_trials(rows, keys, searched))
         self.written.write(layout.RESULTS, tables.encode_results(map(ResultRow.as_dict, self.result_rows()), keys))
-        self._boards.mirror()
+        for listener in self._listeners:
+            listener.flush()
         status = {"state": state, "updated": time.time()} | dataclasses.asdict(progress)
         self.out.write_json(layout.STATUS, status)
         self._published = time.monotonic()

@@ -1,7 +1,9 @@
 """Whether a new command may add to a folder's studies, and their manifest once it has."""
 
+import contextlib
 import copy
 import platform
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -45,12 +47,15 @@ def _differences(old: Any, new: Any, key: str) -> dict[str, str]:
     return found
 
 
-def current_manifest(out: Folder, plan: Plan) -> Manifest | None:
+def current_manifest(out: Folder, methods: Mapping[str, str]) -> Manifest | None:
     """The folder's, in which studies that have only failed, under code that has since been edited, are to restart."""
     manifest = read_manifest(out)
     if manifest is None:
         return None
-    codes = {portable_name(study.method): code_digest(study.method) for study in plan.studies}
+    codes = {}
+    for method in methods.values():
+        with contextlib.suppress(InputError):  # Planning names the fault, with its line.
+            codes[portable_name(method)] = code_digest(method)
     edited = {
         name: entry for name, entry in manifest.studies.items() if codes.get(entry.method) not in (None, entry.code)
     }
@@ -60,7 +65,7 @@ def current_manifest(out: Folder, plan: Plan) -> Manifest | None:
     rows = output.trials + output.results
     fruitful = {row["label"] for row in rows if not row["error"] and row.get("state") != "running"}
     failed = {row["label"] for row in rows if row["error"]}
-    fruitless = {study.label for study in plan.studies} - fruitful
+    fruitless = methods.keys() - fruitful
     for name, entry in edited.items():
         # Code whose digest is not known may be unedited, so only a failure is reason to start again.
         if entry.label in fruitless and (entry.code or entry.label in failed):

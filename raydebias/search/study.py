@@ -1,5 +1,6 @@
 """One Optuna study, which is a method in a matrix cell, and how its trials are drawn."""
 
+import copy
 import warnings
 from collections.abc import Iterable
 
@@ -12,7 +13,7 @@ from raydebias.config.ranges import Tree, draw, flatten, middle_point, nearest_p
 from raydebias.config.sections import SearchSpec
 from raydebias.learners.base import EpochResult
 from raydebias.progress import log
-from raydebias.selection.pruning import Rungs, can_be_pruned
+from raydebias.selection.pruning import Rungs
 from raydebias.store.cache import digest
 from raydebias.store.manifest import StudyEntry
 from raydebias.store.rows import TrialRow, in_effect
@@ -67,7 +68,7 @@ class Study:
         trials = self.optuna.get_trials(deepcopy=False, states=tuple(STATES))
         for trial in trials:
             for epoch, score in trial.intermediate_values.items():
-                self._add_to_rungs(trial, epoch, score)
+                self.rungs.add(epoch, trial.user_attrs["config"]["train"], score)
             self._rank(trial)
         self.interrupted = [trial for trial in trials if trial.state == TrialState.RUNNING]
         self.started = len(trials)
@@ -159,31 +160,19 @@ class Study:
         return {number: self.frozen(number).user_attrs["config"] for number in numbers}
 
     def rungs_without(self, numbers: Iterable[int]) -> Rungs:
-        scores = []
+        rungs = copy.deepcopy(self.rungs)
         for trial in map(self.frozen, numbers):
-            train = trial.user_attrs["config"]["train"]
-            if can_be_pruned(train):
-                scores += [(epoch, train["epochs"], score) for epoch, score in trial.intermediate_values.items()]
-        return self.rungs.without(scores)
+            for epoch, score in trial.intermediate_values.items():
+                rungs.remove(epoch, trial.user_attrs["config"]["train"], score)
+        return rungs
 
     def report(self, number: int, epoch: EpochResult) -> bool:
-        """Record an epoch, and say whether the trial should go on."""
-        trial = self.running[number]
+        """Record an epoch. False where the trial had gone past it before it was interrupted."""
         seen = self.frozen(number)
         if epoch.number not in seen.intermediate_values:
-            trial.report(epoch.objective, epoch.number)
-            self._add_to_rungs(seen, epoch.number, epoch.objective)
-        elif epoch.number < max(seen.intermediate_values):
-            return True  # It passed this rung before it was interrupted.
-        if seen.user_attrs.get("defaults"):  # The winner is measured against it.
-            return True
-        train = seen.user_attrs["config"]["train"]
-        return not (can_be_pruned(train) and self.rungs.should_stop(epoch.number, train["epochs"], epoch.objective))
-
-    def _add_to_rungs(self, trial: FrozenTrial, epoch: int, score: float) -> None:
-        train = trial.user_attrs["config"]["train"]
-        if can_be_pruned(train):
-            self.rungs.add(epoch, train["epochs"], score)
+            self.running[number].report(epoch.objective, epoch.number)
+            self.rungs.add(epoch.number, seen.user_attrs["config"]["train"], epoch.objective)
+        return epoch.number >= max(seen.intermediate_values, default=0)
 
     def tell(self, number: int, state: TrialState, last: EpochResult | None, error: str | None) -> FrozenTrial:
         trial = self.running[number]

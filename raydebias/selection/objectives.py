@@ -1,19 +1,17 @@
 """The scores that steer a search. None reads the test split."""
 
-from statistics import fmean
-
 import torch
 from torch import Tensor
 
 from raydebias.maths.linear import judging_weights
-from raydebias.maths.metrics import group_counts
+from raydebias.maths.scorecard import score
 from raydebias.selection.recommendation import TARGET_SHARE
 
 
 def group_score(correct: Tensor, labels: Tensor, bias: Tensor, objective: str) -> float:
     """The lowest, or the mean, accuracy over the groups of class and bias value."""
-    accuracies = [right / size for _, _, size, right in group_counts(correct, labels, bias)]
-    return min(accuracies) if objective == "worst_group" else fmean(accuracies)
+    card = score(correct.cpu(), labels.cpu(), bias.cpu()).with_bias
+    return card.worst.accuracy if objective == "worst_group" else card.group_mean
 
 
 def target_score(correct: Tensor, labels: Tensor, target: Tensor, classes: int) -> float:

@@ -4,9 +4,7 @@ Rungs are shares of the schedule, not epochs, because trials may differ in lengt
 """
 
 import bisect
-import copy
 import math
-from collections.abc import Iterable
 
 from raydebias.config.ranges import Tree
 
@@ -32,17 +30,13 @@ class Rungs:
                 reached.append(scores)
         return reached
 
-    def add(self, epoch: int, epochs: int, score: float) -> None:
-        for scores in self._reached(epoch, epochs):
+    def add(self, epoch: int, train: Tree, score: float) -> None:
+        for scores in self._reached(epoch, train["epochs"]) if can_be_pruned(train) else ():
             bisect.insort(scores, score)
 
-    def without(self, scores: Iterable[tuple[int, int, float]]) -> "Rungs":
-        """A copy that lacks some scores, each given as it was added."""
-        copied = copy.deepcopy(self)
-        for epoch, epochs, score in scores:
-            for rung in copied._reached(epoch, epochs):
-                rung.remove(score)
-        return copied
+    def remove(self, epoch: int, train: Tree, score: float) -> None:
+        for scores in self._reached(epoch, train["epochs"]) if can_be_pruned(train) else ():
+            scores.remove(score)
 
     def should_stop(self, epoch: int, epochs: int, score: float) -> bool:
         """Whether an added score lies in the worse half of a rung that this epoch reaches."""

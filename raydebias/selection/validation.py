@@ -12,8 +12,7 @@ from raydebias.config.sections import GROUP_OBJECTIVES, Objective
 from raydebias.data.dataset import Split
 from raydebias.errors import RunError
 from raydebias.maths import calibration
-from raydebias.maths.linear import class_weights
-from raydebias.maths.metrics import share
+from raydebias.maths.linear import class_weights, share
 from raydebias.methods.base import Method
 from raydebias.selection.folds import scoring_folds
 from raydebias.selection.objectives import group_score, target_score

@@ -13,9 +13,10 @@ from raydebias.data.listing import Images, numbered, refuse
 from raydebias.data.pictures import Framing
 from raydebias.data.readers.labels import with_classes
 from raydebias.errors import InputError
+from raydebias.maths.scorecard import score
 from raydebias.models.choice import SMALLEST_INPUT
 from raydebias.models.nuisances.registry import NUISANCES
-from raydebias.report.scorecard import counts_of, scorecard, worst_mistakes
+from raydebias.report.scorecard import counts_of, describe_scores, worst_mistakes
 from raydebias.serving.by_cue import CueSides, cue_sides
 from raydebias.serving.evaluation_page import evaluation_page
 from raydebias.serving.feeds import better_order, check_feed, sample_for_checks
@@ -132,7 +133,7 @@ def _scorecard(answers: Answers) -> tuple[dict[str, Any], list[int]]:
     labels = images.labels
     rows = answers.rows
     predictions = numbered([row["prediction"] for row in rows], images.classes)
-    card = scorecard(labels, predictions, images.bias, images.classes, images.bias_values)
+    card = describe_scores(labels, predictions, images.bias, images.classes, images.bias_values)
     card["warnings"] += [*answers.notes, *answers.scored.notes]
     worst = worst_mistakes(labels, predictions, np.array([row["confidence"] or 0 for row in rows]), MISTAKES)
     card |= {
@@ -148,13 +149,7 @@ def _by_cue(sides: CueSides, right: np.ndarray) -> list[dict[str, Any]]:
     right = right[sides.readable]
     found = []
     for cue, agrees in zip(sides.cues, sides.agrees, strict=True):
-        found.append(
-            {
-                "name": cue.name,
-                "sentence": describe_cue(cue),
-                "innocent": cue.innocent is not None,
-                "agreeing": counts_of(right[agrees]) if agrees.any() else None,
-                "contradicting": None if agrees.all() else counts_of(right[~agrees]),
-            }
-        )
+        counts = {group.label: counts_of(group) for group in score(right, agrees).groups}
+        about = {"name": cue.name, "sentence": describe_cue(cue), "innocent": cue.innocent is not None}
+        found.append(about | {"agreeing": counts.get(True), "contradicting": counts.get(False)})
     return found

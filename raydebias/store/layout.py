@@ -93,7 +93,10 @@ def trial_run(study: str, number: int) -> str:
     return f"{slug(study)}/trial-{number}"
 
 
-def batch_run(study: str, numbers: list[int]) -> str:
+def trials_run(study: str, numbers: list[int]) -> str:
+    """The name of a job of these trials."""
+    if len(numbers) == 1:
+        return trial_run(study, numbers[0])
     return f"{slug(study)}/trials-{numbers[0]}-to-{numbers[-1]}"
 
 

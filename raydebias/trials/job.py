@@ -3,12 +3,13 @@
 import contextlib
 import errno
 import io
+import math
 import pickle
 import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
@@ -18,44 +19,59 @@ from raydebias.config.plan import RunSpec
 from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError, LeaseLostError, RunError
 from raydebias.learners.base import EpochResult, Round
-from raydebias.selection.pruning import Rungs
+from raydebias.selection.pruning import Rungs, can_be_pruned
 from raydebias.store import layout
 from raydebias.store.findings import Cue
 from raydebias.store.folder import Folder
 
 KEPT_MODELS = 3  # Of a study's best trials.
-ALWAYS = -1.0  # As `keep_above`: the trial is never pruned, and its model is saved however it scores.
 KEPT_CHARACTERS = 2**16
 SHOWN_FRAMES = 5
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")), str(Path(__file__).parents[1]))
 
 
 @dataclass(frozen=True)
-class Job:
-    kind: Literal["proxy", "trial", "final", "batch"]
-    name: str  # Its folder under checkpoints/, tensorboard/ and the models' folders.
+class Trial:
+    """One set of values to train with: a study's trial, a final run, or what a proxy goes by."""
+
+    name: str  # Its folder under tensorboard/ and the models' folders.
     spec: RunSpec
+    is_final: bool = False
+    is_default: bool = False  # The winner is measured against it, so it runs to its end and its model is saved.
+
+    def is_behind(self, rungs: Rungs, epoch: EpochResult) -> bool:
+        """Whether to prune it. The epoch's score is among the rungs' already."""
+        train = self.spec.train
+        prunable = not self.is_default and can_be_pruned(train.model_dump())
+        return prunable and rungs.should_stop(epoch.number, train.epochs, epoch.objective)
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: Literal["proxy", "trial", "final"]
+    name: str  # Its folder under checkpoints/.
+    trials: dict[int, Trial]  # One, or several of a study that train together. By their numbers in it.
     dataset: Dataset
     test: Dataset | None  # Only a final run is given the test images.
     proxy: str
     out: Folder
-    keep_above: float | None = None  # A trial saves its model only if it scores above this.
     examination: str | None = None  # Its name in the output folder, where one was made.
     cues: tuple[Cue, ...] = ()  # For a proxy's findings. Only the driver can read the images' files.
-    trials: dict[int, "Job"] = field(default_factory=dict)  # Of a batch, by their numbers.
-    rungs: Rungs | None = None  # The scores of the study's other trials, by which a batch prunes its own.
+    keep_above: float = -math.inf  # A trial's model is saved only if it scores above this.
+    # The study's other scores, by which several trials prune each other. The search itself stops a job of one.
+    rungs: Rungs | None = None
+
+    @property
+    def spec(self) -> RunSpec:
+        """Its trials differ only in `train` and `params`."""
+        return next(iter(self.trials.values())).spec
 
     @property
     def proxy_folder(self) -> Folder:
         return self.out / layout.PROXIES / self.proxy
 
-    @property
-    def checkpoint_folder(self) -> Folder:
-        return self.out / layout.CHECKPOINTS / self.name
-
-    @property
-    def model_folder(self) -> Folder:
-        return self.out / (layout.MODELS if self.kind == "final" else layout.KEPT_TRIALS) / self.name
+    def model_folder(self, trial: Trial) -> Folder:
+        return self.out / (layout.MODELS if trial.is_final else layout.KEPT_TRIALS) / trial.name
 
 
 @dataclass(frozen=True)
@@ -92,7 +108,7 @@ class JobResult:
     cause: Cause | None = None
 
 
-Report = EpochResult | Round | JobResult
+Report = Round | JobResult
 
 
 class Printed:

@@ -69,7 +69,7 @@ def _check_matrix(plan: Plan, pool: Pool) -> None:
     if len({study.data.bias_ratio for study in plan.studies}) == 1:
         return
     for data in {study.data.source: study.data for study in plan.studies}.values():
-        if not takes_bias_ratio(data):
+        if not takes_bias_ratio(data.source):
             prepare(data, pool)  # A wrong path is the likelier fault.
             raise InputError(
                 f"{data.source} has the bias that it has, so a matrix cannot vary it. Add --set 'matrix={{}}'."

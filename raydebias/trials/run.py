@@ -12,12 +12,13 @@ from torch import Tensor
 
 from raydebias.config.plan import RunSpec, portable_name
 from raydebias.data.batches import as_float
-from raydebias.data.dataset import Dataset, Split
+from raydebias.data.dataset import Dataset
 from raydebias.data.pictures import Framing
 from raydebias.data.seen import save_seen
 from raydebias.learners.base import EpochResult, Round, Task, Trained
 from raydebias.learners.registry import find_learner
-from raydebias.maths.metrics import group_counts, share
+from raydebias.maths.linear import share
+from raydebias.maths.scorecard import score
 from raydebias.models.classifier import Classifier
 from raydebias.models.familiarity import MOST_REFERENCES, Familiarity, reference_rows
 from raydebias.models.nuisances.registry import Ignored, in_order
@@ -26,19 +27,17 @@ from raydebias.parallel import DistContext, PeerLostError
 from raydebias.selection.examination import ORIGINAL, Examination
 from raydebias.selection.proxies.base import ProxyInputs
 from raydebias.selection.proxies.registry import fit_proxy, load_proxy, save_proxy
-from raydebias.selection.pruning import can_be_pruned
+from raydebias.selection.pruning import Rungs
 from raydebias.selection.validation import Validation
 from raydebias.store import layout
-from raydebias.store.folder import Folder
 from raydebias.store.rows import RELIANCE
 from raydebias.training.factory import MethodFactory
 from raydebias.training.hardware import precision_on, with_precision
-from raydebias.trials.job import ALWAYS, KEPT_MODELS, Job, JobResult, Printed, Report, failure
+from raydebias.trials.job import KEPT_MODELS, Job, JobResult, Printed, Report, Trial, failure
 
 # Where the backbone has trained, each reference costs a pass through it.
 MOST_ENCODED = 500
 BATCH_VALUES = 2**21
-Group = tuple[int, int, int, int]  # Class, bias value, images, correct.
 
 
 def run_job(job: Job, dist: DistContext) -> Generator[Report, None, None]:
@@ -65,8 +64,6 @@ def _reports(job: Job, dist: DistContext) -> Iterator[Report]:
         proxy = fit_proxy(inputs, job.cues, _examination(job))
         if dist.leads:
             save_proxy(job.proxy_folder, proxy, inputs)
-    elif job.kind == "batch":
-        yield from _train_batch(job, inputs)
     else:
         yield from _train(job, inputs)
     yield JobResult()
@@ -81,93 +78,73 @@ def _examination(job: Job) -> Examination | None:
     return examination
 
 
-def _validation(job: Job, inputs: ProxyInputs) -> Validation:
-    spec = job.spec
-    proxy = load_proxy(job.proxy_folder, spec.proxy.kind, inputs.dist.device)
-    factory = MethodFactory(inputs.dataset, spec.model, inputs.dist, pooled=True)
-    return Validation(factory, proxy, spec.proxy, final=job.kind == "final", seed=spec.seed)
-
-
-def _task(job: Job, validation: Validation) -> Task:
-    spec = job.spec
-    config = find_learner(spec.method).Config(**spec.params)
-    return Task(config, spec.train, spec.seed, spec.objective, validation, job.checkpoint_folder)
-
-
-def _train(job: Job, inputs: ProxyInputs) -> Iterator[EpochResult]:
-    validation = _validation(job, inputs)
-    trained = yield from find_learner(job.spec.method).learn(_task(job, validation))
-    if job.keep_above is None or trained.objective > job.keep_above:
-        _finish(job, inputs, validation, trained)
-
-
-def _train_batch(job: Job, inputs: ProxyInputs) -> Iterator[Round]:
-    validation = _validation(job, inputs)
-    tasks = {number: _task(trial, validation) for number, trial in job.trials.items()}
-    rungs = copy.deepcopy(job.rungs)
-    assert rungs is not None
-    objectives = {}
+def _train(job: Job, inputs: ProxyInputs) -> Iterator[Round]:
+    learner = find_learner(job.spec.method)
+    proxy = load_proxy(job.proxy_folder, inputs.spec.kind, inputs.dist.device)
+    factory = MethodFactory(job.dataset, inputs.model, inputs.dist, pooled=True)
+    validation = Validation(factory, proxy, inputs.spec, final=job.kind == "final", seed=job.spec.seed)
+    checkpoints = job.out / layout.CHECKPOINTS / job.name
+    tasks = {}
+    for number, trial in job.trials.items():
+        spec = trial.spec
+        tasks[number] = Task(
+            learner.Config(**spec.params), spec.train, spec.seed, spec.objective, validation, checkpoints
+        )
+    rungs = copy.deepcopy(job.rungs) or Rungs(grace=1)
+    objectives: dict[int, float] = {}
 
     def prune(results: Mapping[int, EpochResult]) -> set[int]:
         """All of an epoch's scores join their rung before any is judged."""
-        judged = {}
         for number, result in results.items():
             objectives[number] = result.objective
-            train = tasks[number].train
-            if can_be_pruned(train.model_dump()):
-                judged[number] = (result.number, train.epochs, result.objective)
-                rungs.add(*judged[number])
-        behind = {number for number, score in judged.items() if rungs.should_stop(*score)}
-        return {number for number in behind if job.trials[number].keep_above != ALWAYS}
+            rungs.add(result.number, tasks[number].train.model_dump(), result.objective)
+        return {number for number, result in results.items() if job.trials[number].is_behind(rungs, result)}
 
-    finished = yield from find_learner(job.spec.method).learn_together(tasks, job.checkpoint_folder, prune)
-    best = sorted(finished, key=lambda number: (-objectives[number], number))[:KEPT_MODELS]
-    for number, trained in finished.items():
+    models = yield from learner.learn_together(tasks, prune)
+    ranked = sorted(models, key=lambda number: (-objectives.get(number, 0), number))
+    for rank, number in enumerate(ranked):
         trial = job.trials[number]
-        leads = number in best and (trial.keep_above is None or objectives[number] > trial.keep_above)
-        if leads or trial.keep_above == ALWAYS:
-            _finish(trial, inputs, validation, trained())
+        if trial.is_default or rank < KEPT_MODELS:
+            trained = models[number]()
+            if trial.is_default or trained.objective > job.keep_above:
+                _finish(job, trial, inputs, validation, trained)
 
 
-def _finish(job: Job, inputs: ProxyInputs, validation: Validation, trained: Trained) -> None:
+def _finish(job: Job, trial: Trial, inputs: ProxyInputs, validation: Validation, trained: Trained) -> None:
     """Saves the model, and tests that of a final run."""
-    spec = job.spec
+    spec = trial.spec
     dist = inputs.dist
+    folder = job.model_folder(trial)
     temperature = validation.temperature(trained.held_out())  # Every rank takes part in predicting.
     examination = _examination(job)
     ignored = examination.ignored if examination else Ignored()
     familiarity = None
     # A backbone that has trained must run again for it, which only a final run is worth.
-    if dist.leads and (spec.model.frozen or job.kind == "final"):
-        familiarity = fit_familiarity(trained.model, inputs.dataset, spec, ignored)
+    if dist.leads and (spec.model.frozen or trial.is_final):
+        familiarity = fit_familiarity(trained.model, job.dataset, spec, ignored)
     if dist.leads:
-        _save(job, validation, trained, temperature, examination, familiarity)
-    if job.test:
-        measured = _reliance(trained, examination) if examination else {}
-        if familiarity:
-            test = job.test.inputs
-            measured["test_unfamiliar_share"] = unfamiliar_share(familiarity, trained.model, test, spec, ignored)
-        _test(job.model_folder, job.test, inputs, validation, trained, temperature, measured)
+        card = _card(spec, job.dataset, trained, examination.zoom if examination else 1, dist.device)
+        trained_on = ~validation.rows | validation.refits
+        save_seen(folder, job.out, job.dataset.summary.fingerprint, trained_on.cpu().numpy())
+        save_model(folder, trained.model, card | {"temperature": temperature}, job.out, ignored, familiarity)
+    if job.test is None:
+        return
+    measured = _reliance(trained, examination) if examination else {}
+    if familiarity:
+        measured["test_unfamiliar_share"] = unfamiliar_share(familiarity, trained.model, job.test.inputs, spec, ignored)
+    logits = trained.predict(validation.factory.load(job.test.whole).inputs).cpu()
+    conflicts = validation.proxy.predict_test(inputs, job.test).cpu() != job.test.labels
+    if dist.leads:
+        folder.write(layout.TESTED, _per_image(logits, temperature, conflicts, job.test))
+        scores = test_scores(logits.argmax(dim=1), conflicts, job.test, job.dataset)
+        folder.write_json(layout.RESULT, {"objective": trained.objective, **scores, **measured})
 
 
-def _save(
-    job: Job,
-    validation: Validation,
-    trained: Trained,
-    temperature: float,
-    examination: Examination | None,
-    familiarity: Familiarity | None,
-) -> None:
-    spec = job.spec
-    ignored = examination.ignored if examination else Ignored()
-    zoom = examination.zoom if examination else 1
-    factory = validation.factory
-    dataset = factory.dataset
+def _card(spec: RunSpec, dataset: Dataset, trained: Trained, zoom: int, device: torch.device) -> dict[str, Any]:
     framing = Framing.from_record(dataset.summary.as_dict())
     resize = f"crop, {framing.crop[1]}" if framing.crop else "squash, bilinear"
     shape = [3, zoom * framing.size, zoom * framing.size]
-    preprocessing = {"colour": "RGB", "shape": shape, "resize": resize, **framing.record, "scale": [0, 1]}
-    card = {
+    return {
         "classes": dataset.summary.classes,
         "backbone": spec.model.backbone,
         "input_size": spec.model.input_size,
@@ -176,18 +153,29 @@ def _save(
         "zoom": zoom,
         "first_look": dataset.origin.first_look,
         "head_width": trained.head_width,
-        "preprocessing": preprocessing,
-        "temperature": temperature,
+        "preprocessing": {"colour": "RGB", "shape": shape, "resize": resize, **framing.record, "scale": [0, 1]},
         "method": portable_name(spec.method),
         "params": spec.params,
-        "train": with_precision(spec.train, factory.dist.device).model_dump(),
+        "train": with_precision(spec.train, device).model_dump(),
         "seed": spec.seed,
         "epoch": spec.train.epochs,
         "objective": trained.objective,
     }
-    trained_on = ~validation.rows | validation.refits
-    save_seen(job.model_folder, job.out, dataset.summary.fingerprint, trained_on.cpu().numpy())
-    save_model(job.model_folder, trained.model, card, job.out, ignored, familiarity)
+
+
+def _per_image(logits: Tensor, temperature: float, conflicts: Tensor, test: Dataset) -> bytes:
+    """What a paired comparison of two models needs, as an .npz file."""
+    data = io.BytesIO()
+    np.savez_compressed(
+        data,
+        predictions=logits.argmax(dim=1),
+        confidence=(logits.float() / temperature).softmax(dim=1).amax(dim=1),
+        labels=test.labels,
+        bias=test.bias,
+        hard=conflicts,
+        units=test.units,
+    )
+    return data.getvalue()
 
 
 def _reliance(trained: Trained, examination: Examination) -> dict[str, Any]:
@@ -195,27 +183,6 @@ def _reliance(trained: Trained, examination: Examination) -> dict[str, Any]:
     answers = {name: trained.predict(inputs).argmax(dim=1) for name, inputs in sorted(examination.inputs.items())}
     names = in_order(answers.keys() - {ORIGINAL})
     return {f"{RELIANCE}{name}": share(answers[name] != answers[ORIGINAL]) for name in names}
-
-
-def _test(
-    folder: Folder,
-    images: Dataset,
-    inputs: ProxyInputs,
-    validation: Validation,
-    trained: Trained,
-    temperature: float,
-    measured: dict[str, Any],
-) -> None:
-    dataset = inputs.dataset
-    test = validation.factory.load(images.whole)
-    logits = trained.predict(test.inputs)
-    predictions = logits.argmax(dim=1)
-    confidence = (logits.float() / temperature).softmax(dim=1).amax(dim=1)
-    conflicts = validation.proxy.predict_test(inputs, images).to(predictions.device) != test.labels
-    if inputs.dist.leads:
-        folder.write(layout.TESTED, per_image(predictions, confidence, conflicts, images))
-        scores = test_scores(predictions, test, conflicts, dataset)
-        folder.write_json(layout.RESULT, {"objective": trained.objective, **scores, **measured})
 
 
 def fit_familiarity(model: Classifier, dataset: Dataset, spec: RunSpec, ignored: Ignored) -> Familiarity | None:
@@ -256,58 +223,27 @@ def _features(model: Classifier, inputs: Tensor, spec: RunSpec, ignored: Ignored
     return torch.cat(features)
 
 
-def per_image(predictions: Tensor, confidence: Tensor, conflicts: Tensor, test: Dataset) -> bytes:
-    """What a paired comparison of two models needs, as an .npz file."""
-    columns = {
-        "predictions": predictions,
-        "confidence": confidence,
-        "labels": test.labels,
-        "bias": test.bias,
-        "hard": conflicts,
-    }
-    arrays: dict[str, Any] = {name: column.cpu().numpy() for name, column in columns.items()}
-    data = io.BytesIO()
-    np.savez_compressed(data, units=test.units, **arrays)
-    return data.getvalue()
-
-
-def test_scores(predictions: Tensor, test: Split, conflicts: Tensor, dataset: Dataset) -> dict[str, Any]:
+def test_scores(predictions: Tensor, conflicts: Tensor, test: Dataset, dataset: Dataset) -> dict[str, Any]:
     correct = predictions == test.labels
+    card = score(correct, test.labels, test.bias)
     subsets = {"hard": conflicts, "easy": ~conflicts}
-    if test.bias is not None and dataset.train.bias is not None:
+    train = dataset.train
+    weights = []
+    if card.with_bias and train.bias is not None:
         true_conflicts = dataset.true_conflicts(test.labels, test.bias)
-        subsets["conflicting"] = true_conflicts
-        subsets["aligned"] = ~true_conflicts & (test.bias >= 0)
-    counted = _groups(correct, test)
-    groups = [] if test.bias is None else counted
-    accuracies = [right / size for _, _, size, right in groups]
+        subsets |= {"conflicting": true_conflicts, "aligned": ~true_conflicts & (test.bias >= 0)}
+        # Each group counts as it does in training, which Waterbirds' papers call the average.
+        sizes = {
+            group[:2]: group.images for group in score(train.labels >= 0, train.labels, train.bias).with_bias.groups
+        }
+        weights = [sizes.get(group[:2], 0) for group in card.groups]
     return {
-        "test_accuracy": share(correct),
-        "test_worst_group_accuracy": min(accuracies, default=None),
-        "test_group_mean_accuracy": fmean(accuracies) if accuracies else None,
-        "test_weighted_accuracy": _weighted_as_in_training(groups, dataset),
+        "test_accuracy": card.accuracy,
+        "test_worst_group_accuracy": card.worst.accuracy if card.with_bias else None,
+        "test_group_mean_accuracy": card.group_mean if card.with_bias else None,
+        "test_weighted_accuracy": fmean([group.accuracy for group in card.groups], weights) if any(weights) else None,
         **{f"test_{name}_accuracy": share(correct[mask]) for name, mask in subsets.items()},
         **{f"test_{name}_images": int(mask.sum()) for name, mask in subsets.items()},
         "predicted_classes": len(predictions.unique()),
-        "test_groups": counted,
+        "test_groups": card.groups,
     }
-
-
-def _groups(correct: Tensor, test: Split) -> list[Group]:
-    bias = torch.full_like(test.labels, -1) if test.bias is None else test.bias
-    # Shifted by one, so that a class's images with no bias value are a group too.
-    shifted = group_counts(correct, test.labels, bias + 1)
-    return [(label, value - 1, size, right) for label, value, size, right in shifted]
-
-
-def _weighted_as_in_training(groups: list[Group], dataset: Dataset) -> float | None:
-    """What Waterbirds' papers call the average."""
-    labels = dataset.train.labels
-    values = dataset.train.bias
-    if values is None:
-        return None
-    sizes = {(label, bias): size for label, bias, size, _ in group_counts(labels >= 0, labels, values)}
-    weights = [sizes.get((label, bias), 0) for label, bias, _, _ in groups]
-    if not any(weights):
-        return None
-    return fmean([right / size for _, _, size, right in groups], weights)

@@ -9,7 +9,7 @@ import torch
 from raydebias import InputError, load_model
 from raydebias.config.sections import DataSpec
 from raydebias.data.sources import prepare
-from raydebias.learners.base import EpochResult
+from raydebias.learners.base import Round
 from raydebias.learners.registry import LEARNERS, find_learner
 from tests.helpers import cli, in_process, outcomes, search, shapes, unseen, write_rows
 from tests.toys import NearestMean
@@ -65,7 +65,9 @@ def searched(run):
 
 def test_it_reports_up_to_its_last_epoch_with_the_models_score(searched):
     output, reports = searched
-    epochs = [(job, report) for job, report in reports if job.kind == "trial" and isinstance(report, EpochResult)]
+    epochs = [
+        (job, *report.results.values()) for job, report in reports if job.kind == "trial" and isinstance(report, Round)
+    ]
     job, last = epochs[-1]
     assert [report.number for _, report in epochs] == sorted({report.number for _, report in epochs})
     assert last.number == job.spec.train.epochs

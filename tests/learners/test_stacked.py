@@ -99,7 +99,7 @@ def unbroken(tmp_path_factory):
 
     def recording(job):
         for report in in_process(job):
-            if isinstance(report, Round):
+            if isinstance(report, Round) and len(job.trials) > 1:
                 rounds.append(report)
             yield report
 
@@ -124,7 +124,7 @@ def test_an_interrupted_batch_resumes_to_the_same_end(unbroken, tmp_path, second
     def interrupted(job):
         for report in in_process(job):
             yield report
-            seen.extend([report] if isinstance(report, Round) else [])
+            seen.extend([report] if isinstance(report, Round) and len(job.trials) > 1 else [])
             if len(seen) == stop:
                 raise KeyboardInterrupt
 
@@ -159,9 +159,9 @@ def test_what_cannot_be_stacked_goes_one_at_a_time(tmp_path, sections):
     kinds = set()
 
     def recording(job):
-        kinds.add(job.kind)
+        kinds.add((job.kind, len(job.trials)))
         return in_process(job)
 
     train = {"epochs": 1} | sections.get("train", {})
     search(tmp_path, recording, **sections | {"train": train, "search": {"trials": 2, "batch": 2, "final_seeds": 0}})
-    assert kinds == {"proxy", "trial"}
+    assert kinds == {("proxy", 1), ("trial", 1)}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from raydebias.report.scorecard import scorecard
+from raydebias.report.scorecard import describe_scores
 
 
 @pytest.mark.parametrize(
@@ -9,5 +9,5 @@ from raydebias.report.scorecard import scorecard
 )
 def test_the_interval_is_wilsons(right, count, interval):
     predictions = np.where(np.arange(count) < right, 0, 1)
-    card = scorecard(np.zeros(count, int), predictions, np.full(count, -1), ["cat", "dog"], [])
+    card = describe_scores(np.zeros(count, int), predictions, np.full(count, -1), ["cat", "dog"], [])
     assert card["interval"] == pytest.approx(interval, abs=1e-4)

@@ -54,7 +54,7 @@ def test_a_search_that_is_stopped_again_and_again_equals_an_unbroken_one(tmp_pat
 
     def reports_of(job):
         for report in run_job(job, DistContext()):
-            key = job.name, getattr(report, "number", None)
+            key = job.name, max((epoch.number for epoch in getattr(report, "results", {}).values()), default=None)
             if key not in seen and (seen.add(key) or next(fresh) % 5 == 0):
                 raise KeyboardInterrupt
             yield report

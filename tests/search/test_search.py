@@ -117,8 +117,8 @@ def test_scores_of_weights_that_are_not_yet_averaged_prune_no_other_trial(tmp_pa
 def test_rungs_are_shares_of_the_schedule_after_a_grace_period():
     rungs = Rungs(0.5)
     for epoch, epochs in ((1, 2), (5, 10), (2, 4)):
-        rungs.add(epoch, epochs, 0.9)
-    rungs.add(10, 20, 0.1)
+        rungs.add(epoch, {"epochs": epochs}, 0.9)
+    rungs.add(10, {"epochs": 20}, 0.1)
     assert [epoch for epoch in range(1, 21) if rungs.should_stop(epoch, 20, 0.1)] == [10]
 
 

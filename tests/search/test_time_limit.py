@@ -9,7 +9,7 @@ import pytest
 
 from raydebias import Output, api
 from raydebias.data.readers import choose
-from raydebias.learners.base import EpochResult
+from raydebias.learners.base import Round
 from raydebias.parallel import DistContext
 from raydebias.search import coordinator, driver
 from raydebias.trials.run import run_job
@@ -24,8 +24,11 @@ def limited(folder, monkeypatch, seconds):
 
     def ticking(job):
         for report in run_job(job, DistContext()):
-            clock.now += isinstance(report, EpochResult)
-            yield dataclasses.replace(report, seconds=report.number) if isinstance(report, EpochResult) else report
+            if isinstance(report, Round):
+                clock.now += 1
+                timed = {key: dataclasses.replace(each, seconds=each.number) for key, each in report.results.items()}
+                report = report._replace(results=timed)
+            yield report
 
     plan, out = api.plan_search(space_file(folder, **SECTIONS), folder / "out", None, None, None)
     driver.execute(plan, out, "tune", None, seconds, ticking)

@@ -49,7 +49,7 @@ def test_final_runs_wait_for_the_trials_at_every_ratio_and_a_new_ratio_moves_no_
 
     sections = {"train": BRIEF, "search": RANDOM | {"final_seeds": 1}}
     before = winners(search(tmp_path, recording, matrix={"data.bias_ratio": [0.8, 0.9]}, **sections))
-    assert kinds == ["proxy", "proxy", "batch", "batch", "final", "final"]
+    assert kinds == ["proxy", "proxy", "trial", "trial", "final", "final"]
     reverse = scripted(lambda job: [abs(np.log10(job.spec.train.lr / 3e-3)) / 2])
     after = search(tmp_path, reverse, matrix={"data.bias_ratio": [0.8, 0.9, 0.85]}, **sections)
     assert winners(after).items() >= before.items() and len(after.results) == 3

@@ -64,10 +64,10 @@ def locate(spec: DataSpec) -> Path:
     )
 
 
-def takes_bias_ratio(spec: DataSpec) -> bool:
-    if spec.source in BENCHMARKS:
-        return spec.source in GENERATED
-    return len(published.dfa_ratios(Path(spec.source))) > 1
+def takes_bias_ratio(source: str) -> bool:
+    if source in BENCHMARKS:
+        return source in GENERATED
+    return len(published.dfa_ratios(Path(source))) > 1
 
 
 def list_data(spec: DataSpec, to_train: bool = True, resumed: bool = False) -> Images:
