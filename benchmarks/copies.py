@@ -20,11 +20,11 @@ import pyarrow.parquet as pq
 from PIL import Image, ImageFilter, ImageOps
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.copies import find_copies
-from raydebias.data.decoding import decoded
-from raydebias.data.listing import Images, Item
-from raydebias.data.pictures import Framing, Picture
-from raydebias.data.readers.labels import with_classes
+from raydebias.images.copies import find_copies
+from raydebias.images.decoding.pictures import Framing, Picture
+from raydebias.images.decoding.pixels import decoded
+from raydebias.images.readers.columns import with_classes
+from raydebias.images.table import Images, Item
 
 PHOTOS = ("bar/train/*", "dogs_cats/images/*", "pacs/images/photo/*/*", "scenes/*/*", "leaves/lab/*/*")
 LOOK_ALIKES = {"X-rays": "xrays/images/*", "sketches": "pacs/images/sketch/*/*"}

@@ -19,11 +19,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.transforms import v2
 
 from raydebias.config.sections import ModelSpec, TrainSpec
-from raydebias.data.dataset import Dataset, pixel_inputs
-from raydebias.data.listing import Images, Item
-from raydebias.data.picture_store import content_key
-from raydebias.data.pictures import Framing
-from raydebias.data.readers.labels import with_classes
+from raydebias.images.dataset import Dataset, pixel_inputs
+from raydebias.images.decoding.pictures import Framing
+from raydebias.images.decoding.store import content_key
+from raydebias.images.readers.columns import with_classes
+from raydebias.images.table import Images, Item
 from raydebias.methods.context import DrawingContext
 from raydebias.methods.registry import find_method
 from raydebias.models.backbones import make_encoder

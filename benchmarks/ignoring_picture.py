@@ -12,13 +12,13 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFilter
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.sources import prepare
+from raydebias.examine.encoders import Encoder
+from raydebias.examine.examination import ORIGINAL, SEEN
+from raydebias.examine.examiner import Examiner
+from raydebias.images.preparing import prepare
 from raydebias.models.choice import DEFAULT_BACKBONE
 from raydebias.models.frozen import FrozenBackbone
 from raydebias.pool import Pool
-from raydebias.selection.examination import ORIGINAL, SEEN
-from raydebias.selection.examiner import Examiner
-from raydebias.training.encoders import Encoder
 
 SIDE = 168
 EACH = 45

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from torchvision.utils import make_grid
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import Split
+from raydebias.images.dataset import Split
 
 HERE = Path(__file__).parent
 

@@ -21,8 +21,8 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from raydebias.data.sources import prepare
-from raydebias.training.encoders import Encoder
+from raydebias.examine.encoders import Encoder
+from raydebias.images.preparing import prepare
 
 SPACE = """
 model: {backbone: resnet18.a1_in1k, pretrained: true, frozen: true}

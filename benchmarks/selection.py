@@ -14,9 +14,9 @@ import usual
 
 import raydebias
 from raydebias.api import plan_search
-from raydebias.data.batches import as_float
+from raydebias.examine.proxies.registry import load_proxy
+from raydebias.images.batches import as_float
 from raydebias.parallel import DistContext
-from raydebias.selection.proxies.registry import load_proxy
 from raydebias.selection.validation import Validation
 from raydebias.store import layout
 from raydebias.store.output import existing_manifest

@@ -14,15 +14,14 @@ import torch
 import usual
 from torch import nn
 
-from raydebias.config.resolved import ResolvedModel, ResolvedProxy
-from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
-from raydebias.data.dataset import Dataset
+from raydebias.config.sections import DataSpec, ModelSpec, ResolvedModel, ResolvedProxy, TrainSpec
+from raydebias.examine.proxies.base import ProxyInputs
+from raydebias.examine.proxies.gce import GceProxy
+from raydebias.images.dataset import Dataset
 from raydebias.methods.base import Method
 from raydebias.methods.context import DTYPES
 from raydebias.methods.registry import find_method
 from raydebias.parallel import DistContext
-from raydebias.selection.proxies.base import ProxyInputs
-from raydebias.selection.proxies.gce import GceProxy
 from raydebias.selection.validation import Validation
 from raydebias.store.folder import Folder
 from raydebias.training import checkpoint

@@ -10,8 +10,8 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import Dataset, Split, pixel_inputs
-from raydebias.data.sources import prepare
+from raydebias.images.dataset import Dataset, Split, pixel_inputs
+from raydebias.images.preparing import prepare
 from raydebias.models.backbones import make_encoder
 from raydebias.models.classifier import make_head
 from raydebias.pool import Pool

@@ -29,13 +29,11 @@ from raydebias.errors import InputError, RunError
 from raydebias.launch.addresses import job_address
 from raydebias.progress import log
 from raydebias.store import layout, ownership
-from raydebias.store.cache import digest
-from raydebias.store.cache_limit import using_the_cache
+from raydebias.store.cache import digest, using_the_cache
 from raydebias.store.folder import Folder
 from raydebias.store.layout import slug
 from raydebias.store.locked_output import default_out
-from raydebias.store.manifest import Manifest, read_manifest
-from raydebias.store.output import Output
+from raydebias.store.output import Manifest, Output, read_manifest
 from raydebias.store.written import Written
 
 if TYPE_CHECKING:
@@ -68,8 +66,8 @@ def _override(document: Document, overrides: Overrides | None, options: dict[str
 
 def _plan(document: Document, manifest: Manifest | None = None) -> Plan:
     """Under the defaults with which a stored search began."""
-    from raydebias.data.readers.choose import takes_bias_ratio
-    from raydebias.trials.catalog import MethodCatalog
+    from raydebias.images.readers.choose import takes_bias_ratio
+    from raydebias.trials.resolve import MethodCatalog
 
     began_with = manifest.space["matrix"] if manifest else {}
     if "data.bias_ratio" not in began_with and not takes_bias_ratio(document.sources[0]):
@@ -328,8 +326,8 @@ def evaluate(
     `model` is one of ours, an ONNX file, a CSV of path,prediction, or a callable from a batch of float RGB images in
     [0, 1] to logits. A callable needs `classes` and `image_size`. `scale` states what it takes, such as imagenet.
     """
-    from raydebias.serving.any_model import open_model
-    from raydebias.serving.evaluate import evaluate
+    from raydebias.evaluating.evaluate import evaluate
+    from raydebias.evaluating.models import open_model
 
     check_type("scale", scale, str | None, "text")
     check_type("prediction_column", prediction_column, str | None, "text")
@@ -348,8 +346,8 @@ def predictions(
     model: Any, images: Any, overrides: Overrides | None, heat_maps: PathLike | None, device: str
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """The rows, and the images that cannot be read."""
-    from raydebias.data.memory import list_unlabelled
-    from raydebias.data.readers.unlabelled import find_images
+    from raydebias.images.readers.choose import find_images
+    from raydebias.images.readers.memory import list_unlabelled
     from raydebias.serving.predict import predict
     from raydebias.serving.runnable import of_saved
 
@@ -381,7 +379,7 @@ def predict(
     With a folder as `heat_maps`, each gets a picture there.
     `images` is one or more files, folders or label files, or arrays, Pillow images, a pandas frame or a Dataset.
     """
-    from raydebias.data.listing import refuse
+    from raydebias.images.table import refuse
 
     rows, unreadable = predictions(model, images, overrides, heat_maps, device)
     refuse("These images cannot be read:", unreadable)

@@ -13,9 +13,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from raydebias.config.document import Document
+from raydebias.config.document import MAX_DEPTH, Document
 from raydebias.config.sections import Settings
-from raydebias.config.yamltext import MAX_DEPTH
 from raydebias.errors import InputError
 from raydebias.store import cache
 
@@ -40,7 +39,7 @@ def as_source(data: Any) -> str | None:
         if path and Path(path).parent.parent == cache.cache_root() / "memory":
             cache.mark_used(Path(path).parent)
         return path
-    from raydebias.data.memory import stored_source
+    from raydebias.images.readers.memory import stored_source
 
     return str(stored_source(data))
 
@@ -50,7 +49,7 @@ def as_images(images: Any) -> Any:
     import numpy as np
     import torch
 
-    from raydebias.data.memory_rows import is_table
+    from raydebias.images.readers.memory_rows import is_table
 
     if isinstance(images, tuple) and len(images) in (2, 3) and np.ndim(images[1]) == 1:
         images = images[0]

@@ -20,11 +20,12 @@ from PIL import Image, ImageDraw
 
 from raydebias import Output, api
 from raydebias.cli.main import main
-from raydebias.config.resolved import ResolvedModel, ResolvedProxy
-from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
-from raydebias.data.dataset import Dataset, pixel_inputs
-from raydebias.data.listing import SPLITS
-from raydebias.data.sources import prepare
+from raydebias.config.sections import DataSpec, ModelSpec, ResolvedModel, ResolvedProxy, TrainSpec
+from raydebias.examine.encoders import Encoder
+from raydebias.examine.proxies.base import Findings, ProxyInputs, counts
+from raydebias.images.dataset import Dataset, pixel_inputs
+from raydebias.images.preparing import prepare
+from raydebias.images.table import SPLITS
 from raydebias.learners.base import EpochResult, Round
 from raydebias.methods.registry import find_method
 from raydebias.parallel import DistContext
@@ -32,11 +33,8 @@ from raydebias.pool import Pool
 from raydebias.report.summary import Summary
 from raydebias.report.verdict import verdicts
 from raydebias.search import driver
-from raydebias.selection.findings import Findings, counts
-from raydebias.selection.proxies.base import ProxyInputs
 from raydebias.store.findings import FindingsSummary, Probe
 from raydebias.store.tables import encode_csv
-from raydebias.training.encoders import Encoder
 from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch
 from raydebias.trials.job import JobResult
@@ -148,7 +146,8 @@ def recommendations(output):
 
 def said(statement):
     """All the sentences of a verdict's or an audit's statement, but its headline."""
-    return " ".join(Statement.model_validate(statement).sentences)
+    parts = Statement.model_validate(statement)
+    return " ".join([*parts.warnings, *parts.data, *parts.model, *(step.text for step in parts.next), *parts.evidence])
 
 
 def names_by_split(data):

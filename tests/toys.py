@@ -3,13 +3,12 @@
 import torch
 from torch.nn import functional as F
 
+from raydebias.examine.folds import assign_folds
+from raydebias.examine.proxies.base import Findings, Proxy, counts
 from raydebias.learners.bank import linear_classifier
 from raydebias.learners.base import EpochResult, Learner, Obstacle, Trained
 from raydebias.models.backbones import SideBySide, convnet, make_encoder
 from raydebias.search.listener import Listener
-from raydebias.selection.findings import Findings, counts
-from raydebias.selection.folds import assign_folds
-from raydebias.selection.proxies.base import Proxy
 from raydebias.store.findings import FindingsSummary, Probe
 from tests import tiny_vit
 

@@ -8,18 +8,19 @@ from typing import Any
 
 import torch
 
-from raydebias.auditing.commands import Commands
 from raydebias.auditing.comparison import Comparison, compare
-from raydebias.auditing.inspection import Inspection
-from raydebias.auditing.lists import write_lists
+from raydebias.auditing.inspection import Commands, Inspection, write_lists
 from raydebias.auditing.page import audit_page, patch_kinds
 from raydebias.config.plan import Plan, data_title
 from raydebias.config.ranges import corners
 from raydebias.config.sections import DataSpec, TrainSpec
-from raydebias.data.listing import SPLITS
-from raydebias.data.prepared import Data
-from raydebias.data.readers.unlabelled import find_images
 from raydebias.errors import InputError, RunError
+from raydebias.examine.encoders import SECONDS_FOR_A_PIXEL
+from raydebias.examine.proxies.base import ProxyInputs
+from raydebias.examine.proxies.registry import fit_proxy
+from raydebias.images.data import Data
+from raydebias.images.readers.choose import find_images
+from raydebias.images.table import SPLITS
 from raydebias.launch.addresses import job_address
 from raydebias.launch.cluster import Cluster
 from raydebias.models.choice import describe_model
@@ -27,20 +28,15 @@ from raydebias.models.nuisances.registry import NUISANCES
 from raydebias.parallel import DistContext
 from raydebias.pool import Pool
 from raydebias.progress import log
-from raydebias.selection.proxies.base import ProxyInputs
-from raydebias.selection.proxies.registry import fit_proxy
 from raydebias.store import layout, ownership
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.store.written import Written
-from raydebias.training.encoders import SECONDS_FOR_A_PIXEL
 from raydebias.training.hardware import choose_device, using_threads
-from raydebias.trials.inputs import examine
+from raydebias.trials.inputs import examine, prepare_data
 from raydebias.trials.known_bias import known_values, with_spread_bias
-from raydebias.trials.preparation import prepare_data
 from raydebias.wording.audit import Audited, Compared, audit_statement
-from raydebias.wording.cues import describe_cue
-from raydebias.wording.findings import CHECK_CONFLICTS, describe_suspects
+from raydebias.wording.findings import CHECK_CONFLICTS, describe_cue, describe_suspects
 from raydebias.wording.statement import Statement
 
 MOST_TO_MARK = 1000

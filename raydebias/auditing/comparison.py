@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from raydebias.data.decoding import decoded
-from raydebias.data.listing import Images, refuse
-from raydebias.data.pictures import Framing
 from raydebias.errors import InputError
+from raydebias.examine.cues import FOLDS, judge_cues
+from raydebias.examine.encoders import Encoder
+from raydebias.examine.measures import cue_columns
+from raydebias.images.decoding.pictures import Framing
+from raydebias.images.decoding.pixels import decoded
+from raydebias.images.table import Images, refuse
 from raydebias.models.familiarity import FEWEST_REFERENCES, Familiarity, reference_rows
-from raydebias.selection.cue_values import cue_columns
-from raydebias.selection.cues import FOLDS, judge_cues
 from raydebias.store.findings import Cue
-from raydebias.training.encoders import Encoder
-from raydebias.wording.cues import one_of_each_kind
+from raydebias.wording.findings import one_of_each_kind
 
 MOST_IMAGES = 2000
 MOST_TO_LABEL = 200

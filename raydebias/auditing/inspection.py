@@ -1,21 +1,36 @@
-"""The findings beside the images that they are about, with doubts of the test labels too."""
+"""The findings beside the images that they are about, as the audit's lists and the commands that follow it."""
 
 import itertools
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from raydebias.data.prepared import Data
-from raydebias.selection.findings import Findings
-from raydebias.selection.proxies.base import Doubts
+from raydebias.config.document import PATH_KEYS
+from raydebias.config.sections import DataSpec
+from raydebias.examine.proxies.base import Doubts, Findings
+from raydebias.images.data import Data
+from raydebias.store import layout, ownership
 from raydebias.store.findings import FOUND, NONE
+from raydebias.store.folder import Folder
+from raydebias.store.tables import csv_bytes
+from raydebias.store.written import Written
 from raydebias.trials.inputs import Examined
 
 # Of every eight images to mark: conflicts teach most, typical ones name the usual value, and suspects get checked.
 TURNS = ("conflict", "typical", "conflict", "conflict", "typical", "conflict", "suspect", "conflict")
 # A proxy with these reasons may have met conflicts that it cannot prove.
 DOUBTFUL_ERRORS = ("sure errors", "some sure errors", "unsure errors")
+CONFLICT_COLUMNS = ("path", "split", "label", "prediction", "confidence")
+SUSPECT_COLUMNS = ("path", "split", "label", "prediction", "confirm")
+MARK_COLUMNS = ("path", "label", "bias")
+LABEL_COLUMNS = ("path", "label")
 
 
 class Inspection:
@@ -84,3 +99,76 @@ class Inspection:
             by_class.append(falling[len(falling) // 4 :].tolist())
         in_turn = itertools.chain.from_iterable(itertools.zip_longest(*by_class))
         return [row for row in in_turn if row is not None]
+
+
+def write_lists(
+    written: Written, inspection: Inspection, to_mark: list[int], to_label: list[str] | None, spec: DataSpec
+) -> dict[str, str]:
+    """Returns the name that each list got, by its usual name."""
+    kept = spec.files
+    if ownership.SEARCH.wrote(written.out):
+        kept.append(str(written.out / layout.SPLITS))  # It says what that search trained on.
+    tables = {
+        layout.CONFLICTS: csv_bytes(_conflicts(inspection), CONFLICT_COLUMNS),
+        layout.SUSPECTS: csv_bytes(_suspects(inspection), SUSPECT_COLUMNS),
+        layout.TO_MARK: csv_bytes(map(inspection.describe, to_mark), MARK_COLUMNS),
+    }
+    if to_label is not None:
+        tables[layout.TO_LABEL] = csv_bytes(_to_label(inspection, to_label), LABEL_COLUMNS)
+    if not inspection.images.generated:
+        tables[layout.SPLITS] = inspection.data.splits_csv()
+    return {name: written.write_list(name, data, kept) for name, data in tables.items()}
+
+
+def _to_label(inspection: Inspection, paths: list[str]) -> list[dict[str, str]]:
+    """The target images that have a label already come last, so that the new list can replace the old."""
+    labelled = [inspection.describe(row) for row in np.flatnonzero(inspection.images.target).tolist()]
+    known = {row["path"] for row in labelled}
+    return [{"path": path} for path in paths if path not in known] + labelled
+
+
+def _conflicts(inspection: Inspection) -> list[dict[str, Any]]:
+    """The surest first."""
+    findings = inspection.findings
+    best = findings.summary.best
+    confidence = ((1 + findings.margins[best]) / 2).clamp(max=1).tolist()
+    listed = []
+    for row in sorted(inspection.conflicts.tolist(), key=lambda row: -confidence[row]):
+        prediction = inspection.images.classes[findings.predictions[best, row]]
+        listed.append(inspection.describe(row) | {"prediction": prediction, "confidence": round(confidence[row], 4)})
+    return listed
+
+
+def _suspects(inspection: Inspection) -> list[dict[str, Any]]:
+    classes = inspection.images.classes
+    rows = inspection.suspects.nonzero().flatten().tolist()
+    return [inspection.describe(row) | {"prediction": classes[inspection.second_opinions[row]]} for row in rows]
+
+
+@dataclass(frozen=True)
+class Commands:
+    data: DataSpec
+    settings: list[str]  # The audit's `--set` values, which they repeat.
+    out: Folder
+    compared: Path | None
+
+    def again(self, changes: Mapping[str, str] | None = None) -> str:
+        compare = ["--compare", str(self.compared)] if self.compared else []
+        return self._command(["audit"], [*compare, "--out", str(self.out)], changes)
+
+    def search(self, changes: Mapping[str, str] | None = None, flags: Sequence[str] = ()) -> str:
+        return self._command(["tune", "--space", "own_images"], flags, changes)
+
+    def _command(self, start: list[str], flags: Sequence[str], changes: Mapping[str, str] | None) -> str:
+        values = {}
+        for text in self.settings:
+            key, _, value = text.partition("=")
+            key = key.strip()
+            # A path that was typed from one folder must work from any.
+            whole = getattr(self.data, key.removeprefix("data.")) if key in PATH_KEYS else None
+            values[key] = whole or value
+        values |= changes or {}
+        words = ["raydebias", *start, "--data", self.data.source, *flags]
+        for key in values:
+            words += ["--set", f"{key}={values[key]}"]
+        return shlex.join(words)

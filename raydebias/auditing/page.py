@@ -6,22 +6,30 @@ from typing import Any
 
 import torch
 
-from raydebias.auditing.commands import Commands
 from raydebias.auditing.comparison import Comparison
-from raydebias.auditing.inspection import Inspection
-from raydebias.data.decoding import chunks
-from raydebias.data.patch_kinds_file import as_record
-from raydebias.report.pictures import Strip, cue_strip, edits_strip, picture, pictures_of, strip
-from raydebias.report.render import private_folders, render, short_names, thumbnail
-from raydebias.selection.examiner import Examiner
+from raydebias.auditing.inspection import Commands, Inspection
+from raydebias.examine.encoders import as_bytes
+from raydebias.examine.examiner import Examiner
+from raydebias.images.decoding.pixels import chunks
+from raydebias.models.patch_kinds import as_record
+from raydebias.report.render import (
+    Strip,
+    cue_strip,
+    edits_strip,
+    picture,
+    pictures_of,
+    private_folders,
+    render,
+    short_names,
+    strip,
+    thumbnail,
+)
 from raydebias.store import layout
 from raydebias.store.cache import digest
 from raydebias.store.findings import FOUND
-from raydebias.training.encoders import as_bytes
 from raydebias.wording.audit import FIRST_TO_LABEL, describe_compared_cue, example_marks
-from raydebias.wording.findings import describe_probe
-from raydebias.wording.reliance import the
-from raydebias.wording.unfamiliar import MANY
+from raydebias.wording.findings import describe_probe, the
+from raydebias.wording.statement import MANY
 
 IN_A_ROW = 8
 CLASS_ROWS = 3

@@ -145,7 +145,7 @@ def report(out: str) -> None:
 def audit(**options: Any) -> None:
     """Before a search: name the shortcut, find wrong labels, and get a page on which to correct them."""
     from raydebias import api
-    from raydebias.cli.lists import print_audit
+    from raydebias.cli.printing import print_audit
 
     print_audit(*api.run_audit(**options))
 
@@ -168,7 +168,7 @@ def evaluate(**options: Any) -> None:
     MODEL is a model's folder, an ONNX file, or a CSV of path,prediction. The test split is scored, if there is one.
     """
     from raydebias import api
-    from raydebias.cli.lists import print_evaluation
+    from raydebias.cli.printing import print_evaluation
 
     print_evaluation(api.evaluate(**options))
 
@@ -184,11 +184,11 @@ def predict(out: str | None, **options: Any) -> None:
     """Write each image's prediction and confidence, and whether it is unlike the training images."""
     from raydebias import api
     from raydebias.cli.out_file import note_written, out_file
-    from raydebias.data.listing import refuse
+    from raydebias.images.table import refuse
     from raydebias.serving.predict import COLUMNS, unfamiliar_share
     from raydebias.store.folder import write_whole
     from raydebias.store.tables import csv_bytes
-    from raydebias.wording.unfamiliar import describe_flagged
+    from raydebias.wording.statement import describe_flagged
 
     path = None
     if out and out != "-":

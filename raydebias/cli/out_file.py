@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from raydebias.data.pictures import is_image
 from raydebias.errors import InputError
+from raydebias.images.decoding.pictures import is_image
 from raydebias.store import layout
 from raydebias.store.cache import cache_root, digest
 from raydebias.store.folder import Folder

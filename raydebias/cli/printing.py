@@ -1,24 +1,143 @@
-"""What a search's commands print. Slow imports stay in the bodies, since `status` is run again and again."""
+"""What the commands print. Slow imports stay in the bodies, since `status` is run again and again."""
 
+import io
 import shlex
-from typing import TYPE_CHECKING
+import shutil
+import sys
+import textwrap
+from typing import TYPE_CHECKING, Any
 
 import click
+from rich.box import Box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from raydebias.cli.display import describe_progress
-from raydebias.cli.lists import print_statement, print_table, print_wrapped
 from raydebias.config.plan import Plan
 from raydebias.config.ranges import describe, flatten
-from raydebias.report.status import read_status, study_table
-from raydebias.report.summary import Summary
+from raydebias.report.summary import Summary, read_status, study_table
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import appendable_folder
 from raydebias.store.output import Output
+from raydebias.wording.evaluation import describe_interval, group_name
 from raydebias.wording.findings import at_cell
+from raydebias.wording.statement import TITLES, Statement, counted
 
 if TYPE_CHECKING:
+    from raydebias.auditing.audit import Audit
+
+SHOWN = 20
+CUES_SHOWN = 5
+WIDEST = 118
+LISTS = {
+    layout.SUSPECTS: "Labels that look wrong",
+    layout.CONFLICTS: "Conflicts, which may be mislabelled too",
+    layout.TO_MARK: "Images to mark",
+    layout.TO_LABEL: "Images to label",
+}
+# No lines but a rule of hyphens under the header.
+_PLAIN = Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True)
+_UNLIMITED_WIDTH = 10**6
+if TYPE_CHECKING:
     from raydebias.report.verdict import Verdict
+
+
+def print_table(rows: list[list[str]]) -> None:
+    """The first row is the header. No cell is wrapped, cut, or read as markup."""
+    header, *body = rows
+    table = Table(box=_PLAIN, show_edge=False, padding=(0, 1, 0, 0))
+    for title in header:
+        table.add_column(Text(title))
+    for row in body:
+        table.add_row(*map(Text, row))
+    text = io.StringIO()
+    Console(file=text, width=_UNLIMITED_WIDTH, force_terminal=False, force_jupyter=False).print(table)
+    for line in text.getvalue().removesuffix("\n").split("\n"):
+        click.echo(line.rstrip())
+
+
+def _note_the_rest(count: int, shown: int = SHOWN) -> None:
+    if count > shown:
+        click.echo(f"  ({shown} of {count:,}; the page has them all)")
+
+
+def print_statement(statement: Statement, lead: str = "") -> None:
+    """`lead` stands before the headline."""
+    click.echo()
+    for warning in statement.warnings:
+        print_wrapped(f"Warning: {warning}")
+    print_wrapped(f"{lead}{statement.headline}")
+    for part, sentences in (("data", statement.data), ("model", statement.model)):
+        click.echo(f"\n{TITLES[part]}:")
+        print_wrapped(" ".join(sentences), "  ")
+    click.echo(f"\n{TITLES['next']}:")
+    for step in statement.next:
+        print_wrapped(step.text, "  - ")
+        if step.command:
+            click.echo(f"      {step.command}")
+    click.echo()
+
+
+def print_wrapped(text: str, start: str = "") -> None:
+    """In a file a paragraph stays one line, so that it can be searched."""
+    if not sys.stdout.isatty():
+        click.echo(start + text)
+        return
+    width = min(shutil.get_terminal_size().columns, WIDEST)
+    wrapper = textwrap.TextWrapper(width, start, " " * len(start), break_long_words=False, break_on_hyphens=False)
+    click.echo(wrapper.fill(text))
+
+
+def print_audit(found: "Audit", out: Folder) -> None:
+    click.echo(f"{found.about}\n")
+    print_table(found.counts[: SHOWN + 1])
+    _note_the_rest(len(found.counts) - 1)
+    for title, lines in found.faults.items():
+        click.echo("\n  ".join([f"\n{title}: {len(lines)}", *lines[:SHOWN]]))
+        _note_the_rest(len(lines))
+    for warning in found.notes:
+        click.echo(warning)
+    print_statement(found.statement)
+    click.echo(f"Page, with pictures: {out}/{layout.AUDIT}")
+    for name, title in LISTS.items():
+        if name in found.useful_lists:
+            click.echo(f"{title}: {out}/{found.summary['lists'][name]}")
+
+
+def print_evaluation(card: dict[str, Any]) -> None:
+    def score(found: dict[str, Any] | None) -> str:
+        if found is None:
+            return "–"
+        interval = describe_interval(found)
+        return f"{100 * found['accuracy']:.1f} ({interval})" if interval else f"{100 * found['accuracy']:.1f}"
+
+    if card["input"]:
+        click.echo(f"{card['input']}\n")
+    groups = card["groups"]
+    if len(groups) > SHOWN:
+        groups = sorted(groups, key=lambda group: group["accuracy"])
+    rows = [["class", "bias", "images", "accuracy (95% interval)"]]
+    for group in groups[:SHOWN]:
+        rows.append([group["label"], group["bias"] or "–", str(group["images"]), score(group)])
+    print_table(rows)
+    _note_the_rest(len(groups))
+    click.echo(f"\nAccuracy: {score(card)} on {counted(card['images'], 'image')}.")
+    click.echo(f"Mean over groups: {100 * card['group_mean_accuracy']:.1f}.")
+    click.echo(f"Worst group: {group_name(card['worst_group'], card)}, {score(card['worst_group'])}.")
+    if card["cues"]:
+        rows = [["accuracy where this cue", "agrees with the label", "contradicts it"]]
+        rows += [
+            [cue["name"], score(cue["agreeing"]), score(cue["contradicting"])] for cue in card["cues"][:CUES_SHOWN]
+        ]
+        click.echo()
+        print_table(rows)
+        _note_the_rest(len(card["cues"]), CUES_SHOWN)
+    for warning in card["warnings"]:
+        click.echo(warning)
+    print_statement(Statement(**card["statement"]))
+    click.echo(f"Page, with pictures: {card['page']}, beside {layout.EVALUATION}")
 
 
 def print_plan(plan: Plan, out: Folder) -> None:

@@ -6,8 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from raydebias.config.ranges import Tree, describe, searched_keys
-from raydebias.config.resolved import ResolvedModel, ResolvedProxy
-from raydebias.config.sections import DataSpec, ModelSpec, Objective, ProxySpec, Resources, SearchSpec, TrainSpec
+from raydebias.config.sections import (
+    DataSpec,
+    ModelSpec,
+    Objective,
+    ProxySpec,
+    ResolvedModel,
+    ResolvedProxy,
+    Resources,
+    SearchSpec,
+    TrainSpec,
+)
 
 RATIOS = ("data.bias_ratio", "data.planted_ratio")  # The matrix keys that vary a shortcut's strength.
 

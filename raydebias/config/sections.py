@@ -1,8 +1,9 @@
-"""The sections of a space file that do not depend on the method."""
+"""The sections of a space file that do not depend on the method, as written and once `auto` is resolved."""
 
 import contextlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -13,12 +14,18 @@ from pydantic import (
     FiniteFloat,
     TypeAdapter,
     ValidationError,
+    model_validator,
 )
 
 Objective = Literal["blind", "worst_group", "group_mean", "accuracy", "target"]
 GROUP_OBJECTIVES = ("worst_group", "group_mean")
 IDS_OUTSIDE_TABLES = ("folder", "prefix", "patientid", "studyinstanceuid")
 Seed = Annotated[int, Field(ge=0, le=2**31)]
+# `enough_folds` is the validation split where that has enough conflicts, and else as many folds as hold enough.
+# `val_or_fold` is the same with one fold at most.
+ScoredOn = Literal["val", "one_fold", "all_folds", "enough_folds", "val_or_fold"]
+BY_CONFLICTS = ("enough_folds", "val_or_fold")
+LONE_FOLD_OF = 3
 
 
 class Settings(BaseModel):
@@ -115,15 +122,14 @@ class DataSpec(Settings):
     overlap: Literal["leave_out", "keep"] = Field(
         "leave_out", description="What becomes of training images whose picture or id your held-out splits have too"
     )
-    find_splits: bool = Field(
-        True, description="Also seek splits in other columns, in second files, and in the paths of a label file"
-    )
-    dicom: bool = Field(True, description="Whether DICOM files count as images")
     copies: Literal["near", "exact"] = Field("near", description="Which copies of a picture are kept in one split")
     page: int | None = Field(None, ge=1, description="Which page to read of files that have several, from 1")
     grey_levels: Annotated[str, BeforeValidator(_tidy_levels)] = Field(
         "auto", description="Read images of over 8 bits over the range that they use, their type's, or [low, high]"
     )
+    # Only migrations turn these off, for studies that began before their kind of file was read.
+    find_splits: bool = True
+    dicom: bool = True
 
     @property
     def folder(self) -> Path:
@@ -280,3 +286,36 @@ SECTIONS: dict[str, type[Settings]] = {
     "search": SearchSpec,
     "resources": Resources,
 }
+
+
+def _refuse_auto(name: str) -> str:
+    if name == "auto":
+        raise ValueError("auto has not been resolved")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_refuse_auto)]
+
+
+class ResolvedModel(ModelSpec):
+    backbone: Name
+    pretrained: bool = False
+    frozen: bool = False
+    head_width: int = 100
+    ignore: Name = "none"
+
+    def ignoring(self, names: Iterable[str]) -> "ResolvedModel":
+        return self.model_copy(update={"ignore": ",".join(sorted(names)) or "none"})
+
+
+class ResolvedProxy(ProxySpec):
+    kind: Name
+    scored_on: ScoredOn  # type: ignore[assignment]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _enlarge_a_lone_fold(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """So that it holds enough conflicts. Where all folds score a run, fewer would only weaken the proxy."""
+        if values.get("scored_on") != "val_or_fold":
+            return values
+        return values | {"cv_folds": min(values.get("cv_folds", LONE_FOLD_OF), LONE_FOLD_OF)}

@@ -15,10 +15,8 @@ from dataclasses import replace
 from raydebias.config.sections import Resources
 from raydebias.errors import RunError
 from raydebias.launch import capacity, local_cluster
-from raydebias.launch.addresses import cluster_address
-from raydebias.launch.autoscaler import NodeWait, Slots
-from raydebias.launch.capacity import NODE_START_SECONDS, Capacity, TrialResources, workers_on
-from raydebias.launch.environment import bypassing_proxies, variables_set
+from raydebias.launch.addresses import bypassing_proxies, cluster_address, variables_set
+from raydebias.launch.capacity import NODE_START_SECONDS, Capacity, NodeWait, Slots, TrialResources, workers_on
 from raydebias.launch.ray_privates import reread_variables
 from raydebias.pool import Hardware, Piece, Pool, Result
 from raydebias.progress import log

@@ -15,7 +15,7 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from raydebias.errors import InputError, RunError
-from raydebias.launch.environment import bypassing_proxies, variables_set
+from raydebias.launch.addresses import bypassing_proxies, variables_set
 from raydebias.progress import log
 from raydebias.store import layout
 from raydebias.store.cache import digest

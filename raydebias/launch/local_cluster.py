@@ -21,7 +21,7 @@ from typing import Any
 import psutil
 
 from raydebias.errors import RunError
-from raydebias.launch.environment import bypassing_proxies
+from raydebias.launch.addresses import bypassing_proxies
 from raydebias.launch.ray_privates import no_metadata_requests, no_monitors
 from raydebias.store.cache import cache_root
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from raydebias.launch.environment import variables_set
+from raydebias.launch.addresses import variables_set
 
 
 @contextlib.contextmanager

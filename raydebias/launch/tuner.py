@@ -7,7 +7,7 @@ import logging
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
 import ray
@@ -16,11 +16,10 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
+from raydebias.launch.addresses import variables_set
 from raydebias.launch.capacity import TrialResources
-from raydebias.launch.environment import variables_set
-from raydebias.launch.remote_dataset import RemoteArrays
-from raydebias.launch.request import JobRequest
-from raydebias.launch.trainable import JobRunner
+from raydebias.launch.request import JobRequest, RemoteArrays, run_request
+from raydebias.parallel import DistContext
 from raydebias.trials.job import Job, JobResult, Report
 
 # How often a job may lose its process or node before it counts as failed.
@@ -161,3 +160,33 @@ def run_jobs(coordinator: JobSource, resources: TrialResources, each_step: Calla
         except tune.TuneError as error:
             # Tune wraps what the coordinator raises, such as a full disk, in a traceback's text.
             raise error.__context__ or error from None
+
+
+class JobRunner(tune.Trainable):
+    """Each step is one report. Checkpoints are the job's own, so a restarted actor resumes by itself."""
+
+    worker_group: Any = None
+    reports: Generator[Report, None, None] | None = None
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.reports = None
+        return True
+
+    def step(self) -> dict[str, Any]:
+        if self.reports is None:
+            self.reports = self._begin(self.config["request"])
+        return {"report": next(self.reports)}
+
+    def cleanup(self) -> None:
+        self.reports = None  # Ends the last job, which trims this node's cache.
+        if self.worker_group:
+            self.worker_group.close()
+
+    def _begin(self, request: JobRequest) -> Generator[Report, None, None]:
+        if request.resources.workers == 1:
+            return run_request(request, DistContext)
+        from raydebias.launch.worker_group import WorkerGroup  # Ray Train takes seconds to import.
+
+        if self.worker_group is None:
+            self.worker_group = WorkerGroup(request.resources)
+        return self.worker_group.run(request)

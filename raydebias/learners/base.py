@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from raydebias.config.ranges import Tree
-from raydebias.config.resolved import ResolvedModel, ResolvedProxy
-from raydebias.config.sections import Objective, Settings, TrainSpec
-from raydebias.data.dataset import Dataset
+from raydebias.config.sections import Objective, ResolvedModel, ResolvedProxy, Settings, TrainSpec
+from raydebias.images.dataset import Dataset
 from raydebias.models.classifier import Classifier
 from raydebias.selection.validation import Validation
 from raydebias.store.folder import Folder

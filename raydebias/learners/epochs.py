@@ -16,16 +16,15 @@ from torch import Tensor
 
 from raydebias.config.ranges import Tree, corners
 from raydebias.config.sections import TrainSpec
+from raydebias.learners.bank import starting_heads
 from raydebias.learners.base import EpochResult, Learner, Task, Trained
 from raydebias.methods.base import Method
 from raydebias.methods.context import TrainContext
-from raydebias.models.classifier import Classifier
-from raydebias.models.fine_tuning import start_as_linear
-from raydebias.selection.scored_bank import starting_heads
+from raydebias.models.classifier import Classifier, start_as_linear
 from raydebias.selection.validation import TrainingSet
 from raydebias.training import checkpoint
 from raydebias.training.bank import on_features
-from raydebias.training.diagnostics import diagnose
+from raydebias.training.factory import diagnose
 from raydebias.training.hardware import full_precision
 from raydebias.training.loop import train_epoch
 

@@ -11,10 +11,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from raydebias.config.ranges import Tree, corners
-from raydebias.config.resolved import ResolvedModel
-from raydebias.config.sections import TrainSpec
-from raydebias.data.dataset import Dataset
+from raydebias.config.sections import ResolvedModel, TrainSpec
 from raydebias.errors import RunError
+from raydebias.images.dataset import Dataset
 from raydebias.learners.base import EpochResult, Models, Prune, Round, Task, Trained
 from raydebias.learners.epochs import EpochLearner, mixtures_picture, predict_as_saved
 from raydebias.methods.context import DrawingContext
@@ -23,7 +22,7 @@ from raydebias.models.backbones import MLP_WIDTH
 from raydebias.selection.validation import OUTPUTS_DIVERGED, TrainingSet
 from raydebias.store.folder import Folder
 from raydebias.training import checkpoint
-from raydebias.training.diagnostics import diagnose
+from raydebias.training.factory import diagnose
 from raydebias.training.loop import divergence, run_epoch
 from raydebias.training.stack import Stack
 

@@ -1,5 +1,6 @@
 """Linear classifiers on fixed features, many in one computation."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -127,3 +128,13 @@ def _descend(
 def share(mask: Tensor) -> float | None:
     """The share of true entries, or None where there are no entries."""
     return int(mask.sum()) / len(mask) if len(mask) else None
+
+
+def in_turn(labels: Sequence[int]) -> list[int]:
+    """Positions: the first of each class, then the second of each, and so on."""
+    seen: Counter[int] = Counter()
+    turns = []
+    for label in labels:
+        turns.append(seen[label])
+        seen[label] += 1
+    return sorted(range(len(labels)), key=turns.__getitem__)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from raydebias.config.sections import Settings
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.methods.context import Tensors, TrainContext
 from raydebias.methods.optimizer import Optimizer
 from raydebias.models.classifier import Classifier

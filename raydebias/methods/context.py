@@ -10,17 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from raydebias.config.sections import ModelSpec, Settings, TrainSpec
-from raydebias.data.augmentation import Rows, augment
-from raydebias.data.batches import Batch, BiasBatch, DrawnBatch, as_float
-from raydebias.data.dataset import Split
-from raydebias.data.loading import Loader, one_ahead
 from raydebias.errors import RunError
+from raydebias.images.batches import Batch, BiasBatch, DrawnBatch, Loader, Rows, as_float, augment, one_ahead
+from raydebias.images.dataset import Split
 from raydebias.maths.pairing import mix
 from raydebias.methods.optimizer import Optimizer, ParameterGroup
-from raydebias.models.average import WeightAverage
 from raydebias.models.backbones import make_encoder, trains_channels_last
-from raydebias.models.classifier import Classifier, make_head
-from raydebias.models.fine_tuning import decay_groups, freeze_early_blocks, hold_batch_norm
+from raydebias.models.classifier import (
+    Classifier,
+    WeightAverage,
+    decay_groups,
+    freeze_early_blocks,
+    hold_batch_norm,
+    make_head,
+)
 from raydebias.models.nuisances.registry import NUISANCES
 from raydebias.parallel import DistContext
 

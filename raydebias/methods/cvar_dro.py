@@ -4,7 +4,7 @@ from pydantic import Field
 from torch.nn import functional as F
 
 from raydebias.config.sections import Settings
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.maths.losses import mean_of_worst
 from raydebias.methods.base import Method, Update
 

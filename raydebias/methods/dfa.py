@@ -6,7 +6,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.maths.losses import generalized_cross_entropy
 from raydebias.methods.base import Method, Update
 from raydebias.methods.context import TrainContext

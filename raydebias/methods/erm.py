@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.maths.losses import cross_entropies
 from raydebias.methods.base import Update
 from raydebias.methods.context import Tensors

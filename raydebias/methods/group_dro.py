@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from raydebias.config.sections import Settings
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.maths.losses import group_robust
 from raydebias.methods.base import Method, Update
 from raydebias.methods.context import TrainContext

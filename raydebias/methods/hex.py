@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from raydebias.config.sections import Settings
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.maths.dependence import co_occurrence, residual
 from raydebias.methods.base import Method, Update
 from raydebias.methods.context import TrainContext

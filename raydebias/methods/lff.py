@@ -4,7 +4,7 @@ from typing import ClassVar
 from torch import Tensor
 from torch.nn import functional as F
 
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.maths.losses import generalized_cross_entropy
 from raydebias.methods.base import Method, Update
 from raydebias.methods.context import TrainContext

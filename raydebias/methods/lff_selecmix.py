@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.methods.base import Update
 from raydebias.methods.context import TrainContext
 from raydebias.methods.lff import Lff

@@ -5,7 +5,7 @@ import torch
 from pydantic import Field
 
 from raydebias.config.sections import Settings
-from raydebias.data.batches import Batch, DrawnBatch
+from raydebias.images.batches import Batch, DrawnBatch
 from raydebias.maths.losses import cross_entropies
 from raydebias.maths.weighting import boost_for, log_class_given
 from raydebias.methods.base import Update

@@ -7,8 +7,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from raydebias.config.sections import Settings
-from raydebias.data.batches import Batch, DrawnBatch
 from raydebias.errors import RunError
+from raydebias.images.batches import Batch, DrawnBatch
 from raydebias.maths.bilevel import after_inner_step
 from raydebias.maths.losses import cross_entropies, mixed_cross_entropy
 from raydebias.maths.pairing import contradicting_partners, pools_at_once

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from raydebias.config.sections import Settings
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.maths.losses import mixed_cross_entropy
 from raydebias.maths.pairing import mix
 from raydebias.methods.base import Method, Update

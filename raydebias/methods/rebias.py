@@ -4,7 +4,7 @@ from pydantic import Field
 from torch.nn import functional as F
 
 from raydebias.config.sections import Settings
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.maths.dependence import hsic
 from raydebias.methods.base import Method, Update
 from raydebias.methods.context import TrainContext

@@ -15,8 +15,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from raydebias.config.sections import Settings, TrainSpec
-from raydebias.data.pictures import file_stamp
 from raydebias.errors import InputError
+from raydebias.images.decoding.pictures import file_stamp
 from raydebias.methods.base import Method
 from raydebias.store.cache import digest
 

@@ -4,7 +4,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from raydebias.config.sections import Settings
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.maths.weighting import repair_weights
 from raydebias.methods.context import TrainContext
 from raydebias.methods.erm import Erm

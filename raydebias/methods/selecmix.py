@@ -1,7 +1,7 @@
 from collections.abc import Hashable, Iterator
 from typing import Any, ClassVar
 
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.maths.losses import cross_entropies
 from raydebias.methods.base import Update
 from raydebias.methods.context import Tensors, TrainContext

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.methods.base import Method
 from raydebias.methods.context import Tensors
 

@@ -1,10 +1,10 @@
-"""Encoders, which take float images in [0, 1] and give one feature vector each."""
+"""Encoders, which take float images in [0, 1] and give one feature vector each, and the blocks of timm's."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -240,3 +240,38 @@ def _check_hub_answers(name: str, repository: str, revision: str | None, file: s
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+class Block(NamedTuple):
+    name: str
+    module: nn.Module
+    channels: int
+    prefix_tokens: int  # Class and register tokens, which belong to no place.
+
+    def places(self, output: Any) -> Tensor | None:
+        """The block's output, or its gradient, as (image, place, channel). None where it has no such form."""
+        if not isinstance(output, Tensor) or output.ndim < 3:
+            return None
+        if output.ndim == 3 and output.shape[-1] == self.channels:
+            return output[:, self.prefix_tokens :]
+        if output.shape[1] == self.channels:
+            return output.movedim(1, -1).flatten(1, -2)
+        if output.shape[-1] == self.channels:
+            return output.flatten(1, -2)
+        return None
+
+
+def blocks_of(encoder: nn.Module) -> list[Block]:
+    """From first to last. The MLP and the small convolutional network list none."""
+    network = next((module for module in encoder.modules() if hasattr(module, "feature_info")), None)
+    if network is None:
+        return []
+    listed: Any = getattr(network.feature_info, "info", network.feature_info)
+    modules = dict(network.named_modules())
+    prefix_tokens = getattr(network, "num_prefix_tokens", 0)
+    blocks = []
+    for block in listed:
+        name = block["module"]
+        if name in modules:
+            blocks.append(Block(name, modules[name], block["num_chs"], prefix_tokens))
+    return blocks

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from raydebias.maths.turns import in_turn
+from raydebias.maths.linear import in_turn
 
 NEIGHBOURS = 5
 # The share of images like the training ones that is flagged all the same.

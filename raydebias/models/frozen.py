@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from raydebias.errors import RunError
-from raydebias.models.backbones import make_encoder
-from raydebias.models.blocks import Block, blocks_of
+from raydebias.models.backbones import Block, blocks_of, make_encoder
 from raydebias.models.subject import NoSubjectError, features_and_tokens
 
 # Raise this whenever `facts` would be other ones.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raydebias.errors import InputError
-from raydebias.models.blocks import blocks_of
+from raydebias.models.backbones import blocks_of
 
 # A smaller grid has next to no places inside its outer ring.
 SMALLEST_GRID = 5

@@ -15,9 +15,9 @@ from raydebias.maths.scorecard import score
 from raydebias.store import layout
 from raydebias.store.findings import FindingsSummary
 from raydebias.store.folder import Folder
-from raydebias.store.rows import ResultRow
-from raydebias.wording.gain import Gain
+from raydebias.store.tables import ResultRow
 from raydebias.wording.statement import counted
+from raydebias.wording.verdict import Gain
 
 Z_95 = 1.96
 RESAMPLES = 2000

@@ -8,23 +8,19 @@ from statistics import fmean
 from typing import Any
 
 from raydebias.config.plan import data_title
-from raydebias.config.resolved import BY_CONFLICTS
-from raydebias.config.sections import DataSpec
+from raydebias.config.sections import BY_CONFLICTS, DataSpec
+from raydebias.examine.examination import Examination
+from raydebias.examine.folds import scoring_folds
+from raydebias.examine.proxies.registry import ignored_settings
 from raydebias.report import formats, plots
-from raydebias.report.comparison import comparisons
 from raydebias.report.effects import effects_csv, effects_table, find_curves
-from raydebias.report.pictures import Strip, edits_strip
-from raydebias.report.render import private_folders, render, without_folders
+from raydebias.report.render import Strip, edits_strip, private_folders, render, without_folders
 from raydebias.report.summary import Entry, Summary
-from raydebias.report.verdict import verdicts
-from raydebias.selection.examination import Examination
-from raydebias.selection.folds import scoring_folds
-from raydebias.selection.proxies.registry import ignored_settings
+from raydebias.report.verdict import comparisons, verdicts
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import DatasetSummary, StudyEntry
-from raydebias.store.output import Output
-from raydebias.store.rows import in_effect
+from raydebias.store.output import DatasetSummary, Output, StudyEntry
+from raydebias.store.tables import in_effect
 from raydebias.store.written import Written
 from raydebias.wording.evaluation import NO_VALUE
 

@@ -1,30 +1,34 @@
 """Which model to use, whether there is a shortcut, and what the test set says of the gain."""
 
+import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
 from raydebias.config.document import GENERATED
+from raydebias.config.sections import DataSpec
 from raydebias.maths.scorecard import Scorecard
 from raydebias.report import gain
-from raydebias.report.commands import with_data
-from raydebias.report.scorecard import wilson_interval
+from raydebias.report.gain import read_tested
+from raydebias.report.scorecard import describe_scores, wilson_interval
 from raydebias.report.summary import Entry, Summary
 from raydebias.selection.recommendation import Contender, Recommendation, recommend
 from raydebias.store import layout
 from raydebias.store.findings import CANNOT_TELL, FindingsSummary, Shortcut
 from raydebias.store.folder import Folder
 from raydebias.store.records import unpack_arrays
-from raydebias.store.rows import RELIANCE, ResultRow
-from raydebias.wording.gain import Gain
+from raydebias.store.tables import RELIANCE, ResultRow
 from raydebias.wording.statement import Statement
-from raydebias.wording.verdict import Advice, NextCommands, Tested, verdict_statement
+from raydebias.wording.verdict import Advice, Gain, NextCommands, Tested, verdict_statement
 
 # A score has not held where the test accuracy lies this far under it, and the whole of its interval half as far.
 COLLAPSE = 0.1
+# These say how one command reads its images, and a space has its own.
+_NOT_CARRIED = ("source", "max_image_size")
 
 
 class Verdict(BaseModel):
@@ -242,3 +246,45 @@ def _can_vouch(erm: Entry, objective: str) -> bool:
     findings = _findings(erm)
     guarded = erm.study.proxy_spec.guard and objective == "blind" and findings.proxy_says == CANNOT_TELL
     return guarded and not erm.study.model.ignores and any(probe.trusted for probe in findings.probes)
+
+
+def compared(summary: Summary) -> dict[str, dict[str, str]]:
+    """For each cell, the recommended model's folder and then ERM's, by label. Only runs with test predictions count."""
+    found = {}
+    for cell, race in races(summary).items():
+        models = {entry.label: best_model(entry) for entry in (race.chosen, race.erm) if entry}
+        tested = {label: model for label, model in models.items() if (summary.out / model).exists(layout.TESTED)}
+        if race.chosen.label in tested:
+            found[cell] = tested
+    return found
+
+
+def comparisons(summary: Summary) -> dict[str, dict[str, Any]]:
+    """For each cell, the models' scorecards, and the pictures that the search stored of them."""
+    stored = summary.out.read_json(layout.EXAMPLES) or {}
+    found = {}
+    for cell, models in compared(summary).items():
+        entry = next(entry for entry in summary.entries if entry.cell == cell)
+        info = summary.dataset(entry)
+        tested = {label: read_tested(summary.out, model) for label, model in models.items()}
+        cards = {
+            label: describe_scores(run["labels"], run["predictions"], run["bias"], info.classes, info.bias_values)
+            for label, run in tested.items()
+        }
+        found[cell] = {
+            "cards": cards,
+            "conflicts": int(next(iter(tested.values()))["hard"].sum()),
+            "examples": stored[cell] if stored.get(cell, {}).get("models") == models else None,
+        }
+    return found
+
+
+def with_data(words: list[str], data: Mapping[str, Any]) -> str:
+    """A command on the same images, read in the same way. `data` is a data section."""
+    unset = DataSpec()
+    words = ["raydebias", *words, "--data", data["source"]]
+    for key, value in data.items():
+        if key not in _NOT_CARRIED and value != getattr(unset, key):
+            text = value if isinstance(value, str) and value.startswith("/") else json.dumps(value, ensure_ascii=False)
+            words += ["--set", f"data.{key}={text}"]
+    return shlex.join(words)

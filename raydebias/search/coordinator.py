@@ -16,8 +16,7 @@ from raydebias.errors import RunError
 from raydebias.learners.base import EpochResult, Round
 from raydebias.learners.registry import find_learner
 from raydebias.progress import Progress, log
-from raydebias.search.journal import FileJournal
-from raydebias.search.results_writer import ResultsWriter
+from raydebias.search.results_writer import ResultsWriter, Winners
 from raydebias.search.spending import (
     Forecast,
     batch_size,
@@ -26,8 +25,7 @@ from raydebias.search.spending import (
     seconds_alone,
     training_progress,
 )
-from raydebias.search.study import STATES, Study, trial_rows
-from raydebias.search.winners import Winners
+from raydebias.search.study import STATES, FileJournal, Study, trial_rows
 from raydebias.store import layout
 from raydebias.trials.inputs import Examined
 from raydebias.trials.job import KEPT_MODELS, Job, JobResult, Report, Trial

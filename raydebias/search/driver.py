@@ -10,10 +10,10 @@ import optuna
 import torch
 
 from raydebias.config.plan import Plan
-from raydebias.data.prepared import Data
-from raydebias.data.seen import keep_pictures
-from raydebias.data.stored_data import keep_rows
 from raydebias.errors import InputError, RunError
+from raydebias.images.data import Data
+from raydebias.images.seen import keep_pictures
+from raydebias.images.stored_rows import keep_rows
 from raydebias.launch.capacity import TrialResources, this_machine
 from raydebias.launch.cluster import Cluster
 from raydebias.methods.registry import code_to_ship
@@ -26,13 +26,12 @@ from raydebias.search.results_writer import ResultsWriter
 from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import LockedOutput, lock_output
-from raydebias.store.manifest import Command, Manifest, remedy
-from raydebias.store.rows import StudyRow
+from raydebias.store.output import Command, Manifest, remedy
+from raydebias.store.tables import StudyRow
 from raydebias.store.written import Written
 from raydebias.training.hardware import choose_device, using_threads
-from raydebias.trials.inputs import Examined, examine_studies
+from raydebias.trials.inputs import Examined, Prepared, examine_studies, prepare_data
 from raydebias.trials.job import Job, Report
-from raydebias.trials.preparation import Prepared, prepare_data
 from raydebias.trials.run import run_job
 
 Runner = Callable[[Coordinator], None]
@@ -149,7 +148,7 @@ def _on_ray(plan: Plan, locked: LockedOutput, cluster: Cluster) -> Runner:
     resources = cluster.per_trial
     concurrency = None if plan.search.concurrency == "auto" else plan.search.concurrency
     if not cluster.one_machine and not locked.out.remote:
-        from raydebias.launch.remote_dataset import check_shared
+        from raydebias.launch.request import check_shared
 
         check_shared(locked.local / layout.LOCK)
 

@@ -10,27 +10,26 @@ from torch import nn
 
 from raydebias.config.plan import Plan, StudySpec
 from raydebias.config.ranges import corners
-from raydebias.config.resolved import ResolvedProxy
-from raydebias.config.sections import DataSpec, ModelSpec, TrainSpec
-from raydebias.data.framing import natural_size
-from raydebias.data.readers.choose import list_data
-from raydebias.data.stored_data import StoredData, stored_data
+from raydebias.config.sections import DataSpec, ModelSpec, ResolvedProxy, TrainSpec
 from raydebias.errors import InputError
+from raydebias.examine.folds import scoring_folds
+from raydebias.examine.proxies.registry import PROXIES
+from raydebias.images.decoding.framing import natural_size
+from raydebias.images.readers.choose import list_data
+from raydebias.images.stored_rows import StoredData, stored_data
 from raydebias.launch.capacity import this_machine
 from raydebias.learners.registry import find_learner
 from raydebias.models.backbones import make_encoder
 from raydebias.models.choice import describe_model
 from raydebias.models.classifier import make_head
 from raydebias.search.spending import ROUNDS
-from raydebias.selection.folds import scoring_folds
-from raydebias.selection.proxies.registry import PROXIES
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import read_manifest
+from raydebias.store.output import read_manifest
 from raydebias.training.hardware import choose_device, describe_device, using_threads, with_precision
+from raydebias.trials.inputs import Prepared
 from raydebias.trials.known_bias import is_marked
-from raydebias.trials.preparation import Prepared
 from raydebias.trials.resolve import DataFacts, Resolved, resolve
-from raydebias.wording.reliance import the
+from raydebias.wording.findings import the
 
 # Training images, their side, and the other images, for data that is generated.
 GENERATED_SIZES = {
@@ -136,18 +135,18 @@ def _look_at(spec: DataSpec, began_on: StoredData | None) -> _Data:
     if spec.source in GENERATED_SIZES:
         trained, side, others = GENERATED_SIZES[spec.source]
         return _limited(spec, trained, others, DataFacts(side, marked=False), classes=10)
-    listing = list_data(spec, resumed=began_on is not None)
-    splits = {item.split for item in listing.items}
+    images = list_data(spec, resumed=began_on is not None)
+    splits = {item.split for item in images.items}
     share = 1.0
     if "test" not in splits:
         share -= spec.test_share
     if "val" not in splits:
         share -= spec.val_share
-    trained = round(share * sum(item.split in ("", "train") for item in listing.items))
-    pooled = listing.where(listing.splits != "test")
+    trained = round(share * sum(item.split in ("", "train") for item in images.items))
+    pooled = images.where(images.splits != "test")
     fixed_side = began_on.summary.shape[-1] if began_on else spec.image_size
-    facts = DataFacts(fixed_side or natural_size(listing, spec), is_marked(pooled))
-    return _limited(spec, trained, len(listing.items) - trained, facts, len({item.label for item in pooled.items}))
+    facts = DataFacts(fixed_side or natural_size(images, spec), is_marked(pooled))
+    return _limited(spec, trained, len(images.items) - trained, facts, len({item.label for item in pooled.items}))
 
 
 def _limited(spec: DataSpec, trained: int, others: int, facts: DataFacts, classes: int) -> _Data:

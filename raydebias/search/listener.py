@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from raydebias.learners.base import EpochResult
 from raydebias.store.locked_output import LockedOutput
-from raydebias.store.manifest import Manifest, StudyEntry
+from raydebias.store.output import Manifest, StudyEntry
 from raydebias.store.tables import Row
 from raydebias.trials.job import Trial
 

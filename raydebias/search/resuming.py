@@ -16,8 +16,7 @@ from raydebias.methods.registry import code_digest
 from raydebias.store import layout
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import Command, Manifest, StudyEntry, read_manifest
-from raydebias.store.output import Output
+from raydebias.store.output import Command, Manifest, Output, StudyEntry, read_manifest
 from raydebias.trials.inputs import Examined, patch_kinds_digest
 from raydebias.trials.resolve import Resolved
 

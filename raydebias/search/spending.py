@@ -11,7 +11,7 @@ from raydebias.learners.base import EpochResult
 from raydebias.progress import Progress
 from raydebias.search.study import BLIND_SAMPLERS, Study
 from raydebias.selection.recommendation import lacks_evidence, standard_error
-from raydebias.store.manifest import Manifest
+from raydebias.store.output import Manifest
 
 # A study has at least this many batches, so that the later ones learn from the earlier.
 ROUNDS = 3

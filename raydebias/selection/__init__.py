@@ -1,1 +1,1 @@
-"""Selects models without bias labels: proxies, cues, their findings, objectives, and the recommendation."""
+"""How runs are scored, pruned and compared, and which model is recommended."""

@@ -1,4 +1,4 @@
-"""Which images a run trains on, and which ones score it."""
+"""Which images a run trains on, and the scores that steer a search. None reads a test image."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,16 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from raydebias.config.resolved import ResolvedProxy
-from raydebias.config.sections import GROUP_OBJECTIVES, Objective
-from raydebias.data.dataset import Split
+from raydebias.config.sections import GROUP_OBJECTIVES, Objective, ResolvedProxy
 from raydebias.errors import RunError
+from raydebias.examine.folds import scoring_folds
+from raydebias.examine.proxies.base import Proxy
+from raydebias.images.dataset import Split
 from raydebias.maths import calibration
-from raydebias.maths.linear import class_weights, share
+from raydebias.maths.linear import class_weights, judging_weights, share
+from raydebias.maths.scorecard import score
 from raydebias.methods.base import Method
-from raydebias.selection.folds import scoring_folds
-from raydebias.selection.objectives import group_score, target_score
-from raydebias.selection.proxies.base import Proxy
+from raydebias.selection.recommendation import TARGET_SHARE
 from raydebias.training.factory import MethodFactory
 
 OUTPUTS_DIVERGED = "The model's outputs became nan. Try a lower train.lr."
@@ -126,3 +126,17 @@ class Validation:
         balanced = class_weights(self.conflicts.long(), kept, 2)
         weights = torch.lerp(equal, balanced, self.findings.summary.evidence)
         return calibration.temperature(logits, self.scored.labels, weights)
+
+
+def group_score(correct: Tensor, labels: Tensor, bias: Tensor, objective: str) -> float:
+    """The lowest, or the mean, accuracy over the groups of class and bias value."""
+    card = score(correct.cpu(), labels.cpu(), bias.cpu()).with_bias
+    return card.worst.accuracy if objective == "worst_group" else card.group_mean
+
+
+def target_score(correct: Tensor, labels: Tensor, target: Tensor, classes: int) -> float:
+    """Accuracy on the `target` images. They are few and models often tie on them, so the others count a little."""
+    on_all = float(judging_weights(labels, labels >= 0, classes).double() @ correct.double())
+    if not target.any():
+        return on_all
+    return TARGET_SHARE * float(correct[target].double().mean()) + (1 - TARGET_SHARE) * on_all

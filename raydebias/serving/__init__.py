@@ -1,1 +1,1 @@
-"""Uses a saved model: predictions, scores, heat maps and ONNX."""
+"""A saved model at work: predictions, heat maps and export."""

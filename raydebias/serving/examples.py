@@ -5,20 +5,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from raydebias.data.decoding import pixels_of
-from raydebias.data.listing import Images
-from raydebias.data.prepared import Data
-from raydebias.maths.turns import in_turn
+from raydebias.images.data import Data
+from raydebias.images.decoding.pixels import pixels_of
+from raydebias.images.table import Images
+from raydebias.maths.linear import in_turn
 from raydebias.models.saved import load_model
-from raydebias.report.comparison import compared
 from raydebias.report.gain import read_tested
-from raydebias.report.pictures import cue_strip, mistake, picture, pictures_of
+from raydebias.report.render import cue_strip, mistake, picture, pictures_of
 from raydebias.report.scorecard import worst_mistakes
 from raydebias.report.summary import Summary
-from raydebias.serving.explain import explained
+from raydebias.report.verdict import compared
+from raydebias.serving.predict import explained
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.wording.cues import main_cues
+from raydebias.wording.findings import main_cues
 
 MISTAKES = 8
 CONFLICTS = 4

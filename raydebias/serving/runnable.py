@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.batches import as_float
-from raydebias.data.pictures import Framing
 from raydebias.errors import InputError
+from raydebias.images.batches import as_float
+from raydebias.images.decoding.pictures import Framing
 from raydebias.models.saved import SavedModel
 from raydebias.training.hardware import choose_device
 

@@ -1,16 +1,16 @@
-"""trials.parquet and results.csv."""
+"""trials.parquet and results.csv. Matrix keys and searched parameters are their further columns."""
 
 import csv
 import io
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raydebias.store.rows import RELIANCE
+from raydebias.store.records import Stored
 
 Row = dict[str, Any]
 
@@ -43,6 +43,8 @@ _TRIAL_TYPES = {
     "error": pa.string(),
 }
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+RELIANCE = "reliance_on_"  # With a nuisance's name, a further column of a final run whose reliance was measured.
+_OF_META_STEP = ("mixing", "pairs", "inner_lr", "mixed_sets", "mixed_loss_reaches")
 
 
 def encode_trials(rows: Sequence[Row], matrix_keys: Sequence[str], searched: Iterable[str]) -> bytes:
@@ -117,3 +119,51 @@ def decode_results(data: bytes) -> list[Row]:
     for row in csv.DictReader(io.StringIO(data.decode("utf-8-sig"), newline="")):
         rows.append({column: value(column, text) for column, text in row.items()})
     return rows
+
+
+def in_effect(method: str, values: dict[str, Any]) -> dict[str, Any]:
+    """Without the parameters that did nothing: at ζ = 0, meta_mixup mixes no images. Keys are nested or dotted."""
+    if method != "meta_mixup" or values.get("zeta") != 0:
+        return values
+    return {key: value for key, value in values.items() if key.partition(".")[0] not in _OF_META_STEP}
+
+
+class StudyRow(Stored):
+    label: str
+    method: str
+    objective: float | None = None
+    error: str | None = None
+
+    def column(self, name: str) -> Any:
+        if name in type(self).model_fields:
+            return getattr(self, name)
+        return (self.model_extra or {}).get(name)
+
+
+class TrialRow(StudyRow):
+    number: int
+    state: Literal["running", "complete", "pruned", "failed", "candidate"]  # The last is one of a trial's many models.
+    seconds: float | None = None
+
+
+class ResultRow(StudyRow):
+    """A final run. Accuracies are fractions, and None where they are undefined."""
+
+    seed: int
+    trial: int | None = None
+    model: str | None  # Its folder, from the output folder.
+    predicted_classes: int | None = None
+    test_accuracy: float | None = None
+    test_worst_group_accuracy: float | None = None
+    test_group_mean_accuracy: float | None = None
+    test_weighted_accuracy: float | None = None
+    test_conflicting_accuracy: float | None = None
+    test_aligned_accuracy: float | None = None
+    test_hard_accuracy: float | None = None
+    test_easy_accuracy: float | None = None
+    test_conflicting_images: int | None = None
+    test_aligned_images: int | None = None
+    test_hard_images: int | None = None
+    test_easy_images: int | None = None
+    test_unfamiliar_share: float | None = None
+    test_groups: list[list[int]] | None = None  # Class, bias value, images, correct.

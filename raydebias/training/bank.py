@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from raydebias.config.sections import ModelSpec, Settings
-from raydebias.data.dataset import Dataset
+from raydebias.images.dataset import Dataset
 from raydebias.maths import linear
 from raydebias.models.weights import pack, unpack
 from raydebias.parallel import DistContext

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from raydebias.methods.base import Method
-from raydebias.models.average import WeightAverage
+from raydebias.models.classifier import WeightAverage
 from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
 from raydebias.parallel import DistContext
 from raydebias.store import layout

@@ -1,4 +1,4 @@
-"""Builds methods and first stages on one dataset, for one rank. Trials on one machine share the stages' outputs."""
+"""Builds methods and first stages on one dataset, for one rank, and says what true bias labels show of them."""
 
 import contextlib
 import copy
@@ -13,11 +13,12 @@ import safetensors
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
+from torch.nn import functional as F
 
 from raydebias.config.sections import ModelSpec, Settings, TrainSpec
-from raydebias.data.dataset import Dataset, Split
-from raydebias.data.loading import resident
-from raydebias.data.picture_store import content_key
+from raydebias.images.batches import resident
+from raydebias.images.dataset import Dataset, Split
+from raydebias.images.decoding.store import content_key
 from raydebias.methods.base import Method, Stage
 from raydebias.methods.context import Tensors, TrainContext
 from raydebias.models.weights import pack, unpack
@@ -25,7 +26,6 @@ from raydebias.parallel import DistContext
 from raydebias.store import cache
 from raydebias.store.cache import digest
 from raydebias.store.folder import write_whole
-from raydebias.training.diagnostics import diagnose
 from raydebias.training.hardware import describe_device, with_precision
 from raydebias.training.loop import reseed, train_epoch
 
@@ -34,6 +34,7 @@ STAGE_VERSION = 2
 STAGES = "stages"  # Their folder in the cache.
 # A search over a stage's own parameters adds an entry for each trial, so old ones must go.
 BUDGET_BYTES = 2**31
+SIMILARITY_IMAGES = 512
 
 
 class MethodFactory:
@@ -176,3 +177,67 @@ def _evict() -> None:
             total += stat.st_size
             if total > BUDGET_BYTES:
                 path.unlink()
+
+
+def diagnose(method: Method, train: Split, dataset: Dataset) -> dict[str, float]:
+    """`train` holds the method's training rows, with the bias labels that it may not have."""
+    offered = method.diagnostics()
+    if train.bias is None or not offered:
+        return {}
+    labels = train.labels.cpu()
+    bias = train.bias.cpu()
+    true_conflicts = dataset.true_conflicts(labels, bias)
+    found: dict[str, float] = {}
+    if "unbiased" in offered:
+        found |= _split_quality(offered["unbiased"].cpu(), true_conflicts)
+    if "embed" in offered:
+        rows, weights = _balanced_rows(true_conflicts)
+        embeddings = method.run.predict(offered["embed"], method.run.split.take(rows))
+        vectors = F.normalize(embeddings, dim=1).cpu()
+        found |= _similarities(vectors, labels[rows], bias[rows], weights)
+    return {f"with_bias_labels/{name}": value for name, value in found.items()}
+
+
+def _split_quality(unbiased: Tensor, true_conflicts: Tensor) -> dict[str, float]:
+    hits = int((unbiased & true_conflicts).sum())
+    claimed = int(unbiased.sum())
+    real = int(true_conflicts.sum())
+    return {
+        "split_precision": hits / max(claimed, 1),
+        "split_recall": hits / max(real, 1),
+        "split_f1": 2 * hits / max(claimed + real, 1),
+    }
+
+
+def _balanced_rows(true_conflicts: Tensor) -> tuple[Tensor, Tensor]:
+    """Conflicts are rare, so take as many of them as of the others. Each row's weight undoes that."""
+    each = SIMILARITY_IMAGES // 2
+    rows = torch.cat([_spread(true_conflicts, each), _spread(~true_conflicts, each)])
+    kinds = true_conflicts.long()
+    weights = torch.bincount(kinds, minlength=2) / torch.bincount(kinds[rows], minlength=2)
+    return rows, weights[kinds[rows]]
+
+
+def _similarities(vectors: Tensor, labels: Tensor, bias: Tensor, weights: Tensor) -> dict[str, float]:
+    """The weighted mean cosine of each kind of pair that occurs."""
+    similarity = vectors @ vectors.T
+    pair_weights = torch.outer(weights, weights).fill_diagonal_(0)
+    same_class = labels[:, None] == labels
+    same_bias = bias[:, None] == bias
+    kinds = {
+        "positives": same_class,
+        "negatives": ~same_class,
+        "contradicting_positives": same_class & ~same_bias,
+        "contradicting_negatives": ~same_class & same_bias,
+    }
+    found = {}
+    for name, mask in kinds.items():
+        total = (pair_weights * mask).sum()
+        if total > 0:
+            found[f"similarity_{name}"] = float((similarity * pair_weights * mask).sum() / total)
+    return found
+
+
+def _spread(mask: Tensor, count: int) -> Tensor:
+    rows = mask.nonzero().squeeze(1)
+    return rows[torch.linspace(0, len(rows) - 1, min(count, len(rows))).long()]

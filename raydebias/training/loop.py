@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raydebias.data.batches import Batch
 from raydebias.errors import RunError
+from raydebias.images.batches import Batch
 from raydebias.methods.base import Method, Update
 from raydebias.methods.context import TrainContext
 from raydebias.methods.optimizer import Optimizer
-from raydebias.models.average import WeightAverage
+from raydebias.models.classifier import WeightAverage
 from raydebias.store.cache import digest
 from raydebias.training.stack import StackOptimizer
 

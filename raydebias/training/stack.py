@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raydebias.data.dataset import Split
+from raydebias.images.dataset import Split
 from raydebias.methods.optimizer import Optimizer
 from raydebias.methods.stackable import Stackable
-from raydebias.models.average import WeightAverage
-from raydebias.models.classifier import Classifier
+from raydebias.models.classifier import Classifier, WeightAverage
 
 # With this many numbers in a trial's layer, its step costs more than the call that a group of its own adds.
 LARGE = 2**14

@@ -16,8 +16,8 @@ from typing import Any, Literal, TextIO
 import torch
 
 from raydebias.config.plan import RunSpec
-from raydebias.data.dataset import Dataset
 from raydebias.errors import InputError, LeaseLostError, RunError
+from raydebias.images.dataset import Dataset
 from raydebias.learners.base import EpochResult, Round
 from raydebias.selection.pruning import Rungs, can_be_pruned
 from raydebias.store import layout

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raydebias.data.dataset import Dataset, map_array
-from raydebias.data.listing import Images
-from raydebias.data.picture_store import stored_arrays
-from raydebias.data.sampling import usual_bias
+from raydebias.images.dataset import Dataset, map_array
+from raydebias.images.decoding.store import stored_arrays
+from raydebias.images.splits import usual_bias
+from raydebias.images.table import Images
 from raydebias.maths import linear
 from raydebias.store.cache import digest
 from raydebias.training.bank import out_of_fold, plain_heads

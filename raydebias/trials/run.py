@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from raydebias.config.plan import RunSpec, portable_name
-from raydebias.data.batches import as_float
-from raydebias.data.dataset import Dataset
-from raydebias.data.pictures import Framing
-from raydebias.data.seen import save_seen
+from raydebias.examine.examination import ORIGINAL, Examination
+from raydebias.examine.proxies.base import ProxyInputs
+from raydebias.examine.proxies.registry import fit_proxy, load_proxy, save_proxy
+from raydebias.images.batches import as_float
+from raydebias.images.dataset import Dataset
+from raydebias.images.decoding.pictures import Framing
+from raydebias.images.seen import save_seen
 from raydebias.learners.base import EpochResult, Round, Task, Trained
 from raydebias.learners.registry import find_learner
 from raydebias.maths.linear import share
@@ -24,13 +27,10 @@ from raydebias.models.familiarity import MOST_REFERENCES, Familiarity, reference
 from raydebias.models.nuisances.registry import Ignored, in_order
 from raydebias.models.saved import save_model
 from raydebias.parallel import DistContext, PeerLostError
-from raydebias.selection.examination import ORIGINAL, Examination
-from raydebias.selection.proxies.base import ProxyInputs
-from raydebias.selection.proxies.registry import fit_proxy, load_proxy, save_proxy
 from raydebias.selection.pruning import Rungs
 from raydebias.selection.validation import Validation
 from raydebias.store import layout
-from raydebias.store.rows import RELIANCE
+from raydebias.store.tables import RELIANCE
 from raydebias.training.factory import MethodFactory
 from raydebias.training.hardware import precision_on, with_precision
 from raydebias.trials.job import KEPT_MODELS, Job, JobResult, Printed, Report, Trial, failure

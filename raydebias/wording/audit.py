@@ -4,11 +4,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raydebias.store.findings import FOUND, NONE, Cue, FindingsSummary
-from raydebias.wording import findings as found
-from raydebias.wording.cues import describe_difference
-from raydebias.wording.reliance import describe_absent, describe_reliance, the
-from raydebias.wording.statement import Statement, Step, capitalised
-from raydebias.wording.unfamiliar import MANY
+from raydebias.wording.findings import (
+    describe_absent,
+    describe_data,
+    describe_difference,
+    describe_reliance,
+    describe_shortcut,
+    describe_spread,
+    further_reasons,
+    step_for_suspects,
+    steps_to_ignore,
+    steps_to_settle,
+    the,
+)
+from raydebias.wording.statement import MANY, Statement, Step, capitalised
 
 FIRST_TO_LABEL = 36
 # For each kind of cue, two words that a user might give as bias values.
@@ -45,10 +54,10 @@ class Audited:
 
 def audit_statement(audited: Audited) -> Statement:
     findings = audited.findings
-    data = found.describe_data(findings)
+    data = describe_data(findings)
     if audited.spread:
-        data.append(found.describe_spread(audited.spread))
-    headline = found.describe_shortcut(findings)
+        data.append(describe_spread(audited.spread))
+    headline = describe_shortcut(findings)
     compared = audited.compared
     if compared:
         differences = [describe_compared_cue(cue) for cue in compared.cues[:1]]
@@ -63,7 +72,7 @@ def audit_statement(audited: Audited) -> Statement:
         data=data,
         model=_model(findings),
         next=_steps(audited),
-        evidence=found.evidence(findings, findings.survey.shortcuts if findings.survey else []),
+        evidence=further_reasons(findings, findings.survey.shortcuts if findings.survey else []),
     )
 
 
@@ -97,9 +106,9 @@ def _steps(audited: Audited) -> list[Step]:
         return [Step(text="Search this benchmark with raydebias tune.")]
     findings = audited.findings
     compared = audited.compared
-    steps = found.steps_to_ignore(findings, findings.survey.shortcuts if findings.survey else [], audited.search)
+    steps = steps_to_ignore(findings, findings.survey.shortcuts if findings.survey else [], audited.search)
     if audited.suspects:
-        steps.append(found.step_for_suspects(audited.suspects, findings))
+        steps.append(step_for_suspects(audited.suspects, findings))
     if audited.asks_for_marks:
         text = "Optional: mark the shortcut in some pictures on the audit's page, to guide the search."
         steps.append(Step(text=text))
@@ -107,7 +116,7 @@ def _steps(audited: Audited) -> list[Step]:
         count = min(FIRST_TO_LABEL, compared.to_label)
         text = f"Fill in the labels of the first {count} rows of {compared.list_name}. Then search with them:"
         return [*steps, Step(text=text, command=compared.command)]
-    steps += found.steps_to_settle(findings)
+    steps += steps_to_settle(findings)
     return [*steps, Step(text="Search for a model:", command=audited.search)]
 
 

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raydebias.wording.cues import the_cue
-from raydebias.wording.reliance import describe_reliance, the
-from raydebias.wording.statement import Statement, Step, counted
-from raydebias.wording.unfamiliar import MANY
+from raydebias.wording.findings import describe_reliance, the, the_cue
+from raydebias.wording.statement import MANY, Statement, Step, counted
 
 # Of reliance: from here a model relies on a nuisance, and from here it does so in part.
 RELIES = 0.5

@@ -1,11 +1,10 @@
-"""The findings, in sentences. The audit and a search's verdict say the same ones."""
+"""The findings, the cues and the reliance, in sentences. The audit and a search's verdict say the same ones."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from raydebias.store.findings import CANNOT_TELL, FOUND, NONE, FindingsSummary, Probe, Reason
-from raydebias.wording.cues import describe_cue, describe_difference, main_cues, the_cue
-from raydebias.wording.reliance import describe_offers, describe_survey, the
+from raydebias.store.findings import CANNOT_TELL, FOUND, NONE, Cost, Cue, FindingsSummary, Probe, Reason, Survey
 from raydebias.wording.statement import Step, capitalised, counted
 
 _ERRORS = "A classifier that takes the easiest cue gets {conflicts:,} of {images:,} images wrong."
@@ -39,6 +38,16 @@ _TO_SETTLE = (
     "or give the test images a bias column for what you suspect."
 )
 CHECK_CONFLICTS = "Conflicts may be mislabelled too. Check them: debiasing gives them more weight."
+MOST_SENTENCES = 4
+# A cue with less than this share of the strongest one's accuracy mostly echoes it, as a corner does a picture's colour.
+ECHO = 2 / 3
+INNOCENT = {
+    "another name": "it may be just another name for the class",
+    "running number": "it differs for every image, so it may only follow the order of the file",
+}
+EDITS = {"surroundings": "their surroundings are swapped", "camera": "the camera changes"}
+MANY_UNEDITED = 0.2
+NOTABLE_COST = 0.05
 
 
 def describe_shortcut(findings: FindingsSummary) -> str:
@@ -120,7 +129,7 @@ def step_for_suspects(count: int, findings: FindingsSummary, command: str = "") 
     return Step(text=f"{text} Look at each on the audit's page, and change it only if you are sure.", command=command)
 
 
-def evidence(findings: FindingsSummary, ignores: Sequence[str]) -> list[str]:
+def further_reasons(findings: FindingsSummary, ignores: Sequence[str]) -> list[str]:
     """The further reasons for `findings.shortcut`. `ignores` is what a search's models ignore."""
     sentences = describe_survey(findings.survey, ignores) if findings.survey else []
     if findings.survey and not _offers_ignoring(findings):
@@ -185,3 +194,131 @@ def describe_weak_evidence(cell: str, evidence: float) -> str:
 
 def at_cell(cell: str) -> str:
     return f" at {cell}" if cell else ""
+
+
+def describe_cue(cue: Cue, with_difference: bool = True) -> str | None:
+    """None for a cue that tells nothing."""
+    if cue.tells == "nothing":
+        return None
+    claim = f"tells the class in {cue.accuracy:.0%} of images"
+    if cue.tells == "one class":
+        claim = f"tells {images_of(cue.label)} from the others {cue.label_accuracy:.0%} of the time"
+    sentence = f"{capitalised(cue.name)} alone {claim}"
+    if cue.innocent:
+        return f"{sentence}: {INNOCENT[cue.innocent]}."
+    difference = describe_difference(cue) if with_difference else None
+    return f"{sentence}: {difference}." if difference else f"{sentence}."
+
+
+def describe_difference(cue: Cue) -> str | None:
+    difference = cue.difference
+    if difference is None:
+        return None
+    images = images_of(difference.label)
+    if difference.kind == "direction":
+        return f"{images} are {difference.value}"
+    own = f"{difference.share:.0%} of {images} have '{difference.value}'"
+    return f"{own}, against {difference.others_share:.0%} of the others"
+
+
+def main_cues(findings: FindingsSummary) -> list[Cue]:
+    """The few worth a sentence."""
+    leading = [findings.lead_cue] if findings.lead_cue else []
+    ranked = sorted(findings.cues, key=lambda cue: (cue.innocent is not None, -cue.accuracy))
+    strong = [cue for cue in ranked if cue.tells == "one class" or cue.accuracy >= ECHO * ranked[0].accuracy]
+    return one_of_each_kind(leading + strong)
+
+
+def one_of_each_kind(cues: list[Cue]) -> list[Cue]:
+    """The first few, so that three of brightness do not hide one of the camera."""
+    kinds: dict[str, Cue] = {}
+    for cue in cues:
+        kinds.setdefault(_kind(cue), cue)
+    return list(kinds.values())[:MOST_SENTENCES]
+
+
+def _kind(cue: Cue) -> str:
+    return "corner" if cue.name.endswith(" corner") else re.split(" (?:in|at|of) the ", cue.name)[0]
+
+
+def the_cue(name: str) -> str:
+    return name if name.startswith("the ") else f"the {name}"
+
+
+def images_of(name: str) -> str:
+    return f"{name} images" if name.isalpha() else f"images of '{name}'"
+
+
+def the(names: Sequence[str]) -> str:
+    return " and ".join(f"the {name}" for name in names)
+
+
+def describe_reliance(who: str, shares: Mapping[str, float]) -> str:
+    parts = []
+    for name, share in shares.items():
+        edit = EDITS.get(name, f"the {name} changes")
+        parts.append(f"for {share:.0%} of images when {edit}")
+    return f"{who} changes its answer {', and '.join(parts)}."
+
+
+def describe_decision(survey: Survey, ignores: Sequence[str], by_request: bool) -> str:
+    """What a search says before its trials."""
+    measured = describe_reliance("A plain model", survey.shares)
+    if not ignores:
+        return f"{measured} The models see whole pictures."
+    if by_request:
+        return f"{measured} The models ignore {the(ignores)}, as you asked."
+    return f"{measured} The classes do not need {the(ignores)}, so the models ignore them."
+
+
+def describe_survey(survey: Survey, ignores: Sequence[str]) -> list[str]:
+    """`ignores` is what the model ignores. An audit has no model, and gives what a search would."""
+    sentences = [describe_reliance("A plain model", survey.shares), *describe_absent(survey)]
+    if survey.no_subject:
+        sentences.append(
+            f"The surroundings were not swapped, since this backbone finds no subject: {survey.no_subject}"
+        )
+    for name, reliance in survey.reliance.items():
+        if reliance.unedited >= MANY_UNEDITED:
+            sentences.append(
+                f"In {reliance.unedited:.0%} of images the {name} could not be told from the rest, "
+                "so those were not changed, and a model would see them whole."
+            )
+    for name in survey.shortcuts:
+        cost = survey.reliance[name].cost
+        assert cost is not None
+        sentences.append(
+            f"The classes do not need the {name}: a model that sees none is right on {cost.without_it:.0%} of images "
+            f"that it did not train on, against {cost.with_it:.0%}. So by default a search ignores the {name}."
+        )
+    return sentences
+
+
+def describe_absent(survey: Survey) -> list[str]:
+    return [f"Reliance on the {name} is not measured: {why}." for name, why in survey.absent.items()]
+
+
+def describe_offers(survey: Survey, ignores: Sequence[str]) -> dict[str, str]:
+    """By its option: a sentence for each nuisance that a plain model leans on, and that is kept."""
+    offers = {}
+    for name, reliance in survey.reliance.items():
+        if reliance.cost and name not in ignores:
+            option = f"--ignore {','.join([*ignores, name])}"
+            offers[option] = _offer(name, reliance.cost, option)
+    return offers
+
+
+def _offer(name: str, cost: Cost, option: str) -> str:
+    """The cost is known only on images like the training images, so a small one is no promise."""
+    offer = f"If the {name} should not decide the class, try a second search with {option}."
+    if cost.without_it < cost.with_it - NOTABLE_COST:
+        offer += f" On your training images that takes accuracy from about {cost.with_it:.0%} to {cost.without_it:.0%}."
+    return f"{offer} On other images it may help or harm, so compare the two models there."
+
+
+def title_of_edit(name: str) -> str:
+    return {"surroundings": "Surroundings swapped", "camera": "Another camera"}.get(name, f"The {name} changed")
+
+
+def title_of_subjects(seen_by_model: bool) -> str:
+    return "What the model sees" if seen_by_model else "The subject alone"

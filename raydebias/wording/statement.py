@@ -1,8 +1,10 @@
-"""What a command found, in three short parts. The terminal and the pages show the same one."""
+"""What a command found, in three short parts, and its notes on the way. The terminal and the pages show the same."""
 
 from pydantic import BaseModel
 
 TITLES = {"data": "The data", "model": "The model", "next": "What to do next"}
+# From this share on, they are worth acting on. About one in a hundred of any images is flagged.
+MANY = 0.1
 
 
 class Step(BaseModel):
@@ -18,11 +20,6 @@ class Statement(BaseModel):
     next: list[Step]
     evidence: list[str]  # For whoever wants the reasons. The terminal leaves it to the page.
 
-    @property
-    def sentences(self) -> list[str]:
-        """All but the headline."""
-        return [*self.warnings, *self.data, *self.model, *(step.text for step in self.next), *self.evidence]
-
 
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
@@ -30,3 +27,37 @@ def counted(count: int, noun: str) -> str:
 
 def capitalised(text: str) -> str:
     return text[0].upper() + text[1:]
+
+
+def describe_left_out(label: str, need: str) -> str:
+    return f"{label} is left out: it needs {need}."
+
+
+def describe_objective(objective: str, has_gaps: bool, fewest_marks: int) -> str:
+    """What `auto` made of data with bias values. `has_gaps` says that some images have none."""
+    if objective == "target":
+        return "The target images steer the search, and your bias values do not."
+    if objective != "blind":
+        return "Your bias values steer the search. To select without them: --set search.objective=blind"
+    if has_gaps:
+        return (
+            f"Too few bias values are known to be used: mark at least {fewest_marks} images of each of two values, "
+            f"and {fewest_marks} that differ in value from the others of their class."
+        )
+    return "The bias column does not steer the search. To select by it: --set search.objective=group_mean"
+
+
+def describe_flagged(share: float | None, images: int) -> str:
+    """The last line of `predict`."""
+    if share is None:
+        return (
+            "This model cannot tell whether images are unlike its training images. "
+            "One that is trained now on a pretrained backbone can."
+        )
+    text = f"Unfamiliar: {round(share * images):,} of {images:,} images ({share:.0%})."
+    if not share:
+        return text
+    text += " They are unlike the training images, so do not trust their predictions, however confident."
+    if share >= MANY:
+        return f"{text} To choose some to label and train on: raydebias audit --data DATA --compare FOLDER"
+    return f"{text} About 1% of ordinary images are flagged too."

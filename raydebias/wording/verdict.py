@@ -4,12 +4,22 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from raydebias.store.findings import NONE, FindingsSummary
-from raydebias.wording import findings as found
-from raydebias.wording.gain import Gain, describe_gain, describe_harm
-from raydebias.wording.reliance import describe_reliance, the
-from raydebias.wording.statement import Statement, Step
-from raydebias.wording.unfamiliar import MANY
+from raydebias.wording.findings import (
+    describe_data,
+    describe_reliance,
+    describe_shortcut,
+    describe_spread,
+    further_reasons,
+    step_for_suspects,
+    steps_to_ignore,
+    steps_to_settle,
+    the,
+)
+from raydebias.wording.statement import MANY, Statement, Step, capitalised
 
+# Smaller falls are not worth leading with.
+NOTABLE_LOSS = 0.02
+NOTABLE_WORST_LOSS = 0.1
 HEADLINES = {
     "gain": "Gain: use {chosen}, a training method that beats plain training here.",
     "loss": "Not confirmed: {chosen} is recommended, but loses to ERM on the test images.",
@@ -20,6 +30,63 @@ PLAIN = "a plain model that ignores nothing"
 _TO_VOUCH = "If you know that there is a shortcut, search again with --set proxy.guard=false and another --out."
 _NO_EVIDENCE = "no images contradict a shortcut clearly enough to show a safer method"
 _SHARED = "Your test images may share the shortcut, and would then favour any model that uses it."
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Accuracies are means over each side's final runs."""
+
+    before: float
+    after: float
+    interval: tuple[float, float] | None  # Of the change, at 95%. None where too few images are behind it.
+    where: str  # What was measured, to follow an accuracy.
+    seeds: Literal["covered", "one", "none"] = "none"  # Whether the interval covers them. Some learners have none.
+    worst: tuple[float, float] | None = None  # The worst group's accuracy, before and after.
+    cost: float | None = None  # The change on the other images, where only conflicts were measured.
+    outweighed: bool = False  # Whether that cost counts for more.
+
+    @property
+    def points(self) -> float:
+        return self.after - self.before
+
+    @property
+    def outcome(self) -> Literal["gain", "loss", "unclear"]:
+        if self.interval and self.interval[0] > 0 and not self.outweighed:
+            return "gain"
+        if self.interval and self.interval[1] < 0:
+            return "loss"
+        return "unclear"
+
+
+def describe_gain(gain: Gain, model: str, base: str) -> list[str]:
+    scores = f"gets {gain.after:.1%} right, against {gain.before:.1%} for {base}"
+    sentences = [f"{capitalised(model)} {scores}, {gain.where}."]
+    change = f"That is {100 * gain.points:+.1f} points"
+    if gain.interval is None:
+        sentences.append(f"{change}, from too few images to trust.")
+    else:
+        low, high = gain.interval
+        over = {"covered": " over images and seeds", "one": " over images, from one seed", "none": ""}[gain.seeds]
+        sentences.append(f"{change} (95% interval{over}: {100 * low:+.1f} to {100 * high:+.1f}).")
+    if gain.worst:
+        sentences.append(f"The worst group goes from {gain.worst[0]:.1%} to {gain.worst[1]:.1%}.")
+    if gain.cost is not None:
+        sentences.append(f"On the other images the change is {100 * gain.cost:+.1f} points.")
+    return sentences
+
+
+def describe_harm(gain: Gain, model: str, base: str) -> str | None:
+    """None where the test images show none."""
+    start = f"On the test images, {model} does worse than {base}"
+    if gain.outcome == "loss":
+        return f"{start}, by {-100 * gain.points:.1f} points."
+    if gain.points <= -NOTABLE_LOSS:
+        return f"{start} by {-100 * gain.points:.1f} points, though that may be chance."
+    if gain.cost is not None and gain.outweighed and gain.cost <= -NOTABLE_LOSS:
+        return f"{start} on those that follow the shortcut, by {-100 * gain.cost:.1f} points. That outweighs its gain."
+    if gain.worst and gain.interval and gain.worst[1] <= gain.worst[0] - NOTABLE_WORST_LOSS:
+        return f"{start} in its worst group: {gain.worst[1]:.0%} against {gain.worst[0]:.0%}."
+    return None
 
 
 class NextCommands(NamedTuple):
@@ -69,7 +136,7 @@ def verdict_statement(advice: Advice, findings: FindingsSummary) -> Statement:
     return Statement(
         warnings=[*_collapse(advice), *harms],
         headline=_headline(advice),
-        data=[found.describe_shortcut(findings), *found.describe_data(findings)],
+        data=[describe_shortcut(findings), *describe_data(findings)],
         model=_model(advice, findings),
         next=_steps(advice, findings, bool(harms)),
         evidence=_evidence(advice, findings),
@@ -192,11 +259,11 @@ def _steps(advice: Advice, findings: FindingsSummary, harmed: bool) -> list[Step
     if advice.over_plain and describe_harm(advice.over_plain, "", ""):
         text = f"If {the(advice.ignores)} may decide the class after all, run the same search with --ignore none."
         steps.append(Step(text=text))
-    steps += found.steps_to_ignore(findings, advice.ignores, commands.search)
+    steps += steps_to_ignore(findings, advice.ignores, commands.search)
     if commands.audit and not advice.target_images:
-        steps += found.steps_to_settle(findings)
+        steps += steps_to_settle(findings)
     if findings.suspects and commands.audit:
-        steps.append(found.step_for_suspects(findings.suspects, findings, commands.audit))
+        steps.append(step_for_suspects(findings.suspects, findings, commands.audit))
     text = "Before you rely on the model, score it on labelled images from where it will be used:"
     steps.append(Step(text=text, command=commands.evaluate))
     if harmed and not advice.is_erm and commands.evaluate_erm:
@@ -205,11 +272,11 @@ def _steps(advice: Advice, findings: FindingsSummary, harmed: bool) -> list[Step
 
 
 def _evidence(advice: Advice, findings: FindingsSummary) -> list[str]:
-    sentences = found.evidence(findings, advice.ignores)
+    sentences = further_reasons(findings, advice.ignores)
     if advice.reliance:
         sentences.append(describe_reliance("The recommended model", advice.reliance))
     if advice.spread:
-        sentences.append(found.describe_spread(advice.spread))
+        sentences.append(describe_spread(advice.spread))
     if advice.ignores:
         sentences.append(f"Every method in the table ignores {the(advice.ignores)}, and so does ERM's model.")
     if advice.why == "no evidence":

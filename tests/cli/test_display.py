@@ -6,7 +6,7 @@ import time
 import pytest
 
 from raydebias.cli.display import showing_progress
-from raydebias.cli.lists import print_table
+from raydebias.cli.printing import print_table
 from raydebias.progress import Meter, Progress, advance, log
 
 MARKUP = "[bold]a[/] :cat: [/x]"

@@ -13,11 +13,11 @@ from scipy.stats import binomtest
 
 import raydebias
 from raydebias.config.sections import DataSpec
-from raydebias.data.readers.choose import list_data
+from raydebias.images.readers.choose import list_data
 from raydebias.maths.calibration import temperature
 from raydebias.models.nuisances.registry import Ignored
 from raydebias.models.saved import SavedModel
-from raydebias.serving.explain import heat_maps
+from raydebias.serving.predict import heat_maps
 from tests.helpers import ROOT, class_folders, cli, save_noise, shapes, space_file, write_rows
 
 

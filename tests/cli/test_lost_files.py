@@ -14,7 +14,7 @@ from torch import nn
 
 import raydebias
 from raydebias import InputError
-from raydebias.data.readers.tables import read_rows
+from raydebias.images.readers.tables import read_rows
 from raydebias.store import ownership
 from raydebias.store.folder import Folder
 from raydebias.store.written import Written

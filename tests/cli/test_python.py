@@ -10,8 +10,8 @@ import raydebias
 from raydebias import InputError
 from raydebias.arguments import as_seconds, as_source
 from raydebias.config.sections import DataSpec
-from raydebias.data.decoding import pixels_of
-from raydebias.data.sources import prepare
+from raydebias.images.decoding.pixels import pixels_of
+from raydebias.images.preparing import prepare
 from tests.helpers import ROOT, TINY, names_by_split, without_ray
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (30, 8, 8, 3), np.uint8)

@@ -10,7 +10,7 @@ from raydebias.models.choice import DEFAULT_BACKBONE
 from raydebias.report.page import retrain_command
 from raydebias.report.summary import Summary
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import read_manifest
+from raydebias.store.output import read_manifest
 from raydebias.trials.resolve import DataFacts, resolve
 from tests.helpers import ROOT, cli, search, shapes, write_rows
 

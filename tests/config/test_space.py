@@ -7,15 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raydebias import InputError
-from raydebias.config import yamltext
-from raydebias.config.document import Document, shipped_spaces
+from raydebias.config.document import MAX_BYTES, Document, shipped_spaces
 from raydebias.config.planner import make_plan
 from raydebias.config.ranges import corners, searched_keys
 from raydebias.config.sections import SECTIONS, TrainSpec
 from raydebias.learners.registry import find_learner
 from raydebias.methods.registry import BUILT_IN, find_method
 from raydebias.search.study import draw_config
-from raydebias.trials.catalog import MethodCatalog
+from raydebias.trials.resolve import MethodCatalog
 
 
 @pytest.fixture
@@ -66,7 +65,7 @@ def test_exponents_are_numbers_everywhere(plan):
         ("methods: [erm]\n# caf\xe9".encode("latin-1"), "not UTF-8"),
         ("methods: [erm]\ndata:\n  seed:\xa01", ":3: .*no-break space"),
         ("", "sections"),
-        ("#" * yamltext.MAX_BYTES + "\n", "limit"),
+        ("#" * MAX_BYTES + "\n", "limit"),
         ("a: " + "[" * 5000, "limit of 24"),
         ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(20)), "20,000"),
         ("a: &a [*a]", "itself"),

@@ -11,8 +11,11 @@ import torch
 import raydebias
 from raydebias import Output
 from raydebias.config.sections import DataSpec, TrainSpec
-from raydebias.data.augmentation import augment
-from raydebias.data.sources import prepare
+from raydebias.examine.encoders import Encoder
+from raydebias.examine.examiner import Examiner
+from raydebias.examine.proxies.ridge import RidgeProxy
+from raydebias.images.batches import augment
+from raydebias.images.preparing import prepare
 from raydebias.maths import linear
 from raydebias.methods.registry import BUILT_IN
 from raydebias.models.backbones import make_encoder
@@ -21,11 +24,8 @@ from raydebias.models.nuisances.camera import through_cameras
 from raydebias.models.nuisances.registry import Ignored
 from raydebias.parallel import DistContext
 from raydebias.pool import Pool
-from raydebias.selection.examiner import Examiner
-from raydebias.selection.proxies.ridge import RidgeProxy
 from raydebias.store.folder import Folder
 from raydebias.training import checkpoint
-from raydebias.training.encoders import Encoder
 from raydebias.training.hardware import choose_device
 from raydebias.training.loop import train_epoch
 from raydebias.trials.run import run_job

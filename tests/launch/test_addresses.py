@@ -8,8 +8,7 @@ import threading
 
 import pytest
 
-from raydebias.launch.addresses import address_file, cluster_address
-from raydebias.launch.environment import bypassing_proxies
+from raydebias.launch.addresses import address_file, bypassing_proxies, cluster_address
 from tests.helpers import ROOT, run, space_file
 from tests.launch.clusters import quiet_environment, recording_proxy
 

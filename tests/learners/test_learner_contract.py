@@ -8,7 +8,7 @@ import torch
 
 from raydebias import InputError, load_model
 from raydebias.config.sections import DataSpec
-from raydebias.data.sources import prepare
+from raydebias.images.preparing import prepare
 from raydebias.learners.base import Round
 from raydebias.learners.registry import LEARNERS, find_learner
 from tests.helpers import cli, in_process, outcomes, search, shapes, unseen, write_rows

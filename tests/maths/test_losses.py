@@ -7,8 +7,8 @@ import torch
 from pytest import approx
 
 from raydebias.maths import dependence, losses, weighting
+from raydebias.maths.evidence import balanced_accuracy, error_odds, shortcut_evidence
 from raydebias.maths.pairing import contradicting_partners, mix, pool_for
-from raydebias.maths.shortcut import balanced_accuracy, error_odds, shortcut_evidence
 
 
 def t(*values):

@@ -7,10 +7,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from raydebias import RunError, load_model
+from raydebias.config.planner import kinds_of
 from raydebias.config.ranges import flatten
-from raydebias.config.resolver import kinds_of
 from raydebias.config.sections import TrainSpec
-from raydebias.data.batches import BiasBatch
+from raydebias.images.batches import BiasBatch
 from raydebias.methods.registry import BUILT_IN, find_method
 from raydebias.models.saved import save_model
 from raydebias.parallel import DistContext, join_by_file

@@ -6,9 +6,9 @@ import torch
 from pytest import approx
 from torch.nn import functional as F
 
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.maths.bilevel import after_inner_step
-from raydebias.training.diagnostics import diagnose
+from raydebias.training.factory import diagnose
 from tests.helpers import build, digits, trained
 
 

@@ -13,11 +13,10 @@ from PIL import Image
 
 import raydebias
 from raydebias import InputError, Output, load_model
+from raydebias.examine.examination import ORIGINAL, Examination
+from raydebias.examine.examiner import ENOUGH, Examiner, is_leaned_on, keeps
 from raydebias.models.nuisances.base import Nuisance
 from raydebias.models.nuisances.registry import NUISANCES
-from raydebias.selection.examination import ORIGINAL, Examination
-from raydebias.selection.examiner import Examiner
-from raydebias.selection.ignoring import ENOUGH, is_leaned_on, keeps
 from raydebias.serving.export import write_onnx
 from raydebias.store.findings import Cost, Reliance
 from raydebias.store.folder import Folder

@@ -11,8 +11,8 @@ from raydebias.report.effects import effects_table, find_curves
 from raydebias.report.page import write_report
 from raydebias.report.summary import Summary
 from raydebias.selection.effects import Effects
-from raydebias.store.manifest import StudyEntry
-from raydebias.store.rows import TrialRow
+from raydebias.store.output import StudyEntry
+from raydebias.store.tables import TrialRow
 from tests.helpers import cli, scripted, search
 
 LABEL = "=<b>$x$"

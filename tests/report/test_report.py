@@ -11,8 +11,8 @@ import pytest
 from raydebias import Output
 from raydebias.report.page import retrain_command
 from raydebias.report.summary import Entry, Summary
-from raydebias.store.manifest import StudyEntry
-from raydebias.store.rows import ResultRow
+from raydebias.store.output import StudyEntry
+from raydebias.store.tables import ResultRow
 from tests.helpers import cli, search
 
 ODD = "=<b>50%_$x$ & [ζ]|色\\"

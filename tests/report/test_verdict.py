@@ -15,8 +15,7 @@ from raydebias.report.verdict import verdicts
 from raydebias.selection.recommendation import Contender, recommend
 from raydebias.store.findings import Cost, Cue, Reliance, Survey
 from raydebias.wording.audit import Audited, audit_statement
-from raydebias.wording.gain import describe_gain
-from raydebias.wording.verdict import Advice, NextCommands, verdict_statement
+from raydebias.wording.verdict import Advice, NextCommands, describe_gain, verdict_statement
 from tests.helpers import cli, said, save_noise, search, shapes, summary_of, write_rows
 
 

@@ -12,8 +12,8 @@ import torch
 import raydebias
 from raydebias import InputError, RunError
 from raydebias.config.sections import DataSpec, ModelSpec, Settings, TrainSpec
-from raydebias.data.decoding import pixels_of
-from raydebias.data.sources import prepare
+from raydebias.images.decoding.pixels import pixels_of
+from raydebias.images.preparing import prepare
 from raydebias.methods.base import Stage
 from raydebias.methods.erm import Erm
 from raydebias.parallel import DistContext

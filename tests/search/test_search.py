@@ -12,11 +12,11 @@ from raydebias import InputError, RunError, load_model
 from raydebias.config.document import Document
 from raydebias.config.planner import make_plan
 from raydebias.config.sections import DataSpec, SearchSpec
-from raydebias.data.sources import prepare
+from raydebias.images.preparing import prepare
 from raydebias.parallel import DistContext
 from raydebias.search.study import draw_config, sampler_for
 from raydebias.selection.pruning import Rungs
-from raydebias.trials.catalog import MethodCatalog
+from raydebias.trials.resolve import MethodCatalog
 from raydebias.trials.run import run_job
 from tests.helpers import class_folders, digits, digits_data, in_process, outcomes, recommendations, scripted, search
 

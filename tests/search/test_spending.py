@@ -10,7 +10,7 @@ from raydebias.config.planner import make_plan
 from raydebias.config.ranges import corners
 from raydebias.config.sections import SearchSpec
 from raydebias.search.spending import Forecast, batch_size
-from raydebias.trials.catalog import MethodCatalog
+from raydebias.trials.resolve import MethodCatalog
 from tests.helpers import outcomes, scripted, search
 
 BRIEF = {"epochs": 1}

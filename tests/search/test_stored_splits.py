@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from raydebias import InputError, api
-from raydebias.data import splitting
+from raydebias.images import splits as splitting
 from raydebias.search import driver
 from raydebias.store import layout
 from tests.helpers import ROOT, class_folders, in_process, outcomes, read_splits, save_noise, search, write_rows

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from raydebias import Output, api
-from raydebias.data.readers import choose
+from raydebias.images.readers import choose
 from raydebias.learners.base import Round
 from raydebias.parallel import DistContext
 from raydebias.search import coordinator, driver

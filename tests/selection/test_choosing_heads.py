@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from raydebias.config.resolved import ResolvedProxy
-from raydebias.data.dataset import Split
-from raydebias.selection import scored_bank
-from raydebias.selection.proxies.ridge import RidgeProxy
+from raydebias.config.sections import ResolvedProxy
+from raydebias.examine.proxies.ridge import RidgeProxy
+from raydebias.images.dataset import Split
+from raydebias.learners import bank as scored_bank
 from raydebias.selection.validation import Validation
 from raydebias.store.findings import Probe
 from raydebias.training.bank import Bank, BankConfig, Candidate

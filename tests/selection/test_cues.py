@@ -5,9 +5,9 @@ import pytest
 from PIL import ExifTags, Image, ImageDraw
 
 from raydebias.config.sections import DataSpec
-from raydebias.data.sources import prepare
-from raydebias.selection.cues import find_cues
-from raydebias.wording.cues import describe_cue
+from raydebias.examine.cues import find_cues
+from raydebias.images.preparing import prepare
+from raydebias.wording.findings import describe_cue
 from tests.helpers import write_rows
 
 

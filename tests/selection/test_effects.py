@@ -9,8 +9,8 @@ from raydebias.config.ranges import draw, flatten, middle_point, searched_keys
 from raydebias.config.sections import SearchSpec
 from raydebias.search.study import kept_locally
 from raydebias.selection.effects import Effects, families
-from raydebias.store.manifest import StudyEntry
-from raydebias.store.rows import TrialRow, in_effect
+from raydebias.store.output import StudyEntry
+from raydebias.store.tables import TrialRow, in_effect
 
 
 def between(low, high, log=False, step=None):

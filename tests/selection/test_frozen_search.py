@@ -12,11 +12,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from raydebias import InputError, Output, audit, load_model
 from raydebias.config.sections import DataSpec
-from raydebias.data.sources import prepare
+from raydebias.examine.proxies.ridge import RidgeProxy
+from raydebias.images.preparing import prepare
 from raydebias.models.frozen import FrozenBackbone
 from raydebias.parallel import DistContext
 from raydebias.report.summary import Summary
-from raydebias.selection.proxies.ridge import RidgeProxy
 from raydebias.trials.run import run_job
 from tests.helpers import (
     ROOT,

@@ -8,15 +8,14 @@ import pytest
 import torch
 
 from raydebias import Output
-from raydebias.config.resolved import ResolvedProxy
-from raydebias.config.sections import ModelSpec
-from raydebias.maths.screening import screening_pays
+from raydebias.config.sections import ModelSpec, ResolvedProxy
+from raydebias.examine.folds import scoring_folds
+from raydebias.examine.proxies.gce import GceProxy, weigh_odds
+from raydebias.maths.evidence import screening_pays
 from raydebias.methods.erm import Erm
 from raydebias.parallel import DistContext
 from raydebias.report.page import retrain_command
 from raydebias.report.summary import Summary
-from raydebias.selection.folds import scoring_folds
-from raydebias.selection.proxies.gce import GceProxy, weigh_odds
 from raydebias.selection.validation import Validation
 from raydebias.training.factory import MethodFactory
 from tests.helpers import cli, digits, proxy_inputs, search, space_file

@@ -5,10 +5,9 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 
+from raydebias.examine.folds import assign_folds
+from raydebias.examine.proxies.ridge import LabelJudge, worst_side_accuracy
 from raydebias.maths import linear
-from raydebias.selection.folds import assign_folds
-from raydebias.selection.objectives import worst_side_accuracy
-from raydebias.selection.proxies.ridge import LabelJudge
 
 
 def blobs(count=400, apart=1.0):

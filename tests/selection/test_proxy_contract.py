@@ -8,13 +8,12 @@ import pytest
 import torch
 
 import raydebias
-from raydebias.config.resolved import ResolvedModel
-from raydebias.config.sections import DataSpec
-from raydebias.data.dataset import Split
-from raydebias.data.sources import prepare
+from raydebias.config.sections import DataSpec, ResolvedModel
+from raydebias.examine.proxies.gce import GceProxy
+from raydebias.examine.proxies.registry import PROXIES, fit_proxy, load_proxy, save_proxy
+from raydebias.images.dataset import Split
+from raydebias.images.preparing import prepare
 from raydebias.models.frozen import FrozenBackbone
-from raydebias.selection.proxies.gce import GceProxy
-from raydebias.selection.proxies.registry import PROXIES, fit_proxy, load_proxy, save_proxy
 from raydebias.selection.validation import Validation
 from raydebias.store.folder import Folder
 from tests.helpers import features_dataset, findings_of, pixels_dataset, proxy_inputs, search, shapes, write_rows

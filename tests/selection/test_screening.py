@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from raydebias.config.sections import ModelSpec
-from raydebias.maths.screening import margins, mislabelled_below
+from raydebias.examine.proxies.gce import FoldTrainer, GceProxy
+from raydebias.maths.evidence import margins, mislabelled_below
 from raydebias.methods.erm import Erm
 from raydebias.methods.lff import Lff
 from raydebias.methods.optimizer import Optimizer
 from raydebias.parallel import DistContext
-from raydebias.selection.proxies.gce import FoldTrainer, GceProxy
 from raydebias.selection.validation import Validation
 from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import train_epoch

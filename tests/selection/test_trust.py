@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from raydebias.selection.proxies.ridge import RidgeProxy
-from raydebias.selection.proxies.trust import (
+from raydebias.examine.proxies.ridge import (
     Assessment,
+    RidgeProxy,
     best_probe,
     is_outdone,
-    judge,
+    judge_shortcut,
     nearest_to_shortcut,
     scoring_probes,
     sureness,
@@ -61,18 +61,18 @@ def test_sureness_compares_the_margins_of_errors_with_the_others():
     ],
 )
 def test_when_a_shortcut_counts_as_found(shallow, found, images, expected):
-    assert judge(shallow, [found], images) == expected
+    assert judge_shortcut(shallow, [found], images) == expected
 
 
 @pytest.mark.parametrize(("gain", "expected"), [(0.03, "cannot tell"), (0.24, "found")])
 @pytest.mark.parametrize("shallow", [False, True])
 def test_on_large_data_a_small_gain_shows_no_shortcut(shallow, gain, expected):
-    assert judge(shallow, [probe(z=5, gain=gain)], 20_000, large=True) == expected
+    assert judge_shortcut(shallow, [probe(z=5, gain=gain)], 20_000, large=True) == expected
 
 
 @pytest.mark.parametrize(("z", "expected"), [(2.5, "cannot tell"), (4.5, "found")])
 def test_on_subjects_alone_only_a_decisive_gain_shows_a_shortcut(z, expected):
-    assert judge(True, [probe(z=z, sureness=1)], 999, subjects=True) == expected
+    assert judge_shortcut(True, [probe(z=z, sureness=1)], 999, subjects=True) == expected
 
 
 def test_large_data_takes_the_most_accurate_probe_whose_gain_is_confirmed():

@@ -15,9 +15,9 @@ from torch import nn
 
 import raydebias
 from raydebias import InputError
+from raydebias.evaluating.probes import Probed
+from raydebias.examine.examination import Edits
 from raydebias.models.nuisances.base import Sample
-from raydebias.selection.examination import Edits
-from raydebias.serving.reliance import Probed
 from tests.helpers import ROOT, class_folders, cli, on_scenes, save_noise, shapes, write_rows
 
 CLASSES = ["bar", "ring"]

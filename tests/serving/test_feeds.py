@@ -12,11 +12,11 @@ from PIL import Image
 import raydebias
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
-from raydebias.data.listing import Images, Item
-from raydebias.serving.any_model import open_model
-from raydebias.serving.feeds import better_order, check_feed
+from raydebias.evaluating.feeds import better_order, check_feed
+from raydebias.evaluating.models import open_model
+from raydebias.images.table import Images, Item
 from raydebias.serving.runnable import SCALES
-from tests.data.test_deep_pictures import scan
+from tests.images.test_deep_pictures import scan
 
 FRUIT = {"lemon": (200, 190, 50), "lime": (90, 190, 50), "orange": (200, 110, 50), "plum": (110, 60, 140)}
 NAMES = list(FRUIT)

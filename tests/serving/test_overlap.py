@@ -8,10 +8,10 @@ import pytest
 from PIL import Image, ImageOps
 
 import raydebias
-from raydebias.data.seen import TRAINED, load_seen
+from raydebias.images.seen import TRAINED, load_seen
 from raydebias.store.folder import Folder
-from tests.data.test_copies import blotches, cropped
 from tests.helpers import ROOT, cli, read_splits, save_noise, search, write_rows
+from tests.images.test_copies import blotches, cropped
 
 COUNT = 60
 

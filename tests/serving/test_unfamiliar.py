@@ -16,7 +16,7 @@ import raydebias
 from raydebias import InputError, Output
 from raydebias.auditing.comparison import covering_order
 from raydebias.config.sections import DataSpec
-from raydebias.data.sources import prepare
+from raydebias.images.preparing import prepare
 from raydebias.models.familiarity import Familiarity, reference_rows
 from raydebias.models.weights import pack
 from raydebias.serving.export import write_onnx

@@ -13,13 +13,13 @@ import ray
 import raydebias
 from raydebias import InputError
 from raydebias.config.sections import DataSpec
-from raydebias.data.picture_store import PictureStore
-from raydebias.data.sources import prepare
+from raydebias.images.decoding.store import PictureStore
+from raydebias.images.preparing import prepare
 from raydebias.launch import request
-from raydebias.launch.remote_dataset import RemoteArrays
+from raydebias.launch.request import RemoteArrays
 from raydebias.parallel import DistContext
 from raydebias.store import cache
-from raydebias.store.cache_limit import using_the_cache
+from raydebias.store.cache import using_the_cache
 from raydebias.store.folder import Folder
 from tests.helpers import ROOT, class_folders, pixels_dataset, started
 
@@ -80,8 +80,8 @@ def test_what_a_command_used_stays_past_the_size_until_another_uses_the_cache():
 def test_another_commands_entry_stays_until_that_command_is_dead():
     theirs, unused = entry("theirs", used=1), entry("unused", used=2)
     program = (
-        "import time\nfrom raydebias.store import cache, cache_limit\n"
-        "with cache_limit.using_the_cache():\n"
+        "import time\nfrom raydebias.store import cache\n"
+        "with cache.using_the_cache():\n"
         "    print(cache.entry('data', cache.digest('theirs'), None), flush=True)\n"
         "    time.sleep(600)"
     )

@@ -7,7 +7,7 @@ import pytest
 from raydebias.config.sections import SECTIONS
 from raydebias.store import layout
 from raydebias.store.folder import Folder
-from raydebias.store.manifest import read_manifest
+from raydebias.store.output import read_manifest
 from tests.helpers import ROOT
 
 OLD_FORMATS = re.compile(

@@ -9,13 +9,13 @@ import torch
 import raydebias
 from raydebias import InputError, Output
 from raydebias.config.sections import ModelSpec, TrainSpec
+from raydebias.examine.proxies.gce import FoldTrainer
 from raydebias.methods.erm import Erm
 from raydebias.methods.parts.stages import ShortcutStage
 from raydebias.models.backbones import make_encoder
 from raydebias.models.choice import fitted_model
-from raydebias.models.fine_tuning import freeze_early_blocks
+from raydebias.models.classifier import freeze_early_blocks
 from raydebias.parallel import DistContext
-from raydebias.selection.proxies.gce import FoldTrainer
 from raydebias.training.factory import MethodFactory
 from raydebias.training.loop import rate_factor, train_epoch
 from tests.helpers import ROOT, build, cli, digits, proxy_inputs, search, shapes, trained, write_rows

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raydebias.config.sections import Settings
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.maths.weighting import class_maxima, relative_difficulty
 from raydebias.methods.context import TrainContext
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raydebias.config.sections import Settings
-from raydebias.data.batches import Batch, DrawnBatch
+from raydebias.images.batches import Batch, DrawnBatch
 from raydebias.maths.losses import generalized_contrastive
 from raydebias.maths.pairing import contradicting_partners, pool_for, pools_at_once
 from raydebias.methods.base import Update

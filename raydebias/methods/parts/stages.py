@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from raydebias.config.sections import Settings
-from raydebias.data.batches import Batch
+from raydebias.images.batches import Batch
 from raydebias.maths.losses import generalized_contrastive, generalized_cross_entropy
 from raydebias.methods.base import Stage, Update
 from raydebias.methods.context import Tensors

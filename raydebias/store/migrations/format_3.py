@@ -64,7 +64,8 @@ def _pin_data(record: dict[str, Any]) -> None:
     pin(record, "data", "copies", "exact")
     pin(record, "data", "grey_levels", "full")
     pin(record, "data", "page", 1)
-    pin(record, "data", "dicom", False)
+    pin(record, "data", "dicom", False)  # DICOM files were no images.
+    # Splits came only from a `split` column, and from split folders above the class folders.
     pin(record, "data", "find_splits", False)
     pin(record, "data", "split_file", None)
     pin(record, "data", "overlap", "keep")

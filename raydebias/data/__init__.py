@@ -1,1 +1,0 @@
-"""Data sources, decoded once into arrays that trials share."""

@@ -1,1 +1,0 @@
-"""One reader for each layout. `choose` picks among them."""

@@ -1,0 +1,1 @@
+"""`raydebias evaluate`, for any model."""

@@ -1,0 +1,1 @@
+"""Classifiers that take the shortcut, so that their errors are the conflicts."""

@@ -1,0 +1,1 @@
+"""From a file to its pixels, and what the cache keeps of them."""

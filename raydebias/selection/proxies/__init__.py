@@ -1,1 +1,0 @@
-"""Each kind of proxy is one subclass of base.Proxy, and one line in registry.py."""
