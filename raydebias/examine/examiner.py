@@ -19,6 +19,7 @@ from raydebias.images.table import Images
 from raydebias.maths import linear
 from raydebias.maths.linear import in_turn
 from raydebias.models.nuisances.base import Nuisance, Sample
+from raydebias.models.nuisances.camera import invariant_map
 from raydebias.models.nuisances.registry import Ignored, in_order
 from raydebias.models.patch_kinds import PatchKinds
 from raydebias.store.findings import Cost, Reliance, Survey
@@ -28,6 +29,7 @@ SAMPLE = 96
 TESTED = 64  # Test images on which a final run's reliance is measured.
 SHOWN = 8
 FOLDS = 5
+MARKED_COPIES = 2  # Of each image of the sample.
 PENALTY = 1e-4
 # So heavy that a head takes the easiest cue, and learns nothing from a few conflicts.
 HEAVY_PENALTY = 1e-2
@@ -126,8 +128,25 @@ class Examiner:
             for nuisance in ignored.nuisances.values():
                 if nuisance.pairs:
                     nuisance.fit_features(*self._pairs(nuisance, encoder))
+            if ignored.changes_pictures:
+                ignored.marks = self._without_marks(ignored, encoder)
             ignored.mean = ignored.features(encoder.encode(self.train.of_rows(self.rows))).mean(dim=0)
         return Examination(self.survey, ignored, encoder.zoom, self._shown())
+
+    def _without_marks(self, ignored: Ignored, encoder: Encoder) -> Tensor | None:
+        """A stamp that is cut out of a subject leaves a hole that tells as much. So the marks are put on others too."""
+        sample = self.edits.sample
+        assert sample.kinds is not None and sample.tokens is not None
+        marks = sample.kinds.marks(sample.tokens, self.train.framing.size)
+        marked = marks.flatten(1).any(dim=1).nonzero()[:, 0]
+        if not len(marked):
+            return None
+        rows = torch.arange(MARKED_COPIES * len(marks)) % len(marks)
+        donors = marked[torch.randint(len(marked), rows.shape, generator=torch.Generator().manual_seed(0))]
+        pixels = self.edits.originals
+        copies = torch.where(marks[donors], pixels[donors], pixels[rows])
+        before, after = (ignored.features(encoder.encode_pixels(each)) for each in (pixels, copies))
+        return invariant_map(before[rows], after)
 
     def _shown(self) -> dict[str, Tensor]:
         """A few of the sample's images, from each class in turn."""

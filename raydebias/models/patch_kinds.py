@@ -72,6 +72,11 @@ class PatchKinds:
         finder.load_state_dict({"mean": self.mean, "weight": coefficients[:-1], "bias": coefficients[-1]})
         return finder
 
+    def marks(self, tokens: Tensor, side: int) -> Tensor:
+        """As (image, 1, side, side): what keeps away from the edge and is no subject all the same, such as a stamp."""
+        on_marks = _members(tokens, self.mean, self.centres)[..., (self.ring_ratios < RING_RATIO) & ~self.kept]
+        return F.interpolate(on_marks.any(dim=2).view(-1, 1, *tokens.shape[1:3]).float(), side) > 0
+
     def tiles(self, images: Tensor, tokens: Tensor, count: int = 8) -> list[Tensor]:
         """For each kind, up to `count` of its most typical patches in `images`, as (tile, 3, side, side).
 

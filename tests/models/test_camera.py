@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from raydebias.models.nuisances.camera import STRENGTH, camera_map, through_cameras
+from raydebias.models.nuisances.camera import STRENGTH, invariant_map, through_cameras
 
 
 def test_an_edit_depends_on_its_own_seed_alone():
@@ -40,7 +40,7 @@ def pairs():
 
 def test_a_penalised_head_after_the_map_is_one_with_a_penalty_on_the_pairs():
     features, edited, signs = pairs()
-    matrix = camera_map(features, edited)
+    matrix = invariant_map(features, edited)
     identity = torch.eye(6).double()
 
     def ridge(inputs, penalty):
@@ -58,7 +58,7 @@ def test_a_penalised_head_after_the_map_is_one_with_a_penalty_on_the_pairs():
 def test_the_map_keeps_the_spread_and_is_the_identity_where_nothing_changes():
     features, edited, _ = pairs()
     centred = features - features.mean(dim=0)
-    spread = (centred @ camera_map(features, edited)).norm(dim=1).mean()
+    spread = (centred @ invariant_map(features, edited)).norm(dim=1).mean()
     assert spread == pytest.approx(centred.norm(dim=1).mean())
-    assert torch.allclose(camera_map(features, features), torch.eye(6).double())
-    assert torch.equal(camera_map(features[:1], edited[:1]), torch.eye(6).double())
+    assert torch.allclose(invariant_map(features, features), torch.eye(6).double())
+    assert torch.equal(invariant_map(features[:1], edited[:1]), torch.eye(6).double())

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -13,10 +14,16 @@ from PIL import Image
 
 import raydebias
 from raydebias import InputError, Output, load_model
+from raydebias.config.sections import DataSpec
+from raydebias.examine.encoders import Encoder, as_bytes
 from raydebias.examine.examination import ORIGINAL, Examination
 from raydebias.examine.examiner import ENOUGH, Examiner, is_leaned_on, keeps
+from raydebias.images.preparing import prepare
+from raydebias.models.frozen import FrozenBackbone
 from raydebias.models.nuisances.base import Nuisance
-from raydebias.models.nuisances.registry import NUISANCES
+from raydebias.models.nuisances.registry import NUISANCES, Ignored
+from raydebias.models.patch_kinds import RING_RATIO
+from raydebias.pool import Pool
 from raydebias.serving.export import write_onnx
 from raydebias.store.findings import Cost, Reliance
 from raydebias.store.folder import Folder
@@ -295,3 +302,23 @@ class TestCorrectingTheFinder:
         (tmp_path / "kinds.json").write_text(json.dumps(audited[1] | change))
         refused = tune(scenes[2], tmp_path / "out", "--set", f"data.patch_kinds={tmp_path / 'kinds.json'}", code=2)
         assert message in refused.stderr
+
+
+def test_what_is_cut_out_of_a_subjects_middle_is_shrunk_in_the_features(tmp_path, tiny_vit):
+    data = prepare(DataSpec(source=str(write_rows(tmp_path / "labels.csv", on_scenes(tmp_path))), copies="exact"))
+    whole = Encoder(FrozenBackbone(tiny_vit, (3, 84, 84), None), data.images.framing, "fp32", Pool())
+    sample = Examiner(data.pooled, whole).edits.sample
+    central = sample.kinds.ring_ratios < RING_RATIO
+    assert (
+        Examiner(data.pooled, whole, replace(sample.kinds, kept=central))
+        .examination(["surroundings"], True)
+        .ignored.marks
+        is None
+    )
+    kinds = replace(sample.kinds, kept=central.index_fill(0, torch.tensor([0, 1]), False))
+    stored = Examiner(data.pooled, whole, kinds).examination(["surroundings"], frozen=True).ignored
+    ignored = Ignored.load(["surroundings"], stored.state_dict())
+    marked = torch.where(kinds.marks(sample.tokens, 84).roll(1, 0), sample.images.roll(1, 0), sample.images)
+    before, after = (whole.without(ignored, 1).encode_pixels(as_bytes(each)) for each in (sample.images, marked))
+    moved, still_moved = ((change(after) - change(before)).norm() for change in (lambda same: same, ignored.features))
+    assert still_moved < 0.8 * moved

@@ -18,7 +18,7 @@ MOST_NOISE = 0.05  # A standard deviation, where white is 1.
 MOST_GAIN = 1.5
 MOST_CAST = 1.25
 MOST_GAMMA = 1.3
-# What a head pays for leaning on the edits, against what it pays for its weights. See `camera_map`.
+# What a head pays for leaning on the edits, against what it pays for its weights. See `invariant_map`.
 STRENGTH = 100.0
 
 
@@ -38,7 +38,7 @@ class Camera(Nuisance):
         return through_cameras(sample.images, range(sample.seed, sample.seed + len(sample.images)))
 
     def fit_features(self, features: Tensor, edited: Tensor) -> None:
-        self.map = camera_map(features, edited)
+        self.map = invariant_map(features, edited)
 
     def features(self, features: Tensor) -> Tensor:
         return features if self.map is None else features @ self.map
@@ -58,8 +58,8 @@ def through_cameras(images: Tensor, seeds: Sequence[int]) -> Tensor:
     return edited
 
 
-def camera_map(features: Tensor, edited: Tensor, strength: float = STRENGTH) -> Tensor:
-    """A matrix M such that `features @ M` changes little with the camera. `edited` pairs with `features`, row by row.
+def invariant_map(features: Tensor, edited: Tensor, strength: float = STRENGTH) -> Tensor:
+    """A matrix M such that `features @ M` changes little with an edit. `edited` pairs with `features`, row by row.
 
     A direction in which the edits move a picture as far as pictures differ in an average one is shrunk by
     √(1 + strength). With Δ the changes and σ² the features' mean variance, an L2 penalty on a linear head after M is

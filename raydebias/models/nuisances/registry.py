@@ -30,19 +30,22 @@ class Ignored(nn.Module):
 
     # Of the features. Plain grounds and the camera's map leave all images a large part in common, which slows a head.
     mean: Tensor | None
+    marks: Tensor | None  # A map of the features, under which a mark on the subject, or its hole, changes little.
 
-    def __init__(self, nuisances: Mapping[str, Nuisance] | None = None, mean: Tensor | None = None) -> None:
+    def __init__(
+        self, nuisances: Mapping[str, Nuisance] | None = None, mean: Tensor | None = None, marks: Tensor | None = None
+    ) -> None:
         super().__init__()
         self.register_buffer("mean", mean)
+        self.register_buffer("marks", marks)
         self.nuisances = dict(nuisances or {})
         for name, nuisance in self.nuisances.items():
             self.add_module(name, nuisance)
 
     @classmethod
     def load(cls, names: Iterable[str], state: Mapping[str, Tensor]) -> "Ignored":
-        return cls(
-            {name: NUISANCES[name].load(under_prefix(name, state)) for name in in_order(names)}, state.get("mean")
-        )
+        nuisances = {name: NUISANCES[name].load(under_prefix(name, state)) for name in in_order(names)}
+        return cls(nuisances, state.get("mean"), state.get("marks"))
 
     def in_pictures(self) -> "Ignored":
         """Those that change the pictures."""
@@ -76,6 +79,8 @@ class Ignored(nn.Module):
     def features(self, features: Tensor) -> Tensor:
         for nuisance in self.nuisances.values():
             features = nuisance.features(features)
+        if self.marks is not None:
+            features = features @ self.marks
         return features if self.mean is None else features - self.mean
 
     def uncentred(self, features: Tensor) -> Tensor:
