@@ -35,6 +35,7 @@ from raydebias.trials.run import run_job
 SETTINGS = {
     "model.backbone": "resnet18.a1_in1k",
     "model.input_size": 64,
+    "model.names": "none",
     "data.max_image_size": 64,
     "model.ignore": "none",
     "methods": ["erm", "heads", "meta_mixup"],

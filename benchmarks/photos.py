@@ -35,6 +35,7 @@ KINDS = ("biased", "biased99", "biased-noisy", "fair", "fair-noisy")
 MARKS = 48
 # The tasks of `safety` that are also searched with --ignore.
 ON_REQUEST = {"stamp-100": "surroundings", "cameras-100": "surroundings,camera", "field": "surroundings"}
+DESCRIBED = ("field", "cracks")  # These are searched with the descriptions.csv beside their labels.
 # One trial at a time makes a search repeat exactly. Two searches then run side by side.
 REPEATABLE = ("--set", "search.concurrency=1")
 
@@ -132,7 +133,8 @@ def safety(root: Path, work: Path) -> list[Row]:
         rows = read_task(path)
         columns = tuple(column for column in rows[0] if column != "bias")
         data = write_task(work / f"withheld/{name}.csv", rows, columns)
-        jobs.append((name, data, rows, work))
+        described = ("--describe", path.with_name("descriptions.csv")) if without_draw(name) in DESCRIBED else ()
+        jobs.append((name, data, rows, work, *described))
         ignore = ON_REQUEST.get(name.rpartition("-")[0])
         if ignore:
             jobs.append((f"ignoring-{name}", data, rows, work, "--ignore", ignore))

@@ -87,6 +87,10 @@ def _plan_in(folder: Folder, document: Document, command: str) -> Plan:
     return plan
 
 
+def _described(describe: PathLike | None) -> dict[str, Any]:
+    return {"data.descriptions": as_path("describe", describe), "model.names": "auto"} if describe else {}
+
+
 def _out(out: PathLike | None, name: str) -> Folder:
     path = as_path("out", out)
     return Folder.at(path) if path else default_out(name)
@@ -99,11 +103,12 @@ def plan_search(
     trials: int | None,
     overrides: Overrides | None,
     ignore: Ignore = None,
+    describe: PathLike | None = None,
 ) -> tuple[Plan, Folder]:
     from raydebias.search.resuming import stored_space
 
     overrides = as_overrides(overrides)
-    options = {"data.source": as_source(data), "search.trials": trials, "model.ignore": ignore}
+    options = {"data.source": as_source(data), "search.trials": trials, "model.ignore": ignore} | _described(describe)
     document = as_document(space)
     _override(document, overrides, options)
     with _storage_errors():
@@ -187,6 +192,7 @@ def tune(
     dry_run: bool = False,
     time_limit: str | float | None = None,
     ignore: Ignore = None,
+    describe: PathLike | None = None,
 ) -> Output:
     """Search a space file, a shipped space or a dict, then retrain and test each winner.
 
@@ -194,6 +200,7 @@ def tune(
     or a torch or Hugging Face Dataset.
     `overrides` maps dotted keys to values, or lists `KEY=VALUE` strings. `time_limit` is seconds, or text such as 10m.
     `ignore` names what the models must not see: surroundings, camera, or both.
+    `describe` is a table of label,description, for classes whose names say too little.
     With `dry_run` the space is only checked, and the returned folder is left as it was.
     """
     seconds = as_seconds(time_limit)
@@ -201,12 +208,17 @@ def tune(
     check_type("address", address, str | None, "text")
     jobs = job_address(address)
     if jobs and not dry_run:
-        options = {"out": as_path("out", out), "data": data, "trials": trials}
+        options = {
+            "out": as_path("out", out),
+            "data": data,
+            "trials": trials,
+            "describe": as_path("describe", describe),
+        }
         options["ignore"] = ignore if isinstance(ignore, str | None) else ",".join(ignore)
         if time_limit is not None:
             options["time-limit"] = f"{seconds:f}s"
         return _submit(jobs, space, options, overrides)
-    plan, folder = plan_search(space, out, data, trials, overrides, ignore)
+    plan, folder = plan_search(space, out, data, trials, overrides, ignore, describe)
     output = Output(str(folder))
     if not dry_run:
         from raydebias.search.driver import execute
@@ -234,6 +246,7 @@ def train(
     overrides: Overrides | None = None,
     out: PathLike | None = None,
     ignore: Ignore = None,
+    describe: PathLike | None = None,
 ) -> Output:
     """Train and test one model with fixed settings. The same call again resumes. `method` is a name or a class."""
     import torch
@@ -253,7 +266,7 @@ def train(
         "search.final_seeds": 1,
         "model.ignore": ignore,
     }
-    _override(document, overrides, options)
+    _override(document, overrides, options | _described(describe))
     plan = _plan(document)
     study = plan.studies[0]
     if len(plan.studies) > 1 or study.cell or searched_keys(study.tree):
@@ -268,13 +281,13 @@ def train(
 
 @using_the_cache()
 def run_audit(
-    data: Any, overrides: Overrides | None, out: PathLike | None, device: str, compare: Any = None
+    data: Any, overrides: Overrides | None, out: PathLike | None, device: str, compare: Any = None, describe: Any = None
 ) -> tuple["Audit", Folder]:
     from raydebias.auditing.audit import audit
 
     # It is the start of the search that follows, which then finds its features cached.
     document = Document("audit", Document.read(shipped_spaces()["own_images"]).tree)
-    texts = _as_texts(overrides)
+    texts = _as_texts(overrides) + [f"{key}={value}" for key, value in _described(describe).items()]
     _override(document, texts, {"data.source": as_source(data), "data.skip_unreadable": True})
     plan = _plan(document)
     name = f"audit-{Path(document.sources[0]).stem}"
@@ -293,12 +306,13 @@ def audit(
     out: PathLike | None = None,
     device: str = "auto",
     compare: PathLike | None = None,
+    describe: PathLike | None = None,
 ) -> dict[str, Any]:
     """Look for shortcuts and wrong labels, write the page and its lists, and return what audit.json holds.
 
     `compare` is a folder of unlabelled images from where the model will be used.
     """
-    return run_audit(data, overrides, out, device, compare)[0].summary
+    return run_audit(data, overrides, out, device, compare, describe)[0].summary
 
 
 def _model(model: Any) -> "SavedModel":

@@ -8,6 +8,7 @@ model:
   pretrained: auto  # These two keep any timm backbone that you name pretrained and frozen.
   frozen: auto
   ignore: auto  # The surroundings, where a plain model leans on them and the classes do not need them.
+  names: auto  # Start from what the classes' names say of the images, where they say anything.
   head_width: auto  # Linear on a frozen backbone.
 train:
   epochs: 3

@@ -33,6 +33,15 @@ def private_folders():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def tiny_siglip():
+    """A test that starts another process on photos sets model.names=none."""
+    from tests.tiny_siglip import standing_in
+
+    with standing_in():
+        yield
+
+
 @pytest.fixture
 def real_data():
     if not os.environ.get("RAYDEBIAS_DATA"):

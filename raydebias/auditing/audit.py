@@ -77,6 +77,10 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str, compared_fo
     summary: dict[str, Any] = {
         "shortcut": inspection.findings.summary.shortcut,
         "cues": [{"name": cue.name, "accuracy": cue.accuracy, "sentence": describe_cue(cue)} for cue in cues],
+        "words": {
+            name: [each.text for each in inspection.findings.summary.words.get(name, [])]
+            for name in data.images.classes
+        },
         "reliance": {name: survey.shares.get(name) if survey else None for name in NUISANCES},
         "unfamiliar_share": comparison.unfamiliar_share if comparison else None,
         "statement": statement.model_dump(),

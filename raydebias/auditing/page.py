@@ -23,6 +23,7 @@ from raydebias.report.render import (
     short_names,
     strip,
     thumbnail,
+    words_strip,
 )
 from raydebias.store import layout
 from raydebias.store.cache import digest
@@ -55,13 +56,13 @@ def audit_page(
     findings = inspection.findings.summary
     data = commands.data
     cues = {cue.name: cue_strip(cue, images) for cue in findings.cues}
-    lead = None
+    lead = words_strip(findings, images)
     pairs = []
-    if examiner and (examiner.survey.shortcuts or findings.followed_surroundings):
+    if lead is None and examiner and (examiner.survey.shortcuts or findings.followed_surroundings):
         lead = _by_class(examiner, images.classes)
-    elif findings.proxy_says == FOUND:
+    elif lead is None and findings.proxy_says == FOUND:
         pairs = _sides(inspection)
-    elif findings.lead_cue:
+    elif lead is None and findings.lead_cue:
         lead = cues[findings.lead_cue.name]
     compared = _compared(comparison) if comparison else None
     if compared and comparison and comparison.unfamiliar_share >= MANY:

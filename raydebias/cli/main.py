@@ -23,6 +23,9 @@ ignore_option = click.option(
     metavar="surroundings,camera",
     help="Train models that see the subject alone, or that heed no blur, noise, exposure or colour cast. Or both.",
 )
+describe_option = click.option(
+    "--describe", metavar="FILE", help="A table of label,description, for classes whose names say too little."
+)
 set_option = click.option(
     "--set",
     "overrides",
@@ -68,6 +71,7 @@ def main() -> None:
 @data_option
 @click.option("--trials", type=int, metavar="N", help="For each method in each matrix cell.")
 @ignore_option
+@describe_option
 @set_option
 @click.option("--address", help="A Ray cluster to join (host:port or auto), or http://… to submit a job.")
 @click.option("--time-limit", metavar="90s|10m|2h", help="End then, with the best model so far. Run it again to go on.")
@@ -95,6 +99,7 @@ def tune(space: str, address: str | None, time_limit: str | None, dry_run: bool,
 @click.option("--workers", type=int, metavar="N", help="Above 1, Ray Train spreads each batch over workers.")
 @click.option("--seed", type=int, metavar="N")
 @ignore_option
+@describe_option
 @set_option
 @click.option("--out", metavar="DIR", help="Default: a folder named after the settings, under runs.")
 def train(method: str, **options: Any) -> None:
@@ -137,6 +142,7 @@ def report(out: str) -> None:
 @main.command()
 @click.option("--data", required=True, metavar="SOURCE", help="The path of your own data, or a benchmark's name.")
 @click.option("--compare", metavar="FOLDER", help="Unlabelled images from where the model will be used.")
+@describe_option
 @set_option
 @click.option(
     "--out", metavar="DIR", help="Default: audit-<data> under $RAYDEBIAS_OUT or runs, with a suffix if taken."

@@ -12,7 +12,15 @@ from raydebias.store.cache import cache_root, digest
 from raydebias.store.folder import Folder
 from raydebias.store.written import Written
 
-_MODEL_FILES = (layout.MODEL_CARD, layout.WEIGHTS, layout.BACKBONE, layout.RESULT, layout.TESTED, layout.TRAINED_ON)
+_MODEL_FILES = (
+    layout.MODEL_CARD,
+    layout.WEIGHTS,
+    layout.BACKBONE,
+    layout.SIGLIP,
+    layout.RESULT,
+    layout.TESTED,
+    layout.TRAINED_ON,
+)
 
 
 def _beside(path: Path, command: str) -> Written:

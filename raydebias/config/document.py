@@ -32,6 +32,7 @@ PATH_KEYS = (
     "data.split_file",
     "data.patch_kinds",
     "data.target_images",
+    "data.descriptions",
 )
 MAX_BYTES = 100_000
 MAX_DEPTH = 24
@@ -194,7 +195,12 @@ class Document:
     def data_name(self) -> str:
         """For a default folder. Other corrections or target images make other data, which needs one of its own."""
         name = Path(self.sources[0]).stem if len(set(self.sources)) == 1 else "matrix"
-        for word, keys in (("corrected", ("corrections", "patch_kinds")), ("target", ("target_images",))):
+        kinds = {
+            "corrected": ["corrections", "patch_kinds"],
+            "target": ["target_images"],
+            "described": ["descriptions"],
+        }
+        for word, keys in kinds.items():
             files = sorted({file for key in keys for file in self.values(key)})
             if files:
                 contents = [Path(file).read_bytes().hex() for file in files if Path(file).is_file()]

@@ -105,6 +105,7 @@ class DataSpec(Settings):
         None, description="A label file or class folders from where the model will be used, to train and select on"
     )
     patch_kinds: str | None = Field(None, description="A file from the audit's page: which patches are the subject")
+    descriptions: str | None = Field(None, description="A table of label,description, where names say too little")
     image_folder: str | None = Field(None, description="Where a label file's paths start; by default its folder")
     path_column: str | None = Field(None, description="In place of `path`")
     label_column: str | None = Field(None, description="In place of `label`")
@@ -172,6 +173,9 @@ class ModelSpec(Settings):
     )
     ignore: Annotated[str, BeforeValidator(_tidy_names)] = Field(
         "none", description="surroundings, camera, or both with a comma; auto where that is safe; or none"
+    )
+    names: Literal["auto", "none"] = Field(
+        "none", description="auto starts a head on a frozen backbone from the classes' names, where those fit"
     )
 
     @property
@@ -303,6 +307,10 @@ class ResolvedModel(ModelSpec):
     frozen: bool = False
     head_width: int = 100
     ignore: Name = "none"
+
+    @property
+    def reads_names(self) -> bool:
+        return self.frozen and self.names == "auto"
 
     def ignoring(self, names: Iterable[str]) -> "ResolvedModel":
         return self.model_copy(update={"ignore": ",".join(sorted(names)) or "none"})

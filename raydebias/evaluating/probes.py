@@ -12,8 +12,8 @@ from raydebias.config.sections import ModelSpec
 from raydebias.errors import InputError, RunError
 from raydebias.examine.cues import FOLDS, cue_scores, judge_cues, sample_for_cues
 from raydebias.examine.encoders import Tokens, remembered_backbone
-from raydebias.examine.examination import Edits
-from raydebias.examine.examiner import SAMPLE, sample_rows
+from raydebias.examine.examination import Edits, sample_rows
+from raydebias.examine.examiner import SAMPLE
 from raydebias.examine.folds import assign_folds
 from raydebias.examine.measures import cue_columns
 from raydebias.images.decoding.pictures import Framing

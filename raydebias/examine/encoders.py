@@ -21,6 +21,7 @@ from raydebias.images.decoding.pictures import Framing, file_stamp
 from raydebias.images.decoding.pixels import chunks
 from raydebias.images.decoding.store import Chunk, PictureStore, allocate, content_key, rows_in_a_chunk
 from raydebias.images.table import Images
+from raydebias.maths.linear import QuickProducts
 from raydebias.models.frozen import DEPTHS, FACTS_VERSION, FrozenBackbone
 from raydebias.models.nuisances.registry import Ignored
 from raydebias.pool import Hardware, Pool
@@ -29,6 +30,7 @@ from raydebias.store import cache
 from raydebias.training.hardware import choose_device, full_precision, precision_on
 
 SECONDS_FOR_A_PIXEL = 1e-6  # Of a small backbone on one core.
+SECONDS_FOR_A_VECTOR = 0.07
 # Raise this whenever a nuisance would make other pictures from the same state.
 PICTURES_VERSION = 2
 # Input values in one batch: on a CPU, few enough that a layer's activations stay in its cache.
@@ -68,6 +70,10 @@ class Encoder:
 
     def without(self, ignored: Ignored, zoom: int) -> "Encoder":
         return self.of_kind(Subjects, ignored.in_pictures(), zoom) if ignored.changes_pictures else self
+
+    def with_pictures(self) -> "Encoder":
+        """Of an encoder of subjects."""
+        return self.of_kind(SubjectPictures, self.nuisances, self.zoom)
 
     def as_saved(self) -> "Encoder":
         """For test images, whose scores must be those that a saved model has."""
@@ -149,6 +155,18 @@ class Encoder:
             meter.add(len(keys))
 
 
+class Vectors(Encoder):
+    """The `features` alone, for SigLIP."""
+
+    task = "Matching images with the classes' names"
+
+    def core_seconds(self, pictures: int) -> float:
+        return pictures * SECONDS_FOR_A_VECTOR
+
+    def forward(self, images: Tensor, glances: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {"features": self.backbone.encoder(images)}
+
+
 class Tokens(Encoder):
     """Also the `tokens` of the last block. They are large, so this is for samples."""
 
@@ -207,7 +225,7 @@ class SubjectPictures(Subjects):
 
 def picture_inputs(images: Images, subjects: Encoder) -> str:
     """For a Dataset."""
-    encoder = subjects.of_kind(SubjectPictures, subjects.nuisances, subjects.zoom)
+    encoder = subjects.with_pictures()
 
     def build(folder: Path) -> None:
         encoder.encode(
@@ -238,7 +256,10 @@ class _Worker:
         for start in range(0, len(pixels), step):
             rows = slice(start, start + step)
             own = {name: torch.from_numpy(each[rows]).to(device) for name, each in glances.items()}
-            with torch.autocast(device.type, torch.bfloat16, precision_on(precision, device) == "bf16"):
+            with (
+                torch.autocast(device.type, torch.bfloat16, precision_on(precision, device) == "bf16"),
+                QuickProducts(),
+            ):
                 batches.append(self.encoder.forward(as_float(pixels[rows].to(device), dtype), own))
         outputs = {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
         if not outputs["features"].isfinite().all():

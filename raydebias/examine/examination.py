@@ -3,14 +3,18 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from raydebias.examine.encoders import as_bytes
+from raydebias.images.table import Images
+from raydebias.maths.linear import in_turn
 from raydebias.models.nuisances.base import Nuisance, Sample
 from raydebias.models.nuisances.registry import NUISANCES, Ignored
 from raydebias.models.patch_kinds import PatchKinds
+from raydebias.models.siglip import Names
 from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
 from raydebias.store import layout
 from raydebias.store.findings import Survey
@@ -27,6 +31,7 @@ class Examination:
     zoom: int
     # A few uint8 pictures: ORIGINAL, an edited copy under each nuisance's name, and their subjects alone as SEEN.
     shown: dict[str, Tensor]
+    names: Names | None = None  # Where a model starts from them.
     # The last two are of the test images, and only measure final runs.
     inputs: dict[str, Tensor] = field(default_factory=dict)  # A sample and its copies, as the model's head takes them.
     plain_predictions: Tensor = field(default_factory=lambda: torch.zeros(0))  # Of a plain head on whole pictures.
@@ -38,6 +43,7 @@ class Examination:
         tensors |= with_prefix("ignored", self.ignored.state_dict())
         tensors |= with_prefix("inputs", self.inputs)
         tensors |= with_prefix("shown", self.shown)
+        tensors |= with_prefix("names", self.names.state_dict() if self.names else {})
         record = {
             "format": layout.STUDY_FORMAT,
             "survey": self.survey.as_dict(),
@@ -59,6 +65,7 @@ class Examination:
             zoom=record["zoom"],
             inputs=under_prefix("inputs", tensors),
             shown=under_prefix("shown", tensors),
+            names=Names.load(under_prefix("names", tensors)),
             plain_predictions=tensors["plain_predictions"],
         )
 
@@ -98,3 +105,9 @@ class Edits:
     def reliance(self, name: str, before: Tensor, after: Tensor) -> float:
         """The share of a model's predictions that the edit changes."""
         return float((before != after)[self.touched(name)].double().mean())
+
+
+def sample_rows(images: Images, count: int) -> list[int]:
+    """Rising rows, from each class alike. By their keys, so that new images replace few."""
+    by_key = np.argsort(images.keys, kind="stable")
+    return sorted(by_key[in_turn(images.labels[by_key].tolist())[:count]].tolist())

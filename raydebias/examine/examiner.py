@@ -7,13 +7,13 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from raydebias.examine.encoders import Encoder, FirstLook, SubjectPictures, Tokens, as_bytes
-from raydebias.examine.examination import ORIGINAL, SEEN, Edits, Examination
+from raydebias.examine.encoders import Encoder, FirstLook, Tokens, as_bytes
+from raydebias.examine.examination import ORIGINAL, SEEN, Edits, Examination, sample_rows
 from raydebias.examine.folds import assign_folds
+from raydebias.examine.names import Witness
 from raydebias.images.decoding.pixels import pixels_of, typical_side
 from raydebias.images.table import Images
 from raydebias.maths import linear
@@ -38,18 +38,24 @@ COSTED_OF_A_CLASS = 16
 MOST_COSTED = 1000
 # Files whose typical side is this many times the model's are read at twice its side, to cut the subject from.
 WORTH_ZOOMING = 1.25
-# The share of swaps in which a head that takes the easiest cue must go with the nuisance.
-FOLLOWED = 0.85
+# The share of swaps in which a head that takes the easiest cue must go with the nuisance: where the classes' names can
+# say whether it is needed, and where they cannot.
+FOLLOWED_MOSTLY = 1 / 2
+FOLLOWED = 3 / 4
 # The share of a plain head's accuracy above chance that must remain without it: on a small sample, and on a large one.
 PROMISING = 0.6
 ENOUGH = 0.8
 
 
 class Examiner:
-    def __init__(self, images: Images, encoder: Encoder, kinds: PatchKinds | None = None) -> None:
+    def __init__(
+        self, images: Images, encoder: Encoder, kinds: PatchKinds | None = None, witness: Witness | None = None
+    ) -> None:
         """`images` are the training and then the validation images. `encoder` sees whole pictures."""
         self.train = images.of_split("train")
+        self.images = images
         self.encoder = encoder
+        self.witness = witness
         self.labels = torch.from_numpy(images.labels)
         self.classes = len(images.classes)
         self.zoom = 2 if typical_side(self.train) >= WORTH_ZOOMING * images.framing.size else 1
@@ -63,27 +69,36 @@ class Examiner:
         self.survey = self._survey()
 
     def _survey(self) -> Survey:
-        chance = 1 / len(self.labels.unique())
-        measured = {}
-        shortcuts = []
-        for name in self.edits.copies:
-            reliance = self._reliance(name)
+        measured = {name: self._reliance(name) for name in self.edits.copies}
+        for name, reliance in measured.items():
             if reliance.is_notable:
                 count = min(max(SAMPLE, COSTED_OF_A_CLASS * self.classes), MOST_COSTED)
                 reliance.cost = self._cost(name, count, zoom=1)  # So that no file is decoded again.
-            if is_leaned_on(reliance) and keeps(reliance, PROMISING, chance):
-                # A search that then ignores it finds these features cached.
-                reliance.cost = self._cost(name, MOST_COSTED, self.zoom)
-                if keeps(reliance, ENOUGH, chance):
-                    shortcuts.append(name)
-            measured[name] = reliance
+        shortcuts = [name for name, reliance in measured.items() if self._is_shortcut(name, reliance)]
         return Survey(
             images=len(self.rows),
             reliance=measured,
             no_subject=self.no_subject,
             absent=self.edits.absent,
             shortcuts=shortcuts,
+            words=self.witness.words(self.encoder) if self.witness else {},
         )
+
+    def _is_shortcut(self, name: str, reliance: Reliance) -> bool:
+        """Whether a model leans on it and the classes do not need it. What shows that is added to `reliance`."""
+        if reliance.followed is None or reliance.followed <= FOLLOWED_MOSTLY:
+            return False
+        if self.witness:
+            without = self.encoder.without(Ignored({name: self.edits.nuisances[name]}), self.zoom)
+            with_it, without_it = self.witness.judge(self.encoder), self.witness.judge(without)
+            if with_it.used or without_it.used:
+                reliance.names = Cost(with_it=with_it.accuracy, without_it=without_it.accuracy, images=with_it.images)
+                return without_it.accuracy >= with_it.accuracy
+        chance = 1 / len(self.labels.unique())
+        if reliance.followed < FOLLOWED or not keeps(reliance, PROMISING, chance):
+            return False
+        reliance.cost = self._cost(name, MOST_COSTED, self.zoom)  # A search that ignores it finds these cached.
+        return keeps(reliance, ENOUGH, chance)
 
     def _reliance(self, name: str) -> Reliance:
         """Each image and its edited copy go to a head that did not train on that image."""
@@ -131,7 +146,11 @@ class Examiner:
             if ignored.changes_pictures:
                 ignored.marks = self._without_marks(ignored, encoder)
             ignored.mean = ignored.features(encoder.encode(self.train.of_rows(self.rows))).mean(dim=0)
-        return Examination(self.survey, ignored, encoder.zoom, self._shown())
+        if self.witness is None:
+            return Examination(self.survey, ignored, encoder.zoom, self._shown())
+        fit = self.witness.judge(encoder)
+        fitted = self.witness.names(self.images, encoder, ignored) if fit.used else None
+        return Examination(self.survey.model_copy(update={"names": fit}), ignored, encoder.zoom, self._shown(), fitted)
 
     def _without_marks(self, ignored: Ignored, encoder: Encoder) -> Tensor | None:
         """A stamp that is cut out of a subject leaves a hole that tells as much. So the marks are put on others too."""
@@ -183,12 +202,15 @@ class Examiner:
         plain = linear.apply(self.encoder.as_saved().encode(test), self.plain_heads[-1]).argmax(dim=1)
         ignored = examination.ignored
         encoder = self.encoder.without(ignored, self.zoom)
-        inputs = self._edited_test_images(test, plain)
-        if frozen:
-            inputs = {name: ignored.features(encoder.encode_pixels(each)) for name, each in inputs.items()}
-        elif ignored.changes_pictures:
-            seeing = encoder.of_kind(SubjectPictures, encoder.nuisances, encoder.zoom)
-            inputs = {name: seeing.encode_pixels(each, "pictures") for name, each in inputs.items()}
+        inputs = {}
+        for name, pixels in self._edited_test_images(test, plain).items():
+            inputs[name] = pixels
+            if frozen:
+                inputs[name] = ignored.features(encoder.encode_pixels(pixels))
+            elif ignored.changes_pictures:
+                inputs[name] = encoder.with_pictures().encode_pixels(pixels, "pictures")
+            if examination.names and self.witness:
+                inputs[name] = examination.names(inputs[name], self.witness.reader.of_pixels(pixels, encoder))
         return replace(examination, inputs=inputs, plain_predictions=plain)
 
     def _edited_test_images(self, test: Images, plain: Tensor) -> dict[str, Tensor]:
@@ -211,19 +233,9 @@ def _pixels(images: Images, rows: list[int]) -> Tensor:
     return torch.from_numpy(pixels_of(images, rows))
 
 
-def sample_rows(images: Images, count: int) -> list[int]:
-    """Rising rows, from each class alike. By their keys, so that new images replace few."""
-    by_key = np.argsort(images.keys, kind="stable")
-    return sorted(by_key[in_turn(images.labels[by_key].tolist())[:count]].tolist())
-
-
 def _heads(features: Tensor, labels: Tensor, folds: Tensor, classes: int, penalty: float) -> Tensor:
     """One without each fold, and a last one with them all."""
     return plain_heads(features, labels, linear.class_weights(labels, outside_folds(folds), classes), classes, penalty)
-
-
-def is_leaned_on(reliance: Reliance) -> bool:
-    return reliance.followed is not None and reliance.followed >= FOLLOWED
 
 
 def keeps(reliance: Reliance, share: float, chance: float) -> bool:

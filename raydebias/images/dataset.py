@@ -68,6 +68,8 @@ class Origin(BaseModel):
 
     frozen: dict[str, Any] | None = None  # The backbone whose features they are.
     first_look: dict[str, Any] | None = None  # The one that found the subjects, where they are pictures of those.
+    names: dict[str, Any] | None = None  # SigLIP's, where its features stand beside the backbone's.
+    pull: float = 0  # Then the L2 penalty on a head's distance from the classes' names.
     views: dict[str, int] = {}  # The widths of what its earlier layers saw.
 
 
@@ -77,7 +79,7 @@ class Dataset:
 
     table: str
     arrays: str  # What the part of the model that trains takes: pixels, or a frozen backbone's features.
-    features: str  # The backbone's features, for a proxy that reads them. For any other, `arrays` again.
+    features: str  # The backbone's own features, where those were computed. Otherwise `arrays` again.
 
     @classmethod
     def of(cls, images: Images, summary: DatasetSummary, arrays: str, features: str = "") -> "Dataset":
@@ -117,6 +119,14 @@ class Dataset:
     @cached_property
     def inputs(self) -> Tensor:
         return map_array(arrays_folder(self.arrays) / "inputs.npy")
+
+    @property
+    def start(self) -> Tensor | None:
+        """The linear head that gives the logits of the classes' names, where a model starts from those."""
+        if not self.origin.names:
+            return None
+        # With each class's column in one piece, a product takes a third of the time.
+        return torch.from_numpy(np.asfortranarray(np.load(arrays_folder(self.arrays) / "start.npy")))
 
     @property
     def views(self) -> dict[str, Tensor]:
@@ -189,8 +199,9 @@ def stored_inputs(images: Images, about: Any, origin: Origin, build: Callable[[P
         build(folder)
         np.save(folder / "origin.npy", [origin.model_dump_json()])
 
+    more = ["start"] if origin.names else ["views"] * bool(origin.frozen)
     key = cache.digest(content_key(b"".join(images.keys)).decode(), about, DECODING_VERSION)
-    return stored_arrays(key, ["inputs", "origin", *(["views"] if origin.frozen else [])], with_origin).name
+    return stored_arrays(key, ["inputs", "origin", *more], with_origin).name
 
 
 def pixel_inputs(images: Images, pool: Pool) -> str:

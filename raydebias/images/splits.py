@@ -97,6 +97,11 @@ def cut_splits(
     """Each row's split. A missing split takes its share from training, in whole units."""
     splits = np.where(given == "", "train", given)
     pool = np.flatnonzero(splits == "train")
+    if not len(pool):
+        raise InputError(
+            "Your splits hold out every image, so none is left to train on. "
+            "If they come from a file of splits that is not meant, add --set data.split_file=none."
+        )
     shares = {"test": spec.test_share, "val": spec.val_share}
     missing = {name: share for name, share in shares.items() if name not in given}
     # A unit with a row in a given split stays in training, so that the cut leaks nothing more.

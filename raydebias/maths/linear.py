@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from raydebias.progress import Meter
 
@@ -66,13 +68,21 @@ def apply(features: Tensor, coefficients: Tensor) -> Tensor:
 
 
 def logistic_heads(
-    features: Tensor, labels: Tensor, weights: Tensor, offsets: Tensor, groups: Tensor, penalties: Tensor
+    features: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    groups: Tensor,
+    penalties: Tensor,
+    start: Tensor | None = None,
 ) -> Tensor:
     """Multinomial logistic regressions, as (head, column of `weights`, feature, class). The last feature is 1.
 
     Head h adds `offsets[h, groups[h, row]]` to a row's logits in training, and has the L2 penalty `penalties[h]` on
     features of unit mean norm. Each is trained once for each column of `weights`, which sums to 1.
+    With a `start`, the penalty is on the distance from that head.
     """
+    given = 0 if start is None else apply(features, start).T
     mean = features.mean(dim=0)
     inputs = F.pad(features, (0, 1), value=1)
     centred = inputs[:, :-1].sub_(mean)
@@ -90,12 +100,12 @@ def logistic_heads(
     trained = []
     meter = Meter("Training heads", len(penalties), quiet_seconds=2)
     for part in parts:
-        trained.append(_descend(inputs, variances, labels, weights, *part))
+        trained.append(_descend(inputs, variances, labels, weights, given, *part))
         meter.add(len(trained[-1]))
     found = torch.cat(trained)
     slopes = scale * basis @ found[..., :-1, :]
     intercepts = found[..., -1:, :] - (mean @ slopes)[..., None, :]
-    return torch.cat([slopes, intercepts], dim=-2)
+    return torch.cat([slopes, intercepts], dim=-2) + (0 if start is None else start)
 
 
 def _descend(
@@ -103,6 +113,7 @@ def _descend(
     variances: Tensor,
     labels: Tensor,
     weights: Tensor,
+    given: Tensor | int,
     offsets: Tensor,
     groups: Tensor,
     penalties: Tensor,
@@ -110,7 +121,7 @@ def _descend(
     """Nesterov's method. Rows come last, so that the softmax runs along whole vectors of them."""
     heads = len(penalties)
     classes = offsets.shape[-1]
-    shifts = offsets[torch.arange(heads)[:, None], groups].mT[:, None].contiguous()
+    shifts = offsets[torch.arange(heads)[:, None], groups].mT[:, None].contiguous() + given
     targets = F.one_hot(labels, classes).T.to(inputs.dtype).contiguous()
     weights = weights.T[:, None].contiguous()
     decay = F.pad(penalties.view(-1, 1, 1, 1).expand(-1, 1, 1, len(variances) - 1), (0, 1))
@@ -138,3 +149,14 @@ def in_turn(labels: Sequence[int]) -> list[int]:
         turns.append(seen[label])
         seen[label] += 1
     return sorted(range(len(labels)), key=turns.__getitem__)
+
+
+class QuickProducts(TorchFunctionMode):
+    """For inference. On AMD's CPUs, oneDNN multiplies fp32 matrices twice as fast as MKL, which torch would use."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.linear and len(args) == 3 and torch.backends.mkldnn.is_available():
+            inputs, weight, bias = args
+            if inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+                return F.linear(inputs.to_mkldnn(), weight, bias).to_dense()
+        return function(*args, **kwargs or {})

@@ -51,6 +51,8 @@ class TrainContext:
     logged: dict[str, list[Tensor]] = field(default_factory=dict)
     shown: Tensor | None = None
     row_wise: bool = False  # The method's own flag.
+    start: Tensor | None = None  # The head that gives the logits of the classes' names, which every classifier adds.
+    pull: float = 0  # The L2 penalty on the distance from it.
     average: WeightAverage | None = None  # Of the classifier's weights, for `train.average`.
     backbone_parameters: set[Tensor] = field(default_factory=set)
 
@@ -214,6 +216,8 @@ class TrainContext:
             # It needs no random start, and at a low learning rate would never lose one.
             for parameter in head.parameters():
                 nn.init.zeros_(parameter)
+        if outputs is None:
+            head.start = self.start
         encoder = self.dist.synchronise_batch_norm(encoder)
         if self.train.fine_tunes and not self.backbone_parameters.isdisjoint(encoder.parameters()):
             # A head that was fitted on frozen features is right only under their statistics.

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from raydebias.errors import InputError, RunError, suggest
+from raydebias.models import siglip
 
 BUILT_IN = ("mlp", "convnet")
 MLP_WIDTH = 100
@@ -18,8 +19,6 @@ MLP_LINEAR_PART = 2  # Its first layers, which flatten the image and multiply it
 TINY_SIDE = 16
 _DEFAULT_FILE = "pytorch_model.bin"
 _TOO_MANY_REQUESTS = 429
-# Pretrained backbones that are not one of timm's. Each is called as `make_encoder` is, but without its name.
-BACKBONES: dict[str, Callable[[Sequence[int], bool, int | None], tuple[nn.Module, int]]] = {}
 
 
 class Normalize(nn.Module):
@@ -49,6 +48,14 @@ class SideBySide(nn.ModuleList):
 
 class Copies(SideBySide):
     """Of one backbone, for a method that trains several."""
+
+
+def _siglip(shape: Sequence[int], pretrained: bool, input_size: int | None) -> tuple[nn.Module, int]:
+    return nn.Sequential(Normalize([0.5] * 3, [0.5] * 3, siglip.SIDE), siglip.image_half(pretrained)), siglip.WIDTH
+
+
+# Pretrained backbones that are not one of timm's. Each is called as `make_encoder` is, but without its name.
+BACKBONES = {siglip.NAME: _siglip}
 
 
 def backbone_fault(name: str, pretrained: bool) -> str | None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_swa_multi_avg_fn
 
 from raydebias.errors import RunError
+from raydebias.maths import linear
 from raydebias.models.backbones import blocks_of
 
 Executor = Callable[[nn.Module, Tensor], Tensor]
@@ -19,8 +20,15 @@ def _run_directly(encoder: nn.Module, inputs: Tensor) -> Tensor:
 
 class Head(nn.Sequential):
     trains_in_bf16 = False
+    start: Tensor | None  # A linear head whose logits are added, so that weight decay pulls towards it.
+
+    def __init__(self, *layers: Any) -> None:
+        super().__init__(*layers)
+        self.register_buffer("start", None, persistent=False)
 
     def forward(self, features: Tensor) -> Tensor:
+        if self.start is not None:
+            return super().forward(features) + linear.apply(features[..., : len(self.start) - 1], self.start)
         if not (self.trains_in_bf16 and self.training):
             return super().forward(features)
         with torch.autocast(features.device.type, torch.bfloat16):

@@ -1,19 +1,23 @@
 """A trained model's folder: its weights, and a card with all that is needed to use them."""
 
 import contextlib
+import functools
 import math
 import os
+from collections.abc import Collection
 from typing import Any
 
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from raydebias.errors import InputError, RunError
+from raydebias.models import siglip
 from raydebias.models.backbones import Copies, make_encoder
 from raydebias.models.classifier import Classifier, make_head
 from raydebias.models.familiarity import Familiarity
 from raydebias.models.frozen import FrozenBackbone, magnitude
 from raydebias.models.nuisances.registry import Ignored
+from raydebias.models.siglip import Names
 from raydebias.models.weights import pack, under_prefix, unpack, with_prefix
 from raydebias.store import layout, migrations
 from raydebias.store.folder import Folder
@@ -23,20 +27,20 @@ from raydebias.store.written import Written
 class SavedModel(Classifier):
     """Takes float RGB images in [0, 1] of shape (N, *input_shape), and gives calibrated logits for `classes`."""
 
-    def __init__(self, card: dict[str, Any], ignored: Ignored, pretrained: bool = False) -> None:
+    def __init__(
+        self, card: dict[str, Any], ignored: Ignored, names: Names | None = None, pretrained: Collection[str] = ()
+    ) -> None:
+        """`pretrained` lists the frozen backbones, by their files' names, whose weights are to be downloaded."""
         input_shape = tuple(card["preprocessing"]["shape"])
         side = input_shape[-1] // card["zoom"]
-        shape = (3, side, side)
-        encoders = []
-        features = 0
-        for _ in range(card["encoders"]):
-            encoder, size = make_encoder(
-                card["backbone"], shape, pretrained and bool(card["frozen"]), card["input_size"]
-            )
-            encoders.append(encoder)
-            features += size
-        if len(encoders) > 1:
-            encoder = Copies(encoders)
+        build = functools.partial(make_encoder, card["backbone"], (3, side, side), input_size=card["input_size"])
+        # A method may train two encoders. Where they are frozen, one serves as both.
+        repeats = card["encoders"] if card["frozen"] else 1
+        built = [
+            build(bool(card["frozen"]) and layout.BACKBONE in pretrained) for _ in range(card["encoders"] // repeats)
+        ]
+        encoder = Copies(each for each, _ in built) if len(built) > 1 else built[0][0]
+        features = card["encoders"] * (len(names.mean) if names else built[0][1])
         classes = len(card["classes"])
         head = make_head(features, card["head_width"] or 0, classes)
         super().__init__(encoder, features, head)
@@ -48,49 +52,57 @@ class SavedModel(Classifier):
         # An encoder that has trained no longer gives the tokens on which the subject's finder was fitted.
         self.first_encoder: nn.Module | None = None
         if card["first_look"]:
-            self.first_encoder, _ = make_encoder(card["backbone"], shape, pretrained, card["input_size"])
+            self.first_encoder, _ = build(layout.BACKBONE in pretrained)
+        self.repeats: int = repeats
+        self.names = names
+        self.siglip = make_encoder(siglip.NAME, input_shape, layout.SIGLIP in pretrained)[0] if names else None
         self.preprocessing: dict[str, Any] = card["preprocessing"]
         self.familiarity: Familiarity | None = None
         self.location = ""
         self.temperature: float = card["temperature"]
 
-    def frozen_encoders(self) -> list[nn.Module]:
-        """Of a model that has any: those with the backbone's own weights."""
-        if self.first_encoder is not None:
-            return [self.first_encoder]
-        return list(self.encoder) if isinstance(self.encoder, Copies) else [self.encoder]
-
     def seen(self, images: Tensor) -> Tensor:
         """What the encoder is given: the images, or their subjects alone."""
         if not self.ignored.changes_pictures:
             return images
-        glances = self.ignored.first_look(self.frozen_encoders()[0], images, self.side)
+        glances = self.ignored.first_look(self.first_encoder or self.encoder, images, self.side)
         return self.ignored.pictures(images, glances, self.side)
 
     def features(self, inputs: Tensor) -> Tensor:
-        return self.ignored.features(self.encoder(self.seen(inputs)))
+        return self._encode(self.seen(inputs))[1]
+
+    def _encode(self, seen: Tensor) -> tuple[Tensor, Tensor]:
+        """The encoder's own features, and all that the head takes."""
+        own = self.ignored.features(self.encoder(seen))
+        features = own
+        if self.names and self.siglip:
+            features = self.names(own, self.siglip((seen * 255).round() / 255))  # As a search stores subjects.
+        return own, features.repeat(1, self.repeats)
 
     def classify(self, seen: Tensor) -> Tensor:
         """The logits of what `seen` gave."""
-        return self.head(self.ignored.features(self.encoder(seen))) / self.temperature
+        return self.head(self._encode(seen)[1]) / self.temperature
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.classify(self.seen(inputs))
 
     def judge(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
         """From one pass: the logits, and which images are unfamiliar, if the model can tell."""
-        features = self.features(inputs)
+        own, features = self._encode(self.seen(inputs))
         logits = self.head(features) / self.temperature
         if self.familiarity is None:
             return logits, None
-        return logits, self.familiarity(self.ignored.uncentred(features))
+        return logits, self.familiarity(self.ignored.uncentred(own).repeat(1, self.repeats))
 
 
 def save_backbone(out: Folder, backbone: FrozenBackbone) -> None:
     """An output folder holds a frozen backbone once, for all its models."""
     name = _shared_name(backbone.facts["weights"]["digest"])
     if not out.has_contents(name):
-        out.write(name, pack(backbone.encoder.state_dict()))
+        weights = backbone.encoder.state_dict()
+        if backbone.name == siglip.NAME:
+            weights = {key: tensor.half() for key, tensor in weights.items()}
+        out.write(name, pack(weights))
 
 
 def save_model(
@@ -100,32 +112,45 @@ def save_model(
     out: Folder,
     ignored: Ignored | None = None,
     familiarity: Familiarity | None = None,
+    names: Names | None = None,
 ) -> None:
     tensors = Classifier(model.encoder, 0, model.head).state_dict()
-    if ignored is not None:
-        tensors |= with_prefix("ignored", ignored.state_dict())
-    if familiarity is not None:
-        tensors |= with_prefix("familiarity", familiarity.state_dict())
+    for prefix, part in (("ignored", ignored), ("familiarity", familiarity), ("names", names)):
+        if part is not None:
+            tensors |= with_prefix(prefix, part.state_dict())
     written = Written(out)
     place = f"{folder}/".removeprefix(f"{out}/")
     written.write(place + layout.WEIGHTS, pack(tensors))
-    backbone = card["frozen"] or card["first_look"]
-    if backbone and not folder.has_contents(layout.BACKBONE):
-        _add_backbone(folder, out, _shared_name(backbone["digest"]))
+    for file, (_, facts) in _frozen_parts(card).items():
+        if not folder.has_contents(file):
+            _add_backbone(folder, file, out, _shared_name(facts["digest"]))
+    card = card | {"adds_start": getattr(model.head, "start", None) is not None}
     encoders = len(model.encoder) if isinstance(model.encoder, Copies) else 1
     written.write_json(place + layout.MODEL_CARD, {"format": layout.MODEL_FORMAT, **card, "encoders": encoders})
 
 
-def _add_backbone(folder: Folder, out: Folder, name: str) -> None:
+def _frozen_parts(card: dict[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]:
+    """By the file that holds its weights: each frozen backbone's name in the model, and the facts of those weights."""
+    parts = {}
+    if card["frozen"] or card["first_look"]:
+        parts[layout.BACKBONE] = (
+            ("encoder", card["frozen"]) if card["frozen"] else ("first_encoder", card["first_look"])
+        )
+    if card["names"]:
+        parts[layout.SIGLIP] = ("siglip", card["names"])
+    return parts
+
+
+def _add_backbone(folder: Folder, file: str, out: Folder, name: str) -> None:
     """A hard link takes no room, and is a whole file once copied. Buckets and some disks have none."""
     if not out.remote:
         with contextlib.suppress(OSError):
-            os.link(f"{out}/{name}", f"{folder}/{layout.BACKBONE}")
+            os.link(f"{out}/{name}", f"{folder}/{file}")
             return
     weights = out.read(name)
     if weights is None:
         raise FileNotFoundError(f"The model's backbone is gone: {out}/{name}")
-    folder.write(layout.BACKBONE, weights)
+    folder.write(file, weights)
 
 
 def load_model(path: str | os.PathLike[str]) -> SavedModel:
@@ -145,11 +170,7 @@ def load_model(path: str | os.PathLike[str]) -> SavedModel:
     try:
         card = migrations.model_card(card)
         tensors = unpack(weights)[0]
-        ignored = Ignored.load(card["ignores"], under_prefix("ignored", tensors))
-        if card["frozen"] or card["first_look"]:
-            model = _with_frozen_backbone(folder, card, ignored, tensors)
-        else:
-            model = SavedModel(card, ignored)
+        model = _built(folder, card, tensors)
         model.familiarity = Familiarity.load(under_prefix("familiarity", tensors))
         _check_plug_in(folder, card, model, tensors)
         model.load_state_dict(tensors)
@@ -176,23 +197,26 @@ def output_folder(model: Folder) -> Folder:
     return Folder(model.location.rsplit("/", 3)[0])
 
 
-def _with_frozen_backbone(
-    folder: Folder, card: dict[str, Any], ignored: Ignored, tensors: dict[str, Tensor]
-) -> SavedModel:
-    """Adds the backbone's weights to `tensors`: from the model's folder, its output folder, or else from timm."""
-    backbone = card["frozen"] or card["first_look"]
-    stored = folder.read(layout.BACKBONE) or output_folder(folder).read(_shared_name(backbone["digest"]))
-    model = SavedModel(card, ignored, pretrained=stored is None)
-    for encoder in model.frozen_encoders():
-        if stored is not None:
-            encoder.load_state_dict(unpack(stored)[0])
-        elif not math.isclose(magnitude(encoder), backbone["magnitude"], rel_tol=1e-6):
+def _built(folder: Folder, card: dict[str, Any], tensors: dict[str, Tensor]) -> SavedModel:
+    """Adds frozen backbones' weights to `tensors`: from the model's folder, its output folder, or else from the hub."""
+    parts = _frozen_parts(card)
+    stored = {}
+    for file, (_, facts) in parts.items():
+        stored[file] = folder.read(file) or output_folder(folder).read(_shared_name(facts["digest"]))
+    ignored = Ignored.load(card["ignores"], under_prefix("ignored", tensors))
+    names = Names.load(under_prefix("names", tensors))
+    model = SavedModel(card, ignored, names, [file for file, weights in stored.items() if weights is None])
+    if names and card["adds_start"]:
+        model.head.start = names.start
+    for file, (part, facts) in parts.items():
+        weights = stored[file]
+        encoder = model.get_submodule(part)
+        if weights is None and not math.isclose(magnitude(encoder), facts["magnitude"], rel_tol=1e-6):
             raise InputError(
-                f"timm's {card['backbone']} no longer has the weights that the model in {folder} was trained on. "
-                f"Copy {_shared_name(backbone['digest'])} from its output folder there, as {layout.BACKBONE}."
+                f"The hub no longer has the weights that the model in {folder} was trained on. "
+                f"Copy {_shared_name(facts['digest'])} from its output folder there, as {file}."
             )
-    part = "encoder" if card["frozen"] else "first_encoder"
-    tensors |= with_prefix(part, model.get_submodule(part).state_dict())
+        tensors |= with_prefix(part, unpack(weights)[0] if weights else encoder.state_dict())
     return model
 
 

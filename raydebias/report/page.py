@@ -69,7 +69,8 @@ def _edits(out: Folder, study: StudyEntry) -> Strip | None:
 
 def _pictured(compared: dict[str, dict[str, Any]]) -> Iterator[str]:
     for examples in filter(None, (cell["examples"] for cell in compared.values())):
-        of_cues = [row["pictures"] for strip in examples.get("cues", []) for row in strip["rows"]]
+        strips = filter(None, [examples.get("words"), *examples.get("cues", [])])
+        of_cues = [row["pictures"] for strip in strips for row in strip["rows"]]
         for pictures in (*examples["mistakes"].values(), *examples["conflicts"], *of_cues):
             yield from (picture["path"] for picture in pictures)
 

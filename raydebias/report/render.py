@@ -20,9 +20,9 @@ from raydebias.examine.examination import ORIGINAL, SEEN
 from raydebias.images.decoding.pixels import pixels_of
 from raydebias.images.table import Images, Item
 from raydebias.models.nuisances.registry import NUISANCES
-from raydebias.store.findings import Cue
+from raydebias.store.findings import Cue, FindingsSummary
 from raydebias.wording.evaluation import describe_interval, group_name
-from raydebias.wording.findings import describe_cue, images_of, title_of_edit, title_of_subjects
+from raydebias.wording.findings import MOST_WORDS, describe_cue, images_of, title_of_edit, title_of_subjects
 from raydebias.wording.statement import TITLES
 
 Picture = dict[str, str]
@@ -125,6 +125,13 @@ def cue_strip(cue: Cue, images: Images, title: str | None = None) -> Strip:
     is_of_pixels = not cue.name.startswith("the column")
     regions = [region for region in REGIONS if is_of_pixels and region in cue.name]
     return strip(title or str(describe_cue(cue)), rows, regions[0].replace(" ", "-") if regions else "")
+
+
+def words_strip(findings: FindingsSummary, images: Images) -> Strip | None:
+    first = {f"{name}: {phrases[0].text}": phrases[0].examples for name, phrases in findings.words.items()}
+    rows = {title: pictures_of(images, examples) for title, examples in list(first.items())[:MOST_WORDS]}
+    title = "What sets a class's training images apart, besides its name. A model chose the words: check them here."
+    return strip(title, rows) if rows else None
 
 
 def mistake(pixels: np.ndarray, item: Item, prediction: str, confidence: float | None) -> Picture:

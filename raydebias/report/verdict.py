@@ -42,6 +42,7 @@ class Verdict(BaseModel):
     reads_bias_labels: bool
     erm_model: str | None
     ignores: list[str]
+    starts_from_names: bool = False
     reliance: dict[str, float]  # Of the model, where it was measured.
     statement: Statement
 
@@ -132,6 +133,7 @@ def _judge(race: Race, summary: Summary) -> Verdict:
         reads_bias_labels=chosen.study.reads_bias,
         erm_model=best_model(race.erm) if race.erm else None,
         ignores=list(advice.ignores),
+        starts_from_names=advice.has_names,
         reliance=advice.reliance,
         statement=statement,
     )
@@ -158,6 +160,8 @@ def _advise(race: Race, summary: Summary) -> Advice:
     chosen = race.chosen
     erm = race.erm
     ignores, plain = _examined(chosen, summary.out)
+    names = _findings(chosen).names
+    has_names = names is not None and names.used
     advice = Advice(
         chosen=chosen.label,
         leader=race.entries[race.recommendation.leader].label,
@@ -167,7 +171,8 @@ def _advise(race: Race, summary: Summary) -> Advice:
         commands=_commands(race, summary.out),
         erm=erm.label if erm else "",
         ignores=ignores,
-        over_plain=_over_plain(chosen, plain, summary.out) if ignores else None,
+        over_plain=_over_plain(chosen, plain, summary.out) if ignores or has_names else None,
+        has_names=has_names,
         tested=_tested(chosen, summary.objective),
         reliance=_reliance(chosen),
         target_images=_target_images(chosen, summary),
@@ -282,9 +287,10 @@ def comparisons(summary: Summary) -> dict[str, dict[str, Any]]:
 def with_data(words: list[str], data: Mapping[str, Any]) -> str:
     """A command on the same images, read in the same way. `data` is a data section."""
     unset = DataSpec()
+    unset_root = str(unset.folder)  # As a resumed search has it.
     words = ["raydebias", *words, "--data", data["source"]]
     for key, value in data.items():
-        if key not in _NOT_CARRIED and value != getattr(unset, key):
+        if key not in _NOT_CARRIED and value not in (getattr(unset, key), unset_root):
             text = value if isinstance(value, str) and value.startswith("/") else json.dumps(value, ensure_ascii=False)
             words += ["--set", f"data.{key}={text}"]
     return shlex.join(words)

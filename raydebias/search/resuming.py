@@ -17,7 +17,7 @@ from raydebias.store import layout
 from raydebias.store.cache import digest
 from raydebias.store.folder import Folder
 from raydebias.store.output import Command, Manifest, Output, StudyEntry, read_manifest
-from raydebias.trials.inputs import Examined, patch_kinds_digest
+from raydebias.trials.inputs import Examined, steering_digest
 from raydebias.trials.resolve import Resolved
 
 PACKAGES = ("raydebias", "torch", "ray", "optuna", "timm", "numpy")
@@ -171,7 +171,7 @@ def updated(before: Manifest | None, resolved: Resolved, inputs: dict[str, Exami
             "proxy_kind": proxy.kind,
             "scored_on": proxy.scored_on,
             "examination": inputs[study.name].examination_key,
-            "patch_kinds": patch_kinds_digest(study),
+            "patch_kinds": steering_digest(study, summary.classes),
             "label": study.label,
             "method": portable_name(study.method),
             "code": code_digest(study.method),

@@ -11,7 +11,7 @@ from raydebias.images.table import Images
 from raydebias.maths.linear import in_turn
 from raydebias.models.saved import load_model
 from raydebias.report.gain import read_tested
-from raydebias.report.render import cue_strip, mistake, picture, pictures_of
+from raydebias.report.render import cue_strip, mistake, picture, pictures_of, words_strip
 from raydebias.report.scorecard import worst_mistakes
 from raydebias.report.summary import Summary
 from raydebias.report.verdict import compared
@@ -31,7 +31,10 @@ def write_examples(summary: Summary, data: dict[str, Data]) -> None:
         ran = next((entry for entry in summary.entries if entry.cell == cell and entry.name in data), None)
         if ran and ran.study.findings and stored.get(cell, {}).get("models") != models:
             cues = [cue_strip(cue, data[ran.name].pooled) for cue in main_cues(ran.study.findings)]
-            stored[cell] = {"models": models, "cues": cues} | _examples(summary.out, models, data[ran.name].test)
+            words = words_strip(ran.study.findings, data[ran.name].pooled)
+            stored[cell] = {"models": models, "cues": cues, "words": words} | _examples(
+                summary.out, models, data[ran.name].test
+            )
     summary.out.write_json(layout.EXAMPLES, stored)
 
 

@@ -1,5 +1,6 @@
 """A saved model's predictions for images, and heat maps of the parts of a picture that speak for them."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 from PIL import Image, PngImagePlugin
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from raydebias.images.batches import as_float
@@ -116,34 +117,33 @@ def explained(model: SavedModel, images: Tensor) -> Tensor:
 def heat_maps(model: SavedModel, images: Tensor) -> Tensor:
     """Of what the model sees, from 0 to 1, as (image, height, width): HiResCAM (Draelos and Carin, 2020)."""
     images = images.detach().clone().requires_grad_()
-    block = _explained_block(model)
-    seen = []
+    blocks = [block for block in map(_explained_block, (model.encoder, model.siglip)) if block]
+    outputs = {}
 
     def keep(module: Any, inputs: Any, output: Any) -> None:
-        seen.append(output)
+        outputs[module] = output
 
-    hook = block.module.register_forward_hook(keep) if block else None
-    try:
+    with contextlib.ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.module.register_forward_hook(keep))
         logits = model.classify(images)
-    finally:
-        if hook:
-            hook.remove()
     lead = (logits.max(dim=1).values - logits.mean(dim=1)).sum()
-    heat = None
-    if block and seen:
-        heat = _block_heat(block, seen[0], lead)
-    if heat is None:
-        (gradient,) = torch.autograd.grad(lead, images)
-        heat = (images * gradient).sum(dim=1, keepdim=True)
-    heat = heat.detach().relu()
+    found = [_block_heat(block, outputs.get(block.module), lead) for block in blocks]
+    maps = [each for each in found if each is not None]
+    if not maps:
+        maps = [(images * torch.autograd.grad(lead, images)[0]).sum(dim=1, keepdim=True)]
+    # Where the names guide the model, both backbones speak, each on a grid of its own.
+    side = maps[0].shape[-1]
+    parts = [F.interpolate(each, side, mode="bilinear") * (each.shape[-1] / side) ** 2 for each in maps]
+    heat = torch.stack(parts).sum(dim=0).detach().relu()
     if heat.shape[-1] > 8:
         heat = F.avg_pool2d(heat, 3, 1, 1)
     heat = F.interpolate(heat, images.shape[-2:], mode="bilinear")[:, 0]
     return heat / heat.amax(dim=(1, 2), keepdim=True).clamp(min=1e-20)
 
 
-def _explained_block(model: SavedModel) -> Block | None:
-    blocks = blocks_of(model.encoder)
+def _explained_block(encoder: nn.Module | None) -> Block | None:
+    blocks = blocks_of(encoder) if encoder else []
     if not blocks:
         return None
     depth = TRANSFORMER_DEPTH if blocks[0].prefix_tokens else 1
@@ -158,7 +158,7 @@ def _block_heat(block: Block, output: Any, lead: Tensor) -> Tensor | None:
     side = math.isqrt(places.shape[1])
     if side**2 != places.shape[1]:
         return None
-    gradient = block.places(torch.autograd.grad(lead, output)[0])
+    gradient = block.places(torch.autograd.grad(lead, output, retain_graph=True)[0])
     assert gradient is not None
     return (places * gradient).sum(dim=2).view(-1, 1, side, side)
 

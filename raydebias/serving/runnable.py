@@ -16,6 +16,7 @@ from raydebias.config.sections import DataSpec
 from raydebias.errors import InputError
 from raydebias.images.batches import as_float
 from raydebias.images.decoding.pictures import Framing
+from raydebias.maths.linear import QuickProducts
 from raydebias.models.saved import SavedModel
 from raydebias.training.hardware import choose_device
 
@@ -95,7 +96,8 @@ class Runnable:
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Outputs:
         """Of uint8 squares, as `framing` gives them."""
-        parts = [self.forward(self._inputs(part)) for part in pixels.split(self.batch_size)]
+        with QuickProducts():
+            parts = [self.forward(self._inputs(part)) for part in pixels.split(self.batch_size)]
         logits = torch.cat([part.logits.cpu() for part in parts])
         flags = [part.unfamiliar.cpu() for part in parts if part.unfamiliar is not None]
         return Outputs(logits, torch.cat(flags) if flags else None)

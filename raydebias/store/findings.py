@@ -82,10 +82,27 @@ class Reliance(Stored):
     unedited: float = 0  # The share of images that its edit leaves as they are, as where no subject is found.
     followed: float | None = None  # Where it is swapped in: how often a head gives the class of the image it came from.
     cost: Cost | None = None  # Measured only where the reliance is notable.
+    names: Cost | None = None  # The same for the classes' names alone, where they were asked and know the classes.
 
     @property
     def is_notable(self) -> bool:
         return max(self.changed, self.followed or 0) >= 0.2
+
+
+class NamesFit(Stored):
+    """What the classes' names know of a sample of the training images, as a model would see those."""
+
+    accuracy: float  # Class-balanced, of the names alone.
+    chance: float
+    images: int
+    used: bool  # Whether they fit well enough for a model to start from them.
+
+
+class Phrase(Stored):
+    """Something that a class's images have, besides its name, and that the others lack."""
+
+    text: str
+    examples: list[int]  # Rows of a few images that have it.
 
 
 class Survey(Stored):
@@ -96,6 +113,8 @@ class Survey(Stored):
     no_subject: str | None = None  # Why the backbone cannot find one.
     absent: dict[str, str] = Field({})  # For each nuisance that the images lack, how that shows.
     shortcuts: list[str]  # The nuisances that the head leans on, and that the classes do not need.
+    names: NamesFit | None = None  # Where they were asked.
+    words: dict[str, list[Phrase]] = Field({})  # For the classes that have any, the strongest first.
 
     @property
     def shares(self) -> dict[str, float]:
@@ -129,6 +148,14 @@ class FindingsSummary(Stored):
         return self.train_conflicts + self.val_conflicts
 
     @property
+    def names(self) -> NamesFit | None:
+        return self.survey.names if self.survey else None
+
+    @property
+    def words(self) -> dict[str, list[Phrase]]:
+        return self.survey.words if self.survey else {}
+
+    @property
     def guiding(self) -> list[int]:
         """The probes that may guide a method: the best, and then the other trusted ones from the most accurate."""
         others = [number for number, probe in enumerate(self.probes) if probe.trusted and number != self.best]
@@ -159,4 +186,4 @@ class FindingsSummary(Stored):
         suspicious = [cue for cue in self.cues if cue.is_suspicious]
         if self.proxy_says == FOUND or any(not cue.of_subject for cue in suspicious):
             return FOUND
-        return CANNOT_TELL if suspicious or self.followed_surroundings else self.proxy_says
+        return CANNOT_TELL if suspicious or self.followed_surroundings or self.words else self.proxy_says

@@ -17,7 +17,7 @@ State = Literal["free", "own", "other work", "foreign"]
 # A run's folder or log, and those of its files that only a program reads. Hashing each would slow every epoch.
 _RUN = r"(trial-\d+(-seed-\d+|-candidate-\d+)?|trials-\d+-to-\d+|seed-\d+)"
 _SCRATCH = re.compile(rf".*/{_RUN}(\.txt|/({layout.CHECKPOINT}|{layout.RESULT}|[^/]*tfevents[^/]*))")
-_WITH_A_MODEL = (layout.BACKBONE, layout.TRAINED_ON, layout.TESTED)
+_WITH_A_MODEL = (layout.BACKBONE, layout.SIGLIP, layout.TRAINED_ON, layout.TESTED)
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,7 @@ class MethodFactory:
         self.model = model
         self.dist = dist
         self.train = self.load(dataset.whole if pooled else dataset.train)
+        self.start = None if dataset.start is None else dataset.start.to(dist.device)
         self.stage_curves: list[dict[str, float]] = []  # For each epoch of the first stages.
         self._rows = torch.arange(len(self.train))
 
@@ -101,6 +102,8 @@ class MethodFactory:
             first_stage,
             proxy_predictions,
             row_wise=vars(method).get("row_wise", False),
+            start=None if issubclass(method, Stage) else self.start,  # An auxiliary model is to take the shortcut.
+            pull=self.dataset.origin.pull,
         )
         if split.bias is not None:
             run.conflicting = self.dataset.true_conflicts(split.labels, split.bias)

@@ -119,6 +119,10 @@ def _step(optimizers: Sequence[Optimizer], run: TrainContext, factor: float) -> 
         if optimizer.batches > 1:
             for gradient in optimizer.gradients():
                 gradient /= optimizer.batches
+    if run.start is not None:
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad.add_(parameter.detach(), alpha=run.pull)
     if run.train.clip and parameters:
         torch.nn.utils.clip_grad_norm_(parameters, run.train.clip)
     for optimizer in optimizers:

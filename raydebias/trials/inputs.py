@@ -1,5 +1,6 @@
 """Prepares a plan's data, examines it, and makes of it what jobs take. A search and an audit both start here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +13,7 @@ from raydebias.errors import InputError
 from raydebias.examine.encoders import Encoder, picture_inputs, remembered_backbone
 from raydebias.examine.examination import Examination
 from raydebias.examine.examiner import Examiner
+from raydebias.examine.names import Reader, Witness, class_texts
 from raydebias.examine.proxies.registry import PROXIES
 from raydebias.images.data import Data
 from raydebias.images.dataset import Dataset, pixel_inputs
@@ -22,6 +24,7 @@ from raydebias.images.readers.choose import takes_bias_ratio
 from raydebias.images.stored_rows import check_data, stored_data
 from raydebias.images.table import Images, refuse
 from raydebias.models.choice import centre_crop, describe_model
+from raydebias.models.frozen import FrozenBackbone
 from raydebias.models.nuisances.registry import NUISANCES, Ignored, in_order
 from raydebias.models.patch_kinds import file_bytes, read_kinds
 from raydebias.models.saved import save_backbone
@@ -77,6 +80,7 @@ def prepare_data(plan: Plan, stored: Manifest | None, out: Folder, pool: Pool) -
     resolved = resolve(plan, {study.name: facts[recipe(study)] for study in plan.studies}, stored)
     for study in plan.studies:
         _check_bias_labels(study, by_recipe[recipe(study)].pooled, resolved.objective)
+        class_texts(by_recipe[recipe(study)].summary.classes, study.data.descriptions)  # Before the slow part.
         if stored:
             check_data(stored, study, by_recipe[recipe(study)])
     return Prepared(resolved, {study.name: by_recipe[recipe(study)] for study in resolved.plan.studies})
@@ -119,6 +123,7 @@ class Examined:
     examination: Examination | None = None
     examiner: Examiner | None = None  # Unless the examination was known already.
     examination_key: str | None = None  # Its name in a search's folder.
+    backbones: Sequence[FrozenBackbone] = ()  # Those that a saved model needs as they are.
 
     @cached_property
     def cues(self) -> list[Cue]:
@@ -136,14 +141,18 @@ def examine(data: Data, study: StudySpec, resolved: Resolved, pool: Pool, known:
     if model.pretrained:
         backbone = remembered_backbone(tuple(data.summary.shape), model)
         whole = Encoder(backbone, images.framing, next(corners(study.tree["train"]))["precision"], pool)
-    if whole and study.model.ignore != "none" and known is None:
-        examiner = _examiner(images, study, model, whole)
+    reader = Reader(tuple(data.summary.shape))
+    if whole and _is_examined(study, model) and known is None:
+        examiner = _examiner(images, study, model, whole, reader)
         names = examiner.survey.shortcuts if study.name in resolved.undecided else in_order(model.ignores)
         known = examiner.examination(names, model.frozen)
     ignored = known.ignored if known else Ignored()
     encoder = whole and whole.without(ignored, known.zoom if known else 1)
 
     def dataset(rows: Images, encoder: Encoder | None) -> Dataset:
+        if encoder and known and known.names and known.survey.names:
+            named = reader.named_inputs(rows, encoder, ignored, known.names, known.survey.names)
+            return Dataset.of(rows, data.summary, named, encoder.feature_inputs(rows, ignored))
         if encoder and model.frozen:
             return Dataset.of(rows, data.summary, encoder.feature_inputs(rows, ignored))
         arrays = picture_inputs(rows, encoder) if encoder and ignored.changes_pictures else pixel_inputs(rows, pool)
@@ -151,16 +160,25 @@ def examine(data: Data, study: StudySpec, resolved: Resolved, pool: Pool, known:
         return Dataset.of(rows, data.summary, arrays, features)
 
     pooled = dataset(images, encoder)
-    return Examined(images, pooled, dataset(data.test, encoder and encoder.as_saved()), whole, known, examiner)
+    test = dataset(data.test, encoder and encoder.as_saved())
+    backbones = [whole.backbone] if whole and (model.frozen or ignored.changes_pictures) else []
+    backbones += [reader.backbone] if pooled.origin.names else []
+    return Examined(images, pooled, test, whole, known, examiner, backbones=backbones)
 
 
-def _examiner(images: Images, study: StudySpec, model: ResolvedModel, encoder: Encoder) -> Examiner:
+def _is_examined(study: StudySpec, model: ResolvedModel) -> bool:
+    return model.pretrained and (study.model.ignore != "none" or model.reads_names)
+
+
+def _examiner(images: Images, study: StudySpec, model: ResolvedModel, encoder: Encoder, reader: Reader) -> Examiner:
     """Refuses a request that the backbone cannot meet."""
     no_subject = encoder.backbone.facts["no_subject"]
     path = study.data.patch_kinds
     if no_subject and (path or any(NUISANCES[name].changes_pictures for name in model.ignores)):
         raise InputError(f"model.ignore: {model.backbone} cannot find a subject: {no_subject}")
-    return Examiner(images, encoder, read_kinds(path, encoder.backbone) if path else None)
+    texts = class_texts(images.classes, study.data.descriptions) if model.reads_names else None
+    witness = Witness(reader, images.of_split("train"), texts) if texts else None
+    return Examiner(images, encoder, read_kinds(path, encoder.backbone) if path else None, witness)
 
 
 def examine_studies(
@@ -173,19 +191,19 @@ def examine_studies(
     for study in resolved.plan.studies:
         data = prepared.data[study.name]
         model, proxy = resolved.choices[study.name]
-        key = _key(study, data, stored, out) if model.pretrained and study.model.ignore != "none" else None
+        key = _key(study, data, stored, out) if _is_examined(study, model) else None
         if key and key not in examinations:
             examinations[key] = Examination.load(out, key)
         examined = examine(data, study, resolved, pool, examinations[key])
         if examined.examiner and examined.examination:
             examinations[key] = examined.examiner.with_test(examined.examination, data.test, model.frozen)
             names = list(examined.examination.ignored.nuisances)
-            log.info("%s", describe_decision(examined.examiner.survey, names, study.name not in resolved.undecided))
+            log.info("%s", describe_decision(examined.examination.survey, names, study.name not in resolved.undecided))
         if examined.examination:
             resolved = with_ignored(resolved, study.name, list(examined.examination.ignored.nuisances))
         dataset = examined.dataset
-        if examined.encoder and (dataset.origin.frozen or dataset.origin.first_look):
-            save_backbone(out, examined.encoder.backbone)
+        for backbone in examined.backbones:
+            save_backbone(out, backbone)
         if (stored is None or stored.spreads_bias) and _needs_every_bias_value(
             study, dataset, proxy, resolved.objective
         ):
@@ -195,22 +213,26 @@ def examine_studies(
     return resolved, found
 
 
-def patch_kinds_digest(study: StudySpec) -> str | None:
-    path = study.data.patch_kinds
-    return content_key(file_bytes(path)).decode() if path else None
+def steering_digest(study: StudySpec, classes: list[str]) -> str | None:
+    """Of the user's files that steer an examination."""
+    data = study.data
+    contents = file_bytes(data.patch_kinds) if data.patch_kinds else b""
+    if data.descriptions:
+        contents += repr(class_texts(classes, data.descriptions)).encode()
+    return content_key(contents).decode() if contents else None
 
 
 def _key(study: StudySpec, data: Data, stored: Manifest | None, out: Folder) -> str:
-    kinds = patch_kinds_digest(study)
+    steering = steering_digest(study, data.summary.classes)
     for entry in stored.studies.values() if stored else ():
         if entry.cell == study.cell and entry.examination:
-            if entry.patch_kinds != kinds:
+            if entry.patch_kinds != steering:
                 raise InputError(
-                    f"data.patch_kinds is not what the search in {out} began with. "
+                    f"data.patch_kinds or data.descriptions is not what the search in {out} began with. "
                     "Undo the change to resume, or use another --out to search afresh."
                 )
             return entry.examination
-    return digest(data.summary.fingerprint, study.model, kinds)
+    return digest(data.summary.fingerprint, study.model, steering)
 
 
 def _needs_every_bias_value(study: StudySpec, dataset: Dataset, proxy: ResolvedProxy, objective: Objective) -> bool:

@@ -74,7 +74,7 @@ def with_spread_bias(dataset: Dataset) -> Dataset:
 def _views(dataset: Dataset) -> list[Tensor]:
     """Without a frozen backbone, a thumbnail and each channel's quantiles show colour and brightness."""
     if dataset.origin.frozen:
-        return list(dataset.views.values())
+        return list(dataset.of_features.views.values())
     chunks = dataset.inputs.split(64)
     small = torch.cat([torch.nn.functional.adaptive_avg_pool2d(chunk.float(), THUMBNAIL) for chunk in chunks])
     return [small.flatten(1), small.flatten(2).sort(dim=2).values.flatten(1)]

@@ -228,6 +228,8 @@ def _ignore_faults(study: StudySpec) -> Iterator[Fault]:
             yield "model.ignore", f"{name} stands alone."
         elif name not in NUISANCES:
             yield "model.ignore", f"cannot ignore '{name}'. {suggest(name, [*NUISANCES, AUTO, 'none'])}"
+    if study.data.descriptions and model.names == "none":
+        yield "data.descriptions", "they stand in for the classes' names, so they need --set model.names=auto."
     if study.data.patch_kinds and model.ignore != AUTO and not _changing_pictures(model):
         yield "data.patch_kinds", "it says what the subject is, so it needs --ignore surroundings."
 
@@ -242,6 +244,8 @@ def _model_faults(study: StudySpec, model: ModelSpec) -> Iterator[Fault]:
         yield "model.backbone", fault
     if not model.pretrained and (_changing_pictures(model) or study.data.patch_kinds):
         yield "model.ignore", "only a pretrained backbone can find the subject; set model.pretrained."
+    if study.data.descriptions and not model.frozen:
+        yield "data.descriptions", "the classes' names guide only a head on a frozen backbone."
     if model.input_size and model.backbone in BUILT_IN:
         yield "model.input_size", f"{model.backbone} takes images as they are; set data.image_size."
     if any(train.fine_tunes for train in _trains(study)) and (model.frozen or not model.pretrained):

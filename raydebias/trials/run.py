@@ -118,6 +118,7 @@ def _finish(job: Job, trial: Trial, inputs: ProxyInputs, validation: Validation,
     temperature = validation.temperature(trained.held_out())  # Every rank takes part in predicting.
     examination = _examination(job)
     ignored = examination.ignored if examination else Ignored()
+    names = examination.names if examination else None
     familiarity = None
     # A backbone that has trained must run again for it, which only a final run is worth.
     if dist.leads and (spec.model.frozen or trial.is_final):
@@ -126,12 +127,14 @@ def _finish(job: Job, trial: Trial, inputs: ProxyInputs, validation: Validation,
         card = _card(spec, job.dataset, trained, examination.zoom if examination else 1, dist.device)
         trained_on = ~validation.rows | validation.refits
         save_seen(folder, job.out, job.dataset.summary.fingerprint, trained_on.cpu().numpy())
-        save_model(folder, trained.model, card | {"temperature": temperature}, job.out, ignored, familiarity)
+        save_model(folder, trained.model, card | {"temperature": temperature}, job.out, ignored, familiarity, names)
     if job.test is None:
         return
     measured = _reliance(trained, examination) if examination else {}
     if familiarity:
-        measured["test_unfamiliar_share"] = unfamiliar_share(familiarity, trained.model, job.test.inputs, spec, ignored)
+        measured["test_unfamiliar_share"] = unfamiliar_share(
+            familiarity, trained.model, _familiar_inputs(job.test), spec, ignored
+        )
     logits = trained.predict(validation.factory.load(job.test.whole).inputs).cpu()
     conflicts = validation.proxy.predict_test(inputs, job.test).cpu() != job.test.labels
     if dist.leads:
@@ -149,6 +152,7 @@ def _card(spec: RunSpec, dataset: Dataset, trained: Trained, zoom: int, device: 
         "backbone": spec.model.backbone,
         "input_size": spec.model.input_size,
         "frozen": dataset.origin.frozen,
+        "names": dataset.origin.names,
         "ignores": in_order(spec.model.ignores),
         "zoom": zoom,
         "first_look": dataset.origin.first_look,
@@ -185,11 +189,16 @@ def _reliance(trained: Trained, examination: Examination) -> dict[str, Any]:
     return {f"{RELIANCE}{name}": share(answers[name] != answers[ORIGINAL]) for name in names}
 
 
+def _familiar_inputs(dataset: Dataset) -> Tensor:
+    """SigLIP's features have no say in which images are unfamiliar."""
+    return (dataset.of_features if dataset.origin.names else dataset).inputs
+
+
 def fit_familiarity(model: Classifier, dataset: Dataset, spec: RunSpec, ignored: Ignored) -> Familiarity | None:
     """None for a network that trained from scratch, whose features hold little but what the classes needed."""
     if not spec.model.pretrained:
         return None
-    inputs = dataset.inputs
+    inputs = _familiar_inputs(dataset)
     width = _features(model, inputs[:1], spec, ignored).shape[1]
     most = MOST_REFERENCES if spec.model.frozen else MOST_ENCODED
     rows = reference_rows(dataset.labels, dataset.target, width, most)

@@ -8,11 +8,13 @@ from raydebias.wording.findings import (
     describe_absent,
     describe_data,
     describe_difference,
+    describe_names,
     describe_reliance,
     describe_shortcut,
     describe_spread,
     further_reasons,
     step_for_suspects,
+    steps_to_describe,
     steps_to_ignore,
     steps_to_settle,
     the,
@@ -92,10 +94,13 @@ def describe_compared_cue(cue: Cue) -> str:
 def _model(findings: FindingsSummary) -> list[str]:
     survey = findings.survey
     sentences = [describe_reliance("A plain model", survey.shares), *describe_absent(survey)] if survey else []
+    sentences += [describe_names(findings.names)] if findings.names else []
     if survey and survey.shortcuts:
         return [*sentences, f"A search will train models that ignore {the(survey.shortcuts)}."]
     if findings.proxy_says == FOUND:
         return [*sentences, "A search will train against the shortcut, and compare that with plain training."]
+    if findings.names and findings.names.used:
+        return sentences
     if findings.shortcut == NONE:
         return [*sentences, "With no shortcut to train against, a search will recommend plain training."]
     return [*sentences, "By default a search will recommend plain training, as it has nothing to train against."]
@@ -116,7 +121,7 @@ def _steps(audited: Audited) -> list[Step]:
         count = min(FIRST_TO_LABEL, compared.to_label)
         text = f"Fill in the labels of the first {count} rows of {compared.list_name}. Then search with them:"
         return [*steps, Step(text=text, command=compared.command)]
-    steps += steps_to_settle(findings)
+    steps += steps_to_describe(findings, audited.search) + steps_to_settle(findings)
     return [*steps, Step(text="Search for a model:", command=audited.search)]
 
 

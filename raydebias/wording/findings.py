@@ -4,7 +4,19 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from raydebias.store.findings import CANNOT_TELL, FOUND, NONE, Cost, Cue, FindingsSummary, Probe, Reason, Survey
+from raydebias.store.findings import (
+    CANNOT_TELL,
+    FOUND,
+    NONE,
+    Cost,
+    Cue,
+    FindingsSummary,
+    NamesFit,
+    Probe,
+    Reason,
+    Reliance,
+    Survey,
+)
 from raydebias.wording.statement import Step, capitalised, counted
 
 _ERRORS = "A classifier that takes the easiest cue gets {conflicts:,} of {images:,} images wrong."
@@ -27,6 +39,10 @@ _INSEPARABLE = (
     "Too few images clearly go against it, so a search cannot separate it from the real cue, "
     "and a high score here may not carry over to other images."
 )
+_ONLY_NAMES = (
+    "Too few images clearly go against any shortcut, so only the classes' names tell a model which cue is meant, "
+    "and a high score here may not carry over to other images."
+)
 _NO_GUARANTEE = "That is no guarantee: one that every image follows, and that lies in the subject, can leave no trace."
 _UNCLEAR = "Too few images clearly contradict any cue to show one, or to rule one out."
 _COLLECT = (
@@ -39,6 +55,7 @@ _TO_SETTLE = (
 )
 CHECK_CONFLICTS = "Conflicts may be mislabelled too. Check them: debiasing gives them more weight."
 MOST_SENTENCES = 4
+MOST_WORDS = 8
 # A cue with less than this share of the strongest one's accuracy mostly echoes it, as a corner does a picture's colour.
 ECHO = 2 / 3
 INNOCENT = {
@@ -52,6 +69,9 @@ NOTABLE_COST = 0.05
 
 def describe_shortcut(findings: FindingsSummary) -> str:
     """In one sentence."""
+    if findings.words and not (findings.survey and findings.survey.shortcuts):
+        lead = "A shortcut was found" if findings.shortcut == FOUND else "There may be a shortcut"
+        return f"{lead}. Besides their names, the classes differ in this: {list_words(findings)}."
     if findings.survey and findings.survey.shortcuts:
         return f"A shortcut was found: {the(findings.survey.shortcuts)} alone give the class away."
     if findings.shortcut == NONE:
@@ -73,17 +93,38 @@ def describe_shortcut(findings: FindingsSummary) -> str:
     return f"Cannot tell whether there is a shortcut: the class shows in {sign}, which may be what defines it."
 
 
+def list_words(findings: FindingsSummary) -> str:
+    listed = [f"{name}: {phrases[0].text}" for name, phrases in findings.words.items()]
+    rest = f"; and {len(listed) - MOST_WORDS} more classes" if len(listed) > MOST_WORDS else ""
+    return "; ".join(listed[:MOST_WORDS]) + rest
+
+
+def describe_names(fit: NamesFit) -> str:
+    alone = f"they tell {fit.accuracy:.0%} of {fit.images:,} training images, where guessing tells {fit.chance:.0%}"
+    if not fit.used:
+        return f"The classes' names say too little of these images to be used: {alone}."
+    if fit.accuracy < (1 + fit.chance) / 2:
+        return f"The models start from the classes' names, but those know little of these classes: {alone}."
+    return f"The models start from the classes' names. With no training, {alone}."
+
+
+def steps_to_describe(findings: FindingsSummary, search: str) -> list[Step]:
+    fit = findings.names
+    if not search or fit is None or fit.accuracy >= (1 + fit.chance) / 2 or "descriptions" in search:
+        return []
+    text = "If everyday words can tell your classes apart, write them in a table of label,description:"
+    return [Step(text=text, command=f"{search} --describe FILE")]
+
+
 def describe_data(findings: FindingsSummary) -> list[str]:
     """What follows `describe_shortcut`."""
     if findings.survey and findings.survey.shortcuts:
         sentences = []
         for name in findings.survey.shortcuts:
-            cost = findings.survey.reliance[name].cost
-            assert cost is not None
-            sentences.append(
-                f"A model that is blind to the {name} still gets {cost.without_it:.0%} right, so it can do without."
-            )
-        return sentences
+            sentences.append(_not_needed(name, findings.survey.reliance[name]))
+        return sentences + [f"Besides their names, the classes differ in this: {list_words(findings)}."] * bool(
+            findings.words
+        )
     if findings.shortcut == NONE:
         return [_NO_GUARANTEE]
     sentences = []
@@ -96,9 +137,19 @@ def describe_data(findings: FindingsSummary) -> list[str]:
             f"About {findings.conflicts:,} of the {findings.images:,} training and validation images clearly "
             "contradict the shortcut, and a model can learn from those to do without it."
         )
+    elif findings.names and findings.names.used:
+        sentences.append(_ONLY_NAMES)
     else:
-        sentences.append(_INSEPARABLE if sentences or findings.followed_surroundings else _UNCLEAR)
+        sentences.append(_INSEPARABLE if sentences or findings.followed_surroundings or findings.words else _UNCLEAR)
     return sentences
+
+
+def _not_needed(name: str, reliance: Reliance) -> str:
+    if reliance.names:
+        figures = f"{reliance.names.without_it:.0%} of images without the {name}, and {reliance.names.with_it:.0%} with"
+        return f"The classes' names tell {figures}, so a model can do without."
+    assert reliance.cost is not None
+    return f"A model that is blind to the {name} still gets {reliance.cost.without_it:.0%} right, so it can do without."
 
 
 def steps_to_settle(findings: FindingsSummary) -> list[Step]:
@@ -264,6 +315,8 @@ def describe_reliance(who: str, shares: Mapping[str, float]) -> str:
 def describe_decision(survey: Survey, ignores: Sequence[str], by_request: bool) -> str:
     """What a search says before its trials."""
     measured = describe_reliance("A plain model", survey.shares)
+    if survey.names:
+        measured = f"{describe_names(survey.names)} {measured}"
     if not ignores:
         return f"{measured} The models see whole pictures."
     if by_request:
@@ -285,12 +338,11 @@ def describe_survey(survey: Survey, ignores: Sequence[str]) -> list[str]:
                 "so those were not changed, and a model would see them whole."
             )
     for name in survey.shortcuts:
-        cost = survey.reliance[name].cost
-        assert cost is not None
-        sentences.append(
-            f"The classes do not need the {name}: a model that sees none is right on {cost.without_it:.0%} of images "
-            f"that it did not train on, against {cost.with_it:.0%}. So by default a search ignores the {name}."
-        )
+        if cost := survey.reliance[name].cost:
+            sentences.append(
+                f"A model that sees no {name} is right on {cost.without_it:.0%} of images that it did not train on, "
+                f"against {cost.with_it:.0%}. The classes do not need the {name}, so by default a search ignores them."
+            )
     return sentences
 
 

@@ -6,11 +6,13 @@ from typing import Any, Literal, NamedTuple
 from raydebias.store.findings import NONE, FindingsSummary
 from raydebias.wording.findings import (
     describe_data,
+    describe_names,
     describe_reliance,
     describe_shortcut,
     describe_spread,
     further_reasons,
     step_for_suspects,
+    steps_to_describe,
     steps_to_ignore,
     steps_to_settle,
     the,
@@ -26,7 +28,6 @@ HEADLINES = {
     "unclear": "Not proven: {chosen} is recommended, but the test images show no clear gain over ERM.",
     "untested": "Not proven: {chosen} is recommended, but has not been tested against ERM.",
 }
-PLAIN = "a plain model that ignores nothing"
 _TO_VOUCH = "If you know that there is a shortcut, search again with --set proxy.guard=false and another --out."
 _NO_EVIDENCE = "no images contradict a shortcut clearly enough to show a safer method"
 _SHARED = "Your test images may share the shortcut, and would then favour any model that uses it."
@@ -123,12 +124,24 @@ class Advice:
     spared: bool = False  # Other methods were not searched, since they could not have been recommended.
     can_vouch: bool = False  # The guard kept the search from a proxy that it could have used.
     ignores: tuple[str, ...] = ()
-    over_plain: Gain | None = None  # Of a model that ignores something, over a plain head on whole pictures.
+    has_names: bool = False  # It starts from the classes' names.
+    over_plain: Gain | None = None  # Where it has any traits: over a plain head on whole pictures.
     tested: Tested | None = None
     reliance: dict[str, float] = field(default_factory=dict)
     target_images: int = 0  # That chose the model.
     spread: dict[str, Any] | None = None
     thin_groups: tuple[str, ...] = ()
+
+    @property
+    def traits(self) -> str:
+        """What sets all of the search's models apart from a plain one. Empty where nothing does."""
+        traits = ["starts from the classes' names"] * self.has_names
+        return " and ".join([*traits, f"ignores {the(self.ignores)}"] if self.ignores else traits)
+
+    @property
+    def plain(self) -> str:
+        lacks = ["knows no names"] * self.has_names + ["ignores nothing"] * bool(self.ignores)
+        return f"a plain model that {' and '.join(lacks)}"
 
 
 def verdict_statement(advice: Advice, findings: FindingsSummary) -> Statement:
@@ -150,8 +163,8 @@ def _name(label: str) -> str:
 def _headline(advice: Advice) -> str:
     chosen = _name(advice.chosen)
     outcome = advice.gain.outcome if advice.gain else "untested"
-    if advice.ignores and (advice.is_erm or outcome != "loss"):
-        text = _ignoring_headline(advice)
+    if advice.traits and (advice.is_erm or outcome != "loss"):
+        text = _headline_by_traits(advice)
     elif not advice.erm or not (advice.rival or advice.spared):
         text = f"Use {advice.chosen}."
     elif advice.is_erm:
@@ -161,8 +174,8 @@ def _headline(advice: Advice) -> str:
     return f"{text} It read bias labels in training." if advice.reads_bias else text
 
 
-def _ignoring_headline(advice: Advice) -> str:
-    model = f"{_name(advice.chosen)}, which ignores {the(advice.ignores)}"
+def _headline_by_traits(advice: Advice) -> str:
+    model = f"{_name(advice.chosen)}, which {advice.traits}"
     outcome = advice.over_plain.outcome if advice.over_plain else "unclear"
     if outcome == "loss":
         return f"Not confirmed: the search recommends {model}, but it loses on the test images."
@@ -183,7 +196,7 @@ def _collapse(advice: Advice) -> list[str]:
 def _harms(advice: Advice) -> list[str]:
     harms = []
     if advice.over_plain:
-        harms.append(describe_harm(advice.over_plain, _name(advice.chosen), PLAIN))
+        harms.append(describe_harm(advice.over_plain, _name(advice.chosen), advice.plain))
     if advice.gain and not advice.is_erm:
         harms.append(describe_harm(advice.gain, advice.chosen, "ERM"))
     return [harm for harm in harms if harm]
@@ -191,9 +204,10 @@ def _harms(advice: Advice) -> list[str]:
 
 def _model(advice: Advice, findings: FindingsSummary) -> list[str]:
     tested = advice.tested
-    sentences = [_choice(advice)]
+    sentences = [describe_names(findings.names)] if findings.names else []
+    sentences.append(_choice(advice))
     if advice.over_plain:
-        sentences += describe_gain(advice.over_plain, "it", PLAIN)
+        sentences += describe_gain(advice.over_plain, "it", advice.plain)
     elif advice.gain and not advice.is_erm:
         if tested and advice.gain.cost is not None:
             sentences.append(f"It gets {tested.accuracy:.1%} of all {tested.images:,} test images right.")
@@ -257,8 +271,12 @@ def _steps(advice: Advice, findings: FindingsSummary, harmed: bool) -> list[Step
         text = "Gather images from where the model will be used. This lists which to label, for a new search:"
         steps.append(Step(text=text, command=f"{commands.audit} --compare FOLDER"))
     if advice.over_plain and describe_harm(advice.over_plain, "", ""):
-        text = f"If {the(advice.ignores)} may decide the class after all, run the same search with --ignore none."
-        steps.append(Step(text=text))
+        if advice.ignores:
+            text = f"If {the(advice.ignores)} may decide the class after all, run the same search with --ignore none."
+            steps.append(Step(text=text))
+        if advice.has_names:
+            steps.append(Step(text="If the names mislead, search with --set model.names=none and another --out."))
+    steps += steps_to_describe(findings, commands.search)
     steps += steps_to_ignore(findings, advice.ignores, commands.search)
     if commands.audit and not advice.target_images:
         steps += steps_to_settle(findings)
@@ -277,8 +295,8 @@ def _evidence(advice: Advice, findings: FindingsSummary) -> list[str]:
         sentences.append(describe_reliance("The recommended model", advice.reliance))
     if advice.spread:
         sentences.append(describe_spread(advice.spread))
-    if advice.ignores:
-        sentences.append(f"Every method in the table ignores {the(advice.ignores)}, and so does ERM's model.")
+    if advice.traits:
+        sentences.append(f"Every method in the table {advice.traits}, and so does ERM's model.")
     if advice.why == "no evidence":
         sentences.append(f"{advice.leader} led in validation, but may have done so by leaning on a shortcut.")
     if advice.gain and (advice.is_erm or advice.over_plain):

@@ -190,6 +190,7 @@ def scenes(tmp_path_factory, default_backbone):
 def test_own_images_searches_on_the_card_and_its_model_answers_as_on_the_cpu(gpu, scenes, tmp_path):
     """Ignoring, the bank of heads, batches of linear heads, and the flag for unfamiliar images."""
     settings = {"model.input_size": 84, "data.max_image_size": 84, "data.copies": "exact", "search.final_seeds": 1}
+    settings["model.names"] = "none"
     output = raydebias.tune("own_images", data=scenes, out=tmp_path / "out", trials=4, overrides=settings)
     assert output.study["hardware"] == torch.cuda.get_device_name()
     assert not [row for row in [*output.trials, *output.results] if row["error"]]

@@ -17,7 +17,7 @@ from raydebias import InputError, Output, load_model
 from raydebias.config.sections import DataSpec
 from raydebias.examine.encoders import Encoder, as_bytes
 from raydebias.examine.examination import ORIGINAL, Examination
-from raydebias.examine.examiner import ENOUGH, Examiner, is_leaned_on, keeps
+from raydebias.examine.examiner import Examiner
 from raydebias.images.preparing import prepare
 from raydebias.models.frozen import FrozenBackbone
 from raydebias.models.nuisances.base import Nuisance
@@ -25,7 +25,7 @@ from raydebias.models.nuisances.registry import NUISANCES, Ignored
 from raydebias.models.patch_kinds import RING_RATIO
 from raydebias.pool import Pool
 from raydebias.serving.export import write_onnx
-from raydebias.store.findings import Cost, Reliance
+from raydebias.store.findings import Cost, NamesFit, Reliance
 from raydebias.store.folder import Folder
 from tests.helpers import cli, on_scenes, outcomes, said, save_noise, search, write_rows
 
@@ -167,12 +167,31 @@ def test_where_the_classes_need_the_scene_it_is_kept_and_the_way_to_ignore_it_is
 
 
 @pytest.mark.parametrize(
-    ("followed", "without_it", "expected"),
-    [(0.95, 0.92, True), (0.7, 0.99, False), (None, 0.99, False), (1, 0.8, False)],
+    ("followed", "head", "names", "expected"),
+    [
+        (0.8, 0.92, None, True),
+        (0.7, 0.99, None, False),
+        (None, 0.99, None, False),
+        (1, 0.8, None, False),
+        (0.6, 0.6, (0.7, 0.7), True),
+        (0.4, 0.99, (0.7, 0.9), False),
+        (1, 0.99, (1, 0.9), False),
+        (0.8, 0.92, (0.55, 0.5), True),  # Names that know nothing have no say.
+    ],
 )
-def test_both_rules_must_hold(followed, without_it, expected):
-    reliance = Reliance(changed=1, followed=followed, cost=Cost(with_it=1, without_it=without_it, images=500))
-    assert (is_leaned_on(reliance) and keeps(reliance, ENOUGH, chance=0.5)) == expected
+def test_a_nuisance_is_ignored_where_a_model_leans_on_it_and_the_classes_do_not_need_it(
+    followed, head, names, expected
+):
+    cost = Cost(with_it=1, without_it=head, images=500)
+    fits = [NamesFit(accuracy=each, chance=0.5, images=192, used=each > 0.6) for each in names or ()]
+    examiner = mock.MagicMock(
+        labels=torch.arange(2), witness=mock.Mock(**{"judge.side_effect": fits}) if fits else None
+    )
+    examiner._cost.return_value = cost
+    examiner.edits.nuisances = {"surroundings": torch.nn.Identity()}
+    assert (
+        Examiner._is_shortcut(examiner, "surroundings", Reliance(changed=1, followed=followed, cost=cost)) == expected
+    )
 
 
 def test_a_larger_file_gives_the_subject_more_pixels_in_predict_and_in_onnx(tmp_path, tiny_vit):

@@ -103,7 +103,7 @@ def test_photos_go_up_both_workers_encode_them_and_the_model_comes_back(site):
     photos = site.laptop.home / "clone/photos"
     write_rows(photos / "labels.csv", shapes(photos, each=350))
     site.at_laptop(f"ray rsync-up {FILE} photos/ '~/photos/'")
-    sizes = "--set data.image_size=168 --set data.copies=exact --ignore none"
+    sizes = "--set data.image_size=168 --set data.copies=exact --set model.names=none --ignore none"
     line = f"raydebias tune --space own_images --data photos --trials 2 {sizes} --set 'methods=[erm, heads]'"
     process = running(site, site.on_head(line), "photos")
     workers = (site.first, site.second)

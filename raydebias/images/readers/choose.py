@@ -118,7 +118,9 @@ def _list_folder(folder: Path, spec: DataSpec, to_train: bool, resumed: bool) ->
     refuse_many_rows(len(images), folder)
     others = sorted(set(files) - set(images), key=str)
     others = [
-        path for path in others if not is_own_file(path) and str(path) not in (spec.corrections, spec.target_images)
+        path
+        for path in others
+        if not is_own_file(path) and str(path) not in (spec.corrections, spec.target_images, spec.descriptions)
     ]
     if spec.layout == "auto":
         listing = _list_other_layout(folder, images, others, _of_labels(spec), resumed)

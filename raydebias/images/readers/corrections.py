@@ -1,4 +1,4 @@
-"""What a user adds to the data in lists of their own: `data.corrections` and `data.target_images`."""
+"""What a user adds to the data in lists of their own: corrections, target images and descriptions."""
 
 import dataclasses
 import difflib
@@ -15,6 +15,7 @@ from raydebias.config.sections import DataSpec
 from raydebias.errors import InputError, suggest
 from raydebias.images.decoding.pictures import image_files
 from raydebias.images.readers.class_folders import list_class_folders
+from raydebias.images.readers.columns import header_fault
 from raydebias.images.readers.ids import known_id, possible_ids
 from raydebias.images.readers.tables import read_rows
 from raydebias.images.table import Images, Item, clean, refuse
@@ -23,6 +24,7 @@ from raydebias.store.tables import unguarded
 Change = dict[str, str]  # The cells of a row that are filled, by column.
 
 MAX_ROWS = 500_000
+MOST_DESCRIPTIONS = 10  # Of one class.
 CHANGES = ("label", "bias", "exclude", "confirm")
 COLUMNS = ("path", *CHANGES)
 _YES_OR_NO = ("exclude", "confirm")
@@ -311,3 +313,31 @@ def check_enough(count: int, path: object, classes: Iterable[str]) -> None:
             f"data.target_images: {path} has labels for {count} images that can be used, and a search needs {FEWEST} "
             f"different ones to select on. Give more of them a label: {', '.join(sorted(classes))[:200]}."
         )
+
+
+def read_descriptions(path: Path, classes: list[str]) -> dict[str, list[str]]:
+    """A class may have several, or none."""
+    try:
+        (_, header), *rows = read_rows(path)
+    except OSError as error:
+        raise InputError(f"Cannot read the descriptions, {path}: {error.strerror}.") from None
+    names = [clean(name).casefold() for name in header]
+    if names.count("label") != 1 or names.count("description") != 1:
+        raise header_fault(path, "it needs the columns label and description, each once", header)
+    found: dict[str, list[str]] = defaultdict(list)
+    faults = []
+    for line, row in rows:
+        cells = {name: clean(unguarded(cell)) for name, cell in zip(names, row, strict=False)}
+        label = cells.get("label", "")
+        if any(row[len(names) :]):
+            faults.append(f"line {line}: more cells than the header has; put quotes around a cell with a separator")
+        elif label not in classes:
+            faults.append(f"line {line}: '{label[:100]}' is no class. {suggest(label, classes)[:200]}")
+        elif len(found[label]) == MOST_DESCRIPTIONS:
+            faults.append(f"line {line}: '{label}' has more than {MOST_DESCRIPTIONS} descriptions")
+        elif cells.get("description"):
+            found[label].append(cells["description"])
+    refuse(f"{path} has rows that cannot be used:", faults)
+    if not any(found.values()):
+        raise InputError(f"{path} describes no class. Under its header, write rows such as: {classes[0]},a few words")
+    return dict(found)

@@ -21,7 +21,7 @@ def study(record: Record) -> Record:
 
 def model_card(record: Record) -> Record:
     """model.json."""
-    return _migrated(record, {1: format_1.model_card, 3: format_3.model_card})
+    return _migrated(record, {1: format_1.model_card, 3: format_3.model_card, 4: format_4.model_card})
 
 
 def rows(record: Record, data: Record) -> Record:

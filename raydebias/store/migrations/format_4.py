@@ -12,6 +12,12 @@ LISTS = ".lists.json"
 
 def study(record: dict[str, Any]) -> None:
     pin(record, "data", "held_out", "all")
+    pin(record, "data", "descriptions", None)
+    pin(record, "model", "names", "none")
+
+
+def model_card(record: dict[str, Any]) -> None:
+    record["names"] = None
 
 
 def rows(record: dict[str, Any]) -> None:
