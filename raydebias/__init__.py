@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from raydebias.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from raydebias.api import audit, evaluate, predict, train, tune
+    from raydebias.api import audit, calibrate, evaluate, predict, train, tune
     from raydebias.config.sections import Settings
     from raydebias.methods.base import Method, Update
     from raydebias.models.saved import load_model
@@ -21,6 +21,7 @@ __all__ = [
     "Settings",
     "Update",
     "audit",
+    "calibrate",
     "evaluate",
     "load_model",
     "predict",
@@ -35,7 +36,7 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 # Imported on first use, so that `--help` needs no torch and `load_model` no Ray.
 _HOMES = {
-    **dict.fromkeys(("audit", "evaluate", "predict", "train", "tune"), "api"),
+    **dict.fromkeys(("audit", "calibrate", "evaluate", "predict", "train", "tune"), "api"),
     "load_model": "models.saved",
     "Output": "store.output",
     "Method": "methods.base",

@@ -24,7 +24,7 @@ from raydebias.config.document import Document, Overrides, find_space, shipped_s
 from raydebias.config.plan import Plan
 from raydebias.config.planner import make_plan, resolve_data
 from raydebias.config.ranges import searched_keys
-from raydebias.config.sections import ModelSpec
+from raydebias.config.sections import DataSpec, ModelSpec
 from raydebias.errors import InputError, RunError
 from raydebias.launch.addresses import job_address
 from raydebias.progress import log
@@ -38,6 +38,7 @@ from raydebias.store.written import Written
 
 if TYPE_CHECKING:
     from raydebias.auditing.audit import Audit
+    from raydebias.images.table import Images
     from raydebias.models.saved import SavedModel
 
 PathLike = str | os.PathLike[str]
@@ -287,7 +288,7 @@ def run_audit(
 
     # It is the start of the search that follows, which then finds its features cached.
     document = Document("audit", Document.read(shipped_spaces()["own_images"]).tree)
-    texts = _as_texts(overrides) + [f"{key}={value}" for key, value in _described(describe).items()]
+    texts = _as_texts(overrides) + _as_texts({"data.descriptions": as_path("describe", describe)} if describe else {})
     _override(document, texts, {"data.source": as_source(data), "data.skip_unreadable": True})
     plan = _plan(document)
     name = f"audit-{Path(document.sources[0]).stem}"
@@ -345,9 +346,7 @@ def evaluate(
 
     check_type("scale", scale, str | None, "text")
     check_type("prediction_column", prediction_column, str | None, "text")
-    document = Document("evaluate", {"data": {"source": None}})
-    _override(document, overrides, {"data.source": as_source(data)})
-    spec = resolve_data(document)
+    spec = _data_spec("evaluate", overrides, source=as_source(data))
     opened = open_model(model, spec, device, classes, image_size, scale, prediction_column)
     with _storage_errors():
         work = digest(opened.identity, opened.classes, spec)
@@ -356,28 +355,74 @@ def evaluate(
         return evaluate(opened, spec, Written(folder, work), device)
 
 
-def predictions(
-    model: Any, images: Any, overrides: Overrides | None, heat_maps: PathLike | None, device: str
-) -> tuple[list[dict[str, Any]], list[str]]:
-    """The rows, and the images that cannot be read."""
+def _data_spec(command: str, overrides: Overrides | None, **data: Any) -> DataSpec:
+    """For a command that only reads images."""
+    document = Document(command, {"data": dict.fromkeys(data)})
+    _override(document, overrides, {f"data.{key}": value for key, value in data.items()})
+    return resolve_data(document)
+
+
+def _unlabelled(images: Any, spec: DataSpec) -> "Images":
     from raydebias.images.readers.choose import find_images
     from raydebias.images.readers.memory import list_unlabelled
-    from raydebias.serving.predict import predict
-    from raydebias.serving.runnable import of_saved
 
-    document = Document("predict", {})
-    _override(document, overrides, {})
-    spec = resolve_data(document)
-    loaded = _model(model)
-    path = as_path("heat_maps", heat_maps)
-    folder = Path(path).expanduser() if path else None
     images = as_images(images)
     places = images if isinstance(images, list | tuple) else [images]
     if len(places) and all(isinstance(place, str | os.PathLike) for place in places):
-        listing = find_images([os.fspath(place) for place in places], spec)
-    else:
-        listing = list_unlabelled(images, spec)
-    return predict(of_saved(loaded, device, spec.page), listing, folder)
+        return find_images([os.fspath(place) for place in places], spec)
+    return list_unlabelled(images, spec)
+
+
+def predictions(
+    model: Any, images: Any, overrides: Overrides | None, heat_maps: PathLike | None, device: str, scores: bool
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """The rows, and the images that cannot be read."""
+    from raydebias.serving.predict import predict
+    from raydebias.serving.runnable import of_saved
+
+    spec = _data_spec("predict", overrides)
+    loaded = _model(model)
+    path = as_path("heat_maps", heat_maps)
+    folder = Path(path).expanduser() if path else None
+    return predict(of_saved(loaded, device, spec.page), _unlabelled(images, spec), folder, scores)
+
+
+@using_the_cache()
+def calibrate(
+    model: Any,
+    data: Any,
+    *,
+    out: PathLike,
+    shares: str | Mapping[str, float] | None = None,
+    recall: str | Mapping[str, float] | None = None,
+    overrides: Overrides | None = None,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Write a copy of a model with other class offsets to the new folder `out`, and say what that changes.
+
+    `shares` is "same" or each class's share of `data`, which then needs no labels.
+    `recall` maps one class to the share of its images to find.
+    """
+    from raydebias.evaluating.calibrate import to_recall, to_shares
+    from raydebias.serving.runnable import of_saved
+
+    for name, value in (("shares", shares), ("recall", recall)):
+        check_type(name, value, str | Mapping | None, "text or a dict")
+    if bool(shares) == bool(recall):
+        raise InputError(
+            "Give one of --shares same, --shares a=0.7,b=0.3 and --recall CLASS=0.9. No shares are assumed."
+        )
+    check_type("out", out, str | os.PathLike, "a path")
+    with _storage_errors():
+        folder = Folder.at(out)
+        folder.check_writable()
+        if folder.files():
+            raise InputError(f"--out names {folder}, which is not empty. Nothing was written. Give it a new folder.")
+        spec = _data_spec("calibrate", overrides, **({"source": as_source(data)} if recall else {}))
+        runnable = of_saved(_model(model), device, spec.page)
+        if shares:
+            return to_shares(runnable, _unlabelled(data, spec), shares, spec, folder)
+        return to_recall(runnable, recall or "", spec, folder)
 
 
 def predict(
@@ -387,14 +432,15 @@ def predict(
     overrides: Overrides | None = None,
     heat_maps: PathLike | None = None,
     device: str = "auto",
+    scores: bool = False,
 ) -> list[dict[str, Any]]:
     """Each image's `path`, `prediction`, `confidence`, and whether it is `unfamiliar`.
 
-    With a folder as `heat_maps`, each gets a picture there.
+    With a folder as `heat_maps`, each gets a picture there. With `scores`, each has a `score_<class>` for each class.
     `images` is one or more files, folders or label files, or arrays, Pillow images, a pandas frame or a Dataset.
     """
     from raydebias.images.table import refuse
 
-    rows, unreadable = predictions(model, images, overrides, heat_maps, device)
+    rows, unreadable = predictions(model, images, overrides, heat_maps, device, scores)
     refuse("These images cannot be read:", unreadable)
     return rows

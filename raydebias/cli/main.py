@@ -183,33 +183,58 @@ def evaluate(**options: Any) -> None:
 @click.argument("model")
 @click.argument("images", nargs=-1, required=True, metavar="IMAGE|FOLDER|LABEL_FILE...")
 @set_option
+@click.option("--scores", is_flag=True, help="Also write each class's probability, as score_<class>.")
 @click.option("--heat-maps", metavar="DIR", help="Also write a picture of where the model looks in each image.")
 @click.option("--out", metavar="FILE.csv", help="Default: standard output.")
 @device_option
-def predict(out: str | None, **options: Any) -> None:
+def predict(model: str, out: str | None, **options: Any) -> None:
     """Write each image's prediction and confidence, and whether it is unlike the training images."""
     from raydebias import api
     from raydebias.cli.out_file import note_written, out_file
     from raydebias.images.table import refuse
-    from raydebias.serving.predict import COLUMNS, unfamiliar_share
+    from raydebias.models.saved import load_model
+    from raydebias.serving.predict import COLUMNS, SCORE, unfamiliar_share
     from raydebias.store.folder import write_whole
     from raydebias.store.tables import csv_bytes
-    from raydebias.wording.statement import describe_flagged
+    from raydebias.wording.statement import describe_flagged, describe_shares
 
     path = None
     if out and out != "-":
         path = out_file(out, "predict", options["images"])
-    rows, unreadable = api.predictions(**options)
+    loaded = load_model(model)
+    rows, unreadable = api.predictions(loaded, **options)
     columns = [name for name in COLUMNS if name != "heat_map" or options["heat_maps"]]
+    columns += [SCORE + name for name in loaded.classes if options["scores"]]
     table = csv_bytes(rows, columns)
     if path:
         write_whole(path, table)
         note_written(path, "predict")
     else:
         click.echo(table, nl=False)
+    if note := describe_shares([row["prediction"] for row in rows], loaded.classes, loaded.expected_shares):
+        click.echo(note, err=True)
     if rows:
         click.echo(describe_flagged(unfamiliar_share(rows), len(rows)), err=True)
     refuse("These images cannot be read, and have no row:", unreadable)
+
+
+@main.command()
+@click.argument("model")
+@click.option("--data", required=True, metavar="IMAGES", help="From where the model will be used.")
+@click.option("--shares", metavar="same|a=0.7,b=0.3", help="The classes' true shares of those. Needs no labels.")
+@click.option("--recall", metavar="CLASS=0.9", help="The share of one class's images to find. Needs labels.")
+@set_option
+@click.option("--out", required=True, metavar="DIR", help="A new folder, for the new model.")
+@device_option
+def calibrate(**options: Any) -> None:
+    """Copy a model with other class offsets: to meet known class shares, or a wanted recall."""
+    from raydebias import api
+    from raydebias.cli.printing import print_statement
+    from raydebias.wording.statement import Statement
+
+    found = api.calibrate(**options)
+    print_statement(Statement(**found["statement"]))
+    click.echo(f"\nModel: {found['model']}")
 
 
 @main.command()

@@ -126,6 +126,14 @@ def print_evaluation(card: dict[str, Any]) -> None:
     click.echo(f"\nAccuracy: {score(card)} on {counted(card['images'], 'image')}.")
     click.echo(f"Mean over groups: {100 * card['group_mean_accuracy']:.1f}.")
     click.echo(f"Worst group: {group_name(card['worst_group'], card)}, {score(card['worst_group'])}.")
+    if card["auc"] is not None:
+        click.echo(f"AUC: {100 * card['auc']:.1f}, as the mean over classes.")
+    if len(card["by_class"]) <= SHOWN:
+        rows = [["class", "recall", "precision", "AUC"]]
+        for name, own in card["by_class"].items():
+            rows.append([name, *("–" if each is None else f"{100 * each:.1f}" for each in own.values())])
+        click.echo()
+        print_table(rows)
     if card["cues"]:
         rows = [["accuracy where this cue", "agrees with the label", "contradicts it"]]
         rows += [

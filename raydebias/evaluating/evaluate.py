@@ -1,9 +1,13 @@
 """`raydebias evaluate`: any model's scores on labelled images."""
 
+import itertools
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from raydebias.config.document import GENERATED
 from raydebias.config.sections import DataSpec
@@ -21,7 +25,7 @@ from raydebias.images.table import Images, numbered, refuse
 from raydebias.maths.scorecard import score
 from raydebias.models.choice import SMALLEST_INPUT
 from raydebias.models.nuisances.registry import NUISANCES
-from raydebias.report.scorecard import counts_of, describe_scores, worst_mistakes
+from raydebias.report.scorecard import by_class, counts_of, curves, describe_scores, worst_mistakes
 from raydebias.serving.predict import predict_decoded, unfamiliar_share
 from raydebias.serving.runnable import Runnable
 from raydebias.store import layout
@@ -41,6 +45,7 @@ class Answers:
     rows: list[Row]  # As `predict` gives them.
     notes: list[str]
     misfits: list[Misfit]
+    logits: Tensor | None  # None where a file of predictions has no scores.
     model: Runnable | None = None  # As it was fed.
 
 
@@ -49,7 +54,7 @@ def evaluate(model: Runnable | PredictionFile, spec: DataSpec, written: Written,
     out = written.out
     out.check_writable()
     images = list_labelled(spec)
-    answers = _run(model, images, spec) if isinstance(model, Runnable) else _read(model, images, spec)
+    answers = run_model(model, images, spec) if isinstance(model, Runnable) else _read(model, images, spec)
     card, mistakes = _scorecard(answers)
     sides = cue_sides(images, answers.scored.mask, answers.images.framing)
     right = np.array(
@@ -67,13 +72,21 @@ def evaluate(model: Runnable | PredictionFile, spec: DataSpec, written: Written,
     is_own = spec.source not in GENERATED
     statement = evaluation_statement(Evaluated(card, answers.misfits, unmeasured, answers.scored.unanswered, is_own))
     card["statement"] = statement.model_dump()
-    page = evaluation_page(card, spec, answers.images, mistakes, sides, probed)
+    page = evaluation_page(
+        card,
+        spec,
+        answers.images,
+        mistakes,
+        sides,
+        probed,
+        curves(answers.images.labels, _odds(answers), answers.images.classes),
+    )
     written.write(layout.EVALUATION_PAGE, page)
     written.write_json(layout.EVALUATION, card)
     return card
 
 
-def _run(model: Runnable, listing: Images, spec: DataSpec) -> Answers:
+def run_model(model: Runnable, listing: Images, spec: DataSpec) -> Answers:
     scored = choose_scored(model.saved, listing, spec)
     chosen = keyed(listing.where(scored.mask))
     _check_classes(chosen, model.classes, spec)
@@ -92,7 +105,8 @@ def _run(model: Runnable, listing: Images, spec: DataSpec) -> Answers:
     mask = scored.mask.copy()
     mask[mask] = np.isin(chosen.keys, images.keys)
     scored = scored._replace(mask=mask, unanswered=len(unreadable))
-    return Answers(scored, images, predict_decoded(model, images), notes, misfits, model)
+    rows, logits = predict_decoded(model, images)
+    return Answers(scored, images, rows, notes, misfits, logits, model)
 
 
 def _read(table: PredictionFile, listing: Images, spec: DataSpec) -> Answers:
@@ -107,7 +121,12 @@ def _read(table: PredictionFile, listing: Images, spec: DataSpec) -> Answers:
         _, misfit = better_order(classes, positions, labels[sample])
     rows = [predicted[row] for row in np.flatnonzero(scored.mask).tolist()]
     images = replace(with_classes(listing.where(scored.mask), classes), framing=_framing(listing, spec))
-    return Answers(scored, images, rows, [*listing.notes, *notes], [misfit] if misfit else [])
+    scores = [row["scores"] for row in rows]
+    rows = [{key: value for key, value in row.items() if key != "scores"} for row in rows]
+    logits = (
+        None if None in itertools.chain(*scores) else torch.tensor(scores, dtype=torch.float64).clamp(min=1e-300).log()
+    )
+    return Answers(scored, images, rows, [*listing.notes, *notes], [misfit] if misfit else [], logits)
 
 
 def _framing(images: Images, spec: DataSpec) -> Framing:
@@ -135,13 +154,26 @@ def _scorecard(answers: Answers) -> tuple[dict[str, Any], list[int]]:
     card = describe_scores(labels, predictions, images.bias, images.classes, images.bias_values)
     card["warnings"] += [*answers.notes, *answers.scored.notes]
     worst = worst_mistakes(labels, predictions, np.array([row["confidence"] or 0 for row in rows]), MISTAKES)
+    of_classes = by_class(labels, predictions, _odds(answers), images.classes)
+    areas = [each["auc"] for each in of_classes.values() if each["auc"] is not None]
     card |= {
+        "by_class": of_classes,
+        "auc": fmean(areas) if areas else None,
         "scored": answers.scored.statement,
         "left_out": answers.scored.left_out,
         "unfamiliar_share": unfamiliar_share(rows),
         "mistakes": [rows[at] | {"label": items[at].label, "bias": items[at].bias or None} for at in worst],
     }
     return card, worst
+
+
+def _odds(answers: Answers) -> np.ndarray | None:
+    """Each class's log odds. They rank as its probability does, and do not tie where that rounds to 1."""
+    if answers.logits is None:
+        return None
+    logits = answers.logits.double().clamp(min=-1e4)
+    others = [logits.index_fill(1, label, -torch.inf).logsumexp(dim=1) for label in torch.arange(logits.shape[1])]
+    return (logits - torch.stack(others, dim=1)).numpy()
 
 
 def _by_cue(sides: CueSides, right: np.ndarray) -> list[dict[str, Any]]:

@@ -24,6 +24,7 @@ def evaluation_page(
     mistakes: list[int],
     sides: CueSides,
     probed: Probed | None,
+    curves: dict[str, list[float]],
 ) -> bytes:
     """`mistakes` are the rows of `scored` that the card lists."""
     cues = {cue.name: cue_strip(cue, sides.images) for cue in sides.cues}
@@ -43,6 +44,7 @@ def evaluation_page(
         name=data_title([spec.source]),
         card=card,
         lead=lead,
+        curves=curves,
         edits=list(edits.values()),
         cues=list(cues.values()),
         judged_on=sides.judged_on,

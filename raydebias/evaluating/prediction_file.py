@@ -14,6 +14,7 @@ from raydebias.images.readers.corrections import Places
 from raydebias.images.readers.split_names import exact_split
 from raydebias.images.readers.tables import read_rows
 from raydebias.images.table import Images, clean, refuse
+from raydebias.serving.predict import SCORE
 from raydebias.store.tables import Row, unguarded
 
 # The headings that each column may have, in order of preference. timm writes filename, index and prob.
@@ -52,7 +53,7 @@ class PredictionFile:
         found: dict[int, Row] = {}
         faults = []
         strangers = []
-        lines = self._lines()
+        lines = self._lines(classes)
         endings = Counter(ending for name in {cells["path"] for _, cells in lines} for ending in _endings(name))
         for line, cells in lines:
             name = cells["path"]
@@ -87,13 +88,14 @@ class PredictionFile:
         by_position = any(cells["prediction"].removesuffix(".0") not in ("", *classes) for _, cells in lines[:100])
         return Predictions(classes, found, notes, by_position)
 
-    def _lines(self) -> list[tuple[int, dict[str, str]]]:
+    def _lines(self, classes: list[str]) -> list[tuple[int, dict[str, str]]]:
         try:
             (_, header), *rows = read_rows(self.path)
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
-        names = [squeezed(clean(name)) for name in header]
-        headings = HEADINGS | ({"prediction": (squeezed(self.column),)} if self.column else {})
+        scores = {SCORE + name: (SCORE + name,) for name in classes}
+        names = [name if name in scores else squeezed(name) for name in map(clean, header)]
+        headings = HEADINGS | scores | ({"prediction": (squeezed(self.column),)} if self.column else {})
         columns = {role: next((name for name in own if name in names), None) for role, own in headings.items()}
         if any(names.count(columns[role] or "\0") != 1 for role in ("path", "prediction")):
             fault = "it needs the columns path and prediction, each once; name yours with --prediction-column NAME"
@@ -149,11 +151,12 @@ def _endings(name: str) -> list[str]:
 
 def _row(name: str, prediction: str, cells: dict[str, str]) -> Row:
     unfamiliar = cells["unfamiliar"] if cells["unfamiliar"] in ("yes", "no") else ""
-    return {"path": name, "prediction": prediction, "confidence": _share(cells["confidence"]), "unfamiliar": unfamiliar}
+    row = {"path": name, "prediction": prediction, "confidence": _share(cells["confidence"]), "unfamiliar": unfamiliar}
+    return row | {"scores": [_share(text) for role, text in cells.items() if role.startswith(SCORE)]}
 
 
 def _share(text: str) -> float | None:
-    """It only orders the mistakes, so one that is no number from 0 to 1 is passed over."""
+    """It only ranks the images, so one that is no number from 0 to 1 is passed over."""
     try:
         value = float(text.replace(",", "."))
     except ValueError:

@@ -14,6 +14,7 @@ from raydebias.errors import InputError
 from raydebias.images.data import Data
 from raydebias.images.decoding.pixels import facts_of, signature_store
 from raydebias.images.decoding.store import KEY_TYPE, content_key
+from raydebias.images.table import Images
 from raydebias.store import layout, migrations
 from raydebias.store.folder import Folder
 
@@ -47,18 +48,35 @@ def keep_pictures(out: Folder, data: Data) -> None:
     signatures = io.BytesIO()
     np.save(signatures, signature_store(images.framing).get(images.keys))
     out.write(_signatures_name(fingerprint), signatures.getvalue())
+    held_out = np.array(data.test.keys, KEY_TYPE)[~np.isin(data.test.units, images.units)]
+    _write(out, _record_name(fingerprint), _record(images, TRAINED, held_out, fingerprint))
+
+
+def _record(images: Images, use: int, held_out: np.ndarray, fingerprint: str) -> Seen:
     ids = [(key, row) for row, item in enumerate(images.items) for key in item.ids]
-    seen = Seen(
+    return Seen(
         keys=np.array(images.keys, KEY_TYPE),
         pixels=facts_of(images)["pixels"],
         labels=images.labels,
-        uses=np.full(len(images), TRAINED, np.uint8),
-        held_out=np.array(data.test.keys, KEY_TYPE)[~np.isin(data.test.units, images.units)],
+        uses=np.full(len(images), use, np.uint8),
+        held_out=held_out,
         fingerprint=np.array(fingerprint),
         ids=np.array([id_digest(key, fingerprint) for key, _ in ids], KEY_TYPE),
         id_rows=np.array([row for _, row in ids], np.int32),
     )
-    _write(out, _record_name(fingerprint), seen)
+
+
+def save_also_seen(model: Folder, copy: Folder, images: Images | None) -> None:
+    """The record of a model's copy, whose offsets were set on the labels of these images."""
+    seen = load_seen(model)
+    if seen and images:
+        held_out = np.setdiff1d(seen.held_out, np.array(images.keys, KEY_TYPE))
+        new = _record(images, VALIDATED, held_out, str(seen.fingerprint))
+        new = replace(new, id_rows=new.id_rows + len(seen.keys))
+        lists = ("keys", "pixels", "labels", "uses", "ids", "id_rows")
+        seen = replace(new, **{name: np.concatenate([getattr(seen, name), getattr(new, name)]) for name in lists})
+    if seen:
+        _write(copy, layout.TRAINED_ON, seen)
 
 
 def save_seen(model: Folder, out: Folder, fingerprint: str, trained: np.ndarray) -> None:
@@ -80,9 +98,10 @@ def load_signatures(out: Folder, seen: Seen) -> np.ndarray | None:
     if data is None:
         return None
     try:
-        return np.load(io.BytesIO(data))
+        signatures = np.load(io.BytesIO(data))
     except (ValueError, EOFError) as error:
         raise _damaged(out, name) from error
+    return signatures if len(signatures) == len(seen.keys) else None  # A calibrated copy has seen more.
 
 
 def _write(folder: Folder, name: str, seen: Seen) -> None:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
@@ -26,6 +27,8 @@ from raydebias.store.written import Written
 
 class SavedModel(Classifier):
     """Takes float RGB images in [0, 1] of shape (N, *input_shape), and gives calibrated logits for `classes`."""
+
+    offsets: Tensor
 
     def __init__(
         self, card: dict[str, Any], ignored: Ignored, names: Names | None = None, pretrained: Collection[str] = ()
@@ -60,6 +63,9 @@ class SavedModel(Classifier):
         self.familiarity: Familiarity | None = None
         self.location = ""
         self.temperature: float = card["temperature"]
+        self.register_buffer("offsets", torch.tensor(card["offsets"] or [0.0] * classes), persistent=False)
+        self.training_shares: list[float] | None = card["training_shares"]
+        self.expected_shares: list[float] | None = card["expected_shares"]  # Of the images that it will be given.
 
     def seen(self, images: Tensor) -> Tensor:
         """What the encoder is given: the images, or their subjects alone."""
@@ -81,7 +87,10 @@ class SavedModel(Classifier):
 
     def classify(self, seen: Tensor) -> Tensor:
         """The logits of what `seen` gave."""
-        return self.head(self._encode(seen)[1]) / self.temperature
+        return self._logits(self._encode(seen)[1])
+
+    def _logits(self, features: Tensor) -> Tensor:
+        return self.head(features) / self.temperature + self.offsets
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.classify(self.seen(inputs))
@@ -89,7 +98,7 @@ class SavedModel(Classifier):
     def judge(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
         """From one pass: the logits, and which images are unfamiliar, if the model can tell."""
         own, features = self._encode(self.seen(inputs))
-        logits = self.head(features) / self.temperature
+        logits = self._logits(features)
         if self.familiarity is None:
             return logits, None
         return logits, self.familiarity(self.ignored.uncentred(own).repeat(1, self.repeats))
@@ -123,10 +132,23 @@ def save_model(
     written.write(place + layout.WEIGHTS, pack(tensors))
     for file, (_, facts) in _frozen_parts(card).items():
         if not folder.has_contents(file):
-            _add_backbone(folder, file, out, _shared_name(facts["digest"]))
+            _link(folder, file, out, _shared_name(facts["digest"]))
     card = card | {"adds_start": getattr(model.head, "start", None) is not None}
     encoders = len(model.encoder) if isinstance(model.encoder, Copies) else 1
     written.write_json(place + layout.MODEL_CARD, {"format": layout.MODEL_FORMAT, **card, "encoders": encoders})
+
+
+def save_copy(model: SavedModel, copy: Folder, changes: dict[str, Any]) -> None:
+    """With these changes to its card, which comes last, so that the copy is whole once it loads."""
+    folder = Folder(model.location)
+    card = migrations.model_card(folder.read_json(layout.MODEL_CARD))
+    _link(copy, layout.WEIGHTS, folder, layout.WEIGHTS)
+    for file, (part, _) in _frozen_parts(card).items():
+        if folder.has_contents(file):
+            _link(copy, file, folder, file)
+        else:
+            copy.write(file, pack(model.get_submodule(part).state_dict()))
+    copy.write_json(layout.MODEL_CARD, card | changes | {"format": layout.MODEL_FORMAT})
 
 
 def _frozen_parts(card: dict[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]:
@@ -141,15 +163,15 @@ def _frozen_parts(card: dict[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]
     return parts
 
 
-def _add_backbone(folder: Folder, file: str, out: Folder, name: str) -> None:
+def _link(folder: Folder, file: str, out: Folder, name: str) -> None:
     """A hard link takes no room, and is a whole file once copied. Buckets and some disks have none."""
-    if not out.remote:
+    if not out.remote and not folder.remote:
         with contextlib.suppress(OSError):
             os.link(f"{out}/{name}", f"{folder}/{file}")
             return
     weights = out.read(name)
     if weights is None:
-        raise FileNotFoundError(f"The model's backbone is gone: {out}/{name}")
+        raise FileNotFoundError(f"A part of the model is gone: {out}/{name}")
     folder.write(file, weights)
 
 

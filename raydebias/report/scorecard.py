@@ -11,6 +11,7 @@ from raydebias.wording.evaluation import NO_VALUE
 
 TINY_GROUP = 20
 SHOWN_CONFUSIONS = 10
+MOST_CURVES = 40
 
 
 def describe_scores(
@@ -37,6 +38,39 @@ def describe_scores(
         "common_confusions": _common_confusions(confusion, classes),
         "warnings": thin_groups(card, classes, values, itertools.product(*map(sorted, present))),
     }
+
+
+def by_class(
+    labels: np.ndarray, predictions: np.ndarray, scores: np.ndarray | None, classes: Sequence[str]
+) -> dict[str, dict[str, float | None]]:
+    """Each class against the others. A figure is None where it has nothing to count."""
+    from sklearn.metrics import roc_auc_score
+
+    found = {}
+    for label, name in enumerate(classes):
+        own = labels == label
+        called = predictions == label
+        has_both = own.any() and not own.all()
+        found[name] = {
+            "recall": float(called[own].mean()) if own.any() else None,
+            "precision": float(own[called].mean()) if called.any() else None,
+            "auc": float(roc_auc_score(own, scores[:, label])) if has_both and scores is not None else None,
+        }
+    return found
+
+
+def curves(labels: np.ndarray, scores: np.ndarray | None, classes: Sequence[str]) -> dict[str, list[float]]:
+    """For each class, the precision at which it first reaches a recall of 1%, 2% and so on."""
+    from sklearn.metrics import precision_recall_curve
+
+    present = np.unique(labels)
+    if scores is None or not 1 < len(present) <= MOST_CURVES:
+        return {}
+    found = {}
+    for label in present:
+        precision, recall, _ = (each[::-1] for each in precision_recall_curve(labels == label, scores[:, label]))
+        found[classes[label]] = precision[recall.searchsorted(np.arange(1, 101) / 100 - 1e-9)].tolist()
+    return found
 
 
 def _common_confusions(confusion: np.ndarray, classes: Sequence[str]) -> list[dict[str, Any]]:

@@ -20,17 +20,20 @@ from raydebias.images.table import Images, Item
 from raydebias.models.backbones import Block, blocks_of
 from raydebias.models.saved import SavedModel
 from raydebias.progress import Meter
-from raydebias.serving.runnable import Runnable
+from raydebias.serving.runnable import Outputs, Runnable
 from raydebias.store.tables import Row
 
 COLUMNS = ("path", "prediction", "confidence", "heat_map", "unfamiliar")
+SCORE = "score_"  # Before a class's name, as a column.
 HEAT_MAP_SIDE = 336
 # A transformer's last blocks have moved the evidence into the class token already.
 TRANSFORMER_DEPTH = 0.75
 HEAT = torch.tensor([255.0, 40.0, 0.0]).view(3, 1, 1)
 
 
-def predict(model: Runnable, images: Images, heat_folder: Path | None = None) -> tuple[list[Row], list[str]]:
+def predict(
+    model: Runnable, images: Images, heat_folder: Path | None = None, scores: bool = False
+) -> tuple[list[Row], list[str]]:
     """A row for each image that can be read, and the others' faults. Nothing is cached."""
     step = model.batch_size
     if heat_folder:
@@ -48,7 +51,7 @@ def predict(model: Runnable, images: Images, heat_folder: Path | None = None) ->
             assert model.saved is not None
             device = next(model.saved.parameters()).device
             heated = explained(model.saved, as_float(pixels.to(device), torch.float32))
-        for at, row in enumerate(_rows(model, pixels, images.items[start : start + step])):
+        for at, row in enumerate(_rows(model, model(pixels), images.items[start : start + step], scores)):
             if at in faults:
                 unreadable.append(f"{row['path']}: {faults[at]}")
                 continue
@@ -59,29 +62,39 @@ def predict(model: Runnable, images: Images, heat_folder: Path | None = None) ->
     return rows, unreadable
 
 
-def predict_decoded(model: Runnable, images: Images) -> list[Row]:
+def predict_decoded(model: Runnable, images: Images) -> tuple[list[Row], Tensor]:
+    """Also the logits."""
     meter = Meter("Predicting", len(images))
     rows: list[Row] = []
+    logits = []
     for chunk in chunks(images, model.batch_size):
-        rows += _rows(model, torch.from_numpy(chunk.pixels()), images.items[len(rows) : len(rows) + len(chunk.keys)])
+        outputs = model(torch.from_numpy(chunk.pixels()))
+        rows += _rows(model, outputs, images.items[len(rows) : len(rows) + len(chunk.keys)])
+        logits.append(outputs.logits)
         meter.add(len(chunk.keys))
-    return rows
+    return rows, torch.cat(logits)
 
 
-def _rows(model: Runnable, pixels: Tensor, items: list[Item]) -> Iterator[Row]:
-    outputs = model(pixels)
-    best = outputs.logits.softmax(dim=1).max(dim=1)
+def _rows(model: Runnable, outputs: Outputs, items: list[Item], scores: bool = False) -> Iterator[Row]:
+    probabilities = outputs.logits.double().softmax(dim=1)
+    best = probabilities.max(dim=1)
     for at, item in enumerate(items):
         flag = ""
         if outputs.unfamiliar is not None:
             flag = "yes" if outputs.unfamiliar[at] else "no"
         confidence = round(float(best.values[at]), 6)
-        yield {
+        row = {
             "path": item.name,
             "prediction": model.classes[best.indices[at]],
             "confidence": confidence,
             "unfamiliar": flag,
         }
+        if scores:
+            row |= {
+                SCORE + name: float(f"{each:.9g}")
+                for name, each in zip(model.classes, probabilities[at].tolist(), strict=True)
+            }
+        yield row
 
 
 def unfamiliar_share(rows: Collection[Row]) -> float | None:

@@ -147,8 +147,12 @@ def _card(spec: RunSpec, dataset: Dataset, trained: Trained, zoom: int, device: 
     framing = Framing.from_record(dataset.summary.as_dict())
     resize = f"crop, {framing.crop[1]}" if framing.crop else "squash, bilinear"
     shape = [3, zoom * framing.size, zoom * framing.size]
+    shares = (dataset.labels.bincount(minlength=dataset.classes).double() / len(dataset.labels)).tolist()
     return {
         "classes": dataset.summary.classes,
+        "training_shares": shares,
+        "expected_shares": shares,
+        "offsets": None,
         "backbone": spec.model.backbone,
         "input_size": spec.model.input_size,
         "frozen": dataset.origin.frozen,

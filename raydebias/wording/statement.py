@@ -1,10 +1,15 @@
 """What a command found, in three short parts, and its notes on the way. The terminal and the pages show the same."""
 
+import math
+from collections import Counter
+
 from pydantic import BaseModel
 
 TITLES = {"data": "The data", "model": "The model", "next": "What to do next"}
 # From this share on, they are worth acting on. About one in a hundred of any images is flagged.
 MANY = 0.1
+FEWEST_FOR_SHARES = 30
+FAR_SHARE = 0.15
 
 
 class Step(BaseModel):
@@ -45,6 +50,23 @@ def describe_objective(objective: str, has_gaps: bool, fewest_marks: int) -> str
             f"and {fewest_marks} that differ in value from the others of their class."
         )
     return "The bias column does not steer the search. To select by it: --set search.objective=group_mean"
+
+
+def describe_shares(predictions: list[str], classes: list[str], expected: list[float] | None) -> str:
+    """Empty unless some class's share of the predictions is far from the expected one, and surely so."""
+    if not expected or len(predictions) < FEWEST_FOR_SHARES:
+        return ""
+    counts = Counter(predictions)
+    found = {name: counts[name] / len(predictions) for name in classes}
+    name, usual = max(zip(classes, expected, strict=True), key=lambda pair: abs(found[pair[0]] - pair[1]))
+    error = math.sqrt(usual * (1 - usual) / len(predictions))
+    if abs(found[name] - usual) < max(FAR_SHARE, 3 * error):
+        return ""
+    return (
+        f"The model calls {found[name]:.0%} of these images {name}, and was set up for {usual:.0%}. Either the "
+        "classes' shares are other ones here, or these images mislead it. If you know the true shares: "
+        "raydebias calibrate MODEL --data FOLDER --shares same|a=0.7,b=0.3 --out NEW"
+    )
 
 
 def describe_flagged(share: float | None, images: int) -> str:

@@ -192,7 +192,7 @@ def test_its_saved_model_predicts_the_same(name, tmp_path):
         "ignores": [],
         "zoom": 1,
         "first_look": None,
-        "names": None,
+        **dict.fromkeys(("names", "offsets", "training_shares", "expected_shares")),
     }
     save_model(Folder.at(tmp_path), method.model, card | {"frozen": None}, Folder.at(tmp_path))
     images = digits().val.inputs

@@ -16,7 +16,7 @@ from raydebias.store.folder import Folder
 
 CARD = {"preprocessing": {"shape": (3, 8, 8)}, "backbone": "convnet", "encoders": 1, "head_width": 4, "classes": "ab"}
 CARD |= {"input_size": None, "temperature": 1, "ignores": [], "zoom": 1, "first_look": None, "frozen": None}
-CARD |= {"names": None}
+CARD |= dict.fromkeys(("names", "offsets", "training_shares", "expected_shares"))
 
 
 @pytest.mark.parametrize("place", ["disk", "bucket"])

@@ -17,7 +17,7 @@ def study(record: dict[str, Any]) -> None:
 
 
 def model_card(record: dict[str, Any]) -> None:
-    record["names"] = None
+    record |= dict.fromkeys(("names", "offsets", "training_shares", "expected_shares"))
 
 
 def rows(record: dict[str, Any]) -> None:
