@@ -66,7 +66,7 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str, compared_fo
     survey = examiner.survey if examiner else None
     to_mark = inspection.marking_order()[:MOST_TO_MARK]
     written = Written(out, work=digest(spec.source))
-    lists = write_lists(written, inspection, to_mark, comparison.paths_to_label if comparison else None, spec)
+    lists = write_lists(written, inspection, to_mark, comparison.table(inspection.images) if comparison else None, spec)
     commands = Commands(spec, settings, out, folder)
     cues = inspection.examined.cues
     subject = patch_kinds(examiner) if examiner else None

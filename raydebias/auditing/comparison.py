@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from raydebias.errors import InputError
 from raydebias.examine.cues import FOLDS, judge_cues
@@ -39,12 +38,22 @@ class Comparison:
     def unfamiliar_share(self) -> float:
         return float(self.unfamiliar.double().mean())
 
-    @property
-    def paths_to_label(self) -> list[str]:
-        """Whole, so that the list works as a label file from anywhere."""
-        pictures = zip(self.new.names, self.new.pictures(), strict=True)
-        paths = [str(picture) if isinstance(picture, Path) else name for name, picture in pictures]
-        return [paths[row] for row in self.to_label]
+    def table(self, training: Images) -> list[dict[str, str]]:
+        """to-label.csv. The target images that have a label already come last, so that it can replace the old list."""
+        pictures = list(self.new.pictures())
+        columns = [name.casefold() for name in self.new.extra_columns]
+        rows = []
+        for row in self.to_label:
+            item = self.new.items[row]
+            cells = dict(zip(columns, item.extra, strict=False))
+            # Whole, so that the list works as a label file from anywhere.
+            path = str(pictures[row]) if isinstance(pictures[row], Path) else item.name
+            rows.append(
+                {"path": path, "label": ""} | {name: cells.get(name.casefold(), "") for name in training.id_columns}
+            )
+        for item in training.where(training.target).items:
+            rows.append({"path": item.name, "label": item.label} | dict.fromkeys(training.id_columns, item.group))
+        return rows
 
 
 def compare(listed: Images, training: Images, encoder: Encoder) -> Comparison:
@@ -52,25 +61,32 @@ def compare(listed: Images, training: Images, encoder: Encoder) -> Comparison:
     width = encoder.backbone.facts["features"]
     rows = reference_rows(torch.from_numpy(training.labels), torch.from_numpy(training.target), width)
     references = training.of_rows(rows.numpy())
-    familiarity = Familiarity.fit(encoder.encode(references), torch.from_numpy(references.units))
+    familiarity = Familiarity.fit(
+        encoder.encode(references), torch.from_numpy(references.units), torch.from_numpy(references.target)
+    )
     if familiarity is None:
         raise InputError(f"--compare needs {FEWEST_REFERENCES} training images that are no copies and share no id.")
     features = encoder.encode(new)
     closest = familiarity.cosines(features).max(dim=1)
-    directions = F.normalize(features)
     kinds = np.repeat(KINDS, [len(new), len(references)]).tolist()
     both = (new + references).with_column("label", kinds).with_column("noisy", [""] * len(kinds))
-    both = decoded(replace(both, classes=KINDS, files=references.files), new.framing)
+    both = decoded(replace(both, classes=KINDS, files=references.files, extra_columns=()), new.framing)
     return Comparison(
         new=new,
         images=both,
         unfamiliar=familiarity(features),
         likeness=familiarity.likeness(features),
         nearest=closest.indices,
-        to_label=covering_order(directions @ directions.T, closest.values, MOST_TO_LABEL),
+        to_label=_drawn(new, training),
         cues=_cues(both) if len(new) >= 2 * FOLDS else [],
         notes=notes,
     )
+
+
+def _drawn(new: Images, training: Images) -> list[int]:
+    """At random, so that any first rows are a fair sample. By their pictures, so that a second list goes on alike."""
+    rows = dict(zip(new.keys, range(len(new)), strict=True))
+    return [rows[key] for key in sorted(rows.keys() - set(training.keys))[:MOST_TO_LABEL]]
 
 
 def _read(listed: Images, framing: Framing) -> tuple[Images, list[str]]:
@@ -94,17 +110,3 @@ def _cues(images: Images) -> list[Cue]:
     rows = np.arange(len(images))
     cues = judge_cues(columns, images.labels, rows % FOLDS, KINDS, rows)
     return one_of_each_kind([cue for cue in cues if cue.tells != "nothing"])
-
-
-def covering_order(likeness: Tensor, covered: Tensor, count: int) -> list[int]:
-    """Greedy facility location: each next item most raises how like its nearest chosen one every item is.
-
-    `covered` is that likeness before any is chosen. So items that are well covered already, and lone ones, come last.
-    """
-    order: list[int] = []
-    for _ in range(min(count, len(covered))):
-        gains = (likeness - covered).clamp_(min=0).sum(dim=1)
-        gains[order] = -1
-        order.append(int(gains.argmax()))
-        covered = torch.maximum(covered, likeness[order[-1]])
-    return order

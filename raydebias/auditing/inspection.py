@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -102,7 +101,7 @@ class Inspection:
 
 
 def write_lists(
-    written: Written, inspection: Inspection, to_mark: list[int], to_label: list[str] | None, spec: DataSpec
+    written: Written, inspection: Inspection, to_mark: list[int], to_label: list[dict[str, str]] | None, spec: DataSpec
 ) -> dict[str, str]:
     """Returns the name that each list got, by its usual name."""
     kept = spec.files
@@ -114,17 +113,10 @@ def write_lists(
         layout.TO_MARK: csv_bytes(map(inspection.describe, to_mark), MARK_COLUMNS),
     }
     if to_label is not None:
-        tables[layout.TO_LABEL] = csv_bytes(_to_label(inspection, to_label), LABEL_COLUMNS)
+        tables[layout.TO_LABEL] = csv_bytes(to_label, [*LABEL_COLUMNS, *inspection.images.id_columns])
     if not inspection.images.generated:
         tables[layout.SPLITS] = inspection.data.splits_csv()
     return {name: written.write_list(name, data, kept) for name, data in tables.items()}
-
-
-def _to_label(inspection: Inspection, paths: list[str]) -> list[dict[str, str]]:
-    """The target images that have a label already come last, so that the new list can replace the old."""
-    labelled = [inspection.describe(row) for row in np.flatnonzero(inspection.images.target).tolist()]
-    known = {row["path"] for row in labelled}
-    return [{"path": path} for path in paths if path not in known] + labelled
 
 
 def _conflicts(inspection: Inspection) -> list[dict[str, Any]]:

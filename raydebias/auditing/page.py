@@ -1,5 +1,6 @@
 """audit.html."""
 
+import os
 import uuid
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import torch
 
 from raydebias.auditing.comparison import Comparison
-from raydebias.auditing.inspection import Commands, Inspection
+from raydebias.auditing.inspection import LABEL_COLUMNS, Commands, Inspection
 from raydebias.examine.encoders import as_bytes
 from raydebias.examine.examiner import Examiner
 from raydebias.images.decoding.pixels import chunks
+from raydebias.images.table import Images
 from raydebias.models.patch_kinds import as_record
 from raydebias.report.render import (
     Strip,
@@ -28,13 +30,14 @@ from raydebias.report.render import (
 from raydebias.store import layout
 from raydebias.store.cache import digest
 from raydebias.store.findings import FOUND
-from raydebias.wording.audit import FIRST_TO_LABEL, describe_compared_cue, example_marks
+from raydebias.wording.audit import describe_compared_cue, example_marks
 from raydebias.wording.findings import describe_probe, the
 from raydebias.wording.statement import MANY
 
 IN_A_ROW = 8
 CLASS_ROWS = 3
 TO_MARK = 96
+SHOWN_TO_LABEL = 72
 SUSPECTS = 120  # Of each split.
 ON_A_SIDE = 12
 # For the best probe's sheets, and again for all the others'. Past it, thumbnails are made smaller.
@@ -76,6 +79,9 @@ def audit_page(
         "firstSave": _first_free_number(layout.CORRECTIONS, data.corrections),
         "firstKindsSave": _first_free_number(layout.PATCH_KINDS, data.patch_kinds),
     }
+    folder = commands.compared and (commands.compared if commands.compared.is_dir() else commands.compared.parent)
+    script["toLabel"] = _to_label(comparison, images, folder) if comparison and folder else None
+    script["firstLabelsSave"] = _first_free_number(layout.TARGET_LABELS, data.target_images)
     new_names = comparison.new.names if comparison else []
     private = private_folders([data.model_dump()], inspection.listed_names, new_names)
     kinds = {"data.patch_kinds": layout.PATCH_KINDS}
@@ -86,6 +92,8 @@ def audit_page(
         cues=list(cues.values()),
         edits=edits_strip(examination.shown, sees_subject=False) if examination else None,
         compared=compared,
+        compared_folder=str(folder),
+        labels_command=commands.search({"data.target_images": layout.TARGET_LABELS}),
         gallery=script,
         asks_for_marks=inspection.marks_help,
         listed_to_mark=len(to_mark),
@@ -148,9 +156,19 @@ def _compared(comparison: Comparison) -> dict[str, Any]:
     if flagged < IN_A_ROW:
         title = f"The {len(shown)} least familiar of {count:,} images. Unfamiliar: {flagged}."
     strips = [strip(title, rows), *(cue_strip(cue, images, describe_compared_cue(cue)) for cue in comparison.cues)]
-    first = comparison.to_label[:FIRST_TO_LABEL]
-    to_label = pictures_of(images, first, [f"Row {number + 2}" for number in range(len(first))])
-    return {"strips": strips, "to_label": to_label, "listed": len(comparison.to_label)}
+    return {"strips": strips, "listed": len(comparison.to_label)}
+
+
+def _to_label(comparison: Comparison, training: Images, folder: Path) -> dict[str, Any]:
+    """For the page to fill in. Paths start from the compared folder, which only a command may name."""
+    table = [row | {"path": os.path.relpath(row["path"], folder)} for row in comparison.table(training)]
+    first = comparison.to_label[:SHOWN_TO_LABEL]
+    images = []
+    for at, (row, shown) in enumerate(zip(first, pictures_of(comparison.images, first), strict=True)):
+        # A mark is kept under this name, and another folder may have another picture at the same path.
+        name = f"{table[at]['path']} ({comparison.new.keys[row][:8].decode()})"
+        images.append({"path": name, "label": "", "bias": "", "src": shown["src"], "isNew": True})
+    return {"columns": [*LABEL_COLUMNS, *training.id_columns], "table": table, "images": images}
 
 
 def gallery(inspection: Inspection, to_mark: list[int], pairs: list[tuple[int, int]]) -> dict[str, Any]:

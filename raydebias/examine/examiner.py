@@ -52,7 +52,7 @@ class Examiner:
         self, images: Images, encoder: Encoder, kinds: PatchKinds | None = None, witness: Witness | None = None
     ) -> None:
         """`images` are the training and then the validation images. `encoder` sees whole pictures."""
-        self.train = images.of_split("train")
+        self.train = images.at_home
         self.images = images
         self.encoder = encoder
         self.witness = witness

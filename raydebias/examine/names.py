@@ -79,10 +79,10 @@ def class_texts(classes: list[str], descriptions: str | None) -> list[list[str]]
     return texts if any(map(str.isalpha, "".join(itertools.chain(*texts)))) else None
 
 
-def fit_logits(logits: Tensor, labels: Tensor) -> tuple[float, Tensor]:
+def fit_logits(logits: Tensor, labels: Tensor, target: Tensor | None = None) -> tuple[float, Tensor]:
     """One scale, at least 0, and an offset for each class, under which these logits fit the labels best."""
     classes = logits.shape[1]
-    weights = linear.class_weights(labels, labels >= 0, classes).double()
+    weights = linear.site_weights(labels, labels >= 0, labels < 0 if target is None else target, classes).double()
     mean = logits.mean(dim=0)
     centred = (logits - mean).double()
 
@@ -131,6 +131,8 @@ class Reader:
 
         fitted = [content_key(tensor.contiguous().numpy()).decode() for tensor in names.state_dict().values()]
         pull = PULL * siglip.NORM**2 / max(1 - fit.accuracy, LEAST_ERRORS)
+        if images.target.any():  # Labels from the place of use know better than the names.
+            pull = 0
         about = (encoder.about("features"), self.beside(encoder).about("features"), ignored.digest(), fitted, pull)
         origin = Origin(frozen=encoder.backbone.facts["weights"], names=self.backbone.facts["weights"], pull=pull)
         return stored_inputs(images, about, origin, build)
@@ -158,7 +160,9 @@ class Witness:
     def names(self, images: Images, encoder: Encoder, ignored: Ignored) -> Names:
         """Fitted on all the training and validation images."""
         vectors = F.normalize(self.reader.of_images(images, encoder))
-        scale, offsets = fit_logits(self._logits(vectors), torch.from_numpy(images.labels))
+        scale, offsets = fit_logits(
+            self._logits(vectors), torch.from_numpy(images.labels), torch.from_numpy(images.target)
+        )
         parts = (ignored.features(encoder.encode(images)), vectors)
         means = [part.mean(dim=0) for part in parts]
         own, of_siglip = (siglip.NORM / (part - part.mean(dim=0)).norm(dim=1).mean().clamp(min=1e-6) for part in parts)

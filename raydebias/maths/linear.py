@@ -19,6 +19,8 @@ CURVATURE = 0.35
 LOGIT_VALUES = 2**24
 # Features are worked on in chunks of this many rows, so that only one whole copy of them is ever made.
 CHUNK = 2**14
+# The least share of a loss that target images have.
+TARGET_WEIGHT = 0.6
 
 
 def class_weights(labels: Tensor, used: Tensor, classes: int) -> Tensor:
@@ -27,6 +29,17 @@ def class_weights(labels: Tensor, used: Tensor, classes: int) -> Tensor:
     counts = used.new_zeros(classes, *used.shape[1:]).index_add_(0, labels, used)
     weights = used / counts.clamp(min=1)[labels]
     return weights / weights.sum(dim=0).clamp(min=1e-12)
+
+
+def site_weights(labels: Tensor, used: Tensor, target: Tensor, classes: int) -> Tensor:
+    """As `class_weights`, among the `target` images and among the others. A few dozen would otherwise be lost."""
+    if not target.any():
+        return class_weights(labels, used, classes)
+    share = max(TARGET_WEIGHT, target.double().mean().item())
+    target = target[:, None] if used.ndim == 2 else target
+    at_home, there = (class_weights(labels, used & rows, classes) for rows in (~target, target))
+    weights = torch.lerp(at_home, there, share)
+    return weights / weights.sum(dim=0)
 
 
 def judging_weights(labels: Tensor, used: Tensor, classes: int) -> Tensor:

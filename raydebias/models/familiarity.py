@@ -27,13 +27,18 @@ class Familiarity(nn.Module):
         self.register_buffer("threshold", threshold)
 
     @classmethod
-    def fit(cls, features: Tensor, units: Tensor) -> "Familiarity | None":
-        """None for too few images. Those of one unit are copies or share an id, so they do not vouch for each other."""
+    def fit(cls, features: Tensor, units: Tensor, target: Tensor | None = None) -> "Familiarity | None":
+        """None for too few images. Those of one unit are copies or share an id, so they do not vouch for each other.
+
+        `target` images do not set the threshold. Few are near them, so they would lower it until nothing is flagged.
+        """
         features = features.float().cpu()
         largest = features.abs().amax(dim=1, keepdim=True).clamp(min=1e-12)
         fitted = cls((127 * features / largest).round().to(torch.int8), torch.zeros(()))
         related = units[:, None] == units
         judged = (~related).sum(dim=1) >= NEIGHBOURS
+        if target is not None and (judged & ~target).sum() >= FEWEST_REFERENCES:
+            judged &= ~target
         if judged.sum() < FEWEST_REFERENCES:
             return None
         likeness = _nearest(fitted.cosines(features).masked_fill(related, -1))

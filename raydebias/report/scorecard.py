@@ -96,6 +96,19 @@ def wilson_interval(right: int, count: int) -> list[float]:
     return [float(end) for end in binomtest(right, count).proportion_ci(method="wilson")]
 
 
+def balanced_interval(card: Scorecard, units: int, choices: int) -> tuple[float, float]:
+    """Of the mean over groups, at 95%. For the best of some `choices`, Bonferroni's rule widens the lower end."""
+    from scipy.stats import beta
+
+    # As many independent images of one group would make a mean as sure.
+    count = len(card.groups) ** 2 / sum(1 / group.images for group in card.groups) * units / card.images
+    right = card.group_mean * count
+    wrong = count - right
+    low = beta.ppf(0.025 / choices, right, wrong + 1) if right else 0
+    high = beta.ppf(0.975, right + 1, wrong) if wrong else 1
+    return float(low), float(high)
+
+
 def thin_groups(
     card: Scorecard, classes: Sequence[str], values: Sequence[str], expected: Iterable[tuple[int, ...]]
 ) -> list[str]:

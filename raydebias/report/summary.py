@@ -58,7 +58,7 @@ class Entry:
 
     @property
     def is_spared(self) -> bool:
-        """Whether it got no trials, since ERM would be recommended whatever they gave."""
+        """Whether it got no trials, since another method would be recommended whatever they gave."""
         return not self.study.budget and not self.study.winner
 
     @property

@@ -14,16 +14,16 @@ from raydebias.config.sections import DataSpec
 from raydebias.maths.scorecard import Scorecard
 from raydebias.report import gain
 from raydebias.report.gain import read_tested
-from raydebias.report.scorecard import describe_scores, wilson_interval
+from raydebias.report.scorecard import balanced_interval, describe_scores, wilson_interval
 from raydebias.report.summary import Entry, Summary
-from raydebias.selection.recommendation import Contender, Recommendation, recommend
+from raydebias.selection.recommendation import BANK, Contender, Recommendation, recommend
 from raydebias.store import layout
 from raydebias.store.findings import CANNOT_TELL, FindingsSummary, Shortcut
 from raydebias.store.folder import Folder
 from raydebias.store.records import unpack_arrays
 from raydebias.store.tables import RELIANCE, ResultRow
 from raydebias.wording.statement import Statement
-from raydebias.wording.verdict import Advice, Gain, NextCommands, Tested, verdict_statement
+from raydebias.wording.verdict import Advice, AtTarget, Gain, NextCommands, Tested, verdict_statement
 
 # A score has not held where the test accuracy lies this far under it, and the whole of its interval half as far.
 COLLAPSE = 0.1
@@ -43,6 +43,7 @@ class Verdict(BaseModel):
     erm_model: str | None
     ignores: list[str]
     starts_from_names: bool = False
+    at_target: dict[str, float | None] | None = None
     reliance: dict[str, float]  # Of the model, where it was measured.
     statement: Statement
 
@@ -70,7 +71,12 @@ def races(summary: Summary) -> dict[str, Race]:
     for cell in summary.cells:
         entries = [entry for entry in summary.entries if entry.cell == cell and entry.study.winner]
         if entries:
-            contenders = [Contender(_score(e), e.study.method == "erm", bool(e.study.searched)) for e in entries]
+            contenders = [
+                Contender(
+                    _score(entry), entry.study.method == "erm", bool(entry.study.searched), entry.study.method == BANK
+                )
+                for entry in entries
+            ]
             guard = entries[0].study.proxy_spec.guard
             target_images = _target_images(entries[0], summary)
             chosen = recommend(contenders, summary.objective, _findings(entries[0]), guard, target_images)
@@ -134,6 +140,7 @@ def _judge(race: Race, summary: Summary) -> Verdict:
         erm_model=best_model(race.erm) if race.erm else None,
         ignores=list(advice.ignores),
         starts_from_names=advice.has_names,
+        at_target=advice.at_target and advice.at_target.figures,
         reliance=advice.reliance,
         statement=statement,
     )
@@ -176,6 +183,7 @@ def _advise(race: Race, summary: Summary) -> Advice:
         tested=_tested(chosen, summary.objective),
         reliance=_reliance(chosen),
         target_images=_target_images(chosen, summary),
+        at_target=_at_target(race, summary),
         spread=summary.dataset(chosen).spread,
         thin_groups=tuple(summary.group_warnings(chosen)),
     )
@@ -187,6 +195,20 @@ def _advise(race: Race, summary: Summary) -> Advice:
     rival = max(others, key=_score) if chosen is erm else chosen
     can_vouch = chosen is erm and _can_vouch(erm, summary.objective)
     return replace(advice, rival=rival.label, gain=_over_erm(erm, rival, summary.out), can_vouch=can_vouch)
+
+
+def _at_target(race: Race, summary: Summary) -> AtTarget | None:
+    final = _best_final(race.chosen)
+    if final is None or not final.target_groups or not final.target_units:
+        return None
+    card = Scorecard.stored(final.target_groups)
+    # Under the `target` objective, these same images chose it from every trial of the search.
+    chose = summary.objective == "target" and race.recommendation.why != "few labels"
+    choices = sum(entry.study.budget + len(entry.finals) for entry in race.entries) if chose else 1
+    low, high = balanced_interval(card, final.target_units, choices)
+    scored = {group.label for group in card.groups}
+    lacking = [name for label, name in enumerate(summary.dataset(race.chosen).classes) if label not in scored]
+    return AtTarget(card.group_mean, low, high, final.target_before, card.images, chose, lacking)
 
 
 def _commands(race: Race, out: Folder) -> NextCommands:

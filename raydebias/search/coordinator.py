@@ -359,7 +359,10 @@ class Coordinator:
         if spared:
             self.writer.save_manifest()
             names = ", ".join(study.spec.name for study in spared)
-            log.info("No shortcut shows clearly, so only ERM can be recommended. Not searched: %s.", names)
+            why = "No shortcut shows clearly, so only ERM can be recommended"
+            if self.writer.manifest.objective == "target":
+                why = "With target images, heads is recommended"
+            log.info("%s. Not searched: %s.", why, names)
 
     def _give_up_if_behind(self, study: Study) -> None:
         entry = self.entries[study.spec.name]

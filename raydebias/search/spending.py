@@ -10,7 +10,7 @@ from optuna.trial import FrozenTrial
 from raydebias.learners.base import EpochResult
 from raydebias.progress import Progress
 from raydebias.search.study import BLIND_SAMPLERS, Study
-from raydebias.selection.recommendation import lacks_evidence, standard_error
+from raydebias.selection.recommendation import BANK, lacks_evidence, standard_error
 from raydebias.store.output import Manifest
 
 # A study has at least this many batches, so that the later ones learn from the earlier.
@@ -46,12 +46,14 @@ def seconds_alone(trial: FrozenTrial) -> float:
 
 
 def cannot_matter(study: Study, rivals: Iterable[Study], manifest: Manifest) -> bool:
-    """Whether ERM will be recommended whatever this study's trials give."""
+    """Whether ERM or the bank will be recommended whatever this study's trials give."""
     entry = manifest.studies[study.spec.name]
     if study.spec.method == "erm" or study.started or entry.findings is None:
         return False
-    has_erm = any(rival.spec.method == "erm" for rival in rivals)
-    return has_erm and lacks_evidence(manifest.objective, entry.findings, entry.proxy_spec.guard)
+    methods = {rival.spec.method for rival in rivals}
+    if manifest.objective == "target":
+        return BANK in methods and study.spec.method != BANK
+    return "erm" in methods and lacks_evidence(manifest.objective, entry.findings, entry.proxy_spec.guard)
 
 
 def is_clearly_behind(study: Study, rivals: Iterable[Study], manifest: Manifest) -> bool:

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 from raydebias.store.findings import FOUND, FindingsSummary
 
+# It alone gives target images more weight, and chooses its settings without the images that score it.
+BANK = "heads"
 TARGET_SHARE = 0.9  # Of the `target` objective. The rest is accuracy on all images.
 
 
@@ -16,12 +18,13 @@ class Contender(NamedTuple):
     score: float  # On validation.
     is_erm: bool
     searched: bool  # Whether its settings are the best of several trials.
+    is_bank: bool = False
 
 
 class Recommendation(NamedTuple):
     chosen: int
     leader: int  # In a tie, the one that it tied with.
-    why: Literal["leads", "tie", "no evidence", "close race"]
+    why: Literal["leads", "tie", "no evidence", "close race", "few labels"]
 
 
 def recommend(
@@ -34,6 +37,9 @@ def recommend(
     """ERM is left only on evidence: a shortcut that the proxy shows or a user vouches for, and a lead on validation."""
     ranked = sorted(range(len(contenders)), key=lambda at: (-contenders[at].score, not contenders[at].is_erm))
     leader = ranked[0]
+    banks = [at for at in ranked if contenders[at].is_bank]
+    if banks and objective == "target":
+        return Recommendation(banks[0], leader, "few labels")
     # Under half an image on the target images, only the other images can have decided.
     tolerance = TARGET_SHARE / target_images / 2 if target_images else 1e-9
     leading = Recommendation(leader, leader, "leads")

@@ -27,6 +27,7 @@ CONFLICTS = "contradicting.csv"
 SUSPECTS = "suspect-labels.csv"
 TO_MARK = "to-mark.csv"
 TO_LABEL = "to-label.csv"
+TARGET_LABELS = "target-labels.csv"  # As the audit page saves it.
 CORRECTIONS = "corrections.csv"
 PATCH_KINDS = "patch-kinds.json"
 SPLITS = "splits.csv"

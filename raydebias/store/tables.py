@@ -34,6 +34,9 @@ MORE_RESULTS = (
     "test_groups",
     "test_group_mean_accuracy",
     "test_unfamiliar_share",
+    "target_groups",
+    "target_units",
+    "target_before",
 )
 _TEXT_COLUMNS = ("label", "method", "model", "error")
 _TRIAL_TYPES = {
@@ -167,3 +170,6 @@ class ResultRow(StudyRow):
     test_easy_images: int | None = None
     test_unfamiliar_share: float | None = None
     test_groups: list[list[int]] | None = None  # Class, bias value, images, correct.
+    target_groups: list[list[int]] | None = None  # The same for the target images, out of fold.
+    target_units: int | None = None  # How many of those are no copies and share no id.
+    target_before: float | None = None  # On them, of a plain head that trained without them.

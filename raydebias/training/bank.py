@@ -21,8 +21,7 @@ from raydebias.training.factory import MethodFactory
 WHOLE_BANK_UP_TO = 100_000
 # A bank takes as long as this many ERM steps for each image, class, η and penalty.
 ERM_STEPS = 0.07
-# The least share of a head's loss that target images have.
-TARGET_WEIGHT = 0.3
+PLAIN_PENALTY = 1e-4
 
 
 class BankConfig(Settings):
@@ -99,8 +98,8 @@ def train_bank(factory: MethodFactory, folds: Tensor, kept: Tensor, groups: Tens
         candidates.append(Candidate(probe, eta, penalty))
 
     def compute() -> bytes:
-        weights = linear.class_weights(labels, outside_folds(folds) & kept[:, None], classes)
-        weights = _favouring(weights, factory.dataset.target.to(labels.device))
+        target = factory.dataset.target.to(labels.device)
+        weights = linear.site_weights(labels, outside_folds(folds) & kept[:, None], target, classes)
         # ERM has no offsets, so a last row of any groups serves it.
         rows = torch.cat([groups, torch.zeros_like(labels)[None]])
         counts = features.new_ones(len(rows), max(int(rows.max()) + 1, classes), classes)
@@ -115,23 +114,29 @@ def train_bank(factory: MethodFactory, folds: Tensor, kept: Tensor, groups: Tens
         heads = linear.logistic_heads(features, labels, weights, offsets, rows[probes], penalties, factory.start)
         return pack({"heads": heads})
 
-    tensors, _ = unpack(factory.cached(("heads", linear.STEPS, candidates), (folds, kept, groups), compute))
+    tensors, _ = unpack(
+        factory.cached(("heads", linear.STEPS, linear.TARGET_WEIGHT, candidates), (folds, kept, groups), compute)
+    )
     return Bank(candidates, tensors["heads"].to(labels.device), features, folds)
 
 
-def _favouring(weights: Tensor, target: Tensor) -> Tensor:
-    """A few dozen target images would be lost among the others."""
-    if not target.any():
-        return weights
-    share = target.double().mean().item()
-    factor = max(TARGET_WEIGHT / (1 - TARGET_WEIGHT) * (1 - share) / share, 1)
-    weights = torch.where(target[:, None], factor * weights, weights)
-    return weights / weights.sum(dim=0)
-
-
-def plain_heads(features: Tensor, labels: Tensor, weights: Tensor, classes: int, penalty: float) -> Tensor:
+def plain_heads(
+    features: Tensor, labels: Tensor, weights: Tensor, classes: int, penalty: float, start: Tensor | None = None
+) -> Tensor:
     """An ERM head for each column of `weights`."""
     no_offsets = features.new_zeros(1, 1, classes)
     one_group = torch.zeros_like(labels)[None]
-    (heads,) = linear.logistic_heads(features, labels, weights, no_offsets, one_group, features.new_tensor([penalty]))
+    penalties = features.new_tensor([penalty])
+    (heads,) = linear.logistic_heads(features, labels, weights, no_offsets, one_group, penalties, start)
     return heads
+
+
+def without_target_images(factory: MethodFactory) -> Tensor:
+    """The classes that a plain head gives the target images, where it has trained on the others alone."""
+    labels = factory.train.labels
+    features = factory.train.inputs.to(labels.device)
+    target = factory.dataset.target.to(labels.device)
+    classes = factory.dataset.classes
+    weights = linear.class_weights(labels, ~target[:, None], classes)
+    (head,) = plain_heads(features, labels, weights, classes, PLAIN_PENALTY, factory.start)
+    return linear.apply(features[target], head).argmax(dim=1)

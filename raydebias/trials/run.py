@@ -31,6 +31,7 @@ from raydebias.selection.pruning import Rungs
 from raydebias.selection.validation import Validation
 from raydebias.store import layout
 from raydebias.store.tables import RELIANCE
+from raydebias.training.bank import on_features, without_target_images
 from raydebias.training.factory import MethodFactory
 from raydebias.training.hardware import precision_on, with_precision
 from raydebias.trials.job import KEPT_MODELS, Job, JobResult, Printed, Report, Trial, failure
@@ -131,6 +132,8 @@ def _finish(job: Job, trial: Trial, inputs: ProxyInputs, validation: Validation,
     if job.test is None:
         return
     measured = _reliance(trained, examination) if examination else {}
+    if validation.target[validation.rows].any():
+        measured |= _at_target(trained, inputs, validation)
     if familiarity:
         measured["test_unfamiliar_share"] = unfamiliar_share(
             familiarity, trained.model, _familiar_inputs(job.test), spec, ignored
@@ -193,6 +196,21 @@ def _reliance(trained: Trained, examination: Examination) -> dict[str, Any]:
     return {f"{RELIANCE}{name}": share(answers[name] != answers[ORIGINAL]) for name in names}
 
 
+def _at_target(trained: Trained, inputs: ProxyInputs, validation: Validation) -> dict[str, Any]:
+    """Each target image is classed by a model that did not train on it."""
+    dataset = validation.factory.dataset
+    is_target = validation.target[validation.rows]
+    labels = validation.scored.labels[is_target].cpu()
+    after = score(trained.held_out()[is_target].argmax(dim=1).cpu() == labels, labels)
+    units = len(set(dataset.units[(validation.target & validation.rows).cpu().numpy()]))
+    found: dict[str, Any] = {"target_groups": after.groups, "target_units": units}
+    if dataset.of_features.origin.frozen:
+        features = validation.factory if dataset.origin.frozen else on_features(dataset, inputs.model, inputs.dist)
+        labels = dataset.labels[dataset.target]
+        found["target_before"] = score(without_target_images(features).cpu() == labels, labels).group_mean
+    return found
+
+
 def _familiar_inputs(dataset: Dataset) -> Tensor:
     """SigLIP's features have no say in which images are unfamiliar."""
     return (dataset.of_features if dataset.origin.names else dataset).inputs
@@ -207,7 +225,7 @@ def fit_familiarity(model: Classifier, dataset: Dataset, spec: RunSpec, ignored:
     most = MOST_REFERENCES if spec.model.frozen else MOST_ENCODED
     rows = reference_rows(dataset.labels, dataset.target, width, most)
     units = torch.from_numpy(dataset.units)
-    return Familiarity.fit(_features(model, inputs[rows], spec, ignored), units[rows])
+    return Familiarity.fit(_features(model, inputs[rows], spec, ignored), units[rows], dataset.target[rows])
 
 
 def unfamiliar_share(

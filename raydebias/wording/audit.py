@@ -119,7 +119,7 @@ def _steps(audited: Audited) -> list[Step]:
         steps.append(Step(text=text))
     if compared and compared.unfamiliar_share >= MANY:
         count = min(FIRST_TO_LABEL, compared.to_label)
-        text = f"Fill in the labels of the first {count} rows of {compared.list_name}. Then search with them:"
+        text = f"Label the first {count} images, on the audit's page or in {compared.list_name}. Then search with them:"
         return [*steps, Step(text=text, command=compared.command)]
     steps += steps_to_describe(findings, audited.search) + steps_to_settle(findings)
     return [*steps, Step(text="Search for a model:", command=audited.search)]

@@ -28,6 +28,8 @@ HEADLINES = {
     "unclear": "Not proven: {chosen} is recommended, but the test images show no clear gain over ERM.",
     "untested": "Not proven: {chosen} is recommended, but has not been tested against ERM.",
 }
+# The share of a model's errors at a new site that twice as many labels from there removed: 7% to 26% on five tasks.
+SAVED_BY_DOUBLING = 1 / 6
 _TO_VOUCH = "If you know that there is a shortcut, search again with --set proxy.guard=false and another --out."
 _NO_EVIDENCE = "no images contradict a shortcut clearly enough to show a safer method"
 _SHARED = "Your test images may share the shortcut, and would then favour any model that uses it."
@@ -108,13 +110,29 @@ class Tested(NamedTuple):
     unfamiliar: float | None  # The share of the test images.
 
 
+class AtTarget(NamedTuple):
+    """Class-balanced accuracy at the place of use."""
+
+    estimate: float
+    low: float
+    high: float
+    before: float | None  # Of a plain head that trained without the target images.
+    images: int
+    chose: bool  # Whether those also chose the model.
+    lacking: list[str]  # The classes that have none.
+
+    @property
+    def figures(self) -> dict[str, float | None]:
+        return {"estimate": self.estimate, "low": self.low, "high": self.high, "before": self.before}
+
+
 @dataclass(frozen=True)
 class Advice:
     """Methods are named by their labels."""
 
     chosen: str
     leader: str  # On validation.
-    why: Literal["leads", "tie", "no evidence", "close race"]
+    why: Literal["leads", "tie", "no evidence", "close race", "few labels"]
     is_erm: bool
     reads_bias: bool
     commands: NextCommands
@@ -129,6 +147,7 @@ class Advice:
     tested: Tested | None = None
     reliance: dict[str, float] = field(default_factory=dict)
     target_images: int = 0  # That chose the model.
+    at_target: AtTarget | None = None
     spread: dict[str, Any] | None = None
     thin_groups: tuple[str, ...] = ()
 
@@ -145,7 +164,7 @@ class Advice:
 
 
 def verdict_statement(advice: Advice, findings: FindingsSummary) -> Statement:
-    harms = _harms(advice)
+    harms = [] if advice.at_target else _harms(advice)  # The test images are of the old site.
     return Statement(
         warnings=[*_collapse(advice), *harms],
         headline=_headline(advice),
@@ -163,7 +182,11 @@ def _name(label: str) -> str:
 def _headline(advice: Advice) -> str:
     chosen = _name(advice.chosen)
     outcome = advice.gain.outcome if advice.gain else "untested"
-    if advice.traits and (advice.is_erm or outcome != "loss"):
+    if there := advice.at_target:
+        before = "" if there.before is None else f", against {there.before:.0%} without your labels"
+        interval = f"95% interval {there.low:.0%} to {there.high:.0%}"
+        text = f"Use {chosen}. At the new site it gets about {there.estimate:.0%} right ({interval}){before}."
+    elif advice.traits and (advice.is_erm or outcome != "loss"):
         text = _headline_by_traits(advice)
     elif not advice.erm or not (advice.rival or advice.spared):
         text = f"Use {advice.chosen}."
@@ -184,7 +207,7 @@ def _headline_by_traits(advice: Advice) -> str:
 
 def _collapse(advice: Advice) -> list[str]:
     tested = advice.tested
-    if not tested or tested.fell_to is None:
+    if not tested or tested.fell_to is None or advice.at_target:
         return []
     text = (
         f"The model scored {tested.validation:.0%} in validation, but only {tested.fell_to:.0%} on the test images. "
@@ -206,6 +229,9 @@ def _model(advice: Advice, findings: FindingsSummary) -> list[str]:
     tested = advice.tested
     sentences = [describe_names(findings.names)] if findings.names else []
     sentences.append(_choice(advice))
+    if advice.at_target:
+        on_test = [f"On your data's own test images it gets {tested.accuracy:.1%}."] if tested else []
+        return [*_describe_at_target(advice.at_target), *on_test, *sentences]
     if advice.over_plain:
         sentences += describe_gain(advice.over_plain, "it", advice.plain)
     elif advice.gain and not advice.is_erm:
@@ -231,6 +257,18 @@ def _model(advice: Advice, findings: FindingsSummary) -> list[str]:
     return [*sentences, *advice.thin_groups]
 
 
+def _describe_at_target(there: AtTarget) -> list[str]:
+    sentences = [
+        f"That figure counts every class the same. It is from your {there.images:,} target images, each classed by a "
+        "model that did not train on it, and holds if they were drawn at random."
+    ]
+    if there.chose:
+        sentences.append("They also chose the model, so it errs high. The interval allows for that.")
+    if there.lacking:
+        sentences.append(f"It leaves out the classes that have no target image: {', '.join(there.lacking)[:300]}.")
+    return sentences
+
+
 def _may_share_shortcut(advice: Advice, findings: FindingsSummary) -> bool:
     """Of the test images. A fall on them, or a gain from ignoring something, shows that they do not."""
     tested = advice.tested
@@ -246,6 +284,8 @@ def _choice(advice: Advice) -> str:
     chosen = _name(advice.chosen)
     leader = _name(advice.leader)
     where = f"on your {advice.target_images:,} target images" if advice.target_images else "in validation"
+    if advice.why == "few labels":
+        return f"The method {chosen} is used, since it gives the target images more weight than the others."
     if not advice.rival and advice.spared:
         return f"Only {chosen} was searched, since {_NO_EVIDENCE}."
     if not advice.rival and advice.erm:
@@ -267,7 +307,12 @@ def _steps(advice: Advice, findings: FindingsSummary, harmed: bool) -> list[Step
     commands = advice.commands
     tested = advice.tested
     steps = []
-    if tested and commands.audit and (tested.unfamiliar or 0) >= MANY:
+    if there := advice.at_target:
+        points = 100 * SAVED_BY_DOUBLING * (1 - there.estimate)
+        gain = f"gain about {points:.0f} points" if points >= 1.5 else "gain little"
+        text = f"Label {there.images:,} more, and search again. That would probably {gain}, and narrow the interval."
+        steps.append(Step(text=text))
+    elif tested and commands.audit and (tested.unfamiliar or 0) >= MANY:
         text = "Gather images from where the model will be used. This lists which to label, for a new search:"
         steps.append(Step(text=text, command=f"{commands.audit} --compare FOLDER"))
     if advice.over_plain and describe_harm(advice.over_plain, "", ""):
@@ -276,7 +321,8 @@ def _steps(advice: Advice, findings: FindingsSummary, harmed: bool) -> list[Step
             steps.append(Step(text=text))
         if advice.has_names:
             steps.append(Step(text="If the names mislead, search with --set model.names=none and another --out."))
-    steps += steps_to_describe(findings, commands.search)
+    if not advice.at_target:
+        steps += steps_to_describe(findings, commands.search)
     steps += steps_to_ignore(findings, advice.ignores, commands.search)
     if commands.audit and not advice.target_images:
         steps += steps_to_settle(findings)

@@ -14,11 +14,12 @@ from PIL import Image
 
 import raydebias
 from raydebias import InputError, Output
-from raydebias.auditing.comparison import covering_order
 from raydebias.config.sections import DataSpec
 from raydebias.images.preparing import prepare
+from raydebias.maths.scorecard import score
 from raydebias.models.familiarity import Familiarity, reference_rows
 from raydebias.models.weights import pack
+from raydebias.report.scorecard import balanced_interval
 from raydebias.serving.export import write_onnx
 from tests.helpers import class_folders, cli, read_splits, said, save_noise, shapes, write_rows
 
@@ -47,12 +48,6 @@ def test_it_adds_under_a_megabyte_and_keeps_rare_classes_and_target_images(width
     rows = reference_rows(labels, target, width)
     assert labels[rows].sum() == 30 and target[rows].sum() == 10
     assert len(pack(Familiarity.fit(cloud(len(rows), 0, width), rows).state_dict())) < 10**6
-
-
-def test_the_first_to_label_stand_for_many_that_are_not_covered():
-    kinds = torch.tensor([0] * 9 + [1] + [2] * 3 + [3] * 5)
-    order = covering_order((kinds[:, None] == kinds).float(), (kinds == 0).float(), 100)
-    assert kinds[order[:3]].tolist() == [3, 2, 1] and sorted(order) == list(range(18))
 
 
 @pytest.fixture(scope="module")
@@ -124,13 +119,64 @@ def test_labelling_the_list_teaches_a_search_the_new_place(places, model, tmp_pa
 
     write_rows(tmp_path / "audit/to-label.csv", [row | {"label": truth(row)} for row in listed[:20]] + listed[20:])
     out, verdict = tune(words)
-    assert Output(out).study["objective"] == "target" and "on your 20 target images" in said(verdict["statement"])
+    assert Output(out).study["objective"] == "target" and "your 20 target images" in said(verdict["statement"])
+    there = verdict["at_target"]
+    assert verdict["label"] == "heads" and verdict["headline"].startswith(
+        "Use heads. At the new site it gets about 100%"
+    )
+    assert there["before"] < 0.75 < there["low"] < there["estimate"] == there["high"] == 1
     others = [row["path"] for row in listed[20:]]
     before, after = (raydebias.predict(each, others) for each in (model, out / verdict["model"]))
     assert sum(row["prediction"] == truth(row) for row in before) < 45
     assert all(row["prediction"] == truth(row) for row in after)
-    assert sum(row["unfamiliar"] == "yes" for row in after) < 6
     assert tune(words) == (out, verdict)
+
+
+@pytest.mark.slow
+def test_new_images_are_labelled_on_the_page_and_keep_their_ids(places, browser_page, tmp_path):
+    folder, settings = places
+    home = [row | {"patient": f"p{at // 4}"} for at, row in enumerate(shapes(tmp_path / "home", ratio=0.5, each=40))]
+    new = [{"path": f"{folder}/new/{number}.png", "Patient": f"q{number // 2}"} for number in range(80)]
+    data = write_rows(tmp_path / "home/labels.csv", home, "path", "label", "split", "patient")
+    compare = write_rows(tmp_path / "new.csv", new)
+
+    def label(count, out, *more):
+        found = raydebias.audit(data, overrides=[*settings, *more], compare=compare, out=tmp_path / out)
+        listed = list(csv.DictReader((tmp_path / out / "to-label.csv").read_text().splitlines()))
+        browser_page.goto(Path(found["page"]).as_uri())
+        browser_page.click("#to-label .card")
+        for row in listed[:count]:
+            browser_page.keyboard.press("12"[int(Path(row["path"]).stem) % 2])
+        browser_page.keyboard.press("Escape")
+        with browser_page.expect_download() as download:
+            browser_page.click("#save-labels")
+        download.value.save_as(saved := tmp_path / download.value.suggested_filename)
+        assert browser_page.inner_text("#labels-command").endswith(f"data.target_images={saved.name}")
+        assert browser_page.inner_text("#tally").startswith("Marked: 0.")
+        return saved
+
+    saved = label(5, "second", f"data.target_images={label(12, 'first')}")
+    rows = list(csv.DictReader(saved.read_text().splitlines()))
+    numbers = [int(Path(row["path"]).stem) for row in rows]
+    assert len(set(numbers)) == 17 and all(Path(row["path"]).is_file() for row in rows)
+    assert [(row["label"], row["patient"]) for row in rows] == [(("bar", "ring")[n % 2], f"q{n // 2}") for n in numbers]
+
+
+def test_a_few_target_images_do_not_make_their_whole_site_familiar():
+    features = torch.cat([cloud(300, 0), cloud(30, 1) - 1])
+    familiarity = Familiarity.fit(features, torch.arange(330), torch.arange(330) >= 300)
+    assert familiarity(cloud(200, 2) - 1).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("choices", [1, 50])
+def test_the_interval_at_the_new_site_holds_though_the_best_of_many_was_chosen(choices):
+    rng, recalls, held = np.random.default_rng(0), np.array([0.8, 0.5, 0.65]), []
+    for _ in range(200):
+        labels = rng.choice(3, 36, p=[0.5, 0.3, 0.2])
+        cards = [score(rng.random(36) < recalls[labels], labels) for _ in range(choices)]
+        low, high = balanced_interval(max(cards, key=lambda card: card.group_mean), 36, choices)
+        held.append(low <= recalls.mean() <= high)
+    assert np.mean(held) > 0.93
 
 
 def test_comparing_needs_images_and_a_pretrained_backbone(tmp_path):

@@ -222,7 +222,10 @@ def find_images(places: Sequence[str], spec: DataSpec) -> Images:
     items = list(itertools.chain.from_iterable(part.items for part in parts))
     if not items:
         raise InputError(f"There are no images in {', '.join(places)}.")
-    return Images(items, lambda: itertools.chain.from_iterable(part.pictures() for part in parts))
+    columns = parts[0].extra_columns if len(parts) == 1 else ()
+    return Images(
+        items, lambda: itertools.chain.from_iterable(part.pictures() for part in parts), extra_columns=columns
+    )
 
 
 def _listed(path: Path, spec: DataSpec) -> Images:

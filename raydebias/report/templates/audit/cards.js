@@ -132,5 +132,6 @@ function refresh() {
   allCards().forEach(refreshCard);
   if (data.editable) showChanges();
   if (data.editable) showSaved();
+  if (data.toLabel) showLabels();
   if ($("viewer").open) showCurrent();
 }

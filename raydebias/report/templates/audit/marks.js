@@ -1,6 +1,7 @@
 // The user's marks, which the browser keeps. A mark replaces the correction that this audit was run with.
 const data = JSON.parse(document.getElementById("gallery").textContent);
 const STORAGE = `raydebias corrections of ${data.key}`;
+for (const [at, image] of (data.toLabel?.images ?? []).entries()) data.images[`new-${at}`] = image;
 
 // Maps, since a path may be any text.
 const applied = new Map(data.applied);
@@ -35,17 +36,18 @@ function stateOf(path) {
 
 function corrections() {
   const paths = new Set([...applied.keys(), ...marks.keys()]);
-  return [...paths].map(path => [path, changeOf(path)]).filter(([, change]) => !isEmpty(change));
+  const ofTheData = [...paths].filter(path => !marks.get(path)?.isNew);
+  return ofTheData.map(path => [path, changeOf(path)]).filter(([, change]) => !isEmpty(change));
 }
 
 // The corrections file rules over a mark that went into it, and over one whose row has changed since.
 function isOverruled(path, mark) {
-  if (mark.run === data.run || !data.corrected) return false;
+  if (mark.run === data.run || !data.corrected || mark.isNew) return false;
   return mark.saved || mark.replaces !== JSON.stringify(applied.get(path) ?? {});
 }
 
 function mayBeGone(path, mark) {
-  return mark.listing !== data.listing && !imagesByPath.has(path) && !applied.has(path);
+  return !mark.isNew && mark.listing !== data.listing && !imagesByPath.has(path) && !applied.has(path);
 }
 
 function restore() {
@@ -66,7 +68,8 @@ function store() {
 function replaceChange(path, change) {
   undoable.push([path, marks.get(path)]);
   const replaces = JSON.stringify(applied.get(path) ?? {});
-  marks.set(path, {change, replaces, run: data.run, listing: data.listing, saved: false});
+  const isNew = imagesByPath.get(path)?.isNew;
+  marks.set(path, {change, replaces, isNew, run: data.run, listing: data.listing, saved: false});
   store();
 }
 

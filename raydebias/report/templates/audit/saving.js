@@ -7,9 +7,13 @@ function cell(text = "") {
   return /[",\n\r]/.test(guarded) ? `"${guarded.replaceAll('"', '""')}"` : guarded;
 }
 
+function csvText(rows) {
+  return rows.map(row => `${row.map(cell).join(",")}\n`).join("");
+}
+
 function correctionsText() {
   const rows = corrections().map(([path, change]) => [path, ...COLUMNS.map(column => change[column])]);
-  return [["path", ...COLUMNS], ...rows].map(row => `${row.map(cell).join(",")}\n`).join("");
+  return csvText([["path", ...COLUMNS], ...rows]);
 }
 
 // Each save has a name of its own. A browser would rename a second download, and the commands would name the first.
@@ -44,7 +48,7 @@ function showSaved() {
   $("saved").hidden = !file;
   if (!file) return;
   $("saved").textContent = describeSaved(file, correctionsText());
-  nameInCommands("#commands, #kinds-commands, .steps pre", "corrections", file.name);
+  nameInCommands("#commands, #kinds-commands, #labels-command, .steps pre", "corrections", file.name);
 }
 
 function nameInCommands(blocks, key, name) {

@@ -9,7 +9,8 @@ function currentPath() {
 
 function valueButton(value, at) {
   const text = at < 9 ? `${at + 1}: ${value}` : value;
-  return button(text, () => markBias(current, value), {ariaPressed: value === stateOf(currentPath()).bias});
+  const [column, choose] = imageOf(current).isNew ? ["label", markClass] : ["bias", markBias];
+  return button(text, () => choose(current, value), {ariaPressed: value === stateOf(currentPath())[column]});
 }
 
 function showCurrent() {
@@ -22,7 +23,8 @@ function showCurrent() {
   $("bias").value = state.bias;
   $("exclude").checked = state.exclude === "yes";
   $("confirm").ariaPressed = state.confirm === "yes";
-  $("values").replaceChildren(...biasValues.slice(0, VALUE_BUTTONS).map(valueButton));
+  $("bias").closest("p").hidden = $("confirm").hidden = Boolean(image.isNew);
+  $("values").replaceChildren(...(image.isNew ? data.classes : biasValues).slice(0, VALUE_BUTTONS).map(valueButton));
   if (buttonHadFocus) $("next").focus();
 }
 
@@ -104,7 +106,7 @@ function keyActions(card, target) {
   // In the list of labels, a letter chooses a label.
   if (target === $("label")) return {...moves, Enter: () => $("next").focus()};
   if (!data.editable) return moves;
-  const {path} = imageOf(card);
+  const {path, isNew} = imageOf(card);
   const actions = {
     ...moves,
     b: () => show(card, "bias"),
@@ -113,7 +115,8 @@ function keyActions(card, target) {
     x: () => mark(path, toggled(path, "exclude")),
     u: () => undo(card),
   };
-  for (const [at, value] of biasValues.slice(0, 9).entries()) actions[at + 1] = () => markBias(card, value);
+  const [values, choose] = isNew ? [data.classes, markClass] : [biasValues, markBias];
+  for (const [at, value] of values.slice(0, 9).entries()) actions[at + 1] = () => choose(card, value);
   return actions;
 }
 
