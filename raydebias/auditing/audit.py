@@ -81,6 +81,7 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str, compared_fo
             name: [each.text for each in inspection.findings.summary.words.get(name, [])]
             for name in data.images.classes
         },
+        "sites": [site.as_dict() for site in inspection.findings.summary.sites],
         "reliance": {name: survey.shares.get(name) if survey else None for name in NUISANCES},
         "unfamiliar_share": comparison.unfamiliar_share if comparison else None,
         "statement": statement.model_dump(),

@@ -117,6 +117,7 @@ class DataSpec(Settings):
         None, description="Which to use of several kinds of validation or test split, as in id_val,id_test; or all"
     )
     bias_column: str | None = Field(None, description="In place of `bias`")
+    site_column: str | None = Field(None, description="Where each image came from, such as its hospital")
     group_column: str | None = Field(
         None, description="Ids, such as patients, that stay in one split: a column, folder, prefix, PatientID or none"
     )

@@ -158,6 +158,7 @@ def _scorecard(answers: Answers) -> tuple[dict[str, Any], list[int]]:
     areas = [each["auc"] for each in of_classes.values() if each["auc"] is not None]
     card |= {
         "by_class": of_classes,
+        "sites": _by_site(images, labels == predictions),
         "auc": fmean(areas) if areas else None,
         "scored": answers.scored.statement,
         "left_out": answers.scored.left_out,
@@ -165,6 +166,12 @@ def _scorecard(answers: Answers) -> tuple[dict[str, Any], list[int]]:
         "mistakes": [rows[at] | {"label": items[at].label, "bias": items[at].bias or None} for at in worst],
     }
     return card, worst
+
+
+def _by_site(images: Images, right: np.ndarray) -> list[dict[str, Any]]:
+    names, sites = np.unique([item.site for item in images.items], return_inverse=True)
+    found = [{"label": str(names[group.label])} | counts_of(group) for group in score(right, sites).groups]
+    return [site for site in found if site["label"]]
 
 
 def _odds(answers: Answers) -> np.ndarray | None:

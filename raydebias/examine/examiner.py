@@ -4,9 +4,11 @@ docs/ignoring.md says what set the bounds.
 """
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,18 +16,21 @@ from raydebias.examine.encoders import Encoder, FirstLook, Tokens, as_bytes
 from raydebias.examine.examination import ORIGINAL, SEEN, Edits, Examination, sample_rows
 from raydebias.examine.folds import assign_folds
 from raydebias.examine.names import Witness
+from raydebias.images.dataset import Dataset
 from raydebias.images.decoding.pixels import pixels_of, typical_side
 from raydebias.images.table import Images
 from raydebias.maths import linear
 from raydebias.maths.linear import in_turn
+from raydebias.maths.scorecard import score
 from raydebias.models.nuisances.base import Nuisance, Sample
 from raydebias.models.nuisances.camera import invariant_map
 from raydebias.models.nuisances.registry import Ignored, in_order
 from raydebias.models.patch_kinds import PatchKinds
-from raydebias.store.findings import Cost, Reliance, Survey
+from raydebias.store.findings import Cost, Reliance, Site, Survey
 from raydebias.training.bank import out_of_fold, outside_folds, plain_heads
 
 SAMPLE = 96
+MOST_SITES = 30  # Of more, the largest are held out in turn.
 TESTED = 64  # Test images on which a final run's reliance is measured.
 SHOWN = 8
 FOLDS = 5
@@ -196,6 +201,32 @@ class Examiner:
         first_look = encoder.of_kind(FirstLook, encoder.nuisances)
         glances = {name: first_look.encode(images, name)[repeated].numpy() for name in encoder.nuisances.nuisances}
         return features[repeated], encoder.encode_pixels(torch.cat(edited), glances=glances)
+
+    def with_sites(self, examination: Examination, dataset: Dataset) -> Examination:
+        """On the features that the search's heads take, or else on those of whole pictures."""
+        sites = np.array([item.site for item in self.images.items])
+        sizes = Counter(filter(None, sites.tolist()))
+        if len(sizes) < 2:
+            return examination
+        largest = dict(sizes.most_common(MOST_SITES))
+        features = dataset.inputs if dataset.origin.frozen else self.features
+        units = self.images.units
+        elsewhere = np.stack([~np.isin(units, units[sites == name]) for name in largest], axis=1)
+        trains = torch.cat([torch.from_numpy(elsewhere), outside_folds(self.folds)], dim=1)
+        weights = linear.class_weights(self.labels, trains, self.classes)
+        penalty = PENALTY + dataset.bank_pull
+        heads = plain_heads(features, self.labels, weights, self.classes, penalty, dataset.start)
+        seen = out_of_fold(features, heads[len(largest) :], self.folds).argmax(dim=1)
+        found = []
+        for (name, size), head in zip(largest.items(), heads, strict=False):
+            own = torch.from_numpy(sites == name)
+            labels = self.labels[own]
+            held_out = linear.apply(features[own], head).argmax(dim=1)
+            figures = [score(each == labels, labels).group_mean for each in (seen[own], held_out)]
+            alone = sorted(set(labels.tolist()) - set(self.labels[~own].tolist()))
+            only_here = [self.images.classes[label] for label in alone]
+            found.append(Site(name=name, images=size, seen=figures[0], held_out=figures[1], only_here=only_here))
+        return replace(examination, survey=examination.survey.model_copy(update={"sites": found}))
 
     def with_test(self, examination: Examination, test: Images, frozen: bool) -> Examination:
         """With what measures a final run, which has trained on all the other images."""

@@ -35,6 +35,7 @@ class Item(NamedTuple):
     target: bool = False  # It is from where the model will be used.
     ids: tuple[str, ...] = ()  # By which other data may know its patient, or whatever gave it its group.
     split_name: str = ""  # As the data has it, such as id_test.
+    site: str = ""  # Where it came from.
     key: bytes = b""  # A digest of its file, which names its picture in the cache.
     unit: int = -1  # Copies of a picture, and images with one id, share theirs.
     noisy: str = ""  # The label that `data.label_noise` gives it.

@@ -18,7 +18,7 @@ from raydebias.report.scorecard import balanced_interval, describe_scores, wilso
 from raydebias.report.summary import Entry, Summary
 from raydebias.selection.recommendation import BANK, Contender, Recommendation, recommend
 from raydebias.store import layout
-from raydebias.store.findings import CANNOT_TELL, FindingsSummary, Shortcut
+from raydebias.store.findings import CANNOT_TELL, FindingsSummary, Shortcut, Site
 from raydebias.store.folder import Folder
 from raydebias.store.records import unpack_arrays
 from raydebias.store.tables import RELIANCE, ResultRow
@@ -43,6 +43,7 @@ class Verdict(BaseModel):
     erm_model: str | None
     ignores: list[str]
     starts_from_names: bool = False
+    sites: list[Site] = []
     at_target: dict[str, float | None] | None = None
     reliance: dict[str, float]  # Of the model, where it was measured.
     statement: Statement
@@ -140,6 +141,7 @@ def _judge(race: Race, summary: Summary) -> Verdict:
         erm_model=best_model(race.erm) if race.erm else None,
         ignores=list(advice.ignores),
         starts_from_names=advice.has_names,
+        sites=findings.sites,
         at_target=advice.at_target and advice.at_target.figures,
         reliance=advice.reliance,
         statement=statement,

@@ -105,6 +105,16 @@ class Phrase(Stored):
     examples: list[int]  # Rows of a few images that have it.
 
 
+class Site(Stored):
+    """A plain head's class-balanced accuracy on one site's training and validation images."""
+
+    name: str
+    images: int
+    seen: float  # Out of fold, with the site's other images in training.
+    held_out: float  # With none of them in training.
+    only_here: list[str]  # The classes that no other site has.
+
+
 class Survey(Stored):
     """What a plain head on whole pictures relies on."""
 
@@ -115,6 +125,7 @@ class Survey(Stored):
     shortcuts: list[str]  # The nuisances that the head leans on, and that the classes do not need.
     names: NamesFit | None = None  # Where they were asked.
     words: dict[str, list[Phrase]] = Field({})  # For the classes that have any, the strongest first.
+    sites: list[Site] = Field([])  # Where the data has several, the largest first.
 
     @property
     def shares(self) -> dict[str, float]:
@@ -150,6 +161,10 @@ class FindingsSummary(Stored):
     @property
     def names(self) -> NamesFit | None:
         return self.survey.names if self.survey else None
+
+    @property
+    def sites(self) -> list[Site]:
+        return self.survey.sites if self.survey else []
 
     @property
     def words(self) -> dict[str, list[Phrase]]:

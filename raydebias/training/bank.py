@@ -12,7 +12,6 @@ from torch import Tensor
 from raydebias.config.sections import ModelSpec, Settings
 from raydebias.images.dataset import Dataset
 from raydebias.maths import linear
-from raydebias.models import siglip
 from raydebias.models.weights import pack, unpack
 from raydebias.parallel import DistContext
 from raydebias.training.factory import MethodFactory
@@ -110,7 +109,7 @@ def train_bank(factory: MethodFactory, folds: Tensor, kept: Tensor, groups: Tens
         etas = features.new_tensor([candidate.eta for candidate in candidates])
         penalties = features.new_tensor([candidate.penalty for candidate in candidates])
         offsets = etas[:, None, None] * priors[probes]
-        penalties += factory.dataset.origin.pull / (2 * siglip.NORM**2)  # The bank scales the features to a norm of 1.
+        penalties += factory.dataset.bank_pull
         heads = linear.logistic_heads(features, labels, weights, offsets, rows[probes], penalties, factory.start)
         return pack({"heads": heads})
 

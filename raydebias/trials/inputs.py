@@ -160,6 +160,8 @@ def examine(data: Data, study: StudySpec, resolved: Resolved, pool: Pool, known:
         return Dataset.of(rows, data.summary, arrays, features)
 
     pooled = dataset(images, encoder)
+    if examiner and known:
+        known = examiner.with_sites(known, pooled)
     test = dataset(data.test, encoder and encoder.as_saved())
     backbones = [whole.backbone] if whole and (model.frozen or ignored.changes_pictures) else []
     backbones += [reader.backbone] if pooled.origin.names else []

@@ -11,6 +11,7 @@ from raydebias.wording.findings import (
     describe_names,
     describe_reliance,
     describe_shortcut,
+    describe_sites,
     describe_spread,
     further_reasons,
     step_for_suspects,
@@ -56,7 +57,7 @@ class Audited:
 
 def audit_statement(audited: Audited) -> Statement:
     findings = audited.findings
-    data = describe_data(findings)
+    data = [*describe_data(findings), *describe_sites(findings)]
     if audited.spread:
         data.append(describe_spread(audited.spread))
     headline = describe_shortcut(findings)

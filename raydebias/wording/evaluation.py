@@ -141,6 +141,9 @@ def _model(card: Card) -> list[str]:
     sentences = [
         f"{sentence}. Its worst group is {group_name(worst, card)}: {worst['correct']:,} of {worst['images']:,} right."
     ]
+    if len(card["sites"]) > 1:
+        site = min(card["sites"], key=lambda site: site["accuracy"])
+        sentences.append(f"Its worst site is {site['label']}: {site['correct']:,} of {site['images']:,} right.")
     cue = followed_cue(card)
     if cue:
         against = cue["contradicting"]

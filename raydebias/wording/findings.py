@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from raydebias.store.findings import (
@@ -106,6 +107,25 @@ def describe_names(fit: NamesFit) -> str:
     if fit.accuracy < (1 + fit.chance) / 2:
         return f"The models start from the classes' names, but those know little of these classes: {alone}."
     return f"The models start from the classes' names. With no training, {alone}."
+
+
+def describe_sites(findings: FindingsSummary) -> list[str]:
+    sites = findings.sites
+    if not sites:
+        return []
+    worst_first = sorted(sites, key=lambda site: site.held_out)[:MOST_WORDS]
+    each = "; ".join(f"{site.name}: {site.held_out:.0%} against {site.seen:.0%}" for site in worst_first)
+    sentences = [
+        f"At a site that it never saw, a plain head gets {fmean(site.held_out for site in sites):.0%} right, as the "
+        f"mean of {len(sites)} sites that were held out in turn. Expect that at the next site, and not the "
+        f"{fmean(site.seen for site in sites):.0%} that it gets at sites that it trained on. From the worst: {each}."
+    ]
+    alone = [f"{label} ({site.name})" for site in sites for label in site.only_here]
+    if alone:
+        sentences.append(
+            f"These classes come from one site alone, so a model can tell them by the site: {', '.join(alone)[:300]}."
+        )
+    return sentences
 
 
 def steps_to_describe(findings: FindingsSummary, search: str) -> list[Step]:

@@ -9,6 +9,7 @@ from raydebias.wording.findings import (
     describe_names,
     describe_reliance,
     describe_shortcut,
+    describe_sites,
     describe_spread,
     further_reasons,
     step_for_suspects,
@@ -168,7 +169,7 @@ def verdict_statement(advice: Advice, findings: FindingsSummary) -> Statement:
     return Statement(
         warnings=[*_collapse(advice), *harms],
         headline=_headline(advice),
-        data=[describe_shortcut(findings), *describe_data(findings)],
+        data=[describe_shortcut(findings), *describe_data(findings), *describe_sites(findings)],
         model=_model(advice, findings),
         next=_steps(advice, findings, bool(harms)),
         evidence=_evidence(advice, findings),

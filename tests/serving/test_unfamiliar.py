@@ -1,6 +1,7 @@
 """Flagging images that are unlike the training images, and searching again with some of them labelled."""
 
 import csv
+import itertools
 import json
 import shlex
 import shutil
@@ -160,6 +161,35 @@ def test_new_images_are_labelled_on_the_page_and_keep_their_ids(places, browser_
     numbers = [int(Path(row["path"]).stem) for row in rows]
     assert len(set(numbers)) == 17 and all(Path(row["path"]).is_file() for row in rows)
     assert [(row["label"], row["patient"]) for row in rows] == [(("bar", "ring")[n % 2], f"q{n // 2}") for n in numbers]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["column", "folders"])
+def test_each_site_is_held_out_in_turn(tiny_vit, tmp_path, layout):
+    """Bright is good at two sites and bad at the third. One class is at the first alone."""
+    rng, rows = np.random.default_rng(0), []
+    shades = {"a": {"good": 200, "bad": 60, "odd": 130}, "b": {"good": 200, "bad": 60}, "c": {"good": 60, "bad": 200}}
+    for site, classes in shades.items():
+        for (label, shade), number in itertools.product(classes.items(), range(15 if site == "c" else 30)):
+            pixels = rng.normal([shade, shade, shade + 40 * (site == "c")], 10, (32, 32, 3))
+            (path := tmp_path / f"data/{site}/{label}/{number}.png").parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
+            rows.append({"path": str(path), "label": label, "Hospital": site})
+    data, setting = tmp_path / "data", "data.layout=site_folders"
+    if layout == "column":
+        data, setting = write_rows(tmp_path / "labels.csv", rows), "data.site_column=hospital"
+        with pytest.raises(InputError, match=r"no column 'farm'.*Hospital"):
+            raydebias.audit(data, overrides=["data.site_column=farm"], out=tmp_path / "none")
+    reading = [setting, "data.copies=exact", "data.group_column=none"]
+    settings = [*reading, "model.input_size=84", f"model.backbone={tiny_vit}", "model.ignore=none"]
+    found = raydebias.audit(data, overrides=settings, out=tmp_path / "audit")
+    sites = {site["name"]: site for site in found["sites"]}
+    assert sites["c"]["held_out"] < 0.2 < sites["c"]["seen"] and sites["b"]["held_out"] > 0.8
+    assert [sites[name]["only_here"] for name in "abc"] == [["odd"], [], []]
+    assert "one site alone, so a model can tell them by the site: odd (a)" in said(found["statement"])
+    answers = [{"path": row["path"], "prediction": row["label"] if row["Hospital"] != "c" else "odd"} for row in rows]
+    card = raydebias.evaluate(write_rows(tmp_path / "p.csv", answers), data, overrides=reading, out=tmp_path / "scores")
+    assert {site["label"]: site["accuracy"] for site in card["sites"]} == {"a": 1, "b": 1, "c": 0}
 
 
 def test_a_few_target_images_do_not_make_their_whole_site_familiar():

@@ -14,7 +14,7 @@ from raydebias.errors import InputError
 from raydebias.images.decoding.pictures import all_files, image_files, images_among
 from raydebias.images.readers import published, tables
 from raydebias.images.readers.class_folders import list_class_folders
-from raydebias.images.readers.columns import only_labelled, refuse_joined_labels
+from raydebias.images.readers.columns import only_labelled, refuse_joined_labels, with_sites
 from raydebias.images.readers.corrections import corrected, with_target_images
 from raydebias.images.readers.ids import with_ids
 from raydebias.images.readers.label_file import has_images, list_label_file, list_parquet
@@ -79,6 +79,7 @@ def list_data(spec: DataSpec, to_train: bool = True, resumed: bool = False) -> I
     refuse_many_rows(len(images.items), spec.source)
     if not resumed:
         refuse_joined_labels(images, images.tables[0] if len(images.tables) == 1 else spec.source)
+    images = with_sites(images, spec)
     images = with_ids(with_one_kind_held_out(images, spec), spec, to_train, resumed)
     if spec.target_images and to_train:
         images = with_target_images(images, spec)

@@ -35,8 +35,7 @@ def list_class_folders(folder: Path, images: list[Path], layout: str, doubts: bo
         labelled = {path: (parts[0], *parts[2:]) for path, parts in labelled.items()}
     elif doubts and layout != "class_folders":
         _check_for_sites(folder, labelled)
-    if len(set(sites.values())) > MOST_SITES:
-        sites = {}
+    are_bias_values = len(set(sites.values())) <= MOST_SITES
     files = [path for path in images if len(labelled.get(path, ())) > 2]
     if not files:
         raise InputError(f"{folder} has no class folders with images in them, no label file and no Parquet files.")
@@ -53,7 +52,9 @@ def list_class_folders(folder: Path, images: list[Path], layout: str, doubts: bo
     for path in files:
         split, label = labelled[path][:2]
         split_name = found[path][0] if split else ""
-        items.append(Item("/".join(found[path]), clean(label), split, clean(sites.get(path)), split_name=split_name))
+        site = clean(sites.get(path))
+        bias = site if are_bias_values else ""
+        items.append(Item("/".join(found[path]), clean(label), split, bias, split_name=split_name, site=site))
     if layout != "class_folders" and {"images", "masks"} <= {item.label.casefold() for item in items}:
         raise InputError(f"{folder} holds images and masks, which are for segmentation. {_AS_CLASSES}")
     return replace(Images.of_files(items, files), notes=tuple(notes))

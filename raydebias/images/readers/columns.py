@@ -207,6 +207,25 @@ def _joined_by_bars(labels: set[str]) -> set[str]:
     return {label for label in labels if "|" in label.strip("|")}
 
 
+def with_sites(images: Images, spec: DataSpec) -> Images:
+    if not spec.site_column:
+        return images
+    wanted = clean(spec.site_column).casefold()
+    names = [clean(name).casefold() for name in images.extra_columns]
+    if wanted in names:
+        sites = [clean(item.extra[names.index(wanted)]) for item in images.items]
+    elif wanted == clean(spec.bias_column or "bias").casefold() and any(item.bias for item in images.items):
+        sites = [item.bias for item in images.items]
+    else:
+        has = f"Its other columns are: {', '.join(images.extra_columns)[:200]}." if names else ""
+        raise InputError(
+            f"data.site_column: {spec.source} has no column '{spec.site_column}'. {has} "
+            "For folders such as <site>/<class>/, use --set data.layout=site_folders instead."
+        )
+    distinct_names(filter(None, sites), "sites")
+    return images.with_column("site", sites)
+
+
 def with_classes(images: Images, classes: list[str] | None = None) -> Images:
     """With the classes, unless they are given, and the bias values that the images have."""
     classes = classes or distinct_names((item.label for item in images.items), "labels")

@@ -13,6 +13,7 @@ LISTS = ".lists.json"
 def study(record: dict[str, Any]) -> None:
     pin(record, "data", "held_out", "all")
     pin(record, "data", "descriptions", None)
+    pin(record, "data", "site_column", None)
     pin(record, "model", "names", "none")
 
 
