@@ -12,6 +12,8 @@ from raydebias.wording.evaluation import NO_VALUE
 TINY_GROUP = 20
 SHOWN_CONFUSIONS = 10
 MOST_CURVES = 40
+# An image's answer out of fold counts this much: the folds' models share labels, and each lacks some.
+OUT_OF_FOLD_WORTH = 3 / 4
 
 
 def describe_scores(
@@ -102,6 +104,7 @@ def balanced_interval(card: Scorecard, units: int, choices: int) -> tuple[float,
 
     # As many independent images of one group would make a mean as sure.
     count = len(card.groups) ** 2 / sum(1 / group.images for group in card.groups) * units / card.images
+    count *= OUT_OF_FOLD_WORTH
     right = card.group_mean * count
     wrong = count - right
     low = beta.ppf(0.025 / choices, right, wrong + 1) if right else 0
