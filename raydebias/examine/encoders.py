@@ -30,7 +30,6 @@ from raydebias.store import cache
 from raydebias.training.hardware import choose_device, full_precision, precision_on
 
 SECONDS_FOR_A_PIXEL = 1e-6  # Of a small backbone on one core.
-SECONDS_FOR_A_VECTOR = 0.07
 # Raise this whenever a nuisance would make other pictures from the same state.
 PICTURES_VERSION = 2
 # Input values in one batch: on a CPU, few enough that a layer's activations stay in its cache.
@@ -159,9 +158,6 @@ class Vectors(Encoder):
     """The `features` alone, for SigLIP."""
 
     task = "Matching images with the classes' names"
-
-    def core_seconds(self, pictures: int) -> float:
-        return pictures * SECONDS_FOR_A_VECTOR
 
     def forward(self, images: Tensor, glances: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {"features": self.backbone.encoder(images)}

@@ -57,7 +57,9 @@ class Examiner:
         self, images: Images, encoder: Encoder, kinds: PatchKinds | None = None, witness: Witness | None = None
     ) -> None:
         """`images` are the training and then the validation images. `encoder` sees whole pictures."""
-        self.train = images.at_home
+        self.pooled = images
+        images = images.where(~images.target)  # So that a new round of labels finds all that is measured here cached.
+        self.train = images.of_split("train")
         self.images = images
         self.encoder = encoder
         self.witness = witness
@@ -154,7 +156,7 @@ class Examiner:
         if self.witness is None:
             return Examination(self.survey, ignored, encoder.zoom, self._shown())
         fit = self.witness.judge(encoder)
-        fitted = self.witness.names(self.images, encoder, ignored) if fit.used else None
+        fitted = self.witness.names(self.pooled, encoder, ignored) if fit.used else None
         return Examination(self.survey.model_copy(update={"names": fit}), ignored, encoder.zoom, self._shown(), fitted)
 
     def _without_marks(self, ignored: Ignored, encoder: Encoder) -> Tensor | None:
@@ -209,7 +211,7 @@ class Examiner:
         if len(sizes) < 2:
             return examination
         largest = dict(sizes.most_common(MOST_SITES))
-        features = dataset.inputs if dataset.origin.frozen else self.features
+        features = dataset.inputs[~dataset.target] if dataset.origin.frozen else self.features
         units = self.images.units
         elsewhere = np.stack([~np.isin(units, units[sites == name]) for name in largest], axis=1)
         trains = torch.cat([torch.from_numpy(elsewhere), outside_folds(self.folds)], dim=1)

@@ -121,11 +121,6 @@ class Images:
         """In the table's own order."""
         return self.where(np.isin(np.arange(len(self)), rows))
 
-    @property
-    def at_home(self) -> "Images":
-        """The training split without its target images. What is measured on it stays cached when those change."""
-        return self.where((self.splits == "train") & ~self.target)
-
     def of_split(self, split: str) -> "Images":
         return self.where(self.splits == split)
 

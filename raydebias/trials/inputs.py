@@ -179,7 +179,7 @@ def _examiner(images: Images, study: StudySpec, model: ResolvedModel, encoder: E
     if no_subject and (path or any(NUISANCES[name].changes_pictures for name in model.ignores)):
         raise InputError(f"model.ignore: {model.backbone} cannot find a subject: {no_subject}")
     texts = class_texts(images.classes, study.data.descriptions) if model.reads_names else None
-    witness = Witness(reader, images.at_home, texts) if texts else None
+    witness = Witness(reader, images.where(~images.target).of_split("train"), texts) if texts else None
     return Examiner(images, encoder, read_kinds(path, encoder.backbone) if path else None, witness)
 
 
