@@ -125,12 +125,12 @@ class _TextHalf(nn.Module):
 @torch.no_grad()
 def text_vectors(phrases: Sequence[str]) -> Tensor:
     """Of unit length."""
-    from tokenizers import Tokenizer
+    from tokenizers import Padding, Tokenizer, Truncation
 
     tokenizer = Tokenizer.from_file(_file(FILES[1]))
-    tokenizer.enable_truncation(TOKENS)
-    tokenizer.enable_padding(length=TOKENS, pad_id=1)
-    tokens = torch.tensor([each.ids for each in tokenizer.encode_batch(list(phrases))])
+    tokenizer.truncation = Truncation(TOKENS)
+    tokenizer.padding = Padding(length=TOKENS, pad_id=1)
+    tokens = torch.tensor([list(each.ids) for each in tokenizer.compile().encode_batch(list(phrases))])
     with torch.device("meta"):
         network = _TextHalf()
     network.load_state_dict(_weights("text_model."), assign=True)
