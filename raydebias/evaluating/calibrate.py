@@ -61,9 +61,13 @@ def to_recall(model: Runnable, wanted: Wanted, spec: DataSpec, out: Folder) -> d
     assert model.saved is not None
     name, recall = _recall(model.classes, wanted)
     listed = list_labelled(spec)
-    listed = listed.where(listed.splits != "test")
-    if not listed:
-        raise InputError(f"{spec.source} has only test images, and those never set anything. Give it other images.")
+    is_test = listed.splits == "test"
+    notes = []
+    if is_test.all():
+        notes.append("All are of a test split, and can no longer test the new model: evaluate leaves them out.")
+    elif is_test.any():
+        listed = listed.where(~is_test)
+        notes.append(f"The {is_test.sum():,} images of the test split are passed over.")
     answers = run_model(model, listed.with_column("split", [""] * len(listed)), spec)
     assert answers.logits is not None
     images = answers.images
@@ -87,6 +91,7 @@ def to_recall(model: Runnable, wanted: Wanted, spec: DataSpec, out: Folder) -> d
         headline=f"The new model is set to find {recall:.0%} of {name} (95% interval {low:.0%} to {high:.0%}).",
         data=[
             f"It was set on {len(images):,} labelled images, {int(own.sum()):,} of them of {name}.",
+            *notes,
             *answers.scored.notes,
         ],
         model=[f"On those, for {name}:", *changes],

@@ -116,16 +116,21 @@ def test_bad_requests_write_nothing(site, tmp_path, options, message):
     assert not (tmp_path / "new").exists()
 
 
-def test_it_overwrites_nothing_and_heeds_no_test_or_training_image(site, tmp_path):
+def test_it_overwrites_nothing_and_passes_over_test_and_training_images(site, tmp_path):
     model, new, _ = site
     card = (model / "model.json").read_bytes()
     for taken in (model, new):
         assert cli("calibrate", model, "--data", new, "--shares=same", "--out", taken).exit_code == 2
     assert (model / "model.json").read_bytes() == card
-    rows = [row | {"split": "test"} for row in csv.DictReader(new.read_text().splitlines())]
-    with pytest.raises(InputError, match="only test images"):
-        raydebias.calibrate(model, write_rows(new.with_name("t.csv"), rows), recall="good=0.5", out=tmp_path / "a")
-    new.with_name("t.csv").unlink()
+    rows = list(csv.DictReader(new.read_text().splitlines()))
+    for tested, says in ((50, "set on 150 labelled images"), (200, "can no longer test the new model")):
+        split = [
+            row | {"path": new.with_name(row["path"]), "split": "test" if at < tested else "train"}
+            for at, row in enumerate(rows)
+        ]
+        data = write_rows(tmp_path / "labels.csv", split)
+        found = raydebias.calibrate(model, data, recall="good=0.5", out=tmp_path / str(tested))
+        assert says in " ".join(found["statement"]["data"])
     found = raydebias.calibrate(model, model.parents[3] / "home", recall="good=0.5", out=tmp_path / "b")
     assert int(found["statement"]["data"][0].split()[4]) < 100
 
