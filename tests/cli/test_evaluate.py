@@ -100,6 +100,7 @@ def test_a_model_divides_its_logits_by_its_temperature(searched):
 def test_a_heat_map_lies_where_the_model_looks():
     card = {"preprocessing": {"shape": (3, 16, 16)}, "backbone": "mlp", "encoders": 1, "head_width": 8, "classes": "ab"}
     card |= {"input_size": None, "temperature": 1, "ignores": [], "zoom": 1, "first_look": None, "frozen": None}
+    card |= dict.fromkeys(["offsets", "training_shares", "expected_shares"])
     model = SavedModel(card, Ignored()).requires_grad_(False)
     model.encoder[1].weight.view(-1, 3, 16, 16)[..., 4:] = 0
     heat = heat_maps(model, torch.rand(4, 3, 16, 16))

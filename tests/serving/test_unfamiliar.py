@@ -125,7 +125,7 @@ def test_labelling_the_list_teaches_a_search_the_new_place(places, model, tmp_pa
     assert verdict["label"] == "heads" and verdict["headline"].startswith(
         "Use heads. At the new site it gets about 100%"
     )
-    assert there["before"] < 0.75 < there["low"] < there["estimate"] == there["high"] == 1
+    assert there["before"] < 0.7 < there["low"] < there["estimate"] == there["high"] == 1
     others = [row["path"] for row in listed[20:]]
     before, after = (raydebias.predict(each, others) for each in (model, out / verdict["model"]))
     assert sum(row["prediction"] == truth(row) for row in before) < 45

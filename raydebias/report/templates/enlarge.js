@@ -2,7 +2,7 @@
 {
   const dialog = document.getElementById("enlarged");
 
-  for (const figure of document.querySelectorAll("figure")) {
+  for (const figure of document.querySelectorAll("figure:has(> button)")) {
     figure.querySelector("button").onclick = () => {
       dialog.querySelector("img").src = figure.querySelector("img").src;
       dialog.querySelector("p").textContent = [figure.title, figure.dataset.caption].filter(Boolean).join(" · ");
