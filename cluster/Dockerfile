@@ -6,5 +6,5 @@ WORKDIR /home/ray/raydebias
 COPY --chown=ray pyproject.toml README.md ./
 COPY --chown=ray raydebias raydebias
 COPY --chown=ray search_spaces search_spaces
-RUN pip install --no-cache-dir torch==2.14.1 .
+RUN pip install --no-cache-dir torch==2.14.1 '.[dicom,heic,xlsx]'
 WORKDIR /home/ray

@@ -1,5 +1,5 @@
 AWSTemplateFormatVersion: "2010-09-09"
-Description: The bucket, network, firewall and roles that cluster/aws.yaml uses
+Description: The bucket, network, firewall and roles that cluster/aws.yaml uses. Name the stack as its cluster_name
 
 Parameters:
   Bucket: {Type: String, Description: The name of a new bucket for results}
@@ -78,7 +78,7 @@ Resources:
   ResultsAccess:
     Type: AWS::IAM::ManagedPolicy
     Properties:
-      ManagedPolicyName: raydebias-results
+      ManagedPolicyName: {"Fn::Sub": "${AWS::StackName}-results"}
       PolicyDocument:
         Version: "2012-10-17"
         Statement:
@@ -92,19 +92,19 @@ Resources:
   WorkerRole:
     Type: AWS::IAM::Role
     Properties:
-      RoleName: raydebias-worker
+      RoleName: {"Fn::Sub": "${AWS::StackName}-worker"}
       ManagedPolicyArns: [{Ref: ResultsAccess}]
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
         Statement: [{Effect: Allow, Principal: {Service: ec2.amazonaws.com}, Action: sts:AssumeRole}]
   WorkerProfile:
     Type: AWS::IAM::InstanceProfile
-    Properties: {InstanceProfileName: raydebias-worker, Roles: [{Ref: WorkerRole}]}
+    Properties: {InstanceProfileName: {"Fn::Sub": "${AWS::StackName}-worker"}, Roles: [{Ref: WorkerRole}]}
 
   HeadRole:
     Type: AWS::IAM::Role
     Properties:
-      RoleName: raydebias-head
+      RoleName: {"Fn::Sub": "${AWS::StackName}-head"}
       ManagedPolicyArns: [{Ref: ResultsAccess}]
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
@@ -131,7 +131,7 @@ Resources:
               - Effect: Allow
                 Action: [ec2:CreateTags, ec2:TerminateInstances]
                 Resource: "arn:aws:ec2:*:*:instance/*"
-                Condition: {StringEquals: {"aws:ResourceTag/ray-cluster-name": raydebias}}
+                Condition: {StringEquals: {"aws:ResourceTag/ray-cluster-name": {Ref: "AWS::StackName"}}}
               - Effect: Allow
                 Action: iam:PassRole
                 Resource: {"Fn::GetAtt": [WorkerRole, Arn]}
@@ -144,7 +144,7 @@ Resources:
                 Resource: "arn:aws:ssm:*::parameter/aws/service/deeplearning/*"
   HeadProfile:
     Type: AWS::IAM::InstanceProfile
-    Properties: {InstanceProfileName: raydebias-head, Roles: [{Ref: HeadRole}]}
+    Properties: {InstanceProfileName: {"Fn::Sub": "${AWS::StackName}-head"}, Roles: [{Ref: HeadRole}]}
 
 Outputs:  # For the top of cluster/aws.yaml.
   SecurityGroup:

@@ -30,7 +30,7 @@ setup_commands:
   # The fixed torch keeps a worker that joins next month equal to the head.
   - >-
     python3 -m venv ~/raydebias-cluster/venv &&
-    ~/raydebias-cluster/venv/bin/pip install 'ray[default]==2.61.0' torch==2.14.1 -e "$HOME/raydebias-cluster/code[aws]"
+    ~/raydebias-cluster/venv/bin/pip install 'ray[default]==2.61.0' torch==2.14.1 -e "$HOME/raydebias-cluster/code[aws,dicom,heic,xlsx]"
   - >-
     grep -q raydebias-cluster ~/.bashrc ||
     echo 'source ~/raydebias-cluster/venv/bin/activate; source ~/.raydebias-out' >> ~/.bashrc

@@ -1,6 +1,7 @@
 """The commands as functions, for Python and for the command line."""
 
 import contextlib
+import functools
 import json
 import os
 import tempfile
@@ -11,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from raydebias.arguments import (
     as_document,
+    as_dollars,
     as_images,
+    as_list,
     as_overrides,
     as_path,
     as_seconds,
@@ -29,10 +32,10 @@ from raydebias.errors import InputError, RunError
 from raydebias.launch.addresses import job_address
 from raydebias.progress import log
 from raydebias.store import layout, ownership
+from raydebias.store.activity import check_owner, claim, default_root, own_folder, user
 from raydebias.store.cache import digest, using_the_cache
 from raydebias.store.folder import Folder
 from raydebias.store.layout import slug
-from raydebias.store.locked_output import default_out
 from raydebias.store.output import Manifest, Output, read_manifest
 from raydebias.store.written import Written
 
@@ -81,6 +84,7 @@ def _plan_in(folder: Folder, document: Document, command: str) -> Plan:
     """Refuses a folder that holds other work, or runs that would not be comparable."""
     from raydebias.search.resuming import check_settings, current_manifest
 
+    check_owner(folder)
     manifest = current_manifest(folder, document.methods)
     plan = _plan(document, manifest)
     check_settings(manifest, plan, command, folder)
@@ -94,7 +98,11 @@ def _described(describe: PathLike | None) -> dict[str, Any]:
 
 def _out(out: PathLike | None, name: str) -> Folder:
     path = as_path("out", out)
-    return Folder.at(path) if path else default_out(name)
+    return Folder.at(path) if path else default_root() / name
+
+
+def _search_out(out: PathLike | None, name: str) -> Folder:
+    return _out(out, name) if out else own_folder(name)
 
 
 def plan_search(
@@ -113,7 +121,7 @@ def plan_search(
     document = as_document(space)
     _override(document, overrides, options)
     with _storage_errors():
-        folder = _out(out, _search_name(document))
+        folder = _search_out(out, _search_name(document))
         manifest = read_manifest(folder)
         stored = stored_space(document, manifest, folder) if manifest else None
         if stored:
@@ -192,6 +200,8 @@ def tune(
     address: str | None = None,
     dry_run: bool = False,
     time_limit: str | float | None = None,
+    budget: float | None = None,
+    track: str | Sequence[str] | None = None,
     ignore: Ignore = None,
     describe: PathLike | None = None,
 ) -> Output:
@@ -200,12 +210,14 @@ def tune(
     The same call again resumes. `data` is a path, a benchmark's name, `(images, labels)`, a pandas frame,
     or a torch or Hugging Face Dataset.
     `overrides` maps dotted keys to values, or lists `KEY=VALUE` strings. `time_limit` is seconds, or text such as 10m.
+    `budget` ends it as a time limit does, once it has cost that many dollars. `track` is mlflow, wandb, or both.
     `ignore` names what the models must not see: surroundings, camera, or both.
     `describe` is a table of label,description, for classes whose names say too little.
     With `dry_run` the space is only checked, and the returned folder is left as it was.
     """
     seconds = as_seconds(time_limit)
     deadline = time.monotonic() + seconds - min(CLOSING_SHARE * seconds, CLOSING_SECONDS)
+    dollars = as_dollars(budget)
     check_type("address", address, str | None, "text")
     jobs = job_address(address)
     if jobs and not dry_run:
@@ -215,17 +227,26 @@ def tune(
             "trials": trials,
             "describe": as_path("describe", describe),
         }
-        options["ignore"] = ignore if isinstance(ignore, str | None) else ",".join(ignore)
+        options |= {"ignore": as_list("ignore", ignore), "budget": budget, "track": as_list("track", track)}
         if time_limit is not None:
             options["time-limit"] = f"{seconds:f}s"
         return _submit(jobs, space, options, overrides)
-    plan, folder = plan_search(space, out, data, trials, overrides, ignore, describe)
+    planned = functools.partial(
+        plan_search, space, out, as_source(data), trials, as_overrides(overrides), ignore, describe
+    )
+    plan, folder = planned()
     output = Output(str(folder))
     if not dry_run:
-        from raydebias.search.driver import execute
+        from raydebias.search.driver import Limits, execute
+        from raydebias.search.trackers import find_trackers
 
+        trackers = find_trackers(as_list("track", track))
         with _storage_errors():
-            datasets = execute(plan, folder, "tune", address, deadline)
+            folder.check_writable()
+            if claim(folder).owner != user():  # Someone took it meanwhile.
+                plan, folder = planned()
+                output = Output(str(folder))
+            datasets = execute(plan, folder, "tune", address, Limits(deadline, dollars), trackers)
             from raydebias.report.page import write_report
             from raydebias.report.summary import Summary
             from raydebias.serving.examples import write_examples
@@ -275,7 +296,7 @@ def train(
     sections = study.data, study.model, study.proxy, study.tree, plan.search
     settings = digest(*sections, code_digest(study.method))[:6]
     with _storage_errors():
-        folder = _out(out, f"train-{slug(study.label)}-{document.data_name}-{settings}")
+        folder = _search_out(out, f"train-{slug(study.label)}-{document.data_name}-{settings}")
         execute(_plan_in(folder, document, "train"), folder, "train", None)
     return Output(str(folder))
 
@@ -294,7 +315,7 @@ def run_audit(
     name = f"audit-{Path(document.sources[0]).stem}"
     work = digest(plan.studies[0].data.source)
     with _storage_errors():
-        if not out and Written(default_out(name), work).state(layout.AUDIT) not in ("free", "own"):
+        if not out and Written(default_root() / name, work).state(layout.AUDIT) not in ("free", "own"):
             name += f"-{work[:6]}"
         folder = _out(out, name)
         return audit(plan, folder, texts, device, as_path("compare", compare)), folder

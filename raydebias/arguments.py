@@ -159,3 +159,18 @@ def _seconds_in(limit: str) -> float:
     if not re.fullmatch(f"(?:{_UNITS})+", text):
         return 0
     return sum(float(count) * SECONDS[unit[0]] for count, unit in re.findall(_UNITS, text))
+
+
+def as_dollars(budget: Any) -> float:
+    check_type("budget", budget, numbers.Real | None, "a number of dollars")
+    if budget is None:
+        return math.inf
+    if isinstance(budget, bool) or not budget > 0:
+        raise InputError(f"--budget takes a number of dollars above 0, not '{budget}'.")
+    return float(budget)
+
+
+def as_list(name: str, value: Any) -> str | None:
+    """Names with commas between them, as the command line takes them."""
+    check_type(name, value, str | list | tuple | None, "text, or a list of names")
+    return value if isinstance(value, str | None) else ",".join(map(str, value))

@@ -16,6 +16,10 @@ class LeaseLostError(RunError):
     """Another search has taken over a bucket's folder."""
 
 
+class StoppedError(RunError):
+    """Someone ran `raydebias stop`."""
+
+
 def suggest(name: object, valid: Iterable[str]) -> str:
     """A sentence that points from a wrong name to the nearest valid one, or lists them all."""
     names = list(valid)

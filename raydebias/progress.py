@@ -9,6 +9,8 @@ log.addHandler(logging.NullHandler())
 
 # A meter reports at most this often, so that counting single files costs little.
 REPORT_SECONDS = 0.2
+# Where progress goes to a file, it is a line this often.
+LINE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,17 @@ class Progress:
     done: int
     total: int
     detail: str = ""
-    seconds_left: float | None = (
-        None  # Where the task has a forecast of its own. Otherwise the display goes by its pace.
-    )
+    # Where the task has a forecast of its own. Otherwise the display goes by its pace.
+    seconds_left: float | None = None
+
+    def __str__(self) -> str:
+        parts = [f"{self.task}: {self.done}/{self.total}"]
+        if self.seconds_left is not None and self.done < self.total:
+            minutes, seconds = divmod(round(self.seconds_left), 60)
+            parts.append(f"about {minutes}m{seconds:02}s left")
+        if self.detail:
+            parts.append(self.detail)
+        return ", ".join(parts)
 
 
 def advance(progress: Progress) -> None:

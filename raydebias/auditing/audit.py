@@ -19,6 +19,7 @@ from raydebias.examine.encoders import SECONDS_FOR_A_PIXEL
 from raydebias.examine.proxies.base import ProxyInputs
 from raydebias.examine.proxies.registry import fit_proxy
 from raydebias.images.data import Data
+from raydebias.images.readers.buckets import on_disk
 from raydebias.images.readers.choose import find_images
 from raydebias.images.table import SPLITS
 from raydebias.launch.addresses import job_address
@@ -59,7 +60,7 @@ def audit(plan: Plan, out: Folder, settings: list[str], device: str, compared_fo
     spec = plan.studies[0].data
     out.check_writable()
     ownership.check_own(out, ownership.AUDIT)
-    folder = Path(compared_folder).expanduser().absolute() if compared_folder else None
+    folder = on_disk(compared_folder, with_its_folder=True).absolute() if compared_folder else None
     inspection, comparison = _inspect(plan, device, folder, out)
     data = inspection.data
     examiner = inspection.examined.examiner

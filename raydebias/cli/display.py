@@ -12,20 +12,7 @@ from rich.console import Console
 from rich.table import Column
 from rich.text import Text
 
-from raydebias.progress import Progress, log
-
-# Where output goes to a file, progress is a line this often.
-LINE_SECONDS = 10.0
-
-
-def describe_progress(progress: Progress) -> str:
-    parts = [f"{progress.task}: {progress.done}/{progress.total}"]
-    if progress.seconds_left is not None and progress.done < progress.total:
-        minutes, seconds = divmod(round(progress.seconds_left), 60)
-        parts.append(f"about {minutes}m{seconds:02}s left")
-    if progress.detail:
-        parts.append(progress.detail)
-    return ", ".join(parts)
+from raydebias.progress import LINE_SECONDS, Progress, log
 
 
 class _Display(logging.Handler):
@@ -50,7 +37,7 @@ class _Display(logging.Handler):
         self.bar.update(task.id, completed=progress.done, total=progress.total)
         if progress.seconds_left is None:
             progress = dataclasses.replace(progress, seconds_left=task.time_remaining)
-        line = describe_progress(progress)
+        line = str(progress)
         if self.bar.console.is_interactive:
             # A finished bar goes, so that the results start on a line of their own.
             self.bar.update(task.id, description=line, visible=progress.done < progress.total, refresh=True)

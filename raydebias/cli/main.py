@@ -26,6 +26,9 @@ ignore_option = click.option(
 describe_option = click.option(
     "--describe", metavar="FILE", help="A table of label,description, for classes whose names say too little."
 )
+dashboard_option = click.option(
+    "--address", metavar="http://…", help="A cluster's dashboard. Folders are then those that its head sees."
+)
 set_option = click.option(
     "--set",
     "overrides",
@@ -55,7 +58,8 @@ class _Commands(click.Group):
             click.echo(f"Error: {error}", err=True)
             sys.exit(2 if isinstance(error, InputError) else 1)
         except KeyboardInterrupt:
-            click.echo("Interrupted. The same command goes on from here.", err=True)
+            if ctx.invoked_subcommand != "logs":
+                click.echo("Interrupted. The same command goes on from here.", err=True)
             sys.exit(130)
 
 
@@ -75,18 +79,28 @@ def main() -> None:
 @set_option
 @click.option("--address", help="A Ray cluster to join (host:port or auto), or http://… to submit a job.")
 @click.option("--time-limit", metavar="90s|10m|2h", help="End then, with the best model so far. Run it again to go on.")
+@click.option("--budget", type=float, metavar="DOLLARS", help="End likewise once this command has cost that much.")
+@click.option("--track", metavar="mlflow,wandb", help="Also send each run's settings and scores there.")
 @click.option("--dry-run", is_flag=True, help="Check the space, print the plan and estimate its time.")
-def tune(space: str, address: str | None, time_limit: str | None, dry_run: bool, **options: Any) -> None:
+@click.option("--cluster", metavar="FILE.yaml", help="With --dry-run: estimate the cost on this cluster.")
+def tune(dry_run: bool, cluster: str | None, **options: Any) -> None:
     """Search a space, then retrain and test each winner. The same command again resumes."""
     from raydebias import api
 
+    if cluster and not dry_run:
+        raise InputError(
+            "--cluster prices a --dry-run. To search on a cluster, run this on its head, or give --address."
+        )
     if dry_run:
         from raydebias.cli.printing import print_plan
 
-        api.as_seconds(time_limit)
-        print_plan(*api.plan_search(space, **options))
+        api.as_seconds(options.pop("time_limit"))
+        api.as_dollars(options.pop("budget"))
+        del options["address"], options["track"]
+        print_plan(*api.plan_search(**options), cluster)
         return
-    output = api.tune(space, address=address, time_limit=time_limit, **options)
+    address = options["address"]
+    output = api.tune(**options)
     if not api.job_address(address):  # A job's own output has been shown.
         from raydebias.cli.printing import print_outcome
 
@@ -121,17 +135,107 @@ def status(out: str) -> None:
 
 
 @main.command()
-@click.argument("out")
-def report(out: str) -> None:
-    """Write report.html, and the table as Markdown, LaTeX and CSV, for a running or finished search."""
+@click.argument("place", required=False, metavar="[FOLDER|URI]")
+@dashboard_option
+def searches(place: str | None, address: str | None) -> None:
+    """List the searches in a folder or a bucket. Default: $RAYDEBIAS_OUT, or runs."""
+    from raydebias.cli.printing import print_table
+    from raydebias.report.searches import searches_table
+
+    if _ran_on_head("searches", place, address):
+        return
+    rows = searches_table(place)
+    if len(rows) > 1:
+        print_table(rows)
+    else:
+        click.echo(f"There are no searches in {place or 'the default folder: $RAYDEBIAS_OUT, or runs'}.")
+
+
+@main.command()
+@click.argument("search")
+@dashboard_option
+def stop(search: str, address: str | None) -> None:
+    """End a search, wherever it runs. The command that began it resumes it.
+
+    SEARCH is as `searches` lists it, or a job's id.
+    """
+    from raydebias.report import searches
+
+    if not _ran_on_head("stop", search, address):
+        click.echo(searches.stop(searches.find_search(search)))
+
+
+@main.command()
+@click.argument("search")
+@dashboard_option
+def logs(search: str, address: str | None) -> None:
+    """Show what a search has said, and follow it while it runs. Ctrl-C leaves it running.
+
+    SEARCH is as `searches` lists it, or a job's id.
+    """
+    from raydebias.report import searches
+
+    if not _ran_on_head("logs", search, address):
+        for text in searches.follow(searches.find_search(search)):
+            click.echo(text, nl=False)
+
+
+def _ran_on_head(command: str, argument: str | None, address: str | None) -> bool:
+    from raydebias.launch.addresses import job_address
+
+    dashboard = job_address(address)
+    if address and not dashboard:
+        raise InputError(f"--address is here a dashboard's, such as http://127.0.0.1:8265, not '{address}'.")
+    if dashboard:
+        from raydebias.launch.jobs import run_on_head
+
+        run_on_head(dashboard, command, argument, click.echo)
+    return bool(dashboard)
+
+
+@main.command()
+@click.argument("file", metavar="CLUSTER.yaml")
+def check(file: str) -> None:
+    """Name what would stop `ray up`, and the most that the cluster can cost in an hour. Nothing is changed."""
+    from raydebias.cli.printing import print_wrapped
+    from raydebias.launch.check import check_cluster
+
+    found = check_cluster(file)
+    for line in found:
+        print_wrapped(line.text, f"{line.kind:12}")
+    faults = sum(line.kind == "Fault" for line in found)
+    if faults:
+        raise InputError(f"{file} is not ready for `ray up`. Faults: {faults}.")
+
+
+@main.command()
+@click.argument("searches", nargs=-1, required=True, metavar="OUT...")
+@click.option("--out", metavar="DIR", help="Write the one table of these searches there, and nothing else.")
+def report(searches: tuple[str, ...], out: str | None) -> None:
+    """Write report.html, and the table as Markdown, LaTeX and CSV, for a running or finished search.
+
+    Several searches give one table.
+    """
     from raydebias.cli.printing import print_effects
-    from raydebias.report.formats import as_markdown
+    from raydebias.report.formats import as_markdown, write_tables
+    from raydebias.report.joined import Joined
     from raydebias.report.page import write_report
     from raydebias.report.summary import Summary
     from raydebias.store import layout
+    from raydebias.store.folder import Folder
     from raydebias.store.output import Output
+    from raydebias.store.written import Written
 
-    output = Output(out)
+    if len(searches) > 1 or out:
+        joined = Joined(
+            [Summary(Output(path)) for path in dict.fromkeys(Folder.at(each).location for each in searches)]
+        )
+        click.echo(as_markdown(joined))
+        if out:
+            write_tables(joined, Written(Folder.at(out), " ".join(joined.names)))
+            click.echo(f"Tables: {', '.join(layout.TABLES)}, in {Folder.at(out)}")
+        return
+    output = Output(searches[0])
     write_report(output)
     summary = Summary(output)
     click.echo(as_markdown(summary))

@@ -13,11 +13,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from raydebias.cli.display import describe_progress
 from raydebias.config.plan import Plan
 from raydebias.config.ranges import describe, flatten
-from raydebias.report.summary import Summary, read_status, study_table
+from raydebias.report.searches import Standing, describe_usage, study_table
+from raydebias.report.summary import Summary
 from raydebias.store import layout
+from raydebias.store.activity import read_activity
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import appendable_folder
 from raydebias.store.output import Output
@@ -148,7 +149,7 @@ def print_evaluation(card: dict[str, Any]) -> None:
     click.echo(f"Page, with pictures: {card['page']}, beside {layout.EVALUATION}")
 
 
-def print_plan(plan: Plan, out: Folder) -> None:
+def print_plan(plan: Plan, out: Folder, cluster: str | None) -> None:
     from raydebias.learners.registry import final_runs
     from raydebias.search.estimate import preview
 
@@ -168,7 +169,7 @@ def print_plan(plan: Plan, out: Folder) -> None:
             varied = key in study.cell or f"methods.{study.label}.{key}" in study.cell
             value = "from the matrix" if varied else describe(node)
             click.echo(f"  {key}: {value}")
-    click.echo("\n".join(["", *preview(plan, out)]))
+    click.echo("\n".join(["", *preview(plan, out, cluster)]))
 
 
 def _print_tables(summary: Summary) -> None:
@@ -220,17 +221,21 @@ def print_outcome(output: Output) -> None:
         if len(summary.cells) > 1:
             print_effects(summary)
         click.echo(f"\nReport: {output.path}/{layout.REPORT}")
+    if activity := read_activity(summary.out):
+        click.echo(f"Used: {describe_usage(activity)}")
     logs = appendable_folder(Folder.at(output.path)) / layout.TENSORBOARD
     click.echo(f"Results: {output.path}/{layout.RESULTS}")
     click.echo(f"Compare runs: tensorboard --logdir {shlex.quote(str(logs))}")
 
 
 def print_status(output: Output) -> None:
+    out = Folder.at(output.path)
+    standing = Standing.of(out)
+    line = ". ".join(filter(None, [f"{out}: {standing.state}", standing.progress]))
+    if standing.activity and not out.exists(layout.STUDY):
+        click.echo(f"{line}\nIt has no trials yet. `raydebias logs` shows what it has said.")
+        return
     summary = Summary(output)
-    state, progress = read_status(Folder.at(output.path))
-    line = f"{output.path}: {state}"
-    if progress:
-        line += f". {describe_progress(progress)}"
     click.echo(f"{line}\n")
     print_table(study_table(summary))
     if any(entry.finals for entry in summary.entries):

@@ -69,6 +69,11 @@ def missing_source(source: str) -> str:
     return f"{source} does not exist, and is no benchmark. {suggest(Path(source).name, BENCHMARKS)}"
 
 
+def is_address(place: object) -> bool:
+    """Whether it names a place in a bucket."""
+    return isinstance(place, str) and place.startswith(("s3://", "gs://"))
+
+
 def absolute(path: str | os.PathLike[str], folder: Path) -> str:
     return os.path.normpath(folder.absolute() / os.path.expanduser(path))  # noqa: PTH111 (never raises)
 
@@ -204,6 +209,7 @@ class Document:
             files = sorted({file for key in keys for file in self.values(key)})
             if files:
                 contents = [Path(file).read_bytes().hex() for file in files if Path(file).is_file()]
+                contents += filter(is_address, files)
                 name += f"-{word}-{hashlib.sha256(json.dumps([contents]).encode()).hexdigest()[:6]}"
         return name
 
@@ -264,6 +270,8 @@ def _anchor(key: str, value: Any, folder: Path) -> Any:
         return value
     if key == "data.split_file" and is_none(value):
         return value
+    if key in PATH_KEYS and is_address(value):
+        return value.rstrip("/")
     if key in PATH_KEYS and type(value) in (str, int) and value != "":
         return absolute(str(value), folder)
     if key == "method" and isinstance(value, str) and ".py:" in value:

@@ -53,6 +53,12 @@ def _check_source(value: object) -> object:
     return value
 
 
+def _check_root(value: str) -> str:
+    if "://" in value:
+        raise ValueError("benchmarks are read from a disk. For a folder in a bucket, give its address as --data")
+    return value
+
+
 def _tidy_levels(value: object) -> object:
     """[low, high] becomes one plain value, such as `0 to 80`."""
     if value in ("auto", "full"):
@@ -74,7 +80,9 @@ class DataSpec(Settings):
     source: Annotated[str, BeforeValidator(_check_source)] = Field(
         "colored-digits", description="A benchmark's name, or a path"
     )
-    root: str = Field("~/data", min_length=1, description="Where a benchmark's files are")
+    root: Annotated[str, AfterValidator(_check_root)] = Field(
+        "~/data", min_length=1, description="Where a benchmark's files are"
+    )
     bias_ratio: Annotated[float, AfterValidator(_check_bias_ratio)] = Field(
         0.99, description="Share of training images that follow the shortcut"
     )

@@ -15,6 +15,7 @@ from raydebias.examine.encoders import Encoder, Vectors
 from raydebias.examine.examination import sample_rows
 from raydebias.images.dataset import Origin, stored_inputs
 from raydebias.images.decoding.store import PictureStore, content_key
+from raydebias.images.readers.buckets import on_disk
 from raydebias.images.readers.corrections import read_descriptions
 from raydebias.images.table import Images
 from raydebias.maths import linear
@@ -74,7 +75,7 @@ def phrase_vectors(phrases: Sequence[str]) -> Tensor:
 
 def class_texts(classes: list[str], descriptions: str | None) -> list[list[str]] | None:
     """None where the classes are only numbered."""
-    given = read_descriptions(Path(descriptions), classes) if descriptions else {}
+    given = read_descriptions(on_disk(descriptions), classes) if descriptions else {}
     texts = [given.get(name) or [name.replace("_", " ")] for name in classes]
     return texts if any(map(str.isalpha, "".join(itertools.chain(*texts)))) else None
 

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ LAUNCHER_FILE = "~/ray_bootstrap_config.yaml"
 LABEL_PREFIX = "raydebias/"
 # Each kind of worker carries its number of GPUs under this label, by which a request can pass the large ones over.
 GPUS_LABEL = "raydebias-gpus"
+# Each node may state the dollars that it costs in an hour.
+PRICE_LABEL = "raydebias-price"
 # A guess at how long a new node takes to boot and to install torch.
 NODE_START_SECONDS = 300.0
 CHECK_SECONDS = 30.0
@@ -33,6 +36,7 @@ class Nodes:
     cpus: float
     gpus: float
     count: int = 1
+    price: float | None = None
 
     def workers(self, cpus: int, gpus: float) -> int:
         on_each = int(self.cpus // cpus)
@@ -178,7 +182,7 @@ def this_node() -> dict[str, Any]:
 
 
 def live_nodes() -> list[Nodes]:
-    return [_nodes(node["Resources"]) for node in living()]
+    return [nodes_of(node["Resources"], node["Labels"]) for node in living()]
 
 
 def joined_cluster() -> Capacity:
@@ -189,7 +193,7 @@ def joined_cluster() -> Capacity:
     workers = labelled_workers(labels) or launcher_workers(Path(LAUNCHER_FILE).expanduser())
     if not workers:
         return Capacity(live_nodes(), [])
-    head = _nodes(this_node()["Resources"])
+    head = nodes_of(this_node()["Resources"], {})
     return Capacity(live_nodes(), [head, *workers])
 
 
@@ -213,12 +217,15 @@ def launcher_workers(path: Path) -> list[Nodes]:
     found = []
     for kind in cluster.get("available_node_types", {}).values():
         count = min(kind.get("max_workers", cap), cap)
-        found.append(_nodes(kind.get("resources", {}), count))
+        found.append(nodes_of(kind.get("resources", {}), kind.get("labels", {}), count))
     return found
 
 
-def _nodes(resources: dict[str, float], count: int = 1) -> Nodes:
-    return Nodes(resources.get("CPU", 0), resources.get("GPU", 0), count)
+def nodes_of(resources: dict[str, float], labels: dict[str, str], count: int = 1) -> Nodes:
+    price = str(labels.get(PRICE_LABEL, ""))
+    if price and not re.fullmatch(r"\d+(\.\d+)?", price):
+        raise InputError(f"The label {PRICE_LABEL} is '{price}'. It takes the dollars for an hour, as in \"0.83\".")
+    return Nodes(resources.get("CPU", 0), resources.get("GPU", 0), count, float(price) if price else None)
 
 
 def launch_failures() -> str:
@@ -250,18 +257,20 @@ def _logged_cause() -> str:
 
 
 class Slots:
-    """A slot that no live node holds is a demand for a new one."""
+    """A slot that no live node holds is a demand for a new one. `share` gives this search's part of some slots."""
 
-    def __init__(self, each: TrialResources, concurrency: int | None) -> None:
+    def __init__(self, each: TrialResources, concurrency: int | None, share: Callable[[int], int]) -> None:
         self.each = each
         self.concurrency = concurrency
+        self.share = share
+        self._asked = 1  # A node that is on its way stays wanted.
 
     def count(self, seconds_left: float) -> int:
         each = self.each
         live = workers_on(live_nodes(), each.cpus, each.gpus) // each.workers
-        if self.concurrency:
-            return min(self.concurrency, max(live, each.slots))
-        return worth_asking(seconds_left, live, each.slots)
+        self._asked = worth_asking(seconds_left, self._asked, each.slots)
+        wanted = self.concurrency or max(self._asked, self.share(live))
+        return min(wanted, self.share(max(live, each.slots)))
 
 
 class NodeWait:
@@ -297,5 +306,5 @@ class NodeWait:
                 raise RunError(
                     f"No node with {needed} came up in {self.minutes:g} minutes (resources.wait_minutes). "
                     f"{cause}\n"
-                    "The same command resumes. The head is billed until you take the cluster down."
+                    "The same command resumes. Where spot has no quota, see `market` in the cluster's file."
                 )

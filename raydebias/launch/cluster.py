@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from raydebias.config.sections import Resources
 from raydebias.errors import RunError
@@ -20,6 +21,9 @@ from raydebias.launch.capacity import NODE_START_SECONDS, Capacity, NodeWait, Sl
 from raydebias.launch.ray_privates import reread_variables
 from raydebias.pool import Hardware, Piece, Pool, Result
 from raydebias.progress import log
+
+if TYPE_CHECKING:
+    from raydebias.launch.sharing import Sharing
 
 # Shorter work is done before Ray's workers would have started.
 WORTH_RAY_SECONDS = 20
@@ -38,6 +42,7 @@ class Cluster(Pool, contextlib.ExitStack):
         self._connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()  # The caller's own stays.
         self._callers = self._connected
         self._starting: Callable[[], str] | None = None
+        self.watch: Callable[[], None] = lambda: None  # Called between any two chunks of work.
 
     @functools.cached_property
     def _joined(self) -> str | None:
@@ -101,6 +106,22 @@ class Cluster(Pool, contextlib.ExitStack):
             self.enter_context(_driver(self._wait_for_address, self._joined, self._modules))
             self._connected = True
 
+    @functools.cached_property
+    def _sharing(self) -> "Sharing":
+        self.connect()
+        from raydebias.launch.sharing import sharing
+
+        return self.enter_context(sharing())
+
+    def in_use(self) -> tuple[float, float | None]:
+        """This search's part of the nodes that are up, and of their price for an hour, where all state one."""
+        if self.private:
+            return 1, None
+        searches = len(self._sharing.searches())
+        prices = [nodes.price for nodes in capacity.live_nodes()]
+        known = [price for price in prices if price is not None]
+        return len(prices) / searches, sum(known) / searches if known == prices else None
+
     def _wait_for_address(self) -> str:
         if self._starting:
             return self._starting()
@@ -116,10 +137,17 @@ class Cluster(Pool, contextlib.ExitStack):
         """How many trials to run at once, given the seconds that one slot would need for the work that is left."""
         if self.private:
             return lambda seconds: min(concurrency or self.per_trial.slots, self.per_trial.slots)
-        return Slots(self.per_trial, concurrency).count
+        return Slots(self.per_trial, concurrency, self._sharing.share).count
 
     def map(
         self, work: Callable[[Piece, Hardware], Result], chunks: Iterable[Piece], seconds: float, network: bool = False
+    ) -> Iterator[Result]:
+        for result in self._map(work, chunks, seconds, network):
+            yield result
+            self.watch()
+
+    def _map(
+        self, work: Callable[[Piece, Hardware], Result], chunks: Iterable[Piece], seconds: float, network: bool
     ) -> Iterator[Result]:
         short = seconds < WORTH_RAY_SECONDS
         if not seconds or (short and not network):
@@ -135,9 +163,17 @@ class Cluster(Pool, contextlib.ExitStack):
         self.connect()
         from raydebias.launch.actor_pool import map_on_actors
 
+        if not self.private:
+            workers = max(self._sharing.share(workers), 1)
         if not on_gpus:
-            return map_on_actors(work, chunks, Hardware(1), workers, lambda: None)
-        return map_on_actors(work, chunks, Hardware(None, self.device), workers, self.node_wait(), selector)
+            return map_on_actors(work, chunks, Hardware(1), workers, self.watch)
+        node_wait = self.node_wait()
+
+        def while_waiting() -> None:
+            self.watch()
+            node_wait()
+
+        return map_on_actors(work, chunks, Hardware(None, self.device), workers, while_waiting, selector)
 
 
 @contextlib.contextmanager

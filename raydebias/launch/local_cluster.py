@@ -46,7 +46,7 @@ def short_temporary_folder() -> str:
     for folder in (os.environ.get("RAY_TMPDIR"), tempfile.gettempdir()):
         if folder and len(os.fsencode(folder)) <= 23:
             return folder
-    return "/tmp"
+    return tempfile.gettempdir() if sys.platform == "win32" else "/tmp"  # There Ray has no such sockets.
 
 
 @contextlib.contextmanager

@@ -57,6 +57,21 @@ def reread_variables(variables: dict[str, str]) -> Iterator[None]:
         yield
 
 
+def keep_idle_actor(controller: Any, keep: bool) -> None:
+    """Tune would always keep one for its next trial, on resources that may now be another search's share."""
+    controller._tune_controller._actor_cache._may_keep_one = keep
+
+
+def checked_cluster(file: Path) -> dict[str, Any]:
+    """With Ray's defaults filled in. It raises what `ray up` would, and contacts nothing."""
+    from ray.autoscaler._private.commands import yaml
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    prepared = prepare_config(yaml.safe_load(file.read_text(encoding="utf-8")))
+    validate_config(prepared)
+    return prepared
+
+
 @contextlib.contextmanager
 def _replaced(module: object, name: str, value: Any) -> Iterator[None]:
     before = getattr(module, name)

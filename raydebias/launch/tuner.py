@@ -18,6 +18,7 @@ from ray.tune.search import Searcher
 
 from raydebias.launch.addresses import variables_set
 from raydebias.launch.capacity import TrialResources
+from raydebias.launch.ray_privates import keep_idle_actor
 from raydebias.launch.request import JobRequest, RemoteArrays, run_request
 from raydebias.parallel import DistContext
 from raydebias.trials.job import Job, JobResult, Report
@@ -37,7 +38,11 @@ _ENVIRONMENT = {
 class JobSource(Protocol):
     """What the Tuner asks of search/coordinator.py."""
 
-    slots: int
+    @property
+    def slots(self) -> int: ...
+
+    @property
+    def has_room(self) -> bool: ...
 
     @property
     def finished(self) -> bool: ...
@@ -85,6 +90,7 @@ class _Searcher(_Adapter, Searcher):
 class _Scheduler(_Adapter, FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
         goes_on = self.coordinator.report(trial.config["request"].job, result["report"])
+        keep_idle_actor(tune_controller, self.coordinator.has_room)
         return self.CONTINUE if goes_on else self.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:

@@ -216,7 +216,7 @@ def _check_plug_in(folder: Folder, card: dict[str, Any], model: SavedModel, tens
 
 def output_folder(model: Folder) -> Folder:
     """Where a model's search is, unless the model was moved."""
-    return Folder(model.location.rsplit("/", 3)[0])
+    return model.parent.parent.parent
 
 
 def _built(folder: Folder, card: dict[str, Any], tensors: dict[str, Tensor]) -> SavedModel:

@@ -2,8 +2,10 @@
 
 import re
 
+from raydebias.report.joined import Joined
 from raydebias.report.summary import BIAS_MARK, COLLAPSE_MARK, FAILURE_MARK, Entry, Summary
-from raydebias.store import tables
+from raydebias.store import layout, tables
+from raydebias.store.written import Written
 
 _GREEK = {"α": "alpha", "β": "beta", "γ": "gamma", "ζ": "zeta", "η": "eta", "λ": "lambda", "τ": "tau", "σ": "sigma"}
 _LATEX = {
@@ -49,7 +51,7 @@ def _latex_row(cells: list[str]) -> str:
     return " & ".join(map(_latex, cells)) + r" \\"
 
 
-def as_markdown(summary: Summary) -> str:
+def as_markdown(summary: Summary | Joined) -> str:
     paragraphs = []
     for column in summary.metrics:
         header, *rows = summary.table(column)
@@ -60,7 +62,7 @@ def as_markdown(summary: Summary) -> str:
     return "\n\n".join(paragraphs) + "\n"
 
 
-def as_latex(summary: Summary) -> str:
+def as_latex(summary: Summary | Joined) -> str:
     lines = []
     for column in summary.metrics:
         header, *rows = summary.table(column)
@@ -82,15 +84,27 @@ def as_latex(summary: Summary) -> str:
     return "\n".join(lines) + "\n"
 
 
-def as_csv(summary: Summary) -> str:
+def as_csv(summary: Summary | Joined) -> str:
     """A row for each study, with fractions."""
-    rows = [_csv_row(entry, summary) for entry in summary.entries]
-    return tables.encode_csv(rows, list(rows[0]))
+    if isinstance(summary, Summary):
+        rows = [_csv_row(entry, summary, summary.metrics) for entry in summary.entries]
+    else:
+        rows = [
+            {"search": name, "fingerprint": entry.study.fingerprint} | _csv_row(entry, each, summary.metrics)
+            for name, each in zip(summary.names, summary.summaries, strict=True)
+            for entry in each.entries
+        ]
+    return tables.encode_csv(rows, list(dict.fromkeys(key for row in rows for key in row)))
 
 
-def _csv_row(entry: Entry, summary: Summary) -> tables.Row:
+def write_tables(summary: Summary | Joined, written: Written) -> None:
+    for name, as_text in zip(layout.TABLES, (as_markdown, as_latex, as_csv), strict=True):
+        written.write(name, as_text(summary).encode())
+
+
+def _csv_row(entry: Entry, summary: Summary, metrics: list[str]) -> tables.Row:
     row: tables.Row = {"label": entry.label, "method": entry.study.method, **entry.study.cell}
-    for score in (*summary.metrics, *tables.TEST_SCORES):
+    for score in (*metrics, *tables.TEST_SCORES):
         row[f"{score}_mean"] = entry.mean(score)
         row[f"{score}_std"] = entry.spread(score)
     row["seeds"] = len(entry.values("test_accuracy"))

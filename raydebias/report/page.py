@@ -58,8 +58,7 @@ def write_report(output: Output) -> None:
         groups=lambda entry: group_table(entry, summary.dataset(entry)),
     )
     written.write(layout.REPORT, page)
-    for name, as_text in zip(layout.TABLES, (formats.as_markdown, formats.as_latex, formats.as_csv), strict=True):
-        written.write(name, as_text(summary).encode())
+    formats.write_tables(summary, written)
 
 
 def _edits(out: Folder, study: StudyEntry) -> Strip | None:

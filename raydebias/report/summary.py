@@ -1,9 +1,7 @@
-"""The table of a search and where it stands, as plain values that every format renders."""
+"""The table of a search, as plain values that every format renders."""
 
 import itertools
 import math
-import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
@@ -13,9 +11,7 @@ from raydebias.config.document import BENCHMARKS
 from raydebias.config.ranges import describe, flatten
 from raydebias.examine.folds import ENOUGH_CONFLICTS, FEWEST_CONFLICTS, scoring_folds
 from raydebias.maths.scorecard import Scorecard
-from raydebias.progress import Progress
 from raydebias.report.scorecard import thin_groups
-from raydebias.store import layout
 from raydebias.store.folder import Folder
 from raydebias.store.output import DatasetSummary, Output, StudyEntry, existing_manifest
 from raydebias.store.tables import ResultRow, Row, StudyRow, TrialRow, in_effect
@@ -30,8 +26,6 @@ _MEANINGS = {
     "test_hard_accuracy": "Test accuracy on the images that seem to contradict the shortcut",
     BALANCED: "Test accuracy with every class counting the same",
 }
-STATES = ("complete", "pruned", "failed", "running")
-QUIET_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -203,15 +197,7 @@ class Summary:
         return f"{caption} Each winner is the best of {budget} by the {self.objective} objective."
 
     def legend(self) -> list[str]:
-        lines = ["No method read bias labels in training."]
-        if any(entry.study.reads_bias for entry in self.entries):
-            lines = [f"{BIAS_MARK} Reads bias labels in training."]
-        marks = "".join(entry.marks for entry in self.entries)
-        if COLLAPSE_MARK in marks:
-            lines.append(f"{COLLAPSE_MARK} A model predicts one class for every image.")
-        if FAILURE_MARK in marks:
-            lines.append(f"{FAILURE_MARK} A final run failed, and is left out.")
-        return lines
+        return legend_of(self.entries)
 
     def group_warnings(self, entry: Entry) -> list[str]:
         """Where the test set has too few images of a class and bias value for the figures by group to hold."""
@@ -226,6 +212,18 @@ class Summary:
             return []
         cells = {entry.cell: entry.study for entry in self.entries}
         return [warning for cell, study in cells.items() for warning in _score_warnings(cell, study)]
+
+
+def legend_of(entries: Sequence[Entry]) -> list[str]:
+    lines = ["No method read bias labels in training."]
+    if any(entry.study.reads_bias for entry in entries):
+        lines = [f"{BIAS_MARK} Reads bias labels in training."]
+    marks = "".join(entry.marks for entry in entries)
+    if COLLAPSE_MARK in marks:
+        lines.append(f"{COLLAPSE_MARK} A model predicts one class for every image.")
+    if FAILURE_MARK in marks:
+        lines.append(f"{FAILURE_MARK} A final run failed, and is left out.")
+    return lines
 
 
 def _score_warnings(cell: str, study: StudyEntry) -> list[str]:
@@ -252,27 +250,3 @@ def _identity(label: str, values: Row, keys: list[str]) -> tuple[str, ...]:
 def _span(counts: list[int], noun: str) -> str:
     numbers = " to ".join(map(str, sorted({min(counts), max(counts)})))
     return f"1 {noun}" if numbers == "1" else f"{numbers} {noun}s"
-
-
-def read_status(out: Folder) -> tuple[str, Progress | None]:
-    status = out.read_json(layout.STATUS)
-    if status is None:
-        return "starting", None
-    state = status.pop("state")
-    quiet = time.time() - status.pop("updated")
-    if state != "running":
-        return state, Progress(**status | {"seconds_left": None})
-    if quiet > QUIET_SECONDS:
-        state = f"no news for {quiet / 60:.0f} minutes (a long epoch, or it was killed and the same command resumes it)"
-    return state, Progress(**status)
-
-
-def study_table(summary: Summary) -> list[list[str]]:
-    rows = [["study", "trials", *STATES, "best objective", "final runs"]]
-    for entry in summary.entries:
-        counts: Counter[str] = Counter(row.state for row in entry.trials)
-        best = max((row.objective or 0 for row in entry.trials if row.state == "complete"), default=None)
-        numbers = [entry.study.budget, *(counts[state] for state in STATES)]
-        finals = f"{len(entry.finals)}/{entry.study.final_seeds}"
-        rows.append([entry.name, *map(str, numbers), "–" if best is None else f"{best:.3f}", finals])
-    return rows

@@ -15,22 +15,21 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2, summary_v2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from raydebias.config.ranges import Tree, corners, describe, flatten
+from raydebias.config.ranges import corners, describe
 from raydebias.learners.base import EpochResult
 from raydebias.learners.registry import find_learner
 from raydebias.methods.parts.mixing import Mixing
-from raydebias.search.listener import Listener
+from raydebias.search.listener import TEST_TAGS, Listener, columns_of, epoch_scores, last_scores, trial_columns
 from raydebias.store import layout
 from raydebias.store.locked_output import LockedOutput
 from raydebias.store.output import Manifest, StudyEntry
-from raydebias.store.tables import TEST_SCORES, Row, in_effect
+from raydebias.store.tables import Row
 from raydebias.trials.job import Trial
 
 COLUMNS_FILE = "events.out.tfevents.0.columns"
 DEFAULT_COLUMNS = 5  # HParams shows this many parameters at first, and as many metrics.
 MEAN_MIXING = "mixing.mean"  # One column for the distribution, whatever its kind.
 CANDIDATE = ("proxy", "eta", "penalty")
-TEST_TAGS = {name: name.replace("_", "/", 1) for name in TEST_SCORES}
 # Parallel coordinates draw only the runs that have every shown column, so all runs have the first five.
 METRICS = [
     *("objective", "validation/accuracy", "run/pruned", "run/final", "run/seconds"),
@@ -104,7 +103,7 @@ class Boards(Listener):
         values: dict[str, set[Any]] = {}
         for entry in self._entries:
             for config in corners(entry.settings["methods"][entry.label]):
-                for key, value in _columns(entry, config).items():
+                for key, value in columns_of(entry, config).items():
                     values.setdefault(key, set()).add(value)
         # These columns are in no space. A number stands for any number, and None for any text.
         if any(key.startswith("mixing.") for key in values):
@@ -128,7 +127,7 @@ class Boards(Listener):
     def begin(self, trial: Trial, entry: StudyEntry) -> None:
         board = BoardRun(self._folder / trial.name)
         self._running[trial.name] = board, entry
-        columns = _columns(entry, trial.spec.params | {"train": trial.spec.train.model_dump()})
+        columns = trial_columns(trial, entry)
         mixing = getattr(find_learner(trial.spec.method).Config(**trial.spec.params), "mixing", None)
         if isinstance(mixing, Mixing) and "mixing.kind" in columns:
             columns[MEAN_MIXING] = mixing.mean
@@ -138,7 +137,7 @@ class Boards(Listener):
 
     def epoch(self, trial: Trial, epoch: EpochResult) -> None:
         board, entry = self._running[trial.name]
-        board.scalars({"objective": epoch.objective, "run/seconds": epoch.seconds} | epoch.metrics, epoch.number)
+        board.scalars(epoch_scores(epoch), epoch.number)
         for step, values in enumerate(epoch.stage_curves, 1):
             board.scalars(values, step)
         if not trial.is_final:
@@ -156,7 +155,8 @@ class Boards(Listener):
                 name = f"{trial.name}-candidate-{number}"
                 board = BoardRun(self._folder / name)
                 board.parameters(
-                    _columns(entry, {"candidate": {key: candidate[key] for key in CANDIDATE}}), self._title(entry, name)
+                    columns_of(entry, {"candidate": {key: candidate[key] for key in CANDIDATE}}),
+                    self._title(entry, name),
                 )
                 board.scalars({"objective": candidate["objective"]}, epoch.number)
                 board.end(failed=False)
@@ -165,8 +165,7 @@ class Boards(Listener):
     def end(self, trial: Trial, state: str, result: Row) -> None:
         board, _ = self._running.pop(trial.name)
         if state != "suspended":
-            scores = {tag: result[name] for name, tag in TEST_TAGS.items() if result.get(name) is not None}
-            board.scalars(scores | {"run/pruned": state == "pruned"}, trial.spec.train.epochs)
+            board.scalars(last_scores(state, result), trial.spec.train.epochs)
             board.end(state == "failed")
         self._mirror(board)
 
@@ -179,13 +178,6 @@ class Boards(Listener):
         """A run that counts as finished is never repeated, so its curves must reach the bucket first."""
         self.locked.mirror(board.path)
         self._changed.discard(board)
-
-
-def _columns(entry: StudyEntry, config: Tree) -> Tree:
-    used = flatten(in_effect(entry.method, config))
-    columns = {key: describe(value) if isinstance(value, list) else value for key, value in used.items()}
-    columns = {"label": entry.label, "method": entry.method} | entry.cell | columns
-    return {key: value for key, value in columns.items() if value is not None}
 
 
 def _first_columns(entry: StudyEntry) -> list[str]:

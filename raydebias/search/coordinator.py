@@ -54,7 +54,7 @@ class Coordinator:
         self.inputs = inputs
         self.writer = writer
         self.entries = writer.manifest.studies
-        self.slots = 1  # How many jobs may run at once.
+        self.allowed = 1  # How many jobs may run at once. None may while other searches have their turn.
         self.running: dict[str, _Running] = {}
         self.studies: dict[str, Study] = {}
         self._forecast = Forecast()
@@ -75,6 +75,14 @@ class Coordinator:
             self._settle(spec)
 
     @property
+    def slots(self) -> int:
+        return max(self.allowed, 1)
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.running) < self.allowed
+
+    @property
     def waiting(self) -> int:
         """Trials and known final runs that have not been handed out."""
         return sum(study.waiting for study in self.studies.values()) + len(self._finals)
@@ -87,7 +95,7 @@ class Coordinator:
 
     def next_job(self) -> Job | None:
         """None means that nothing can start until a running job ends."""
-        if len(self.running) >= self.slots:
+        if not self.has_room:
             return None
         self._watch_clock()
         if self.out_of_time:
@@ -136,7 +144,8 @@ class Coordinator:
         self._watch_clock()
         late = self.out_of_time and (job.kind == "trial" or time.monotonic() > self.deadline)
         epoch = max((last.number for last in running.last.values()), default=0)
-        if late and any(epoch < trial.spec.train.epochs for trial in running.trials.values()):
+        crowded = len(self.running) > self.allowed and job.kind != "proxy"
+        if (late or crowded) and any(epoch < trial.spec.train.epochs for trial in running.trials.values()):
             self._suspend(job)
             return False
         self.tick()
@@ -212,7 +221,7 @@ class Coordinator:
                 self._settle(study.spec)
 
     def _suspend(self, job: Job) -> None:
-        """Its checkpoint stays, for the next command."""
+        """Its checkpoint stays, for the next turn or the next command."""
         running = self.running.pop(job.name)
         for number, trial in running.trials.items():
             self.writer.end(trial, "suspended")

@@ -5,6 +5,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import optuna
 import torch
@@ -14,7 +15,7 @@ from raydebias.errors import InputError, RunError
 from raydebias.images.data import Data
 from raydebias.images.seen import keep_pictures
 from raydebias.images.stored_rows import keep_rows
-from raydebias.launch.capacity import TrialResources, this_machine
+from raydebias.launch.capacity import PRICE_LABEL, TrialResources, this_machine
 from raydebias.launch.cluster import Cluster
 from raydebias.methods.registry import code_to_ship
 from raydebias.parallel import DistContext
@@ -22,8 +23,10 @@ from raydebias.progress import log
 from raydebias.search import resuming
 from raydebias.search.coordinator import Coordinator
 from raydebias.search.estimate import seconds_on_cpus
+from raydebias.search.listener import Listener
 from raydebias.search.results_writer import ResultsWriter
 from raydebias.store import layout
+from raydebias.store.activity import Running, note_joined, running
 from raydebias.store.folder import Folder
 from raydebias.store.locked_output import LockedOutput, lock_output
 from raydebias.store.output import Command, Manifest, remedy
@@ -36,7 +39,41 @@ from raydebias.trials.run import run_job
 
 Runner = Callable[[Coordinator], None]
 RunJob = Callable[[Job], Iterator[Report]]
-GROWTH_SECONDS = 2.0  # Between two looks at how many trials may run.
+LOOK_SECONDS = 2.0  # Between two looks at the cluster's nodes.
+BUDGET_SHARE = 0.95  # The rest is kept for the last epochs and the report.
+
+
+@dataclass(frozen=True)
+class Limits:
+    deadline: float = math.inf  # On the monotonic clock.
+    dollars: float = math.inf
+
+
+class _Watch:
+    """Called between any two steps of a search. It heeds a request to stop, and counts what the nodes cost."""
+
+    def __init__(self, search: Running, cluster: Cluster, limits: Limits) -> None:
+        self.search = search
+        self.cluster = cluster
+        self.limits = limits
+        self._due = -math.inf
+        self()
+        if limits.dollars < math.inf and not search.usage.price:
+            raise InputError(
+                f"--budget needs a cluster whose nodes state their prices, in the label {PRICE_LABEL} as "
+                "cluster/aws.yaml does. Here, use --time-limit."
+            )
+
+    def __call__(self) -> None:
+        self.search.check()
+        if time.monotonic() > self._due:
+            self._due = time.monotonic() + LOOK_SECONDS
+            self.search.usage = self.search.usage.now(*self.cluster.in_use())
+
+    @property
+    def deadline(self) -> float:
+        """It comes nearer as nodes join."""
+        return min(self.limits.deadline, self.search.usage.reaches(BUDGET_SHARE * self.limits.dollars))
 
 
 def execute(
@@ -44,7 +81,8 @@ def execute(
     out: Folder,
     command: Command,
     address: str | None,
-    deadline: float = math.inf,
+    limits: Limits = Limits(),
+    trackers: Sequence[type[Listener]] = (),
     reports_of: RunJob | None = None,
 ) -> dict[str, Data]:
     """Returns each study's data. `train` is a study with no trials and one final run.
@@ -54,7 +92,14 @@ def execute(
     shipped_code = {code_to_ship(study.method) for study in plan.studies}
     plug_ins = sorted(code for code in shipped_code if code)
     in_process = reports_of or (command == "train" and plan.resources.workers == 1)
-    with lock_output(out) as locked, Cluster("local" if in_process else address, plan.resources, plug_ins) as cluster:
+    with (
+        lock_output(out) as locked,
+        running(locked.out) as search,
+        Cluster("local" if in_process else address, plan.resources, plug_ins) as cluster,
+    ):
+        if not cluster.private:
+            note_joined(out)
+        cluster.watch = watch = _Watch(search, cluster, limits)
         cluster.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         manifest = resuming.current_manifest(out, {study.label: study.method for study in plan.studies})
@@ -70,14 +115,15 @@ def execute(
         cluster.expect(functools.partial(_seconds_on_cpus, prepared, manifest))
         resolved, inputs = examine_studies(prepared, manifest, locked.out, cluster)
         runner = (
-            functools.partial(_in_turn, plan, reports_of)
+            functools.partial(_in_turn, plan, reports_of, watch)
             if in_process
-            else functools.partial(_on_ray, plan, locked, cluster)
+            else functools.partial(_on_ray, plan, locked, cluster, watch)
         )
         run = None if manifest else runner()  # A new folder gets its manifest only once the resources suffice.
-        writer = ResultsWriter(locked, resuming.updated(manifest, resolved, inputs, command))
+        writer = ResultsWriter(locked, resuming.updated(manifest, resolved, inputs, command), trackers)
+        cluster.callback(writer.close)
         _keep_data(writer.written, prepared, inputs)
-        coordinator = Coordinator(plan, inputs, writer, deadline)
+        coordinator = Coordinator(plan, inputs, writer, watch.deadline)
         try:
             if not coordinator.finished:
                 writer.publish(coordinator.progress())
@@ -89,8 +135,9 @@ def execute(
                 writer.publish(coordinator.progress(), "stopped")
             raise
         if coordinator.waiting:
-            writer.publish(coordinator.progress(), "stopped at its time limit")
-            log.info("Stopped at the time limit, with the best model so far. The same command goes on from here.")
+            limit = "budget" if coordinator.deadline < limits.deadline else "time limit"
+            writer.publish(coordinator.progress(), f"stopped at its {limit}")
+            log.info("Stopped at the %s, with the best model so far. The same command goes on from here.", limit)
         else:
             writer.publish(coordinator.progress(), "finished")
         _check_outcome(writer)
@@ -129,7 +176,7 @@ def _check_outcome(writer: ResultsWriter) -> None:
             raise RunError(message) from writer.cause
 
 
-def _in_turn(plan: Plan, reports_of: RunJob | None) -> Runner:
+def _in_turn(plan: Plan, reports_of: RunJob | None, watch: _Watch) -> Runner:
     if reports_of is None:
         alone = this_machine(plan.resources.device, torch.get_num_threads()).per_trial(plan.resources)
         reports_of = functools.partial(_run_here, resources=alone)
@@ -139,11 +186,12 @@ def _in_turn(plan: Plan, reports_of: RunJob | None) -> Runner:
             for report in reports_of(job):
                 if not coordinator.report(job, report):
                     break
+                watch()
 
     return run
 
 
-def _on_ray(plan: Plan, locked: LockedOutput, cluster: Cluster) -> Runner:
+def _on_ray(plan: Plan, locked: LockedOutput, cluster: Cluster, watch: _Watch) -> Runner:
     """Refuses resources that can never be had."""
     resources = cluster.per_trial
     concurrency = None if plan.search.concurrency == "auto" else plan.search.concurrency
@@ -156,7 +204,7 @@ def _on_ray(plan: Plan, locked: LockedOutput, cluster: Cluster) -> Runner:
         most = min(concurrency or resources.slots, resources.slots)
         log.info("Running up to %d at a time, each on %s.", most, resources)
         slots = cluster.slots(concurrency)
-        coordinator.slots = slots(0)
+        coordinator.allowed = slots(0)
         if not cluster.private and not cluster.capacity.scalable and not cluster.capacity.most_gpus:
             log.info("This cluster has no GPU, and declares no workers that it can add: see docs/clusters.md.")
         coordinator.writer.expects_gpu = bool(resources.gpus)
@@ -167,27 +215,30 @@ def _on_ray(plan: Plan, locked: LockedOutput, cluster: Cluster) -> Runner:
         if job:
             for report in _run_here(job, resources):
                 coordinator.report(job, report)
+                watch()
         cluster.connect()
         from raydebias.launch.tuner import run_jobs
 
-        run_jobs(coordinator, resources, _growing(coordinator, slots, cluster.node_wait()))
+        run_jobs(coordinator, resources, _each_step(coordinator, slots, cluster.node_wait(), watch))
 
     return run
 
 
-def _growing(
-    coordinator: Coordinator, slots: Callable[[float], int], node_wait: Callable[[], None]
+def _each_step(
+    coordinator: Coordinator, slots: Callable[[float], int], node_wait: Callable[[], None], watch: _Watch
 ) -> Callable[[], None]:
-    """The search takes more slots as nodes join, and as its first epochs show how much work is left."""
+    """A search's slots follow the nodes that are up, the work that is left, and the other searches."""
     looked = time.monotonic()
 
     def step() -> None:
         nonlocal looked
+        watch()
         node_wait()
-        if time.monotonic() > looked + GROWTH_SECONDS:
+        if time.monotonic() > looked + LOOK_SECONDS:
             looked = time.monotonic()
             seconds_left = coordinator.progress().seconds_left or 0
-            coordinator.slots = max(coordinator.slots, slots(seconds_left * coordinator.slots))
+            coordinator.allowed = slots(seconds_left * coordinator.slots)
+            coordinator.deadline = watch.deadline
 
     return step
 

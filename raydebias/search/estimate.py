@@ -53,7 +53,7 @@ class _Data:
     classes: int = 10
 
 
-def preview(plan: Plan, out: Folder) -> Iterator[str]:
+def preview(plan: Plan, out: Folder, cluster: str | None) -> Iterator[str]:
     device = choose_device("auto" if plan.resources.gpus else "cpu")
     stored = read_manifest(out)
     by_study = stored_data(stored, plan, out)

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 
+from raydebias.config.ranges import Tree, describe, flatten
 from raydebias.learners.base import EpochResult
 from raydebias.store.locked_output import LockedOutput
 from raydebias.store.output import Manifest, StudyEntry
-from raydebias.store.tables import Row
+from raydebias.store.tables import TEST_SCORES, Row, in_effect
 from raydebias.trials.job import Trial
+
+TEST_TAGS = {name: name.replace("_", "/", 1) for name in TEST_SCORES}
 
 
 class Listener(ABC):
@@ -28,3 +31,27 @@ class Listener(ABC):
 
     def flush(self) -> None:  # noqa: B027
         """Called every few seconds, and when the search ends."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called last, however the search ends. Runs may still be open."""
+
+
+def columns_of(entry: StudyEntry, config: Tree) -> Tree:
+    """The settings by which runs are compared: those in use, under their dotted keys."""
+    used = flatten(in_effect(entry.method, config))
+    columns = {key: describe(value) if isinstance(value, list) else value for key, value in used.items()}
+    columns = {"label": entry.label, "method": entry.method} | entry.cell | columns
+    return {key: value for key, value in columns.items() if value is not None}
+
+
+def trial_columns(trial: Trial, entry: StudyEntry) -> Tree:
+    return columns_of(entry, trial.spec.params | {"train": trial.spec.train.model_dump()})
+
+
+def epoch_scores(epoch: EpochResult) -> dict[str, float]:
+    return {"objective": epoch.objective, "run/seconds": epoch.seconds} | epoch.metrics
+
+
+def last_scores(state: str, result: Row) -> dict[str, float]:
+    tested = {tag: result[name] for name, tag in TEST_TAGS.items() if result.get(name) is not None}
+    return tested | {"run/pruned": float(state == "pruned")}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 
 from raydebias.config.plan import StudySpec
 from raydebias.learners.base import EpochResult
@@ -24,7 +25,7 @@ LISTENERS: list[type[Listener]] = [Boards]
 
 
 class ResultsWriter:
-    def __init__(self, locked: LockedOutput, manifest: Manifest) -> None:
+    def __init__(self, locked: LockedOutput, manifest: Manifest, trackers: Sequence[type[Listener]] = ()) -> None:
         self.locked = locked
         self.out = locked.out
         self.written = Written(locked.out)
@@ -37,7 +38,7 @@ class ResultsWriter:
         self.cause: BaseException | None = None  # Of this command's first failure.
         self._sound_proxies: set[str] = set()
         self.save_manifest()
-        self._listeners = [listener(locked, manifest) for listener in LISTENERS]
+        self._listeners = [listener(locked, manifest) for listener in (*LISTENERS, *trackers)]
 
     def _mirror_journal(self) -> None:
         """A bucket's journal may lag: a trial that it lacks is drawn and run again, and its files are swept."""
@@ -135,6 +136,10 @@ class ResultsWriter:
         result = self.result(trial.name) if trial.is_final else None
         for listener in self._listeners:
             listener.end(trial, state, result or {})
+
+    def close(self) -> None:
+        for listener in self._listeners:
+            listener.close()
 
     @property
     def due(self) -> bool:

@@ -41,6 +41,7 @@ class Bucket:
         self._written: dict[str, float] = {}
         self._stopping_until = -math.inf
         self._warned = -math.inf
+        self.has_answered = False
 
     @functools.cached_property
     def system(self) -> fs.FileSystem:
@@ -71,7 +72,9 @@ class Bucket:
         try:
             while True:
                 try:
-                    return call()
+                    result = call()
+                    self.has_answered = True
+                    return result
                 except OSError as error:
                     if not self._may_pass(error) or time.monotonic() < self._stopping_until:
                         raise
@@ -120,12 +123,16 @@ class GoogleBucket(Bucket):
         return fs.FileSystem.from_uri(f"{self.address}?retry_limit_seconds={self.RETRY_SECONDS}")[0]
 
     def _may_pass(self, error: OSError) -> bool:
+        gave_up = "Retry policy exhausted" in str(error)
         if "OAuth2 access token" in str(error):
-            raise PermissionError(
-                f"No Google credentials were found for {self.address}. Run `gcloud auth application-default login`, "
-                "or set GOOGLE_APPLICATION_CREDENTIALS"
-            ) from error
-        return "Retry policy exhausted" in str(error) or isinstance(error, InterruptedError)
+            # With no credentials, the client asks a metadata server, which is not there. One that is there may be busy.
+            no_server = "CURL error" in str(error) and not self.has_answered
+            if no_server or not gave_up:
+                raise PermissionError(
+                    f"Google credentials for {self.address} were not found, or were refused. "
+                    "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
+                ) from error
+        return gave_up or isinstance(error, InterruptedError)
 
     def _read(self, path: str) -> bytes | None:
         # A stream is one request. A file is two, and Arrow fails if the object is rewritten between them.
@@ -141,6 +148,5 @@ class GoogleBucket(Bucket):
 
 
 @functools.cache
-def bucket_at(scheme: str, name: str) -> Bucket:
-    kind = GoogleBucket if scheme == "gs" else Bucket
-    return kind(f"{scheme}://{name}")
+def bucket_at(address: str) -> Bucket:
+    return GoogleBucket(address) if address.startswith("gs://") else Bucket(address)

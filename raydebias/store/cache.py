@@ -22,7 +22,7 @@ PARTIAL = ".partial"
 RUNNING = "running"
 DEFAULT_GB = 20
 # The kinds that grow with users' data. The others hold a few small files.
-KINDS = ("data", "pixels", "pictures", "memory", "stages")
+KINDS = ("data", "pixels", "pictures", "memory", "stages", "buckets")
 # RAYDEBIAS_CACHE may name a folder that has a data/ of the user's own.
 _ENTRY_NAME = re.compile(rf"([a-z]+-)?[0-9a-f]{{20}}(\.safetensors|{re.escape(PARTIAL)})?")
 _COMMAND_PREFIX = "command-"
@@ -106,6 +106,12 @@ def using_the_cache() -> Iterator[None]:
         yield
 
 
+def is_in_use() -> bool:
+    """Whether a command is running under this account."""
+    with usage_lock():
+        return _earliest_start() < math.inf
+
+
 def limit_bytes() -> float:
     text = os.environ.get("RAYDEBIAS_CACHE_GB") or str(DEFAULT_GB)
     if not re.fullmatch(r"\d*\.?\d+", text.strip()):
@@ -162,7 +168,7 @@ def _remove_oldest(limit: float, in_use_from: float) -> None:
 
 
 def _size(entry: Path) -> int:
-    files = entry.iterdir() if entry.is_dir() else [entry]
+    files = entry.rglob("*") if entry.is_dir() else [entry]
     return sum(file.stat().st_size for file in files)
 
 

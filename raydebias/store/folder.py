@@ -1,8 +1,10 @@
 """A folder on a disk or in a bucket, in which files appear whole or not at all."""
 
 import contextlib
+import itertools
 import json
 import os
+import shutil
 import tempfile
 import time
 import uuid
@@ -14,12 +16,15 @@ from typing import Any
 from pyarrow import fs
 
 from raydebias.errors import InputError, LeaseLostError
+from raydebias.progress import log
 from raydebias.store import layout
 from raydebias.store.bucket import Bucket, Result, bucket_at
 from raydebias.store.cache import PARTIAL
 
 # How long one look at a lease allows writing.
 LEASE_CHECK_SECONDS = 1.0
+DOWNLOAD_BYTES = 2**24
+OPEN_ELSEWHERE = (5, 32)  # Windows's codes.
 _lease_seen: dict[str, float] = {}
 
 
@@ -31,12 +36,26 @@ def write_whole(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while a program such as Excel has the file open, so this waits until that closes it."""
+    for attempt in itertools.count():
+        try:
+            partial.replace(path)
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in OPEN_ELSEWHERE or not os.access(path, os.W_OK):
+                raise
+        if attempt == 1:
+            log.warning("Another program has %s open. This goes on once it is closed.", path)
+        time.sleep(1)
 
 
 def json_bytes(value: Any) -> bytes:
@@ -65,6 +84,14 @@ class Folder:
         return replace(self, location=f"{self.location}/{name}")
 
     @property
+    def name(self) -> str:
+        return Path(self.location).name
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(os.path.dirname(self.location))  # noqa: PTH120 (a Path would join an address's two slashes)
+
+    @property
     def remote(self) -> bool:
         return "://" in self.location
 
@@ -84,8 +111,11 @@ class Folder:
 
     @property
     def _bucket(self) -> Bucket:
-        scheme, _, path = self.location.partition("://")
-        return bucket_at(scheme, path.split("/")[0])
+        return bucket_at(self.bucket_address)
+
+    @property
+    def bucket_address(self) -> str:
+        return "/".join(self.location.split("/")[:3])
 
     def _path(self, name: str = "") -> str:
         """As Arrow takes it."""
@@ -104,6 +134,13 @@ class Folder:
             return Path(self._path(name)).read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             return None
+
+    def download(self, name: str, path: Path) -> None:
+        def copy(system: fs.FileSystem) -> None:
+            with system.open_input_stream(self._path(name), compression=None) as source, path.open("wb") as file:
+                shutil.copyfileobj(source, file, DOWNLOAD_BYTES)
+
+        self._ask(copy)
 
     def read_json(self, name: str) -> Any:
         data = self.read(name)
@@ -137,20 +174,29 @@ class Folder:
         self.write(name, json_bytes(value))
 
     def exists(self, name: str) -> bool:
-        return self._info(name).type != fs.FileType.NotFound
+        return self.info(name).type != fs.FileType.NotFound
 
     def has_contents(self, name: str) -> bool:
-        return bool(self._info(name).size)
+        return bool(self.info(name).size)
 
-    def _info(self, name: str) -> fs.FileInfo:
+    def info(self, name: str) -> fs.FileInfo:
         return self._ask(lambda system: system.get_file_info(self._path(name)))
 
     def files(self) -> list[str]:
         """Every file below this folder, by its path from here."""
+        return sorted(self.listing())
+
+    def listing(self, recursive: bool = True) -> dict[str, fs.FileInfo]:
         path = self._path()
-        below = fs.FileSelector(path, allow_not_found=True, recursive=True)
+        below = fs.FileSelector(path, allow_not_found=True, recursive=recursive)
         found = self._ask(lambda system: system.get_file_info(below))
-        return sorted(item.path[len(path) + 1 :] for item in found if item.is_file)
+        return {item.path[len(path) + 1 :]: item for item in found if item.is_file}
+
+    def folders(self) -> list["Folder"]:
+        """Those directly in this one."""
+        inside = fs.FileSelector(self._path(), allow_not_found=True)
+        found = self._ask(lambda system: system.get_file_info(inside))
+        return [self / item.base_name for item in found if item.type == fs.FileType.Directory]
 
     def remove(self, name: str) -> None:
         def delete(system: fs.FileSystem) -> None:

@@ -24,15 +24,11 @@ RENEW_SECONDS = 3.0
 EXPIRY_SECONDS = 20.0
 
 
-def default_out(name: str) -> Folder:
-    return Folder.at(os.environ.get("RAYDEBIAS_OUT") or "runs") / name
-
-
 def appendable_folder(out: Folder) -> Path:
     """Where the journal and TensorBoard's files grow. Buckets cannot append, so they get copies."""
     if not out.remote:
         return Path(out.location)
-    name = layout.slug(out.location.rpartition("/")[2])
+    name = layout.slug(out.name)
     return cache.cache_root() / "mirrors" / f"{name}-{cache.digest(out.location)[:6]}"
 
 

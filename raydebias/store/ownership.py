@@ -18,7 +18,8 @@ SHOWN = 3
 # What file managers and git leave in a folder, and what a search leaves if it ends before its first record.
 _LITTER = re.compile(
     r"\.DS_Store|Thumbs\.db|desktop\.ini|\.gitkeep|\.gitignore"
-    rf"|{re.escape(layout.LOCK)}|({layout.BACKBONES}/)?\.[0-9a-f]{{32}}{re.escape(PARTIAL)}"
+    rf"|{'|'.join(map(re.escape, (layout.LOCK, layout.ACTIVITY, layout.SEARCH_LOG, layout.STOP)))}"
+    rf"|({layout.BACKBONES}/)?\.[0-9a-f]{{32}}{re.escape(PARTIAL)}"
     rf"|{layout.BACKBONES}/[0-9a-f]+\.safetensors"
 )
 

@@ -25,6 +25,8 @@ def choose_device(wanted: str) -> torch.device:
     device = torch.device("cuda" if wanted == "auto" else wanted)
     fault = _fault(device)
     if not fault:
+        # Otherwise "fp32" convolutions keep 10 bits, and a card's scores differ from the CPU's and ONNX's.
+        torch.backends.cudnn.allow_tf32 = False
         if device.index is None:
             return torch.device("cuda", torch.cuda.current_device())
         return device

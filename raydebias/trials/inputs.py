@@ -20,6 +20,7 @@ from raydebias.images.dataset import Dataset, pixel_inputs
 from raydebias.images.decoding.pictures import Crop
 from raydebias.images.decoding.store import content_key
 from raydebias.images.preparing import prepare
+from raydebias.images.readers.buckets import on_disk
 from raydebias.images.readers.choose import takes_bias_ratio
 from raydebias.images.stored_rows import check_data, stored_data
 from raydebias.images.table import Images, refuse
@@ -175,7 +176,7 @@ def _is_examined(study: StudySpec, model: ResolvedModel) -> bool:
 def _examiner(images: Images, study: StudySpec, model: ResolvedModel, encoder: Encoder, reader: Reader) -> Examiner:
     """Refuses a request that the backbone cannot meet."""
     no_subject = encoder.backbone.facts["no_subject"]
-    path = study.data.patch_kinds
+    path = study.data.patch_kinds and str(on_disk(study.data.patch_kinds))
     if no_subject and (path or any(NUISANCES[name].changes_pictures for name in model.ignores)):
         raise InputError(f"model.ignore: {model.backbone} cannot find a subject: {no_subject}")
     texts = class_texts(images.classes, study.data.descriptions) if model.reads_names else None
@@ -218,7 +219,7 @@ def examine_studies(
 def steering_digest(study: StudySpec, classes: list[str]) -> str | None:
     """Of the user's files that steer an examination."""
     data = study.data
-    contents = file_bytes(data.patch_kinds) if data.patch_kinds else b""
+    contents = file_bytes(str(on_disk(data.patch_kinds))) if data.patch_kinds else b""
     if data.descriptions:
         contents += repr(class_texts(classes, data.descriptions)).encode()
     return content_key(contents).decode() if contents else None

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from raydebias.config.document import BENCHMARKS, missing_source
+from raydebias.config.document import BENCHMARKS, is_address, missing_source
 from raydebias.config.plan import Plan, StudySpec
 from raydebias.config.ranges import Tree, corners, searched_keys
 from raydebias.config.sections import (
@@ -202,7 +202,7 @@ class MethodCatalog:
 
     def faults(self, study: StudySpec) -> Iterator[Fault]:
         data = study.data
-        if data.source not in BENCHMARKS and not os.path.lexists(data.source):
+        if data.source not in BENCHMARKS and not is_address(data.source) and not os.path.lexists(data.source):
             yield "data.source", missing_source(data.source)
         kinds = [AUTO, *PROXIES]
         if study.proxy.kind not in kinds:

@@ -31,7 +31,7 @@ def limited(folder, monkeypatch, seconds):
             yield report
 
     plan, out = api.plan_search(space_file(folder, **SECTIONS), folder / "out", None, None, None)
-    driver.execute(plan, out, "tune", None, seconds, ticking)
+    driver.execute(plan, out, "tune", None, driver.Limits(seconds), reports_of=ticking)
     assert cli("report", out).exit_code == 0
     return Output(str(out)), clock.now
 

@@ -88,6 +88,6 @@ def test_methods_that_the_user_names_are_searched(tmp_path):
 def test_at_a_time_limit_a_finished_study_has_a_winner_though_its_other_ratio_has_not_begun(tmp_path):
     sections = {"methods": {"erm": {}, "lff": {}}, "train": {"lr": 0.01}, "matrix": {"data.bias_ratio": [0.8, 0.9]}}
     plan, out = api.plan_search(space_file(tmp_path, **sections), tmp_path / "out", None, None, None)
-    driver.execute(plan, out, "tune", None, deadline=0, reports_of=scripted())
+    driver.execute(plan, out, "tune", None, driver.Limits(deadline=0), reports_of=scripted())
     entries = Summary(Output(str(out))).entries
     assert [bool(entry.study.winner) for entry in entries] == [True, True, True, False]

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from raydebias.config.document import BENCHMARKS, GENERATED, missing_source
+from raydebias.config.document import BENCHMARKS, GENERATED, is_address, missing_source
 from raydebias.config.sections import DataSpec
 from raydebias.errors import InputError
 from raydebias.images.decoding.pictures import all_files, image_files, images_among
 from raydebias.images.readers import published, tables
+from raydebias.images.readers.buckets import on_disk, with_local_paths
 from raydebias.images.readers.class_folders import list_class_folders
 from raydebias.images.readers.columns import only_labelled, refuse_joined_labels, with_sites
 from raydebias.images.readers.corrections import corrected, with_target_images
@@ -35,6 +36,7 @@ from raydebias.images.readers.user_splits import (
     without_left_out,
 )
 from raydebias.images.table import Images, Item, refuse, refuse_many_rows
+from raydebias.store.folder import Folder
 from raydebias.store.layout import is_own_file
 
 LABEL_FILES = (*tables.SUFFIXES, ".txt")
@@ -68,11 +70,14 @@ def locate(spec: DataSpec) -> Path:
 def takes_bias_ratio(source: str) -> bool:
     if source in BENCHMARKS:
         return source in GENERATED
+    if is_address(source):
+        return sum(folder.name.endswith("pct") for folder in Folder.at(source).folders()) > 1
     return len(published.dfa_ratios(Path(source))) > 1
 
 
 def list_data(spec: DataSpec, to_train: bool = True, resumed: bool = False) -> Images:
     """A `resumed` search checks its labels against those that it stored, so doubts about them do not stop it."""
+    spec = with_local_paths(spec)
     images = _list_source(spec, to_train, resumed)
     if spec.source in BENCHMARKS:
         images = replace(images, published=True)
@@ -217,9 +222,9 @@ def _list_other_layout(
 
 def find_images(places: Sequence[str], spec: DataSpec) -> Images:
     """Each place is an image, a folder, or a label file, which needs no labels."""
-    paths = [Path(place).expanduser() for place in places]
+    paths = [on_disk(place, with_its_folder=True) for place in places]
     refuse("These do not exist:", (str(path) for path in paths if not path.exists()))
-    parts = [_listed(path, spec) for path in paths]
+    parts = [_listed(path, with_local_paths(spec), place) for path, place in zip(paths, places, strict=True)]
     items = list(itertools.chain.from_iterable(part.items for part in parts))
     if not items:
         raise InputError(f"There are no images in {', '.join(places)}.")
@@ -229,10 +234,13 @@ def find_images(places: Sequence[str], spec: DataSpec) -> Images:
     )
 
 
-def _listed(path: Path, spec: DataSpec) -> Images:
+def _listed(path: Path, spec: DataSpec, place: str) -> Images:
     if path.is_file() and path.suffix.lower() == ".parquet":
         return list_parquet([path], path.parent, spec, labelled=False)
     if path.is_file() and path.suffix.lower() in LABEL_FILES:
         return list_label_file(path, spec, labelled=False)
     files = image_files(path) if path.is_dir() else [path]
-    return Images.of_files([Item(str(file), "") for file in files], files)
+    names = list(map(str, files))
+    if is_address(place):
+        names = [f"{place.rstrip('/')}/{file.relative_to(path).as_posix()}".removesuffix("/.") for file in files]
+    return Images.of_files([Item(name, "") for name in names], files)

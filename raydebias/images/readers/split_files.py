@@ -40,7 +40,7 @@ ADVICE = (
     "Test images might train if the splits were cut anew. Name the file that has them with --set data.split_file=FILE: "
     "a CSV with path and split is always clear. To pass over such files, add --set data.split_file=none"
 )
-_LIST_FOLDERS = re.compile(r".*splits?|meta(data)?|.*lists?|image_?sets|annotations?|partitions?", re.IGNORECASE)
+LIST_FOLDERS = re.compile(r".*splits?|meta(data)?|.*lists?|image_?sets|annotations?|partitions?", re.IGNORECASE)
 _OUTPUTS = re.compile(
     r"(train|val|test|sample)?(submission|result|predict(ed|ion)?|log|loss(es)?|history|metric|score|output)s?"
 )
@@ -48,6 +48,7 @@ _UNREADABLE = (".npy", ".npz", ".pkl", ".pickle", ".parquet", ".yaml", ".yml")
 Claims = dict[int, str]  # A split for some rows of a table.
 LINE_SUFFIXES = (".txt", ".lst", ".list")
 READABLE = (*SUFFIXES, *LINE_SUFFIXES, ".json")
+LIST_SUFFIXES = (*READABLE, *OPAQUE, *_UNREADABLE)
 Lookup = Callable[[str], list[int]]
 _SEPARATORS = re.compile(r"[\s,;]+")
 _LAST_CELL = re.compile(r"[\s,;]+(?=[^\s,;]+$)")
@@ -108,11 +109,11 @@ def files_near(folders: Iterable[Path]) -> list[Path]:
     found = []
     for folder in dict.fromkeys(folders):
         for path in folder.glob("*"):
-            if _LIST_FOLDERS.fullmatch(path.name):
+            if LIST_FOLDERS.fullmatch(path.name):
                 found += [*path.glob("*"), *path.glob("*/*")]
             else:
                 found.append(path)
-    known = (path for path in found if path.suffix.lower() in (*READABLE, *OPAQUE, *_UNREADABLE))
+    known = (path for path in found if path.suffix.lower() in LIST_SUFFIXES)
     wanted = (path for path in known if not _is_output(path) and not is_clutter(path.name))
     return sorted({path for path in wanted if path.is_file() and not is_own_file(path)})
 

@@ -1,0 +1,43 @@
+"""Searches on one cluster take equal shares of it. Each is known to the others by a placement group of one byte."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Iterator
+
+import ray
+
+PREFIX = "raydebias-search-"
+TURN_SECONDS = 120  # Where there are fewer slots than searches.
+
+
+def share_of(slots: int, place: int, searches: int, now: float) -> int:
+    if slots < searches:
+        place = (place + int(now // TURN_SECONDS)) % searches
+    return slots // searches + (place < slots % searches)
+
+
+class Sharing:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def searches(self) -> list[str]:
+        groups = ray.util.placement_group_table().values()
+        names = {group["name"] for group in groups if group["state"] != "REMOVED"}
+        return sorted({self.name} | {name for name in names if name.startswith(PREFIX)})
+
+    def share(self, slots: int) -> int:
+        searches = self.searches()
+        return share_of(slots, searches.index(self.name), len(searches), time.time())
+
+
+@contextlib.contextmanager
+def sharing() -> Iterator[Sharing]:
+    """Ray removes the group itself if this process dies."""
+    name = f"{PREFIX}{uuid.uuid4().hex}"
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    group = ray.util.placement_group([{"memory": 1}], name=name, bundle_label_selector=[here])
+    try:
+        yield Sharing(name)
+    finally:
+        ray.util.remove_placement_group(group)
