@@ -52,7 +52,7 @@ def _in_the_file(cluster: ClusterFile) -> Iterator[Line]:
     key = cluster.config["auth"].get("ssh_private_key")
     for path in (*cluster.config["file_mounts"].values(), *filter(None, [key])):
         if not PLACEHOLDER.search(path) and not Path(path).expanduser().exists():
-            yield Line("Fault", f"{path} does not exist. Run this, and `ray up`, from the repository's root.")
+            yield Line("Fault", f"{path} does not exist. Run `ray up` from the repository's root.")
     for program in ("ssh", "rsync"):
         if not shutil.which(program):
             yield Line("Fault", f"`ray up` needs {program} on this machine.")
@@ -68,8 +68,8 @@ def _cost(cluster: ClusterFile) -> Line:
     idle = f"until it has been idle for {minutes} minutes" if minutes else "until `ray down`"
     return Line(
         "Cost",
-        f"At most ${cluster.most_per_hour():,.2f} an hour, at the on-demand prices of {cluster.provider['prices_from']} "
-        f"that the file states. The head alone costs ${head.price:,.2f} an hour, {idle}.",
+        f"At most ${cluster.most_per_hour():,.2f} an hour, at the file's on-demand prices of "
+        f"{cluster.provider['prices_from']}. The head alone costs ${head.price:,.2f} an hour, {idle}.",
     )
 
 

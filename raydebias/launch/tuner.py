@@ -157,6 +157,7 @@ def run_jobs(coordinator: JobSource, resources: TrialResources, each_step: Calla
                 name="raydebias",
                 storage_path=scratch,
                 verbose=0,
+                progress_reporter=tune.CLIReporter(),  # It stays silent. The one for notebooks would clear the cell.
                 callbacks=[_EachStep(each_step)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),

@@ -194,6 +194,8 @@ class Folder:
 
     def folders(self) -> list["Folder"]:
         """Those directly in this one."""
+        if self.location.startswith("gs://"):  # There Arrow lists only the folders that it made itself.
+            return [self / name for name in sorted({name.split("/")[0] for name in self.listing() if "/" in name})]
         inside = fs.FileSelector(self._path(), allow_not_found=True)
         found = self._ask(lambda system: system.get_file_info(inside))
         return [self / item.base_name for item in found if item.type == fs.FileType.Directory]

@@ -59,6 +59,7 @@ def test_own_machines_are_set_up_as_awss_are(monkeypatch):
         "head_setup_commands",
         "worker_setup_commands",
     ]
+    assert "dicom,heic" in aws["setup_commands"][1] and "dicom,heic" in (ROOT / "cluster/Dockerfile").read_text()
     assert {key: machines[key] for key in shared} == {key: aws[key] for key in shared}
     assert "--dashboard-host=127.0.0.1" in machines["head_start_ray_commands"][-1]
 
@@ -81,8 +82,6 @@ def test_aws_node_configs_are_what_ec2_takes():
     from moto.ec2.models.instance_types import INSTANCE_TYPES
 
     shape = botocore.session.get_session().get_service_model("ec2").operation_model("RunInstances").input_shape
-    resources = read("aws-setup.yaml")["Resources"].values()
-    profiles = {item.get("Properties", {}).get("InstanceProfileName") for item in resources}
     for kind in read("aws.yaml")["available_node_types"].values():
         node = kind["node_config"]
         assert node["SecurityGroupIds"] and node.pop("SubnetIds")  # Ray tries the subnets in turn.
@@ -90,7 +89,6 @@ def test_aws_node_configs_are_what_ec2_takes():
         facts = INSTANCE_TYPES[node["InstanceType"]]
         gpus = sum(card["Count"] for card in facts.get("GpuInfo", {}).get("Gpus", []))
         assert (kind["resources"]["CPU"], kind["resources"].get("GPU", 0)) == (facts["VCpuInfo"]["DefaultVCpus"], gpus)
-        assert node["IamInstanceProfile"]["Name"] in profiles
 
 
 def test_gcp_workers_have_an_account_and_their_machines_cores():

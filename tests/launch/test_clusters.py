@@ -251,6 +251,37 @@ def test_a_running_cluster_gets_work_only_as_a_job_and_no_proxy_sees_either(tmp_
     assert outcomes(Output(tmp_path / "job")) == outcomes(Output(tmp_path / "alone"))
 
 
+def test_two_people_share_a_cluster_and_list_follow_stop_and_resume_their_jobs(tmp_path):
+    """Ana's search would hold both cores for hours."""
+    address = f"--address=http://127.0.0.1:{(dashboard := quiet_port())}"
+    words = ["tune", "--space", space_file(tmp_path, search={"concurrency": "auto", "batch": 1, "grace": 1}), address]
+    endless = [*words, "--set", "train.epochs=100000"]
+    usual = tmp_path / "team/space-colored-digits"
+    with (
+        quiet_environment(RAYDEBIAS_OUT=str(usual.parent), RAYDEBIAS_CACHE=str(tmp_path / "cache")) as environment,
+        ray_node(environment, *head_options(quiet_port(), dashboard), "--num-cpus=2", "--labels=raydebias-price=36"),
+    ):
+        ana, ben = (environment | {"RAYDEBIAS_USER": name} for name in ("ana", "ben"))
+        with started([*COMMAND, *endless], env=ana) as first:
+            job = next(line for line in first.stdout if "Following job" in line).split()[2].rstrip(".")
+            wait_for(lambda: len(list(usual.glob("checkpoints/*/trial-*/*.safetensors"))) == 2)
+            first.send_signal(signal.SIGINT)
+            assert f"still running on the cluster. To end it: raydebias stop {job}" in first.stdout.read()
+        done = run(*words, "--budget", 100, env=ben)
+        assert f"Results: {usual}-ben/results.csv" in done.stderr and "node-hours, $" in done.stderr
+        _, _, hers, his = run("searches", address, env=ben).stdout.splitlines()
+        assert (hers.split()[1], hers.split()[4], his.split()[1], his.split()[4]) == (
+            "ana",
+            "running",
+            "ben",
+            "finished",
+        )
+        assert "has stopped" in run("stop", job, address, env=ben).stdout
+        assert f"{usual}: stopped" in run("logs", usual.name, address, env=ben).stdout
+    assert [row["state"] for row in Output(usual).trials] == ["running"] * 2
+    assert len(Output(f"{usual}-ben").results) == 1
+
+
 def test_a_search_in_a_bucket_resumes_from_another_machine(tmp_path):
     space = {"train": {"min_steps": 100}, "search": {"trials": 6}}
     words = ["tune", "--space", space_file(tmp_path, **space), "--out", "s3://results/study"]

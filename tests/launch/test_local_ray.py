@@ -200,3 +200,14 @@ def test_a_cache_deleted_in_mid_search_is_named_and_the_search_resumes(tmp_path,
         printed = process.communicate()[0]
     assert process.returncode == 1 and f"{tmp_path}/cache" in printed and "Traceback" not in printed
     assert [row["state"] for row in search(tmp_path).trials] == ["complete"] * 3
+
+
+def test_a_notebooks_cell_keeps_what_it_has_printed(tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
+    code = f"print('before'); import raydebias; _ = raydebias.tune({str(space_file(tmp_path))!r}, out='out', trials=1)"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    nbclient.NotebookClient(notebook, kernel_name="python3", resources={"metadata": {"path": tmp_path}}).execute()
+    assert [output.get("text") for output in notebook.cells[0].outputs] == ["before\n"]

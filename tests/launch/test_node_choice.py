@@ -116,3 +116,12 @@ def test_short_work_stays_on_the_head_and_a_resumed_search_on_its_device(asked, 
     with Cluster(None, Resources(gpus=asked)) as cluster:
         cluster.expect(functools.partial(driver._seconds_on_cpus, None, SimpleNamespace(hardware=began_on)))
         assert (cluster.per_trial.gpus, cluster.per_trial.slots) == (gpus, 8 if gpus else HEAD.cpus)
+
+
+@pytest.mark.parametrize(("slots", "searches"), [(12, 1), (12, 5), (3, 2), (1, 2), (2, 5)])
+def test_searches_share_all_the_slots_and_each_gets_a_turn(slots, searches):
+    from raydebias.launch.sharing import TURN_SECONDS, share_of
+
+    turns = [[share_of(slots, at, searches, turn * TURN_SECONDS) for at in range(searches)] for turn in range(searches)]
+    assert all(sum(shares) == slots and max(shares) - min(shares) <= 1 for shares in turns)
+    assert all(map(any, zip(*turns, strict=True)))

@@ -56,3 +56,12 @@ def test_the_monitors_still_start_there():
 
     assert "self.start_monitor()" in inspect.getsource(Node.start_head_processes)
     assert "self.start_log_monitor()" in inspect.getsource(Node.start_ray_processes)
+
+
+def test_tune_still_keeps_its_idle_actor_by_that_switch():
+    from ray.tune.execution import tune_controller
+    from ray.tune.utils.object_cache import _ObjectCache
+
+    source = inspect.getsource(tune_controller)
+    assert "self._actor_cache = _ObjectCache(may_keep_one=True)" in source and "self._tune_controller = " in source
+    assert _ObjectCache()._may_keep_one

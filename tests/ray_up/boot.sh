@@ -6,7 +6,9 @@ name=$1 disk=$2 packages=$3
 
 hostname "$name"
 mount -t tmpfs none /mnt
-mkdir /mnt/disk /mnt/packages
+mkdir /mnt/disk /mnt/packages /mnt/shared
+mkdir -p -m 777 "$disk/../shared"
+mount --bind "$disk/../shared" /mnt/shared
 mount --bind "$disk" /mnt/disk
 mount --bind -o ro "$packages" /mnt/packages
 cd /mnt/disk

@@ -113,6 +113,50 @@ def test_photos_go_up_both_workers_encode_them_and_the_model_comes_back(site):
     assert "bar" in site.at_laptop(f"raydebias predict {BUCKET}/own_images-photos-ignore-none/{model} photos/0.png")
 
 
+def test_two_users_submit_list_follow_stop_and_resume_searches_of_photos_in_the_bucket(site):
+    """Through the tunnel that is open. Both type the same command."""
+    photos = site.laptop.home / "clone/team"
+    write_rows(photos / "labels.csv", shapes(photos, each=100))
+    site.ask("import pyarrow.fs\nanswer = pyarrow.fs.copy_files('team', 's3://results/team')")
+    settings = "--set model.names=none --set model.backbone=mlp --set model.frozen=false --set model.pretrained=false"
+    settings += " --set 'methods=[erm]' --set train.epochs=30 --set search.batch=1 --set search.grace=1"
+    tune = f"raydebias tune --space own_images --data s3://results/team {settings} --address {DASHBOARD} --trials"
+    folders = {"ana": f"{BUCKET}/own_images-team", "ben": f"{BUCKET}/own_images-team-ben"}
+
+    def ended(user):
+        rows = site.ask(f"from raydebias import Output\nanswer = Output('{folders[user]}').trials")
+        return [row for row in rows if row["state"] == "complete"]
+
+    def listed(words):
+        rows = [line.split() for line in site.at_laptop(f"raydebias searches {words}").splitlines()]
+        return {row[1]: (row[0], row[4]) for row in rows if "-team" in row[0]}
+
+    jobs = {}
+    for user in folders:
+        jobs[user] = running(site, f"USER={user} {tune} 1000", user)
+        wait_for(lambda user=user: ended(user))
+    following = running(site, f"raydebias logs {folders['ben']} --address {DASHBOARD}", "logs")
+    so_far = {user: len(ended(user)) for user in folders}
+    wait_for(lambda: all(len(ended(user)) > so_far[user] for user in folders))
+    assert listed(BUCKET) == listed(f"--address {DASHBOARD}") == {user: (folders[user], "running") for user in folders}
+
+    site.at_laptop(f"USER=ana raydebias stop {folders['ana']}")
+    site.at_laptop(f"USER=ana raydebias stop own_images-team-ben --address {DASHBOARD}")
+    assert [job.wait() for job in jobs.values()] == [1, 1]
+    ended_well(site, following, "logs")
+    assert "ana stopped the search" in (site.laptop.disk / "logs.log").read_text()
+    assert {state for _, state in listed(BUCKET).values()} == {"stopped"}
+
+    before = {user: ended(user) for user in folders}
+    for user in folders:
+        jobs[user] = running(site, f"USER={user} {tune} {len(before[user]) + 4}", user)
+    for user in folders:
+        ended_well(site, jobs[user], user)
+        assert len(ended(user)) == len(before[user]) + 4 and all(row in ended(user) for row in before[user])
+    assert {state for _, state in listed(BUCKET).values()} == {"finished"}
+    assert "erm (own_images-team-ben)" in site.at_laptop(f"raydebias report {' '.join(folders.values())}")
+
+
 def test_a_search_loses_a_worker_and_then_its_head_and_the_same_command_finishes_it(site):
     # The random sampler proposes the same trials in whatever order they end, and none is pruned.
     steady = "--set search.sampler=random --set search.batch=1 --set search.grace=1 --set train.min_steps=60"

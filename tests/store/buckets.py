@@ -5,6 +5,7 @@ import http.server
 import itertools
 import json
 import threading
+import time
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from werkzeug.serving import make_server
@@ -79,7 +80,8 @@ class Gcs(Mock):
 
     def about(self, name):
         data, generation = self.objects[name]
-        return {"bucket": "bucket", "name": name, "size": str(len(data)), "generation": generation}
+        updated = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(1.7e9 + int(generation)))
+        return {"bucket": "bucket", "name": name, "size": str(len(data)), "generation": generation, "updated": updated}
 
 
 class _GcsRequest(http.server.BaseHTTPRequestHandler):
@@ -98,15 +100,22 @@ class _GcsRequest(http.server.BaseHTTPRequestHandler):
         if url.path.startswith("/upload"):
             return self.upload(query, body)
         if url.path.endswith("/o"):
-            names = sorted(name for name in self.gcs.objects if name.startswith(query.get("prefix", "")))
-            return self.send(200, {"items": [self.gcs.about(name) for name in names]})
+            return self.listing(query.get("prefix", ""), query.get("delimiter"))
         if "/o/" not in url.path:
             return self.send(200, {"name": "bucket"})
         return self.object(unquote(url.path.partition("/o/")[2]), query)
 
     do_GET = do_POST = do_PUT = do_DELETE = answer
 
+    def listing(self, prefix, delimiter):
+        names = sorted(name for name in list(self.gcs.objects) if name.startswith(prefix))
+        deeper = {name for name in names if delimiter and delimiter in name.removeprefix(prefix)}
+        folders = sorted({prefix + name.removeprefix(prefix).partition("/")[0] + "/" for name in deeper})
+        self.send(200, {"items": [self.gcs.about(name) for name in names if name not in deeper], "prefixes": folders})
+
     def token(self):
+        if status := self.gcs.before("TOKEN", ""):
+            return self.send(status, {"error": "refused"})
         if not self.gcs.has_credentials:
             self.close_connection = True  # As off Google's cloud, where no metadata server answers.
             return

@@ -11,13 +11,16 @@ from urllib.parse import unquote
 
 import pytest
 
+import raydebias
+from raydebias.config.sections import DataSpec
 from raydebias.errors import InputError, LeaseLostError, RunError
+from raydebias.images.readers.choose import list_data
 from raydebias.parallel import DistContext
 from raydebias.store import bucket, folder, layout, locked_output
 from raydebias.store.bucket import GoogleBucket
 from raydebias.store.folder import Folder
 from raydebias.trials.run import run_job
-from tests.helpers import cli, in_process, outcomes, search, space_file
+from tests.helpers import class_folders, cli, in_process, outcomes, search, shapes, space_file, write_rows
 from tests.store.buckets import S3, Gcs
 
 both = pytest.mark.parametrize("server", [S3, Gcs], indirect=True)
@@ -231,3 +234,88 @@ def test_curves_reach_the_bucket_before_their_run_counts_as_finished(server, tmp
     assert len({name for name in names[:result] if "tfevents" in name and "columns" not in name}) == 3
     assert not [name for name in names[result:] if "tfevents" in name and "seed" not in name]
     assert any(name.endswith(".columns") for name in names)
+
+
+@pytest.mark.slow
+@in_gcs
+def test_a_busy_token_server_is_waited_for_and_a_refusal_is_not(server, monkeypatch):
+    monkeypatch.setattr(GoogleBucket, "RETRY_SECONDS", 1)
+    server.put("study/a", b"a")
+    server.before = lambda method, path: 401 if method == "TOKEN" else None
+    with pytest.raises(PermissionError, match="refused"):
+        server.out.read("a")
+    until = time.monotonic() + 2.5
+    server.before = lambda method, path: 503 if method == "TOKEN" and time.monotonic() < until else None
+    assert server.out.read("a") == b"a"
+
+
+def upload(server, folder, prefix):
+    for path in folder.rglob("*.*"):
+        server.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
+
+
+@pytest.mark.slow
+@both
+def test_photos_in_a_bucket_give_the_search_that_they_give_on_a_disk(server, tmp_path):
+    labels = write_rows(tmp_path / "photos/labels.csv", shapes(tmp_path / "photos", each=30, tested=4))
+    upload(server, tmp_path / "photos", "my photos")
+    address = f"{server.scheme}://bucket/my photos"
+    found = [
+        search(tmp_path / name, data={"source": source, "max_images": None}, model={"backbone": "mlp"})
+        for name, source in {"disk": str(labels), "bucket": f"{address}/labels.csv"}.items()
+    ]
+    assert outcomes(found[0]) == outcomes(found[1]) and found[0].results == found[1].results
+    assert found[1].study["space"]["data"]["source"] == f"{address}/labels.csv"
+    model = f"{found[1].path}/{found[1].results[0]['model']}"
+    assert raydebias.predict(model, f"{address}/")[0]["path"] == f"{address}/0.png"
+    assert [row["path"] for row in raydebias.predict(model, f"{address}/1.png")] == [f"{address}/1.png"]
+    assert raydebias.evaluate(model, address, out=tmp_path / "scores")["images"] == 8
+
+
+@both
+def test_the_copy_follows_the_bucket_and_has_the_lists_beside_the_photos(server, tmp_path):
+    names = class_folders(tmp_path / "set/images")
+    (tmp_path / "set/splits").mkdir()
+    (tmp_path / "set/splits/test.txt").write_text("cat/0.png\ndog/0.png\n")
+    upload(server, tmp_path / "set", "set")
+    server.put("set/images/../../../../escaped.png", b"")
+    spec = DataSpec(source=f"{server.scheme}://bucket/set/images")
+    assert list_data(spec).items == list_data(DataSpec(source=str(tmp_path / "set/images"))).items
+    assert list_data(spec).of_split("test").names == ["cat/0.png", "dog/0.png"]
+    assert not list(tmp_path.rglob("escaped.png"))
+
+    Folder.at(spec.source).remove("dog/9.png")
+    server.put("set/images/cat/1.png", (tmp_path / "set/images/cat/2.png").read_bytes() + b" ")
+    asked = []
+    server.before = lambda method, path: asked.append(unquote(path))
+    again = list_data(spec)
+    assert sorted(again.names) == sorted(set(names) - {"dog/9.png"})
+    assert {name for name in names if any(name in path for path in asked)} == {"cat/1.png"}
+    with pytest.raises(InputError, match="bucket/sets does not exist"):
+        list_data(DataSpec(source=f"{server.scheme}://bucket/sets"))
+
+
+@pytest.mark.slow
+@both
+def test_a_buckets_searches_are_listed(server, tmp_path):
+    search(tmp_path, out=server.out.location, search={"trials": 1})
+    server.put("photos/0.png", b"")
+    (line,) = cli("searches", f"{server.scheme}://bucket").stdout.splitlines()[2:]
+    assert line.startswith(server.out.location) and "finished" in line and "(erm)" in line
+
+
+def test_a_file_that_windows_has_open_is_replaced_once_it_is_closed(tmp_path, monkeypatch):
+    (path := tmp_path / "results.csv").write_text("old")
+    refusal = PermissionError(13, "Access is denied")
+    refusal.winerror = 5
+    replace, refusals = type(path).replace, [refusal] * 3
+
+    def refusing(self, target):
+        if refusals:
+            raise refusals.pop()
+        replace(self, target)
+
+    monkeypatch.setattr(type(path), "replace", refusing)
+    monkeypatch.setattr(folder.time, "sleep", lambda seconds: None)
+    folder.write_whole(path, b"new")
+    assert path.read_text() == "new" and not refusals

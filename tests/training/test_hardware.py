@@ -4,6 +4,7 @@ import torch
 from raydebias import InputError, train
 from raydebias.config.sections import Resources
 from raydebias.launch.capacity import this_machine
+from raydebias.training import hardware
 from tests.helpers import ROOT, cli
 
 MODEL = ROOT / "tests/stored/model-2"
@@ -46,3 +47,10 @@ def test_a_gpu_that_was_asked_for_is_not_replaced(unusable_cards, words):
 )
 def test_a_wrong_device_is_named(unusable_cards, device, message):
     assert message in cli("predict", MODEL, ROOT / "tests/stored/study-2/images", "--device", device).stderr
+
+
+def test_a_card_that_is_chosen_convolves_in_true_fp32(monkeypatch):
+    monkeypatch.setattr(hardware, "_fault", lambda device: None)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    hardware.choose_device("cuda:0")
+    assert not torch.backends.cudnn.allow_tf32
