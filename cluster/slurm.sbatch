@@ -9,13 +9,14 @@
 #SBATCH --signal=B:USR1@120
 set -euo pipefail
 
-# Others may use these machines, so Ray takes a token, and a port that follows from the job's id.
+# Others may use these machines, so Ray takes a token, and ports that follow from the job's id.
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/
-export HEAD_NAME=$SLURMD_NODENAME HEAD_PORT=$((20000 + SLURM_JOB_ID % 10000)) RAY_TMPDIR=/tmp/ray-$SLURM_JOB_ID
+export HEAD_NAME=$SLURMD_NODENAME HEAD_PORT=$((20000 + SLURM_JOB_ID % 4000 * 3)) RAY_TMPDIR=/tmp/ray-$SLURM_JOB_ID
 host=$(scontrol show node "$HEAD_NAME" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 HEAD_IP=$(getent ahostsv4 "$host" | awk 'NR == 1 {print $1}')
 export HEAD_IP
+export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0 # Otherwise it holds the nodes for half a minute more.
 
 start_ray() {
   local cpus=${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}
@@ -27,7 +28,8 @@ start_ray() {
     # Unless its home has a cluster file, Ray's head asks the clouds' metadata addresses where it is.
     echo 'provider: {type: local}' >"$RAY_TMPDIR/ray_bootstrap_config.yaml"
     PYTHONUSERBASE=$(python -m site --user-base) XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache} HOME=$RAY_TMPDIR \
-      ray start --head --node-ip-address="$HEAD_IP" --port="$HEAD_PORT" --dashboard-port=$((HEAD_PORT - 10000)) "${options[@]}"
+      ray start --head --node-ip-address="$HEAD_IP" --port="$HEAD_PORT" "${options[@]}" \
+      --dashboard-port=$((HEAD_PORT + 1)) --ray-client-server-port=$((HEAD_PORT + 2))
   else
     until (: >"/dev/tcp/$HEAD_IP/$HEAD_PORT") 2>/dev/null; do sleep 1; done
     ray start --address="$HEAD_IP:$HEAD_PORT" "${options[@]}"

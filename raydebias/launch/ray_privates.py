@@ -1,6 +1,7 @@
 """Every use of Ray's private parts. tests/launch/test_ray_privates.py fails when Ray changes one."""
 
 import contextlib
+import io
 import site
 import sys
 from collections.abc import Iterator
@@ -68,7 +69,8 @@ def checked_cluster(file: Path) -> dict[str, Any]:
     from ray.autoscaler._private.util import prepare_config, validate_config
 
     prepared = prepare_config(yaml.safe_load(file.read_text(encoding="utf-8")))
-    validate_config(prepared)
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):  # It warns about Docker.
+        validate_config(prepared)
     return prepared
 
 

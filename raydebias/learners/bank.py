@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raydebias.config.ranges import Tree
 from raydebias.config.sections import GROUP_OBJECTIVES, Objective, ResolvedModel, ResolvedProxy
 from raydebias.learners.base import EpochResult, Learner, Obstacle, Task, Trained
 from raydebias.models.classifier import Classifier
 from raydebias.selection.validation import Validation
-from raydebias.training.bank import Bank, BankConfig, bank_for, is_large, out_of_fold, outside_folds, train_bank
+from raydebias.training.bank import Bank, BankConfig, bank_for, out_of_fold, outside_folds, train_bank
 from raydebias.training.factory import MethodFactory
 
 ALL_FOLDS = -1  # As a fold's number: the refit, with none held out.
@@ -99,8 +98,8 @@ class BankLearner(Learner):
             return Obstacle("to be scored on all folds", "proxy.scored_on=all_folds")
         return None
 
-    def cost(self, tree: Tree, images: int, classes: int) -> float:
-        return BankConfig().cost(images, classes) if is_large(images, classes) else 0
+    def cost(self, images: int, classes: int) -> float:
+        return BankConfig().cost(images, classes)
 
     def learn(self, task: Task) -> Generator[EpochResult, None, Trained]:
         started = time.perf_counter()

@@ -91,8 +91,8 @@ class Learner(ABC):
         """What keeps it from running. A search of several methods then leaves it out."""
         return None
 
-    def cost(self, tree: Tree, images: int, classes: int) -> float:
-        """Of one model from a space's `tree`: roughly, in ERM steps, for `--dry-run`."""
+    def cost(self, images: int, classes: int) -> float:
+        """Of one run: roughly, in ERM steps, for `--dry-run`. A method in the epoch loop is timed instead."""
         return 0
 
     def stacks(self, tree: Tree, model: ResolvedModel) -> bool:

@@ -6,7 +6,6 @@ import io
 import math
 import time
 from collections.abc import Generator
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor
 
-from raydebias.config.ranges import Tree, corners
 from raydebias.config.sections import TrainSpec
 from raydebias.learners.bank import starting_heads
 from raydebias.learners.base import EpochResult, Learner, Task, Trained
@@ -42,12 +40,6 @@ class EpochLearner(Learner):
 
     def reads_bias(self, config: Any) -> bool:
         return self.method.reads_bias(config)
-
-    def cost(self, tree: Tree, images: int, classes: int) -> float:
-        """At the first corner's batch size."""
-        trains = [TrainSpec(**corner) for corner in corners(tree["train"])]
-        seen = fmean(train.epochs * max(images, train.min_steps * train.batch_size) for train in trains)
-        return seen / trains[0].batch_size * self.method.step_cost
 
     def learn(self, task: Task) -> Generator[EpochResult, None, Trained]:
         """The models of all folds advance together, so that each epoch has a score and one checkpoint."""

@@ -30,7 +30,6 @@ class Method(nn.Module):
 
     Config: ClassVar[type[Settings]] = Settings
     train_defaults: ClassVar[dict[str, Any]] = {}  # Where they differ from the `train` section's own.
-    step_cost: ClassVar[float] = 2  # Roughly, in ERM steps, for `--dry-run`.
     finished = False  # A first stage sets this to end its training after the current pass.
     needs_pixels: ClassVar[bool] = False  # True rules out `model.frozen`.
     needs_hidden_layer: ClassVar[bool] = False  # In its head. True rules out a linear one.

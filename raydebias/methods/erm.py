@@ -11,7 +11,6 @@ class Erm(Stackable):
     """Plain cross-entropy: the baseline."""
 
     row_wise = True
-    step_cost = 1
 
     def draw(self) -> Tensors:
         return {"rows": self.run.permutation(self.run.rng)}

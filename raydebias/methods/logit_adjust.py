@@ -26,7 +26,6 @@ class LogitAdjust(Stackable):
 
     train_defaults: ClassVar = {"epochs": 15, "weight_decay": 0.3}
     row_wise = True
-    step_cost = 1.1
 
     def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)

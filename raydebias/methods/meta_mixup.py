@@ -56,7 +56,6 @@ class MetaMixup(Stackable):
 
     train_defaults: ClassVar = {"epochs": 2, "lr": 1e-3, "weight_decay": 1.0}
     row_wise = True
-    step_cost = 3.5
 
     def __init__(self, config: Config, run: TrainContext) -> None:
         super().__init__(config, run)

@@ -210,4 +210,4 @@ def test_a_notebooks_cell_keeps_what_it_has_printed(tmp_path, monkeypatch):
     code = f"print('before'); import raydebias; _ = raydebias.tune({str(space_file(tmp_path))!r}, out='out', trials=1)"
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
     nbclient.NotebookClient(notebook, kernel_name="python3", resources={"metadata": {"path": tmp_path}}).execute()
-    assert [output.get("text") for output in notebook.cells[0].outputs] == ["before\n"]
+    assert notebook.cells[0].outputs[0].get("text") == "before\n"

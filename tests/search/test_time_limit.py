@@ -11,9 +11,9 @@ from raydebias import Output, api
 from raydebias.images.readers import choose
 from raydebias.learners.base import Round
 from raydebias.parallel import DistContext
-from raydebias.search import coordinator, driver
+from raydebias.search import coordinator, driver, estimate
 from raydebias.trials.run import run_job
-from tests.helpers import class_folders, cli, outcomes, search, shapes, space_file, write_rows
+from tests.helpers import ROOT, class_folders, cli, outcomes, search, shapes, space_file, write_rows
 
 SECTIONS = {"methods": {"erm": {}, "logit_adjust": {}}, "search": {"trials": 4, "grace": 1}}
 
@@ -66,3 +66,25 @@ def test_a_dry_run_takes_a_stored_search_as_resuming_would(tmp_path):
     words = ["tune", "--space", tmp_path / "space.yaml", "--dry-run", "--out"]
     assert "Estimated time" in cli(*words, output.path).stdout
     assert "several labels" in cli(*words, tmp_path / "new").stdout
+
+
+def test_a_dry_run_prices_short_work_on_the_head_and_long_work_on_the_smallest_workers(tmp_path, monkeypatch):
+    def priced(runs, *more):
+        monkeypatch.setattr(estimate, "_work", lambda *arguments: estimate._Work(0, 15, runs))
+        space = space_file(tmp_path, search={"concurrency": "auto"})
+        return cli("tune", "--space", space, "--dry-run", "--cluster", ROOT / "cluster/aws.yaml", *more).stdout
+
+    assert "the head does it alone: 0.05 node-hours, or $0.01" in priced([165] * 4)
+    # Twelve GPUs for ten hours and their start, and five idle minutes.
+    hours = 10 + 315 / 3600
+    dollars = hours * 0.23 + (hours + 5 / 60) * (4 * 0.83 + 2 * 4.63)
+    assert f"{hours + 6 * (hours + 5 / 60):.1f} node-hours and ${dollars:.2f}." in priced([3600] * 120)
+    dollars = hours * 0.23 + (hours + 5 / 60) * 2 * 0.83
+    assert f"${dollars:.2f}." in priced([3600] * 20, "--set", "search.concurrency=2")
+    assert cli("tune", "--space", "meta_mixup", "--cluster", ROOT / "cluster/aws.yaml").exit_code == 2
+
+
+@pytest.mark.slow
+def test_every_method_can_be_timed_on_noise():
+    printed = cli("tune", "--space", "all_methods", "--data", "colored-digits", "--trials", 1, "--dry-run").stdout
+    assert "Estimated time" in printed

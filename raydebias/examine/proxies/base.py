@@ -111,6 +111,6 @@ class Proxy(ABC):
         return summary.evidence * balanced + (1 - summary.evidence) * plain
 
     @classmethod
-    def cost(cls, images: int, classes: int) -> float:
-        """Roughly, in ERM steps of a head, for `--dry-run`."""
+    def cost(cls, spec: ResolvedProxy, images: int, classes: int) -> float:
+        """Roughly, in ERM steps of 256 images, for `--dry-run`."""
         return 0

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raydebias.config.sections import ProxySpec, TrainSpec
+from raydebias.config.sections import ProxySpec, ResolvedProxy, TrainSpec
 from raydebias.examine.folds import FEWEST_CONFLICTS, assign_folds, scoring_folds
 from raydebias.examine.proxies.base import Doubts, Findings, Proxy, ProxyInputs, counts
 from raydebias.images.batches import Batch
@@ -167,6 +167,11 @@ def look_mislabelled(trainer: FoldTrainer, predictions: Tensor, other: Split, ot
 class GceProxy(Proxy):
     hides_suspects = True
     own_settings = ("epochs", "lr", "q", "folds", "batch_size", "screen_labels")
+
+    @classmethod
+    def cost(cls, spec: ResolvedProxy, images: int, classes: int) -> float:
+        judges = 1 if spec.screen_labels == "auto" else ROUNDS * spec.screen_labels
+        return (1 + judges) * spec.epochs * (spec.folds - 1) * images / LARGEST_BATCH
 
     @classmethod
     def fit(cls, inputs: ProxyInputs) -> Self:

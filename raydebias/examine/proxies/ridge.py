@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raydebias.config.sections import ResolvedProxy
 from raydebias.examine.folds import assign_folds
 from raydebias.examine.proxies.base import Doubts, Findings, Proxy, ProxyInputs, counts
 from raydebias.images.dataset import Dataset
@@ -169,7 +170,7 @@ class RidgeProxy(Proxy):
         return float(linear.judging_weights(labels, kept, classes).double() @ correct.double())
 
     @classmethod
-    def cost(cls, images: int, classes: int) -> float:
+    def cost(cls, spec: ResolvedProxy, images: int, classes: int) -> float:
         return bank_for(images, classes).cost(images, classes)
 
 
