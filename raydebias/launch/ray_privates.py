@@ -68,8 +68,8 @@ def checked_cluster(file: Path) -> dict[str, Any]:
     from ray.autoscaler._private.commands import yaml
     from ray.autoscaler._private.util import prepare_config, validate_config
 
-    prepared = prepare_config(yaml.safe_load(file.read_text(encoding="utf-8")))
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):  # It warns about Docker.
+        prepared = prepare_config(yaml.safe_load(file.read_text(encoding="utf-8")))
         validate_config(prepared)
     return prepared
 

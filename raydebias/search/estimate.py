@@ -147,11 +147,10 @@ def _on_a_cluster(work: _Work, plan: Plan, cluster: ClusterFile, device: torch.d
         return f"On the cluster, the head does it alone: {hours:,.2f} node-hours, or ${hours * (head.price or 0):,.2f}."
 
     def bill(speed: float) -> str:
-        seconds = work.seconds(1) / speed
         slots = _slots(plan, each.slots)
         if plan.search.concurrency == "auto":
-            slots = worth_asking(seconds, 0, slots)
-        hours = (NODE_START_SECONDS + FIXED_SECONDS + seconds / slots) / 3600
+            slots = worth_asking(work.seconds(1) / speed, 0, slots)
+        hours = (NODE_START_SECONDS + work.seconds(slots) / speed) / 3600
         prices = []
         lacking = slots * each.workers - head.workers(each.cpus, each.gpus)
         for kind in sorted(workers, key=lambda kind: kind.price or 0):
