@@ -52,5 +52,12 @@ done
 raydebias tune --address "$HEAD_IP:$HEAD_PORT" "$@" &
 search=$!
 # Two minutes before the time limit, the search stops and the job goes back into the queue.
-trap 'kill "$search"; wait "$search" || scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+# Ten times at most, since an epoch that outlasts the limit would start again for ever.
+requeue() {
+  kill "$search"
+  wait "$search" && exit
+  [ "${SLURM_RESTART_COUNT:-0}" -lt 10 ] && scontrol requeue "$SLURM_JOB_ID"
+  exit
+}
+trap requeue USR1
 wait "$search"

@@ -259,7 +259,7 @@ def _logged_cause() -> str:
 class Slots:
     """A slot that no live node holds is a demand for a new one. `share` gives this search's part of some slots."""
 
-    def __init__(self, each: TrialResources, concurrency: int | None, share: Callable[[int], int]) -> None:
+    def __init__(self, each: TrialResources, concurrency: int | None, share: Callable[[int, int], int]) -> None:
         self.each = each
         self.concurrency = concurrency
         self.share = share
@@ -269,8 +269,8 @@ class Slots:
         each = self.each
         live = workers_on(live_nodes(), each.cpus, each.gpus) // each.workers
         self._asked = worth_asking(seconds_left, self._asked, each.slots)
-        wanted = self.concurrency or max(self._asked, self.share(live))
-        return min(wanted, self.share(max(live, each.slots)))
+        wanted = self.concurrency or max(self._asked, self.share(live, live))
+        return min(wanted, self.share(live, each.slots))
 
 
 class NodeWait:

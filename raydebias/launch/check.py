@@ -167,19 +167,32 @@ class _Aws:
             yield Line("OK", "The stack's subnets and security group.")
 
     def _roles(self) -> Iterator[Line]:
+        bucket = _bucket(self.cluster)
+        for name in (profile["Name"] for profile in self._named("IamInstanceProfile") if "Name" in profile):
+            rights = self._rights(name)
+            ends = re.search(r"ray-cluster-name': '([^']*)'", rights)
+            reached = set(re.findall(r"arn:aws:s3:::([^/'*]+)['/]", rights))
+            if ends and ends[1] != self.name:
+                text = f"{name} may end the workers of the cluster {ends[1]} alone, so those of {self.name}"
+                yield Line("Fault", f"{text} would be billed for ever. {STEP_ONE}")
+                return
+            if bucket and reached and bucket.removeprefix("s3://") not in reached:
+                yield Line("Fault", f"The stack's role {name} may use the bucket {min(reached)}, and not {bucket}.")
+                return
+            yield Line("OK", f"The stack's role {name}.")
+
+    def _rights(self, profile: str) -> str:
+        """All of its policies, as text."""
         iam = self._client("iam")
-        names = [profile["Name"] for profile in self._named("IamInstanceProfile") if "Name" in profile]
-        for name in names:
-            for role in iam.get_instance_profile(InstanceProfileName=name)["InstanceProfile"]["Roles"]:
-                for policy in iam.list_role_policies(RoleName=role["RoleName"])["PolicyNames"]:
-                    rights = iam.get_role_policy(RoleName=role["RoleName"], PolicyName=policy)["PolicyDocument"]
-                    ends = re.search(r"ray-cluster-name': '([^']*)'", str(rights))
-                    if ends and ends[1] != self.name:
-                        text = f"{name} may end the workers of the cluster {ends[1]} alone, so those of {self.name} "
-                        yield Line("Fault", f"{text}would be billed for ever. {STEP_ONE}")
-                        return
-        if names:
-            yield Line("OK", f"The stack's roles: {', '.join(names)}.")
+        documents = []
+        for role in iam.get_instance_profile(InstanceProfileName=profile)["InstanceProfile"]["Roles"]:
+            name = role["RoleName"]
+            for policy in iam.list_role_policies(RoleName=name)["PolicyNames"]:
+                documents.append(iam.get_role_policy(RoleName=name, PolicyName=policy))
+            for policy in iam.list_attached_role_policies(RoleName=name)["AttachedPolicies"]:
+                version = iam.get_policy(PolicyArn=policy["PolicyArn"])["Policy"]["DefaultVersionId"]
+                documents.append(iam.get_policy_version(PolicyArn=policy["PolicyArn"], VersionId=version))
+        return str(documents)
 
     def _images(self) -> Iterator[Line]:
         for image in self._named("ImageId"):

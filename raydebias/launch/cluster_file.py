@@ -1,5 +1,6 @@
 """A file for `ray up`: its nodes, and what they cost."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,14 @@ class ClusterFile:
         try:
             # Ray reads it with another parser, which takes less.
             config = checked_cluster(Path(file).expanduser())
+            json.dumps(config)  # As `ray up` does, which fails on a date without quotes.
         except Exception as error:
             where = ".".join(map(str, getattr(error, "absolute_path", ())))
             cause = " ".join(str(getattr(error, "message", error)).split())
             raise InputError(f"Ray refuses {file}{f', at {where}' if where else ''}: {cause}") from None
+        minutes = provider.get("head_idle_minutes", 0)
+        if not isinstance(minutes, int | float) or not minutes >= 0:
+            raise InputError(f"{file}: provider.head_idle_minutes is a number of minutes, or 0, not '{minutes}'.")
         return cls(written, config)
 
     @property

@@ -14,6 +14,7 @@ from raydebias.launch.capacity import LAUNCHER_FILE
 from raydebias.store import cache
 
 LOOK_SECONDS = 30
+USUAL_MINUTES = 60  # For a mistyped value, which must not leave the head running for ever.
 PORTS = (22, 6379)  # People come in at the first, and workers at the second. A worker must not outlive its head.
 BUSY_CORES = 0.5  # An idle Ray takes less.
 
@@ -28,7 +29,8 @@ def is_busy() -> bool:
 
 def idle_seconds() -> float:
     """Read anew each time, since `ray up` may have brought another file. 0 is never."""
-    return 60 * YAML(typ="safe").load(Path(LAUNCHER_FILE).expanduser())["provider"].get("head_idle_minutes", 0)
+    minutes = YAML(typ="safe").load(Path(LAUNCHER_FILE).expanduser())["provider"].get("head_idle_minutes", 0)
+    return 60 * (minutes if isinstance(minutes, int | float) and minutes >= 0 else USUAL_MINUTES)
 
 
 def main() -> None:

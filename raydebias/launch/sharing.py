@@ -8,13 +8,17 @@ from collections.abc import Iterator
 import ray
 
 PREFIX = "raydebias-search-"
-TURN_SECONDS = 120  # Where there are fewer slots than searches.
+TURN_SECONDS = 120
 
 
-def share_of(slots: int, place: int, searches: int, now: float) -> int:
-    if slots < searches:
-        place = (place + int(now // TURN_SECONDS)) % searches
-    return slots // searches + (place < slots % searches)
+def share_of(live: int, most: int, place: int, searches: int, now: float) -> int:
+    """Of the `live` slots. In its turn, a search may also ask for its share of those that the autoscaler could add.
+
+    No search asks all the time: Tune gives a search's own nodes to its waiting trials, so the others would get none.
+    """
+    in_line = (place + int(now // TURN_SECONDS)) % searches
+    slots = most if in_line == 0 else live
+    return slots // searches + ((in_line if live < searches else place) < slots % searches)
 
 
 class Sharing:
@@ -26,9 +30,9 @@ class Sharing:
         names = {group["name"] for group in groups if group["state"] != "REMOVED"}
         return sorted({self.name} | {name for name in names if name.startswith(PREFIX)})
 
-    def share(self, slots: int) -> int:
+    def share(self, live: int, most: int = 0) -> int:
         searches = self.searches()
-        return share_of(slots, searches.index(self.name), len(searches), time.time())
+        return share_of(live, max(live, most), searches.index(self.name), len(searches), time.time())
 
 
 @contextlib.contextmanager

@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from raydebias.config.plan import data_title
-from raydebias.report.summary import BIAS_MARK, Entry, Summary, legend_of
+from raydebias.report.summary import BALANCED, BIAS_MARK, Entry, Summary, legend_of
 
 
 class Joined:
     def __init__(self, summaries: Sequence[Summary]) -> None:
         self.summaries = summaries
-        self.metrics = list(dict.fromkeys(metric for summary in summaries for metric in summary.metrics))
         self.names = _names(summaries)
         self._titles: dict[tuple[str, str], str] = {}
         uses: Counter[str] = Counter()
@@ -20,6 +19,11 @@ class Joined:
                 uses[title] += 1
                 self._titles[_column(entry)] = title.strip() if uses[title] == 1 else f"{title.strip()} ({uses[title]})"
         self._has_twins = len(uses) < len(self._titles)
+        metrics = [metric for summary in summaries for metric in summary.metrics]
+        if len({(_column(entry), entry.study.proxy) for entry in self._entries()}) > len(self._titles):
+            # Each proxy finds other images hard.
+            metrics = [BALANCED if metric == "test_hard_accuracy" else metric for metric in metrics]
+        self.metrics = list(dict.fromkeys(metrics))
 
     def _entries(self) -> list[Entry]:
         return [entry for summary in self.summaries for entry in summary.entries]

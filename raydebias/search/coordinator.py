@@ -215,10 +215,15 @@ class Coordinator:
             needed = sum(seconds_alone(study.leaders[0]) for study in leading) / self.slots
         if time.monotonic() + needed < self.deadline:
             return
-        if all(any(study.spec.cell == spec.cell for study in leading) for spec in self.plan.studies):
+        if not any(map(self._lacks_a_model, self.studies.values())):
             self.out_of_time = True
             for study in leading:
                 self._settle(study.spec)
+
+    def _lacks_a_model(self, study: Study) -> bool:
+        """Whether its cell has none, and may yet get one. A first trial is never pruned, so one that ended failed."""
+        rivals = self._rivals(study)
+        return not any(rival.leaders for rival in rivals) and any(rival.budget and not rival.ended for rival in rivals)
 
     def _suspend(self, job: Job) -> None:
         """Its checkpoint stays, for the next turn or the next command."""

@@ -5,7 +5,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import optuna
 import torch
@@ -58,17 +58,19 @@ class _Watch:
         self.limits = limits
         self._due = -math.inf
         self()
-        if limits.dollars < math.inf and not search.usage.price:
-            raise InputError(
-                f"--budget needs a cluster whose nodes state their prices, in the label {PRICE_LABEL} as "
-                "cluster/aws.yaml does. Here, use --time-limit."
-            )
 
     def __call__(self) -> None:
         self.search.check()
-        if time.monotonic() > self._due:
-            self._due = time.monotonic() + LOOK_SECONDS
-            self.search.usage = self.search.usage.now(*self.cluster.in_use())
+        if time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + LOOK_SECONDS
+        nodes, price = self.cluster.in_use()
+        self.search.usage = replace(self.search.usage.now(), nodes=nodes, price=price)
+        if self.limits.dollars < math.inf and price is None:
+            raise InputError(
+                f"--budget needs a cluster whose nodes all state their prices, in the label {PRICE_LABEL} as "
+                "cluster/aws.yaml does. Here, use --time-limit."
+            )
 
     @property
     def deadline(self) -> float:
@@ -130,6 +132,7 @@ def execute(
                 if run is None:
                     run = runner()
                 run(coordinator)
+            _check_outcome(writer)
         except BaseException:
             with contextlib.suppress(OSError, RunError):
                 writer.publish(coordinator.progress(), "stopped")
@@ -140,7 +143,6 @@ def execute(
             log.info("Stopped at the %s, with the best model so far. The same command goes on from here.", limit)
         else:
             writer.publish(coordinator.progress(), "finished")
-        _check_outcome(writer)
     return prepared.data
 
 

@@ -1,5 +1,6 @@
 """Roughly what a search takes and costs, and for `--dry-run` what `auto` stands for. No image is decoded."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -87,8 +88,10 @@ class _Work:
 
 
 def preview(plan: Plan, out: Folder, cluster_file: str | None) -> Iterator[str]:
-    on_head = launcher_workers(Path(LAUNCHER_FILE).expanduser())
-    cluster = ClusterFile.read(cluster_file or LAUNCHER_FILE) if cluster_file or on_head else None
+    cluster = ClusterFile.read(cluster_file) if cluster_file else None
+    if not cluster and launcher_workers(Path(LAUNCHER_FILE).expanduser()):
+        with contextlib.suppress(InputError):  # The head of another kind of cluster gets no price.
+            cluster = ClusterFile.read(LAUNCHER_FILE)
     device = choose_device("auto" if plan.resources.gpus else "cpu")
     stored = read_manifest(out)
     by_study = stored_data(stored, plan, out)

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from raydebias.errors import InputError, LeaseLostError, StoppedError
@@ -101,11 +101,11 @@ class Usage:
     price: float | None = None  # For an hour of those nodes.
     since: float = field(default_factory=time.monotonic)
 
-    def now(self, nodes: float | None = None, price: float | None = None) -> "Usage":
+    def now(self) -> "Usage":
         now = time.monotonic()
         hours = (now - self.since) / 3600
-        used = self.node_hours + hours * self.nodes, self.dollars + hours * (self.price or 0)
-        return Usage(*used, nodes or self.nodes, price or self.price, now)
+        dollars = self.dollars + hours * (self.price or 0)
+        return replace(self, node_hours=self.node_hours + hours * self.nodes, dollars=dollars, since=now)
 
     def reaches(self, dollars: float) -> float:
         """When, on the monotonic clock."""
@@ -155,6 +155,8 @@ class Running:
         record["node_hours"] = before.node_hours + usage.node_hours
         if usage.price:
             record["dollars"] = (before.dollars or 0) + usage.dollars
+        elif usage.dollars:  # A node with no price has joined.
+            record["dollars"] = None
         self.out.write_json(layout.ACTIVITY, record)
 
     def beat(self, ended: threading.Event) -> None:

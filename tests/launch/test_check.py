@@ -35,6 +35,9 @@ class Account:
             Parameters=[{"ParameterKey": key, "ParameterValue": value} for key, value in values.items()],
             Capabilities=["CAPABILITY_NAMED_IAM"],
         )
+        for role in ("head", "worker"):  # moto leaves a role's ManagedPolicyArns out.
+            policy = f"arn:aws:iam::123456789012:policy/{name}-results"
+            boto3.client("iam").attach_role_policy(RoleName=f"{name}-{role}", PolicyArn=policy)
         (stack,) = stacks.describe_stacks(StackName=name)["Stacks"]
         return {output["OutputKey"]: output["OutputValue"] for output in stack["Outputs"]}
 
@@ -77,7 +80,7 @@ def test_a_ready_account_passes_and_is_only_read(account, monkeypatch):
         BaseClient, "_make_api_call", lambda self, name, keys: calls.append(name) or call(self, name, keys)
     )
     result = account.check()
-    assert result.exit_code == 0 and len(lines(result, "OK")) == 7 and not lines(result, "Not"), result.output
+    assert result.exit_code == 0 and len(lines(result, "OK")) == 8 and not lines(result, "Not"), result.output
     assert f"At most ${0.23 + 4 * 0.83 + 2 * 4.63:.2f} an hour" in result.stdout and "2025-11" in result.stdout
     assert all(name.startswith(("Get", "Describe", "List", "Head")) for name in calls)
     assert f"${0.23 + 2 * 4.63 + 0.83:.2f}" in account.check({"max_workers: 6": "max_workers: 3"}).stdout
@@ -87,7 +90,7 @@ def test_each_planted_fault_is_the_one_that_is_named(account):
     other = account.deploy("other", "other-results")
     planted = [
         ({"YOUR-SUBNETS": "YOUR-SUBNETS"}, "replaced: YOUR-SUBNETS"),
-        ({"YOUR-BUCKET": "missing"}, "The bucket"),
+        ({"YOUR-BUCKET": "other-results"}, "may use the bucket results, and not"),
         ({"YOUR-SUBNETS": "subnet-0123456789abcdef0"}, "subnet-0123456789abcdef0"),
         ({"YOUR-SECURITY-GROUP": "sg-0123456789abcdef0"}, "sg-0123456789abcdef0"),
         ({"YOUR-SECURITY-GROUP": other["SecurityGroup"]}, "different networks"),
@@ -102,7 +105,12 @@ def test_each_planted_fault_is_the_one_that_is_named(account):
         result = account.check(edits)
         (fault,) = lines(result, "Fault")
         assert result.exit_code == 2 and message in fault
-    renamed = {"YOUR-SECURITY-GROUP": other["SecurityGroup"], "YOUR-SUBNETS": other["Subnets"]}
+    assert "The bucket: " in lines(account.check({"YOUR-BUCKET": "missing"}), "Fault")[0]
+    renamed = {
+        "YOUR-BUCKET": "other-results",
+        "YOUR-SECURITY-GROUP": other["SecurityGroup"],
+        "YOUR-SUBNETS": other["Subnets"],
+    }
     renamed |= {"cluster_name: raydebias": "cluster_name: other", "Name: raydebias-": "Name: other-"}
     assert account.check(renamed).exit_code == 0
 
@@ -150,6 +158,8 @@ def test_with_no_credentials_nothing_is_contacted(name, says, monkeypatch):
     ("old", "new", "message"),
     [
         ("upscaling_speed", "upscaling_sped", "upscaling_sped"),
+        ('"2025-11"', "2025-11-30", "date is not"),
+        ("head_idle_minutes: 60", "head_idle_minutes: 1h", "number of minutes"),
         ("type: aws", "type: azure", "provider.type"),
         ('"0.83"', '"$0.83"', "dollars for an hour"),
         ("head_node_type: head", "head_node_type: top", "Ray refuses"),

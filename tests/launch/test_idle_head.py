@@ -7,7 +7,9 @@ from raydebias.launch import idle_head
 from raydebias.store.cache import using_the_cache
 
 
-@pytest.mark.parametrize(("minutes", "busy_until", "ends"), [(60, 0, 3630), (60, 7200, 10830), (0, 0, None)])
+@pytest.mark.parametrize(
+    ("minutes", "busy_until", "ends"), [(60, 0, 3630), (60, 7200, 10830), ("1h", 0, 3630), (0, 0, None)]
+)
 def test_the_head_powers_off_only_after_the_whole_idle_time(minutes, busy_until, ends, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "ray_bootstrap_config.yaml").write_text(f"provider: {{head_idle_minutes: {minutes}}}")

@@ -118,10 +118,19 @@ def test_short_work_stays_on_the_head_and_a_resumed_search_on_its_device(asked, 
         assert (cluster.per_trial.gpus, cluster.per_trial.slots) == (gpus, 8 if gpus else HEAD.cpus)
 
 
-@pytest.mark.parametrize(("slots", "searches"), [(12, 1), (12, 5), (3, 2), (1, 2), (2, 5)])
-def test_searches_share_all_the_slots_and_each_gets_a_turn(slots, searches):
+@pytest.mark.parametrize(("live", "searches"), [(12, 1), (12, 5), (3, 2), (1, 2), (2, 5)])
+def test_searches_share_the_live_slots_and_none_keeps_them_by_asking_for_more(live, searches):
     from raydebias.launch.sharing import TURN_SECONDS, share_of
 
-    turns = [[share_of(slots, at, searches, turn * TURN_SECONDS) for at in range(searches)] for turn in range(searches)]
-    assert all(sum(shares) == slots and max(shares) - min(shares) <= 1 for shares in turns)
-    assert all(map(any, zip(*turns, strict=True)))
+    def turns(most):
+        return [
+            [share_of(live, most, at, searches, turn * TURN_SECONDS) for at in range(searches)]
+            for turn in range(searches)
+        ]
+
+    assert all(sum(shares) == live and max(shares) - min(shares) <= 1 for shares in turns(live))
+    assert all(map(any, zip(*turns(live), strict=True)))
+    # Nodes that never come. Each search has a turn in which the others leave it a live slot.
+    growing = turns(100)
+    assert all(any(shares[at] and sum(shares) - shares[at] < live for shares in growing) for at in range(searches))
+    assert all(max(shares) >= 100 // searches for shares in growing)

@@ -6,15 +6,18 @@ import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from raydebias import InputError, Output, RunError, api
 from raydebias.launch.cluster import Cluster
 from raydebias.report import searches
+from raydebias.search import driver
 from raydebias.store import activity, layout
 from raydebias.store.activity import Usage, read_activity
 from raydebias.store.folder import Folder
+from raydebias.trials.job import JobResult
 from tests.helpers import cli, in_process, outcomes, search, space_file, without_ray
 
 
@@ -112,9 +115,9 @@ def test_killed_failed_damaged_and_old_searches_are_listed_as_such(tmp_path):
 def test_usage_adds_up_as_nodes_come_and_go(monkeypatch):
     clock = iter([1800, 3600, 7200])
     monkeypatch.setattr(activity.time, "monotonic", lambda: next(clock))
-    grown = Usage(nodes=1, price=0.2, since=0).now(5, 3.4)
+    grown = replace(Usage(nodes=1, price=0.2, since=0).now(), nodes=5, price=3.4)
     assert grown.reaches(1.8) == pytest.approx(3600)
-    ended = grown.now(1, 0.2).now()
+    ended = replace(grown.now(), nodes=1, price=0.2).now()
     monkeypatch.undo()
     assert (ended.node_hours, ended.dollars) == pytest.approx((0.5 + 2.5 + 1, 0.1 + 1.7 + 0.2))
 
@@ -130,6 +133,28 @@ def test_a_budget_ends_a_search_with_a_model_and_needs_prices(tmp_path, monkeypa
     assert json.loads((tmp_path / "out/status.json").read_text())["state"] == "stopped at its budget"
     assert len(Output(tmp_path / "out").trials) == 1
     assert cli(*words, "--budget", "1000").exit_code == 0 and len(Output(tmp_path / "out").trials) == 3
+
+
+def test_a_worker_with_no_price_ends_a_search_that_has_a_budget(tmp_path, monkeypatch):
+    prices = iter([0.23])
+    monkeypatch.setattr(driver, "LOOK_SECONDS", 0)
+    monkeypatch.setattr(Cluster, "in_use", lambda self: (2, next(prices, None)))
+    refused = cli("tune", "--space", space_file(tmp_path), "--out", tmp_path / "out", "--budget", 20)
+    assert "all state their prices" in refused.stderr and read_activity(Folder.at(tmp_path / "out")).dollars is None
+
+
+def test_a_cell_that_only_fails_holds_no_limit_up_and_a_search_that_only_fails_is_listed_so(tmp_path):
+    def failing(job):
+        return [JobResult("out of memory")] if job.kind == "trial" and "0.8" in job.name else in_process(job)
+
+    space = space_file(tmp_path, matrix={"data.bias_ratio": [0.8, 0.9]}, search={"trials": 6})
+    driver.execute(
+        *api.plan_search(space, tmp_path / "two", None, None, None), "tune", None, driver.Limits(0), (), failing
+    )
+    assert len(Output(tmp_path / "two").trials) == 2
+    with pytest.raises(RunError, match="Every trial failed"):
+        search(tmp_path, failing, matrix={"data.bias_ratio": [0.8]})
+    assert searches.Standing.of(Folder.at(tmp_path / "out")).state == "failed"
 
 
 def test_several_searches_give_one_table_with_a_column_for_each_data_set(tmp_path):

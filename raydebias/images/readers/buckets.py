@@ -12,6 +12,7 @@ from raydebias.config.sections import DataSpec
 from raydebias.errors import InputError
 from raydebias.images.decoding.pictures import SUFFIXES, is_clutter
 from raydebias.images.readers.split_files import LIST_FOLDERS, LIST_SUFFIXES
+from raydebias.images.readers.user_splits import IMAGES_ALONE
 from raydebias.progress import Meter
 from raydebias.store import cache, layout
 from raydebias.store.folder import Folder
@@ -34,30 +35,33 @@ def on_disk(place: str, with_its_folder: bool = False) -> Path:
     wanted = Folder.at(place)
     if not wanted.exists(""):
         raise InputError(missing_source(place))
-    key = cache.digest(wanted.bucket_address)
+    is_file = wanted.info("").is_file
+    folder = wanted.parent if is_file else wanted
+    key = cache.digest(folder.location.split("/")[:4])  # Each of a bucket's top folders leaves the cache by itself.
     entry = cache.cache_root() / "buckets" / key
 
     def copy_of(folder: Folder) -> Path:
         return entry / folder.location.partition("://")[2]
 
-    is_file = wanted.info("").is_file
     with cache.naming_the_cache(), cache.lock("buckets", key):
         entry.mkdir(exist_ok=True)
         cache.mark_used(entry)
         if is_file and (not with_its_folder or Path(place).suffix.lower() in SUFFIXES):
             _download(wanted.parent, {wanted.name: wanted.info("")}, copy_of(wanted.parent))
             return copy_of(wanted)
-        folder = wanted.parent if is_file else wanted
         _mirror(folder, copy_of(folder))
-        if folder.location != folder.bucket_address:  # Lists of test images may lie beside the images' folder.
+        # Lists of test images may lie beside a folder that is only called `images`.
+        if not is_file and IMAGES_ALONE.fullmatch(folder.name) and folder.location != folder.bucket_address:
             _mirror_lists(folder.parent, copy_of(folder.parent))
     return copy_of(wanted)
 
 
-def _mirror(folder: Folder, copy: Path) -> None:
+def _mirror(folder: Folder, copy: Path, suffixes: tuple[str, ...] = ("",)) -> None:
     files = folder.listing()
     searches = tuple(name.removesuffix(layout.JOURNAL) for name in files if name.endswith(f"/{layout.JOURNAL}"))
-    files = {name: info for name, info in files.items() if not name.startswith(searches)}
+    files = {
+        name: info for name, info in files.items() if name.lower().endswith(suffixes) and not name.startswith(searches)
+    }
     for path in copy.rglob("*"):
         if path.is_file() and path.relative_to(copy).as_posix() not in files:
             path.unlink()
@@ -75,7 +79,7 @@ def _mirror_lists(folder: Folder, copy: Path) -> None:
     _download(folder, {name: info for name, info in files.items() if name.lower().endswith(LIST_SUFFIXES)}, copy)
     for name in {inner.name for inner in folder.folders()} | {inner.name for inner in copy.glob("*/")}:
         if LIST_FOLDERS.fullmatch(name):
-            _mirror(folder / name, copy / name)
+            _mirror(folder / name, copy / name, LIST_SUFFIXES)
 
 
 def _download(folder: Folder, files: dict[str, FileInfo], copy: Path) -> None:

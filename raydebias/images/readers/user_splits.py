@@ -23,7 +23,7 @@ from raydebias.images.readers.split_names import (
 from raydebias.images.table import LEFT_OUT, Images, clean
 
 # The lists for such a folder lie beside it.
-_IMAGES_ALONE = re.compile(r"(jpeg)?_?(images|imgs?)", re.IGNORECASE)
+IMAGES_ALONE = re.compile(r"(jpeg)?_?(images|imgs?)", re.IGNORECASE)
 # A folder's names below the one that all images share, and the label of some images in it.
 Place = tuple[tuple[str, ...], str]
 
@@ -116,7 +116,7 @@ def _second_files(images: Images, files: list[Path], source: Path, spec: DataSpe
         shared = shared_folder(files) if files else source
         folders = _down_to(source, shared)
         folders += [table.parent for table in images.tables]
-        if _IMAGES_ALONE.fullmatch(source.name):
+        if IMAGES_ALONE.fullmatch(source.name):
             folders.append(source.parent)
     else:
         home = Path(os.path.abspath(source.parent))  # noqa: PTH100 (links stay as they are in the images' paths)
