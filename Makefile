@@ -4,10 +4,15 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Ray starts many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run setup lint test test-quick test-cluster test-ray-up test-gpu
+DATA ?= ~/data
+
+.PHONY: run results setup lint test test-quick test-cluster test-ray-up test-gpu
 
 run: .venv/.run
 	$(BIN)/raydebias tune --space search_spaces/meta_mixup.yaml
+
+results: setup
+	$(BIN)/python benchmarks/results.py $(DATA)
 
 setup: .venv/.dev
 

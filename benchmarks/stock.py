@@ -1,6 +1,6 @@
 """A search as one would write it by hand: Ray Tune with Optuna and reused actors, and a loop over tensors in memory.
 
-benchmarks/search.py runs it: python benchmarks/stock.py TENSORS METHOD TRIALS fp32|bf16
+speed.py runs it: python benchmarks/stock.py TENSORS METHOD TRIALS fp32|bf16
 """
 
 import math
