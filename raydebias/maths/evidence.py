@@ -5,14 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-# The odds at which evidence starts and at which it is full. docs/selection.md has what they were set on.
+# The odds at which evidence starts and at which it is full. On 24 data sets made from digits, CIFAR-10 and BAR, no
+# shortcut gave 1.2 to 3.6, a weak one 1.5 to 4.1, and one that the proxy learns 11 to 123. Wrong labels alone gave 5.9.
 DIFFICULT_ODDS = 3.5
 SHORTCUT_ODDS = 8.0
 
 # Conflicts are few, so their accuracy is noisy and may not count for more than this.
 MAX_BALANCE = 0.7
 MAX_BALANCE_IN_FOLDS = 0.9  # Folds hold several times as many as a validation split.
-# docs/selection.md has what these were set on.
+# These were set on coloured digits with 0 to 5% wrong labels, and on Corrupted CIFAR-10, which the MLP cannot learn.
 SEEMINGLY_WRONG = 0.2  # On clean data, up to this share of the conflicts pass for mislabelled.
 FEWEST_LEARNT = 0.2  # Of the real conflicts. A judge that learns fewer would cut most of them.
 FEWEST_LEARNT_OF_ALL = 0.02  # Of all conflicts: twice what chance gives.

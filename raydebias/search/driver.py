@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import optuna
 import torch
 
 from raydebias.config.plan import Plan
@@ -25,6 +24,7 @@ from raydebias.search.coordinator import Coordinator
 from raydebias.search.estimate import seconds_on_cpus
 from raydebias.search.listener import Listener
 from raydebias.search.results_writer import ResultsWriter
+from raydebias.search.study import quiet_optuna
 from raydebias.store import layout
 from raydebias.store.activity import Running, note_joined, running
 from raydebias.store.folder import Folder
@@ -95,6 +95,7 @@ def execute(
     plug_ins = sorted(code for code in shipped_code if code)
     in_process = reports_of or (command == "train" and plan.resources.workers == 1)
     with (
+        quiet_optuna(),
         lock_output(out) as locked,
         running(locked.out) as search,
         Cluster("local" if in_process else address, plan.resources, plug_ins) as cluster,
@@ -102,8 +103,6 @@ def execute(
         if not cluster.private:
             note_joined(out)
         cluster.watch = watch = _Watch(search, cluster, limits)
-        cluster.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
         manifest = resuming.current_manifest(out, {study.label: study.method for study in plan.studies})
         if manifest is None and (out.read(layout.JOURNAL) or out.exists(layout.RESULTS)):
             raise InputError(f"{out} holds results but no {layout.STUDY}. {remedy(out)}")

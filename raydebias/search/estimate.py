@@ -36,7 +36,7 @@ from raydebias.models import siglip
 from raydebias.models.choice import describe_model
 from raydebias.search.pace import Pace, Timer
 from raydebias.search.spending import ROUNDS
-from raydebias.search.study import draw_config
+from raydebias.search.study import draw_config, quiet_optuna
 from raydebias.selection.pruning import MIN_RIVALS, Rungs
 from raydebias.store.folder import Folder
 from raydebias.store.output import read_manifest
@@ -236,9 +236,8 @@ def _runs(timer: Timer, learner: EpochLearner, study: StudySpec, resolved: Resol
     workers = resolved.plan.resources.workers
     model, proxy = resolved.choices[study.name]
     budget = study.budget(search)
-    storage = optuna.storages.InMemoryStorage()
-    storage.create_new_study([optuna.study.StudyDirection.MAXIMIZE], "draws")
-    sampler = optuna.Study("draws", storage, optuna.samplers.RandomSampler(0))
+    with quiet_optuna():
+        sampler = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     configs = [draw_config(sampler.ask(), study.tree) for _ in range(min(budget, DRAWS))]
     paces = [timer.pace(learner.method, config, model, data.facts.side, data.classes) for config in configs]
     trains = [TrainSpec(**config["train"]) for config in configs]

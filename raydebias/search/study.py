@@ -1,10 +1,11 @@
 """One Optuna study, which is a method in a matrix cell: how its trials are drawn, and the journal that records them."""
 
+import contextlib
 import copy
 import json
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,16 @@ STATES = {
 BLIND_SAMPLERS = ("random", "local")  # They read no scores.
 # Parameters in each trial. With all at once, poor values meet and their collapses blur every curve.
 CHANGED_LOCALLY = 3
+
+
+@contextlib.contextmanager
+def quiet_optuna() -> Iterator[None]:
+    before = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(before)
 
 
 def trial_rows(trial: FrozenTrial, entry: StudyEntry) -> list[TrialRow]:
