@@ -1,10 +1,13 @@
 """The manual agrees with the code, and its links lead somewhere."""
 
 import inspect
+import json
 import re
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 
 import raydebias
 from raydebias.learners.registry import method_names
@@ -70,3 +73,22 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if not target.exists() or (fragment and fragment not in map(anchor, headings(target))):
             broken.append(link)
     assert broken == []
+
+
+def test_the_figures_in_the_readme_are_those_of_the_results():
+    def figures(page):
+        return set(re.findall(r"(?<![\d.])\d\d\.\d(?![\d.]\d|\d)", prose(page)))
+
+    headlines = figures(ROOT / "README.md")
+    assert headlines
+    assert headlines <= figures(ROOT / "docs/results.md")
+
+
+@pytest.mark.slow
+def test_the_notebook_finds_and_beats_its_shortcut(tmp_path):
+    notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell('print(json.dumps([audit["shortcut"], accuracy]))'))
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    shortcut, accuracy = json.loads(notebook.cells[-1].outputs[0].text)
+    assert shortcut == "found"
+    assert accuracy["Recommended"] > accuracy["Plain training"] + 0.05

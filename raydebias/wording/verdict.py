@@ -248,7 +248,7 @@ def _model(advice: Advice, findings: FindingsSummary) -> list[str]:
         sentences.append("It has not been tested.")
     if advice.is_erm and advice.gain and advice.gain.outcome == "gain":
         sentences.append(
-            f"On the test images {advice.rival} does better, by {100 * advice.gain.points:.1f} points. "
+            f"The method {advice.rival} does better by {100 * advice.gain.points:.1f} points, {advice.gain.where}. "
             "Test images never choose the model, so compare the two on new images."
         )
     if tested and (tested.unfamiliar or 0) >= MANY:

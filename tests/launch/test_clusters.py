@@ -114,13 +114,13 @@ def test_a_search_spans_two_nodes_and_survives_losing_one(tmp_path):
         kill(family(second.pid))
         gate.open()
         assert process.wait() == 0, process.stdout.read()
-    assert len(list(tmp_path.glob("second/data/*/dataset.json"))) == 1
+    assert len(list(tmp_path.glob("second/data/*/inputs.npy"))) == 1
     assert len(trials := Output(out).trials) == 8 and {row["state"] for row in trials} <= {"complete", "pruned"}
 
 
 def test_two_nodes_share_the_encoding_and_the_second_fetches_no_pixels(tmp_path, pretrained):
     data = write_rows(tmp_path / "labels.csv", shapes(tmp_path, each=250))
-    model, port = {"backbone": pretrained, "pretrained": True, "frozen": True, "input_size": 192}, quiet_port()
+    model, port = {"backbone": pretrained, "pretrained": True, "frozen": True, "input_size": 224}, quiet_port()
     sections = {"data": {"source": str(data), "max_images": None, "image_size": 64}, "model": model}
     space = space_file(tmp_path, **sections, search={"trials": 2, "concurrency": "auto"})
     gate = Gate(tmp_path, "trial-*")
@@ -136,8 +136,8 @@ def test_two_nodes_share_the_encoding_and_the_second_fetches_no_pixels(tmp_path,
         gate.wait_for(2)
         gate.open()
         assert process.wait() == 0, process.stdout.read()
-    assert not [*tmp_path.glob("second/pictures/pixels-*"), *tmp_path.glob("*/pixels")]
-    assert [np.load(path).ndim for path in tmp_path.glob("second/data/*/*-inputs.npy")] == [2, 2]
+    assert not list(tmp_path.glob("second/pictures/pixels-*"))
+    assert {np.load(path).ndim for path in tmp_path.glob("second/data/*/inputs.npy")} == {2}
 
 
 FAKE_PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"

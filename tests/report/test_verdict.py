@@ -77,7 +77,8 @@ def test_a_tie_on_the_target_images_is_not_credited_to_them():
 def test_a_rival_that_does_better_on_the_test_images_is_named_where_erm_stays():
     gain = gain_over_groups(one_class(), runs(0.5), runs(0.8))
     advice = Advice("erm", "heads", "no evidence", True, False, NextCommands("", "", ""), "erm", "heads", gain)
-    assert "heads does better, by 30.0 points" in " ".join(verdict_statement(advice, summary_of()).model)
+    said = " ".join(verdict_statement(advice, summary_of()).model)
+    assert "heads does better by 30.0 points, in the mean over the test images'" in said
 
 
 @pytest.fixture(scope="module")

@@ -144,7 +144,7 @@ def test_after_ctrl_c_in_an_outage_no_further_step_waits(server, monkeypatch):
 @both
 def test_a_refusal_is_not_tried_again(server):
     requests = []
-    server.before = lambda method, path: requests.append(path) or 403
+    server.before = lambda method, path: method != "TOKEN" and (requests.append(path) or 403)
     with pytest.raises(OSError, match=r"ACCESS_DENIED|PERMISSION_DENIED"):
         server.out.read("journal")
     assert len(requests) == 1
