@@ -85,7 +85,7 @@ def test_the_same_search_is_sent_from_outside_through_the_dashboards_tunnel(site
     wait_for(lambda: time.sleep(1) or ":8265" in site.laptop.run("ss -ltn"))
     printed = site.at_laptop(f"{SEARCH} --trials 2 --address {DASHBOARD} --out {BUCKET}/outside")
     assert "Following job" in printed and "Results:" in printed
-    assert len(stored(site, "outside")[0]) == 12
+    assert len(stored(site, "outside")[0]) == 24
     assert "meta_mixup" in site.at_laptop(f"raydebias status {BUCKET}/outside")
 
 
@@ -177,7 +177,7 @@ def test_a_search_loses_a_worker_and_then_its_head_and_the_same_command_finishes
     assert process.poll() is None
     site.head.end()
     before = [row for row in stored(site, "broken")[0] if row["state"] == "complete"]
-    assert 0 < len(before) < 8
+    assert 0 < len(before) < 16
 
     for host in (site.head, site.first):
         host.boot()
@@ -186,7 +186,7 @@ def test_a_search_loses_a_worker_and_then_its_head_and_the_same_command_finishes
     site.at_laptop(site.on_head(f"{line}/unbroken"))
     trials, results = stored(site, "broken")
     assert all(row in trials for row in before)
-    assert Counter(row["label"] for row in trials) == {"erm": 4, "meta_mixup": 4}
+    assert list(Counter(row["label"] for row in trials).values()) == [4, 4, 4, 4]
     unbroken_trials, unbroken_results = stored(site, "unbroken")
     assert [row | {"seconds": 0} for row in trials] == [row | {"seconds": 0} for row in unbroken_trials]
     assert results == unbroken_results

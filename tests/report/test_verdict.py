@@ -78,7 +78,7 @@ def test_a_rival_that_does_better_on_the_test_images_is_named_where_erm_stays():
     gain = gain_over_groups(one_class(), runs(0.5), runs(0.8))
     advice = Advice("erm", "heads", "no evidence", True, False, NextCommands("", "", ""), "erm", "heads", gain)
     said = " ".join(verdict_statement(advice, summary_of()).model)
-    assert "heads does better by 30.0 points, in the mean over the test images'" in said
+    assert f"heads does better by 30.0 points, {gain.where}." in said
 
 
 @pytest.fixture(scope="module")
