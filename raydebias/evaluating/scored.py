@@ -171,5 +171,5 @@ def _uses_of_ids(seen: Seen, images: Images) -> list[int]:
     # Sorted, so that the greater use comes last.
     by_id = dict(sorted(zip(seen.ids.tolist(), seen.uses[seen.id_rows].tolist(), strict=True)))
     salt = str(seen.fingerprint)
-    uses = ([by_id.get(id_digest(key, salt), UNSEEN) for key in item.ids if by_id] for item in images.items)
+    uses = ([by_id.get(id_digest(key, salt), UNSEEN) for key in item.possible_ids if by_id] for item in images.items)
     return [max(each, default=UNSEEN) for each in uses]

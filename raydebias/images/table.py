@@ -34,6 +34,7 @@ class Item(NamedTuple):
     line: int = 0  # In the label file.
     target: bool = False  # It is from where the model will be used.
     ids: tuple[str, ...] = ()  # By which other data may know its patient, or whatever gave it its group.
+    possible_ids: tuple[str, ...] = ()  # Of scored data: every key that a model's record might know as an id.
     split_name: str = ""  # As the data has it, such as id_test.
     site: str = ""  # Where it came from.
     key: bytes = b""  # A digest of its file, which names its picture in the cache.

@@ -72,9 +72,9 @@ def test_the_readmes_search_runs_on_the_head_and_shows_in_tensorboard(site):
         groups = (through_tunnel(site, 6006, "data/plugin/hparams/session_groups", query) or {}).get("sessionGroups")
         sessions = [session for group in groups or [] for session in group["sessions"]]
         found = [m["value"] for each in sessions for m in each["metricValues"] if m["name"]["tag"] == "objective"]
-        return found if len(found) >= len(trials) else None
+        return found if len(found) >= len(trials + results) else None
 
-    assert sorted(wait_for(scores)) == pytest.approx(sorted(row["objective"] for row in trials))
+    assert sorted(wait_for(scores)) == pytest.approx(sorted(row["objective"] for row in trials + results))
     for server in titled(site.head.init.pid, "python"):
         if any("tensorboard" in word for word in server.cmdline()):
             server.kill()
@@ -101,7 +101,7 @@ def test_one_model_trains_over_both_workers_as_in_one_process(site):
 
 def test_photos_go_up_both_workers_encode_them_and_the_model_comes_back(site):
     photos = site.laptop.home / "clone/photos"
-    write_rows(photos / "labels.csv", shapes(photos, each=350))
+    write_rows(photos / "labels.csv", shapes(photos, each=420))
     site.at_laptop(f"ray rsync-up {FILE} photos/ '~/photos/'")
     sizes = "--set data.image_size=168 --set data.copies=exact --set model.names=none --ignore none"
     line = f"raydebias tune --space own_images --data photos --trials 2 {sizes} --set 'methods=[erm, heads]'"
@@ -119,7 +119,7 @@ def test_two_users_submit_list_follow_stop_and_resume_searches_of_photos_in_the_
     write_rows(photos / "labels.csv", shapes(photos, each=100))
     site.ask("import pyarrow.fs\nanswer = pyarrow.fs.copy_files('team', 's3://results/team')")
     settings = "--set model.names=none --set model.backbone=mlp --set model.frozen=false --set model.pretrained=false"
-    settings += " --set 'methods=[erm]' --set train.epochs=30 --set search.batch=1 --set search.grace=1"
+    settings += " --set 'methods=[erm]' --set train.epochs=5 --set search.batch=1 --set search.grace=1"
     tune = f"raydebias tune --space own_images --data s3://results/team {settings} --address {DASHBOARD} --trials"
     folders = {"ana": f"{BUCKET}/own_images-team", "ben": f"{BUCKET}/own_images-team-ben"}
 

@@ -75,6 +75,18 @@ def test_a_recall_is_met_on_other_images_and_through_onnx(site, tmp_path):
     assert "flatters it" in scored(tmp_path / "new", new, tmp_path / "c")["scored"]
 
 
+def test_a_calibrated_model_leaves_out_its_patients_but_not_their_folder(site, tmp_path):
+    model, _, more = site
+    rows = [
+        {"path": more.with_name(f"{n}.png"), "label": ("good", "defect")[n % 2], "patient": f"P{n // 4}"}
+        for n in range(200)
+    ]
+    first = write_rows(tmp_path / "first.csv", rows[:98])
+    raydebias.calibrate(model, first, recall="defect=0.9", out=tmp_path / "new", overrides=["data.copies=exact"])
+    card = scored(tmp_path / "new", write_rows(tmp_path / "second.csv", rows[98:]), tmp_path / "scored")
+    assert (card["images"], card["left_out"]) == (100, 2)
+
+
 def test_the_interval_of_a_recall_holds_it_19_times_in_20():
     generator, held, recalls = torch.Generator().manual_seed(0), [], []
     for _ in range(600):

@@ -189,11 +189,12 @@ def with_ids(images: Images, spec: DataSpec, to_train: bool = True, resumed: boo
     groups = functools.reduce(_joined, used, [""] * len(images.items))
     kept = [name not in of_ids for name in images.extra_columns]
     # Data that is scored may have one image of each patient, so there a model's own record says which ids count.
-    possible = [] if to_train or is_none(named) else possible_ids(images, named)
+    possible = [set()] * len(groups) if to_train or is_none(named) else possible_ids(images, named)
     items = []
     for row, item in enumerate(images.items):
-        ids = tuple(possible[row] if possible else filter(None, (tie.key(row) for tie in used)))
-        items.append(item._replace(group=groups[row], ids=ids, extra=tuple(itertools.compress(item.extra, kept))))
+        ids = tuple(filter(None, (tie.key(row) for tie in used)))
+        extra = tuple(itertools.compress(item.extra, kept))
+        items.append(item._replace(group=groups[row], ids=ids, possible_ids=tuple(possible[row]), extra=extra))
     return replace(
         images,
         items=items,
