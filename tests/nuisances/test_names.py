@@ -242,3 +242,8 @@ def test_the_real_weights_know_dogs_from_giraffes_and_sketches_from_photos(real_
     animals, styles = (F.normalize(vectors) @ texts.T).chunk(2, dim=1)
     assert animals.argmax(dim=1).tolist() == [0, 1, 0, 1]
     assert styles.argmax(dim=1).tolist() == [0, 0, 1, 1]
+
+
+def test_a_description_with_pasted_spaces_reads_as_a_typed_one(tmp_path):
+    (tmp_path / "words.csv").write_text("label,description\ncat,a\xa0small  cat\n", encoding="utf-8")
+    assert read_descriptions(tmp_path / "words.csv", ["cat", "dog"]) == {"cat": ["a small cat"]}

@@ -336,7 +336,7 @@ def read_descriptions(path: Path, classes: list[str]) -> dict[str, list[str]]:
         elif len(found[label]) == MOST_DESCRIPTIONS:
             faults.append(f"line {line}: '{label}' has more than {MOST_DESCRIPTIONS} descriptions")
         elif cells.get("description"):
-            found[label].append(cells["description"])
+            found[label].append(" ".join(cells["description"].split()))
     refuse(f"{path} has rows that cannot be used:", faults)
     if not any(found.values()):
         raise InputError(f"{path} describes no class. Under its header, write rows such as: {classes[0]},a few words")
