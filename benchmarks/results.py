@@ -32,8 +32,8 @@ def git(*words: str) -> str:
 
 
 def replace_block(name: str, text: str) -> None:
-    block = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page, count = block.subn(lambda _: f"{text}\n", PAGE.read_text(encoding="utf-8"))
+    block = re.compile(rf"<!-- {name} -->\n.*?<!-- end -->", re.DOTALL)
+    page, count = block.subn(lambda _: f"<!-- {name} -->\n{text}\n<!-- end -->", PAGE.read_text(encoding="utf-8"))
     if count != 1:
         sys.exit(f"{PAGE} needs one block named {name}.")
     PAGE.write_text(page, encoding="utf-8")
