@@ -141,7 +141,7 @@ class Task:
 
 SHORTCUTS = {
     "styles-100": Task("Animals, each always in one style", functools.partial(styles, 1)),
-    "styles-95": Task("The same at 95%", functools.partial(styles, 0.95)),
+    "styles-95": Task("Animals, 95% of each in one style", functools.partial(styles, 0.95)),
     "bar": Task("Actions, each in its usual place (BAR)", None),
     "scenes-100": Task("Leaves, each always pasted on one kind of scene", on_scenes),
     "hospitals-95": Task("X-rays, 95% of each class from one hospital", functools.partial(hospitals, 0.95)),
