@@ -13,11 +13,11 @@ import time
 from pathlib import Path
 
 ONE_RATIO = "--set matrix.data.bias_ratio=[0.99]"
-# Most are cut down, so that all run in half an hour.
+# Most are cut down to a few minutes.
 CASES = {
     "meta_mixup": "",
     "selecmix": ONE_RATIO,
-    "colored_mnist": f"{ONE_RATIO} --trials 6 --set data.max_images=20000",
+    "colored_mnist": "",
     "all_methods": "--trials 2 --set data.max_images=8000 --set search.final_seeds=1",
     "corrupted_cifar10": f"{ONE_RATIO} --trials 1 --set data.max_images=1000 --set train.epochs=2"
     " --set train.min_steps=1 --set search.final_seeds=1",

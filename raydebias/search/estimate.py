@@ -52,15 +52,16 @@ GENERATED_SIZES = {
     "colored-mnist": (55_000, 28, 15_000),
     "corrupted-cifar10": (45_000, 32, 15_000),
 }
+DIGITS = ("colored-digits", "colored-mnist")  # A proxy errs on little but their true conflicts.
 # How many trials of a batch take as long as one alone: by whether the network is a linear head.
 BATCH_GAINS = {True: 6, False: 2}
-USUAL_CONFLICT_SHARE = 0.05
+USUAL_CONFLICT_SHARE = 0.15  # On photos, a proxy's ordinary errors count as conflicts too.
 FIXED_SECONDS = 15  # Imports, Ray's start and the report.
 GROUP_SECONDS = 20  # Ray Train's start.
 EPOCH_SECONDS = 0.02  # Its score, checkpoint and report.
 RUN_SECONDS = 0.15  # Building and saving a model.
 EXCHANGE_SECONDS = 0.003  # What several workers add to a step.
-EXAMINING = 1.5  # The examination encodes edited copies of some images, and all must be decoded.
+EXAMINING = 1.5  # The examination also encodes edited copies of some images.
 DRAWS = 3  # Of a study's settings, which are timed.
 
 
@@ -204,7 +205,8 @@ def _work(resolved: Resolved, data: dict[DataSpec, _Data], device: torch.device)
             model, proxy = resolved.choices[study.name]
             kind = PROXIES[proxy.kind]
             if model.frozen or kind.reads_features:
-                encodings[study.data.source, model] = _encoding(timer, model, found, _precision(study))
+                passes = EXAMINING if kind.reads_features or model.reads_names else 1
+                encodings[study.data.source, model] = passes * _encoding(timer, model, found, _precision(study))
             plain = {"train": {"precision": _precision(study)}}
             sees = model.model_copy(update={"frozen": model.frozen or kind.reads_features})
             step = timer.pace(find_method("erm"), plain, sees, side, found.classes).training * TrainSpec().batch_size
@@ -227,7 +229,7 @@ def _encoding(timer: Timer, model: ResolvedModel, data: _Data, precision: str) -
     for backbone, input_size in backbones:
         for wanted, count in counts.items():
             seconds += count * timer.encoding(backbone, data.facts.side, input_size, wanted)[0]
-    return seconds * EXAMINING
+    return seconds
 
 
 def _runs(timer: Timer, learner: EpochLearner, study: StudySpec, resolved: Resolved, data: _Data) -> list[float]:
@@ -310,7 +312,7 @@ def _networks(study: StudySpec, data: _Data, proxy: ResolvedProxy) -> tuple[floa
 
     The conflicts are not yet known, so they are guessed.
     """
-    share = 1 - study.data.bias_ratio if study.data.source in GENERATED_SIZES else USUAL_CONFLICT_SHARE
+    share = 1 - study.data.bias_ratio if study.data.source in DIGITS else USUAL_CONFLICT_SHARE
     val = data.others / (3 if study.data.source in GENERATED_SIZES else 2)
     folds = scoring_folds(proxy, round(share * data.trained), round(share * val), evidence=1)
     if not folds:
