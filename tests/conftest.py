@@ -3,6 +3,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -30,6 +31,13 @@ def private_folders():
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"RAYDEBIAS_CACHE": f"{folder}/cache", "RAYDEBIAS_OUT": f"{folder}/runs"}
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_environment(private_folders):
+    """No test finds the searches or the variables that another left, whichever ran before it."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, RAYDEBIAS_OUT=f"{folder}/runs"):
         yield
 
 
