@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from raydebias.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from raydebias.api import audit, calibrate, evaluate, predict, train, tune
+    from raydebias.api.models import calibrate, evaluate, predict
+    from raydebias.api.tuning import audit, train, tune
     from raydebias.config.sections import Settings
     from raydebias.methods.base import Method, Update
     from raydebias.models.saved import load_model
@@ -36,7 +37,8 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 # Imported on first use, so that `--help` needs no torch and `load_model` no Ray.
 _HOMES = {
-    **dict.fromkeys(("audit", "calibrate", "evaluate", "predict", "train", "tune"), "api"),
+    **dict.fromkeys(("audit", "train", "tune"), "api.tuning"),
+    **dict.fromkeys(("calibrate", "evaluate", "predict"), "api.models"),
     "load_model": "models.saved",
     "Output": "store.output",
     "Method": "methods.base",

@@ -18,7 +18,8 @@ import torch
 from click.testing import CliRunner
 from PIL import Image, ImageDraw
 
-from raydebias import Output, api
+from raydebias import Output
+from raydebias.api import tuning
 from raydebias.cli.main import main
 from raydebias.config.sections import DataSpec, ModelSpec, ResolvedModel, ResolvedProxy, TrainSpec
 from raydebias.examine.encoders import Encoder
@@ -92,7 +93,7 @@ def without_ray():
 
 def search(folder, reports_of=None, out=None, **sections):
     Path(folder).mkdir(exist_ok=True)
-    plan, out = api.plan_search(space_file(folder, **sections), out or Path(folder) / "out", None, None, None)
+    plan, out = tuning.plan_search(space_file(folder, **sections), out or Path(folder) / "out", None, None, None)
     driver.execute(plan, out, "tune", None, reports_of=reports_of or in_process)
     return Output(str(out))
 

@@ -85,7 +85,9 @@ def main() -> None:
 @click.option("--cluster", metavar="FILE.yaml", help="With --dry-run: estimate the cost on this cluster.")
 def tune(dry_run: bool, cluster: str | None, **options: Any) -> None:
     """Search a space, then retrain and test each winner. The same command again resumes."""
-    from raydebias import api
+    from raydebias.api.arguments import as_dollars, as_seconds
+    from raydebias.api.tuning import plan_search, tune
+    from raydebias.launch.addresses import job_address
 
     if cluster and not dry_run:
         raise InputError(
@@ -94,14 +96,14 @@ def tune(dry_run: bool, cluster: str | None, **options: Any) -> None:
     if dry_run:
         from raydebias.cli.printing import print_plan
 
-        api.as_seconds(options.pop("time_limit"))
-        api.as_dollars(options.pop("budget"))
+        as_seconds(options.pop("time_limit"))
+        as_dollars(options.pop("budget"))
         del options["address"], options["track"]
-        print_plan(*api.plan_search(**options), cluster)
+        print_plan(*plan_search(**options), cluster)
         return
     address = options["address"]
-    output = api.tune(**options)
-    if not api.job_address(address):  # A job's own output has been shown.
+    output = tune(**options)
+    if not job_address(address):  # A job's own output has been shown.
         from raydebias.cli.printing import print_outcome
 
         print_outcome(output)
@@ -118,10 +120,10 @@ def tune(dry_run: bool, cluster: str | None, **options: Any) -> None:
 @click.option("--out", metavar="DIR", help="Default: a folder named after the settings, under runs.")
 def train(method: str, **options: Any) -> None:
     """Train and test one model. Its parameters are set as in --set methods.NAME.KEY=VALUE."""
-    from raydebias import api
+    from raydebias.api.tuning import train
     from raydebias.cli import printing
 
-    printing.print_outcome(api.train(method, **options))
+    printing.print_outcome(train(method, **options))
 
 
 @main.command()
@@ -254,10 +256,10 @@ def report(searches: tuple[str, ...], out: str | None) -> None:
 @device_option
 def audit(**options: Any) -> None:
     """Before a search: name the shortcut, find wrong labels, and get a page on which to correct them."""
-    from raydebias import api
+    from raydebias.api.tuning import run_audit
     from raydebias.cli.printing import print_audit
 
-    print_audit(*api.run_audit(**options))
+    print_audit(*run_audit(**options))
 
 
 @main.command()
@@ -277,10 +279,10 @@ def evaluate(**options: Any) -> None:
 
     MODEL is a model's folder, an ONNX file, or a CSV of path,prediction. The test split is scored, if there is one.
     """
-    from raydebias import api
+    from raydebias.api.models import evaluate
     from raydebias.cli.printing import print_evaluation
 
-    print_evaluation(api.evaluate(**options))
+    print_evaluation(evaluate(**options))
 
 
 @main.command()
@@ -293,7 +295,7 @@ def evaluate(**options: Any) -> None:
 @device_option
 def predict(model: str, out: str | None, **options: Any) -> None:
     """Write each image's prediction and confidence, and whether it is unlike the training images."""
-    from raydebias import api
+    from raydebias.api.models import predictions
     from raydebias.cli.out_file import note_written, out_file
     from raydebias.images.table import refuse
     from raydebias.models.saved import load_model
@@ -306,7 +308,7 @@ def predict(model: str, out: str | None, **options: Any) -> None:
     if out and out != "-":
         path = out_file(out, "predict", options["images"])
     loaded = load_model(model)
-    rows, unreadable = api.predictions(loaded, **options)
+    rows, unreadable = predictions(loaded, **options)
     columns = [name for name in COLUMNS if name != "heat_map" or options["heat_maps"]]
     columns += [SCORE + name for name in loaded.classes if options["scores"]]
     table = csv_bytes(rows, columns)
@@ -332,11 +334,11 @@ def predict(model: str, out: str | None, **options: Any) -> None:
 @device_option
 def calibrate(**options: Any) -> None:
     """Copy a model with other class offsets: to meet known class shares, or a wanted recall."""
-    from raydebias import api
+    from raydebias.api.models import calibrate
     from raydebias.cli.printing import print_statement
     from raydebias.wording.statement import Statement
 
-    found = api.calibrate(**options)
+    found = calibrate(**options)
     print_statement(Statement(**found["statement"]))
     click.echo(f"\nModel: {found['model']}")
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import raydebias
 from raydebias import InputError
-from raydebias.arguments import as_seconds, as_source
+from raydebias.api.arguments import as_seconds, as_source
 from raydebias.config.sections import DataSpec
 from raydebias.images.decoding.pixels import pixels_of
 from raydebias.images.preparing import prepare

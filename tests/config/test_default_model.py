@@ -3,7 +3,7 @@ import json
 import pytest
 
 import raydebias
-from raydebias import api
+from raydebias.api import tuning
 from raydebias.config.sections import ModelSpec
 from raydebias.errors import InputError
 from raydebias.models.choice import DEFAULT_BACKBONE, chosen_model
@@ -84,8 +84,8 @@ def test_a_papers_space_works_as_typed_on_photos(tmp_path, default_backbone, spa
 
 def test_only_a_shipped_matrix_of_ratios_gives_way_to_a_users_images(tmp_path):
     class_folders(tmp_path / "pets")
-    assert len(api.plan_search("meta_mixup", None, None, None, None)[0].studies) == 12
-    assert len(api.plan_search("meta_mixup", None, tmp_path / "pets", None, None)[0].studies) == 4
+    assert len(tuning.plan_search("meta_mixup", None, None, None, None)[0].studies) == 12
+    assert len(tuning.plan_search("meta_mixup", None, tmp_path / "pets", None, None)[0].studies) == 4
     words = ["--data", tmp_path / "pets", "--out", tmp_path / "out"]
     typed = cli("tune", "--space", "meta_mixup", *words, "--set", "matrix.data.bias_ratio=[0.9, 0.95]")
     written = cli("tune", "--space", space_file(tmp_path, matrix={"data.bias_ratio": [0.9, 0.95]}), *words)
@@ -100,7 +100,7 @@ def test_small_data_gets_enough_steps_by_default(tmp_path):
 
 @pytest.mark.parametrize(("methods", "side", "width"), [("[erm]", 64, 0), ("[erm, end]", 64, 100), ("[erm]", 16, 100)])
 def test_an_automatic_head_is_linear_on_a_frozen_backbone_unless_a_method_needs_more(methods, side, width):
-    plan, _ = api.plan_search("own_images", None, "colored-digits", None, [f"methods={methods}"])
+    plan, _ = tuning.plan_search("own_images", None, "colored-digits", None, [f"methods={methods}"])
     resolved = resolve(plan, {study.name: DataFacts(side, marked=False) for study in plan.studies}, None)
     assert {choice.model.head_width for choice in resolved.choices.values()} == {width}
 

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from raydebias import InputError, Output, api
+from raydebias import InputError, Output
+from raydebias.api import tuning
 from raydebias.models.choice import DEFAULT_BACKBONE
 from raydebias.report.page import retrain_command
 from raydebias.report.summary import Summary
@@ -25,7 +26,7 @@ def proxies(plan, side, stored=None):
 
 
 def resolved(model, proxy):
-    plan, _ = api.plan_search({"methods": ["erm"], "model": model, "proxy": proxy}, None, None, None, None)
+    plan, _ = tuning.plan_search({"methods": ["erm"], "model": model, "proxy": proxy}, None, None, None, None)
     return proxies(plan, 224)[0]
 
 
@@ -57,7 +58,7 @@ def test_every_command_refuses_it(tmp_path, command):
 @pytest.mark.parametrize("name", ["study-1", "study-2", "own-images-3", "pretrained-2"])
 def test_a_stored_study_neither_screens_nor_takes_folds(tmp_path, name):
     stored = shutil.copytree(ROOT / "tests/stored" / name, tmp_path / "study")
-    plan, out = api.plan_search(stored / "space.yaml", stored / "out", None, None, None)
+    plan, out = tuning.plan_search(stored / "space.yaml", stored / "out", None, None, None)
     for study, proxy in zip(plan.studies, proxies(plan, 8, read_manifest(out)), strict=True):
         assert (proxy.kind, proxy.scored_on, proxy.screen_labels) == ("gce", "val", False)
         assert study.defaults["train"]["min_steps"] == 1
@@ -65,7 +66,7 @@ def test_a_stored_study_neither_screens_nor_takes_folds(tmp_path, name):
 
 def test_a_new_cell_of_a_stored_study_is_judged_as_the_old_ones(tmp_path):
     stored = shutil.copytree(ROOT / "tests/stored/study-2", tmp_path / "study")
-    plan, out = api.plan_search(stored / "space.yaml", stored / "out", None, None, None)
+    plan, out = tuning.plan_search(stored / "space.yaml", stored / "out", None, None, None)
     manifest = read_manifest(out)
     for entry in manifest.studies.values():
         entry.cell = {"data.seed": 1}
@@ -107,6 +108,6 @@ def test_a_stored_study_resumes_with_settings_that_were_ignored(tmp_path, defaul
 
 @pytest.mark.parametrize("space", ["corrupted_cifar10", "bffhq", "label_noise", "waterbirds"])
 def test_a_shipped_space_takes_pretrained_weights(space):
-    plan, _ = api.plan_search(space, None, None, None, {"model": TRAINED})
+    plan, _ = tuning.plan_search(space, None, None, None, {"model": TRAINED})
     proxy = proxies(plan, 32)[0]
     assert proxy.kind == ("ridge" if space == "label_noise" else "gce")

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import raydebias
-from raydebias import InputError, api
+from raydebias import InputError
+from raydebias.api import tuning
 from raydebias.config.sections import DataSpec
 from raydebias.images.decoding import dicom
 from raydebias.images.decoding.formats import FLOATS, INTEGERS, common_range, deep_png
@@ -197,11 +198,11 @@ def test_each_kind_of_scan_has_its_own_range():
 
 
 def test_a_range_is_typed_as_a_pair():
-    plan, _ = api.plan_search("own_images", None, "colored-digits", None, ["data.grey_levels=[-160, 240.5]"])
+    plan, _ = tuning.plan_search("own_images", None, "colored-digits", None, ["data.grey_levels=[-160, 240.5]"])
     assert plan.studies[0].data.grey_levels == "-160 to 240.5"
     for wrong in ("[80, 0]", "[1]", "wide"):
         with pytest.raises(InputError, match=r"black and white, as in \[0, 80\]"):
-            api.plan_search("own_images", None, "colored-digits", None, [f"data.grey_levels={wrong}"])
+            tuning.plan_search("own_images", None, "colored-digits", None, [f"data.grey_levels={wrong}"])
 
 
 @pytest.mark.parametrize("values", [GREYS.astype(np.uint8), TWELVE], ids=["8 bits", "16 bits"])

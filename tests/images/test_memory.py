@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 
 import raydebias
 from raydebias import InputError
-from raydebias.arguments import as_source
+from raydebias.api.arguments import as_source
 from raydebias.config.sections import DataSpec
 from raydebias.images.decoding.pictures import Framing, load_picture
 from raydebias.images.readers.choose import list_data

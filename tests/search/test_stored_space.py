@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from raydebias import InputError, Output, api
+from raydebias import InputError, Output
+from raydebias.api import tuning
 from raydebias.config import document
 from tests.helpers import ROOT, TINY, outcomes, without_ray
 
@@ -35,11 +36,11 @@ def ship(tmp_path, monkeypatch):
 
 def tune(space="demo", **options):
     with without_ray():
-        return api.tune(space, **options)
+        return tuning.tune(space, **options)
 
 
 def planned(space="demo", out=None, data=None, trials=None, overrides=None):
-    return api.plan_search(space, out, data, trials, overrides)[0]
+    return tuning.plan_search(space, out, data, trials, overrides)[0]
 
 
 @pytest.mark.slow

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from raydebias import InputError, api
+from raydebias import InputError
+from raydebias.api import tuning
 from raydebias.images import splits as splitting
 from raydebias.search import driver
 from raydebias.store import layout
@@ -23,7 +24,7 @@ def table(folder):
 
 
 def resume(stored):
-    plan, out = api.plan_search(stored / "space.yaml", stored / "out", None, None, None)
+    plan, out = tuning.plan_search(stored / "space.yaml", stored / "out", None, None, None)
     driver.execute(plan, out, "tune", None, reports_of=in_process)
 
 

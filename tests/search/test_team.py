@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import pytest
 
-from raydebias import InputError, Output, RunError, api
+from raydebias import InputError, Output, RunError
+from raydebias.api import tuning
 from raydebias.launch.cluster import Cluster
 from raydebias.report import searches
 from raydebias.search import driver
@@ -33,7 +34,7 @@ def test_two_people_who_run_one_space_get_a_folder_each_and_keep_it(tmp_path, mo
     def tune(name, **options):
         monkeypatch.setenv("RAYDEBIAS_USER", name)
         with without_ray():
-            return api.tune(space_file(tmp_path), **{"trials": 1} | options).path
+            return tuning.tune(space_file(tmp_path), **{"trials": 1} | options).path
 
     usual = str(tmp_path / "team/space-colored-digits")
     assert [tune(name) for name in ("ana", "ben", "ben", "ana")] == [usual, f"{usual}-ben", f"{usual}-ben", usual]
@@ -55,9 +56,9 @@ def test_a_folder_that_is_taken_while_a_search_plans_is_passed_over(tmp_path, mo
         folder.write_json(layout.ACTIVITY, {"owner": "ben", "started": 0})
         return activity.claim(folder)
 
-    monkeypatch.setattr(api, "claim", claim_after_ben)
+    monkeypatch.setattr(tuning, "claim", claim_after_ben)
     with without_ray():
-        assert api.tune(space_file(tmp_path), trials=1).path.endswith("colored-digits-ana")
+        assert tuning.tune(space_file(tmp_path), trials=1).path.endswith("colored-digits-ana")
 
 
 def test_a_search_is_followed_and_stopped_from_outside_and_resumes(tmp_path, caplog):
@@ -149,7 +150,7 @@ def test_a_cell_that_only_fails_holds_no_limit_up_and_a_search_that_only_fails_i
 
     space = space_file(tmp_path, matrix={"data.bias_ratio": [0.8, 0.9]}, search={"trials": 6})
     driver.execute(
-        *api.plan_search(space, tmp_path / "two", None, None, None), "tune", None, driver.Limits(0), (), failing
+        *tuning.plan_search(space, tmp_path / "two", None, None, None), "tune", None, driver.Limits(0), (), failing
     )
     assert len(Output(tmp_path / "two").trials) == 2
     with pytest.raises(RunError, match="Every trial failed"):

@@ -7,7 +7,8 @@ from unittest import mock
 
 import pytest
 
-from raydebias import Output, api
+from raydebias import Output
+from raydebias.api import tuning
 from raydebias.images.readers import choose
 from raydebias.learners.base import Round
 from raydebias.parallel import DistContext
@@ -30,7 +31,7 @@ def limited(folder, monkeypatch, seconds):
                 report = report._replace(results=timed)
             yield report
 
-    plan, out = api.plan_search(space_file(folder, **SECTIONS), folder / "out", None, None, None)
+    plan, out = tuning.plan_search(space_file(folder, **SECTIONS), folder / "out", None, None, None)
     driver.execute(plan, out, "tune", None, driver.Limits(seconds), reports_of=ticking)
     assert cli("report", out).exit_code == 0
     return Output(str(out)), clock.now

@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from raydebias import Output, api
+from raydebias import Output
+from raydebias.api import tuning
 from raydebias.launch.local_cluster import free_port
 from raydebias.search import driver
 from raydebias.search.trackers import Mlflow, find_trackers
@@ -31,7 +32,7 @@ def mlflow_server(tmp_path, monkeypatch):
 
 
 def tracked(folder, tracker, reports_of=in_process):
-    plan, out = api.plan_search(space_file(folder), folder / "study", None, None, None)
+    plan, out = tuning.plan_search(space_file(folder), folder / "study", None, None, None)
     driver.execute(plan, out, "tune", None, trackers=find_trackers(tracker), reports_of=reports_of)
     return Output(str(out))
 

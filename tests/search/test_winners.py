@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from raydebias import Output, api
+from raydebias import Output
+from raydebias.api import tuning
 from raydebias.report.summary import Summary
 from raydebias.report.verdict import verdicts
 from raydebias.search import driver
@@ -79,7 +80,9 @@ def test_methods_that_the_user_names_are_searched(tmp_path):
     class_folders(tmp_path / "pets")
 
     def erm_alone(*overrides):
-        return api.plan_search("own_images", tmp_path / "out", tmp_path / "pets", None, overrides)[0].search.erm_alone
+        return tuning.plan_search("own_images", tmp_path / "out", tmp_path / "pets", None, overrides)[
+            0
+        ].search.erm_alone
 
     assert erm_alone() and not erm_alone("methods=[erm, heads]")
     assert erm_alone("methods=[erm, heads]", "search.erm_alone=true")
@@ -87,7 +90,7 @@ def test_methods_that_the_user_names_are_searched(tmp_path):
 
 def test_at_a_time_limit_a_finished_study_has_a_winner_though_its_other_ratio_has_not_begun(tmp_path):
     sections = {"methods": {"erm": {}, "lff": {}}, "train": {"lr": 0.01}, "matrix": {"data.bias_ratio": [0.8, 0.9]}}
-    plan, out = api.plan_search(space_file(tmp_path, **sections), tmp_path / "out", None, None, None)
+    plan, out = tuning.plan_search(space_file(tmp_path, **sections), tmp_path / "out", None, None, None)
     driver.execute(plan, out, "tune", None, driver.Limits(deadline=0), reports_of=scripted())
     entries = Summary(Output(str(out))).entries
     assert [bool(entry.study.winner) for entry in entries] == [True, True, True, False]

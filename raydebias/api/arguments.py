@@ -8,16 +8,19 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from raydebias.config.document import MAX_DEPTH, Document
+from raydebias.config.document import MAX_DEPTH, Document, Overrides
 from raydebias.config.sections import Settings
-from raydebias.errors import InputError
+from raydebias.errors import InputError, RunError
 from raydebias.store import cache
+from raydebias.store.activity import default_root
+from raydebias.store.folder import Folder
 
+PathLike = str | os.PathLike[str]
 SECONDS = {"s": 1, "m": 60, "h": 3600}
 _UNITS = r"(\d+(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:rs?|ours?)?)\s*"
 
@@ -174,3 +177,24 @@ def as_list(name: str, value: Any) -> str | None:
     """Names with commas between them, as the command line takes them."""
     check_type(name, value, str | list | tuple | None, "text, or a list of names")
     return value if isinstance(value, str | None) else ",".join(map(str, value))
+
+
+@contextlib.contextmanager
+def storage_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"{error}\nNothing finished is lost: mend that, and the same command resumes.") from error
+
+
+def override(document: Document, overrides: Overrides | None, options: dict[str, Any]) -> None:
+    document.override(as_overrides(overrides))
+    document.override(plain({key: value for key, value in options.items() if value is not None}))
+    names_methods = any(path[0] == "methods" for path in document.overridden)
+    if names_methods and document.shipped and ("search", "erm_alone") not in document.overridden:
+        document.override({"search.erm_alone": False})
+
+
+def out_folder(out: PathLike | None, name: str) -> Folder:
+    path = as_path("out", out)
+    return Folder.at(path) if path else default_root() / name

@@ -1,0 +1,1 @@
+"""The commands as functions, for Python and for the command line."""
