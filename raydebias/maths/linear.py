@@ -20,7 +20,10 @@ LOGIT_VALUES = 2**24
 # Features are worked on in chunks of this many rows, so that only one whole copy of them is ever made.
 CHUNK = 2**14
 # The least share of a loss that target images have.
-TARGET_WEIGHT = 0.6
+TARGET_WEIGHT = 0.8
+# On the variance, within a class, of the logits that a head adds to its start. What differs between one class's
+# images, such as their light or their surroundings, is also what a new site changes.
+VARIANCE_PENALTY = 0.05
 
 
 def class_weights(labels: Tensor, used: Tensor, classes: int) -> Tensor:
@@ -93,9 +96,9 @@ def logistic_heads(
 
     Head h adds `offsets[h, groups[h, row]]` to a row's logits in training, and has the L2 penalty `penalties[h]` on
     features of unit mean norm. Each is trained once for each column of `weights`, which sums to 1.
-    With a `start`, the penalty is on the distance from that head.
+    With a `start`, the penalty is on the distance from that head, and VARIANCE_PENALTY joins it.
     """
-    given = 0 if start is None else apply(features, start).T
+    given = None if start is None else apply(features, start).T
     mean = features.mean(dim=0)
     inputs = F.pad(features, (0, 1), value=1)
     centred = inputs[:, :-1].sub_(mean)
@@ -126,7 +129,7 @@ def _descend(
     variances: Tensor,
     labels: Tensor,
     weights: Tensor,
-    given: Tensor | int,
+    given: Tensor | None,
     offsets: Tensor,
     groups: Tensor,
     penalties: Tensor,
@@ -134,19 +137,33 @@ def _descend(
     """Nesterov's method. Rows come last, so that the softmax runs along whole vectors of them."""
     heads = len(penalties)
     classes = offsets.shape[-1]
-    shifts = offsets[torch.arange(heads)[:, None], groups].mT[:, None].contiguous() + given
+    shifts = offsets[torch.arange(heads)[:, None], groups].mT[:, None].contiguous()
+    curvature = CURVATURE
+    if given is not None:
+        shifts += given
+        curvature += VARIANCE_PENALTY
     targets = F.one_hot(labels, classes).T.to(inputs.dtype).contiguous()
     weights = weights.T[:, None].contiguous()
     decay = F.pad(penalties.view(-1, 1, 1, 1).expand(-1, 1, 1, len(variances) - 1), (0, 1))
-    rates = 1 / (CURVATURE * variances + decay)
+    rates = 1 / (curvature * variances + decay)
     current = inputs.new_zeros(heads, len(weights), classes, len(variances))
     ahead = current
     for step in range(STEPS):
-        errors = (ahead @ inputs.T).add_(shifts).softmax(dim=2).sub_(targets).mul_(weights)
-        following = ahead - rates * (errors @ inputs + decay * ahead)
+        logits = ahead @ inputs.T
+        errors = (logits + shifts).softmax(dim=2).sub_(targets)
+        if given is not None:
+            errors.add_(_less_class_means(logits, labels, weights), alpha=VARIANCE_PENALTY)
+        following = ahead - rates * (errors.mul_(weights) @ inputs + decay * ahead)
         ahead = following + step / (step + 3) * (following - current)
         current = following
     return current.mT
+
+
+def _less_class_means(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """Rows come last."""
+    members = F.one_hot(labels, logits.shape[-2]).to(logits.dtype)
+    means = (logits * weights) @ members / (weights @ members).clamp(min=1e-12)
+    return logits - means @ members.T
 
 
 def share(mask: Tensor) -> float | None:

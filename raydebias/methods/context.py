@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from raydebias.config.sections import ModelSpec, Settings, TrainSpec
 from raydebias.errors import RunError
 from raydebias.images.batches import Batch, BiasBatch, DrawnBatch, Loader, Rows, as_float, augment, one_ahead
 from raydebias.images.dataset import Split
+from raydebias.maths.linear import CHUNK
 from raydebias.maths.pairing import mix
 from raydebias.methods.optimizer import Optimizer, ParameterGroup
 from raydebias.models.backbones import make_encoder, trains_channels_last
@@ -66,6 +68,14 @@ class TrainContext:
     @property
     def labels(self) -> Tensor:
         return self.split.labels
+
+    @cached_property
+    def class_means(self) -> Tensor:
+        """Of a frozen backbone's features."""
+        sums = torch.zeros(self.classes, self.split.inputs.shape[1], dtype=self.dtype, device=self.labels.device)
+        for inputs, labels in zip(self.split.chunks(CHUNK), self.labels.split(CHUNK), strict=True):
+            sums += nn.functional.one_hot(labels, self.classes).T.to(sums) @ inputs.to(sums)
+        return sums / self.labels.bincount(minlength=self.classes).clamp(min=1)[:, None]
 
     @property
     def bias(self) -> Tensor:

@@ -113,9 +113,8 @@ def train_bank(factory: MethodFactory, folds: Tensor, kept: Tensor, groups: Tens
         heads = linear.logistic_heads(features, labels, weights, offsets, rows[probes], penalties, factory.start)
         return pack({"heads": heads})
 
-    tensors, _ = unpack(
-        factory.cached(("heads", linear.STEPS, linear.TARGET_WEIGHT, candidates), (folds, kept, groups), compute)
-    )
+    about = ("heads", linear.STEPS, linear.TARGET_WEIGHT, linear.VARIANCE_PENALTY, candidates)
+    tensors, _ = unpack(factory.cached(about, (folds, kept, groups), compute))
     return Bank(candidates, tensors["heads"].to(labels.device), features, folds)
 
 

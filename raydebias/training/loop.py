@@ -10,6 +10,7 @@ from torch import Tensor
 
 from raydebias.errors import RunError
 from raydebias.images.batches import Batch
+from raydebias.maths.linear import VARIANCE_PENALTY
 from raydebias.methods.base import Method, Update
 from raydebias.methods.context import TrainContext
 from raydebias.methods.optimizer import Optimizer
@@ -19,6 +20,7 @@ from raydebias.training.stack import StackOptimizer
 
 # The mean of the weights is taken over about this many steps, evenly spread.
 AVERAGED_STEPS = 100
+VARIANCE_ROWS = 48  # That estimate the variance within classes at each step. The next step takes their neighbours.
 
 
 def reseed(run: TrainContext, *key: Any) -> None:
@@ -120,13 +122,25 @@ def _step(optimizers: Sequence[Optimizer], run: TrainContext, factor: float) -> 
             for gradient in optimizer.gradients():
                 gradient /= optimizer.batches
     if run.start is not None:
-        for parameter in parameters:
-            if parameter.grad is not None:
-                parameter.grad.add_(parameter.detach(), alpha=run.pull)
+        _hold_near_start(parameters, run)
     if run.train.clip and parameters:
         torch.nn.utils.clip_grad_norm_(parameters, run.train.clip)
     for optimizer in optimizers:
         optimizer.step(factor)
+
+
+@torch.no_grad()
+def _hold_near_start(parameters: Sequence[Tensor], run: TrainContext) -> None:
+    """Adds the gradients of the two penalties that `logistic_heads` has. Only the run's own images take part."""
+    count = min(VARIANCE_ROWS, run.size)
+    rows = (torch.arange(count, device=run.labels.device) * run.size // count + run.step) % run.size
+    residuals = run.split.take(rows).to(run.class_means) - run.class_means[run.labels[rows]]
+    for parameter in parameters:
+        if parameter.grad is None:
+            continue
+        parameter.grad.add_(parameter, alpha=run.pull)
+        if parameter.shape[-1:] == residuals.shape[1:]:  # A layer that takes the features.
+            parameter.grad.add_(parameter @ residuals.T @ residuals, alpha=VARIANCE_PENALTY / count)
 
 
 def _add_to_average(method: Method) -> None:

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
+from torch.nn import functional as F
 
 from raydebias.examine.folds import assign_folds
 from raydebias.examine.proxies.ridge import LabelJudge, worst_side_accuracy
 from raydebias.maths import linear
+from raydebias.training.bank import plain_heads
 
 
 def blobs(count=400, apart=1.0):
@@ -74,3 +76,20 @@ def test_the_worse_side_by_hand(monkeypatch):
         1 / 3
     )
     assert worst_side_accuracy(errors[0], errors, labels, kept, 2) == 0
+
+
+def test_a_head_with_a_start_minimises_its_loss_and_both_penalties(monkeypatch):
+    monkeypatch.setattr(linear, "VARIANCE_PENALTY", 0.5)
+    features, labels = blobs()
+    weights = linear.class_weights(labels, torch.arange(400) < 300, 3)
+    start = torch.randn(9, 3, generator=torch.Generator().manual_seed(1)) / 10
+    (found,) = plain_heads(features, labels, weights[:, None], 3, 1e-2, start)
+    added = (found - start).requires_grad_()
+    own = linear.apply(features, added)
+    means = torch.stack([own[:300][labels[:300] == label].mean(dim=0) for label in range(3)])
+    norm = (features - features.mean(dim=0)).norm(dim=1).mean()
+    loss = weights @ F.cross_entropy(own + linear.apply(features, start), labels, reduction="none")
+    distance = 1e-2 / 2 * (norm * added[:-1]).square().sum()
+    variance = 0.5 / 2 * weights @ (own - means[labels]).square().sum(dim=1)
+    assert torch.autograd.grad(loss + distance, added, retain_graph=True)[0].abs().max() > 0.05
+    assert torch.autograd.grad(loss + distance + variance, added)[0].abs().max() < 2e-3
