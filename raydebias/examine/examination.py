@@ -31,7 +31,7 @@ class Examination:
     zoom: int
     # A few uint8 pictures: ORIGINAL, an edited copy under each nuisance's name, and their subjects alone as SEEN.
     shown: dict[str, Tensor]
-    names: Names | None = None  # Where a model starts from them.
+    names: Names | None = None  # Where a model has SigLIP's features.
     # The last two are of the test images, and only measure final runs.
     inputs: dict[str, Tensor] = field(default_factory=dict)  # A sample and its copies, as the model's head takes them.
     plain_predictions: Tensor = field(default_factory=lambda: torch.zeros(0))  # Of a plain head on whole pictures.

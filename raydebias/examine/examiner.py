@@ -5,6 +5,7 @@ The bounds were set on one draw of tasks like those of benchmarks/tasks.py, with
 """
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from torch import Tensor
 from raydebias.examine.encoders import Encoder, FirstLook, Tokens, as_bytes
 from raydebias.examine.examination import ORIGINAL, SEEN, Edits, Examination, sample_rows
 from raydebias.examine.folds import assign_folds
-from raydebias.examine.names import Witness
+from raydebias.examine.names import SURE, Witness
 from raydebias.images.dataset import Dataset
 from raydebias.images.decoding.pixels import pixels_of, typical_side
 from raydebias.images.table import Images
@@ -51,6 +52,7 @@ FOLLOWED = 3 / 4
 # The share of a plain head's accuracy above chance that must remain without it: on a small sample, and on a large one.
 PROMISING = 0.6
 ENOUGH = 0.8
+LEAST_GAIN = 0.03  # In accuracy, that is worth a second backbone.
 
 
 class Examiner:
@@ -157,8 +159,26 @@ class Examiner:
         if self.witness is None:
             return Examination(self.survey, ignored, encoder.zoom, self._shown())
         fit = self.witness.judge(encoder)
-        fitted = self.witness.names(self.pooled, encoder, ignored) if fit.used else None
+        if not fit.used and not names:
+            fit.features = self._gain_from_siglip(self.witness)
+        fitted = self.witness.names(self.pooled, encoder, ignored, fit.used) if fit.used or fit.features else None
         return Examination(self.survey.model_copy(update={"names": fit}), ignored, encoder.zoom, self._shown(), fitted)
+
+    def _gain_from_siglip(self, witness: Witness) -> Cost | None:
+        """Its features may tell classes apart that it has no words for. None unless that clearly earns their time.
+
+        They must beat the backbone's early layers too. What those tell as well is a shallow cue, such as the camera.
+        """
+        rows = witness.rows
+        sample = witness.sample
+        join = witness.names(sample, self.encoder, Ignored(), used=False)
+        with_it = self._accuracy(join(self.features[rows], witness.reader.of_images(sample, self.encoder)), rows)
+        without_it = self._accuracy(self.features[rows], rows)
+        views = self.encoder.encode(sample, "views").split(list(self.encoder.backbone.facts["views"].values()), dim=1)
+        best = max([without_it, *(self._accuracy(view, rows) for view in views)])
+        if with_it - best <= max(SURE * math.sqrt(best * (1 - best) / len(rows)), LEAST_GAIN):
+            return None
+        return Cost(with_it=with_it, without_it=without_it, images=len(rows))
 
     def _without_marks(self, ignored: Ignored, encoder: Encoder) -> Tensor | None:
         """A stamp that is cut out of a subject leaves a hole that tells as much. So the marks are put on others too."""

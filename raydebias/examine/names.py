@@ -132,7 +132,7 @@ class Reader:
 
         fitted = [content_key(tensor.contiguous().numpy()).decode() for tensor in names.state_dict().values()]
         pull = PULL * siglip.NORM**2 / max(1 - fit.accuracy, LEAST_ERRORS)
-        if images.target.any():  # Labels from the place of use know better than the names.
+        if images.target.any() or not fit.used:  # Labels from the place of use know better than the names.
             pull = 0
         about = (encoder.about("features"), self.beside(encoder).about("features"), ignored.digest(), fitted, pull)
         origin = Origin(frozen=encoder.backbone.facts["weights"], names=self.backbone.facts["weights"], pull=pull)
@@ -158,12 +158,13 @@ class Witness:
         used = scale >= LEAST_SCALE and card.group_mean > chance + SURE * error
         return NamesFit(accuracy=card.group_mean, chance=chance, images=card.images, used=used)
 
-    def names(self, images: Images, encoder: Encoder, ignored: Ignored) -> Names:
-        """Fitted on all the training and validation images."""
+    def names(self, images: Images, encoder: Encoder, ignored: Ignored, used: bool) -> Names:
+        """Fitted on all these images. Where the names are not `used`, the start is 0."""
         vectors = F.normalize(self.reader.of_images(images, encoder))
-        scale, offsets = fit_logits(
-            self._logits(vectors), torch.from_numpy(images.labels), torch.from_numpy(images.target)
-        )
+        scale, offsets = 0.0, torch.zeros(len(self.classes))
+        if used:
+            labels, target = torch.from_numpy(images.labels), torch.from_numpy(images.target)
+            scale, offsets = fit_logits(self._logits(vectors), labels, target)
         parts = (ignored.features(encoder.encode(images)), vectors)
         means = [part.mean(dim=0) for part in parts]
         own, of_siglip = (siglip.NORM / (part - part.mean(dim=0)).norm(dim=1).mean().clamp(min=1e-6) for part in parts)

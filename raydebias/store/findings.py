@@ -96,6 +96,8 @@ class NamesFit(Stored):
     chance: float
     images: int
     used: bool  # Whether they fit well enough for a model to start from them.
+    # Of a plain head, where the names do not fit and SigLIP's features are kept all the same.
+    features: Cost | None = None
 
 
 class Phrase(Stored):

@@ -16,12 +16,17 @@ from torch.nn import functional as F
 
 import raydebias
 from raydebias import InputError, Output, RunError, load_model
+from raydebias.config.sections import ModelSpec, TrainSpec
 from raydebias.examine.names import class_texts, fit_logits
+from raydebias.images.dataset import Split
 from raydebias.images.readers.corrections import read_descriptions
-from raydebias.maths.linear import QuickProducts
+from raydebias.maths.linear import VARIANCE_PENALTY, QuickProducts
+from raydebias.methods.context import TrainContext
 from raydebias.models import siglip
 from raydebias.models.backbones import make_encoder
+from raydebias.parallel import DistContext
 from raydebias.serving.export import write_onnx
+from raydebias.training import loop
 from tests import tiny_siglip
 from tests.helpers import cli, outcomes, said, write_rows
 from tests.nuisances.test_ignoring import SETTINGS, as_tested, predicted, tune, verdict_of
@@ -101,6 +106,53 @@ def test_meaningless_foreign_or_swapped_names_cost_nothing(fruit, searched, name
     assert models[0].siglip is None
     torch.testing.assert_close(models[0].head.state_dict(), models[1].head.state_dict())
     assert ("names say too little" in said(verdict_of(asked)["statement"])) == (names != ("0", "1"))
+
+
+class Stripes(torch.nn.Module):
+    """For SigLIP's image half: how much lighter every other band of rows is."""
+
+    def __init__(self, pretrained):
+        super().__init__()
+        bands = (torch.arange(siglip.SIDE) * 21 // siglip.SIDE) % 2 - 0.5
+        self.bands = torch.nn.Parameter(bands - bands.mean())
+
+    def forward(self, images):
+        lead = images.mean(dim=(1, 3)) @ self.bands[:, None]
+        return F.pad(F.pad(lead, (0, 1), value=1), (0, tiny_siglip.WIDTH - 2))
+
+
+@pytest.mark.slow
+def test_siglips_features_stay_where_they_tell_classes_that_it_has_no_words_for(searched, tmp_path):
+    rng, rows = np.random.default_rng(0), []
+    for number in range(160):
+        bands = (np.arange(84) // 4 + number) % 2
+        pixels = rng.normal(128 + 4 * bands[:, None, None], 40, (84, 84, 3))
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(tmp_path / f"{number}.png")
+        rows.append({"path": f"{number}.png", "label": "AB"[number % 2], "split": "train" if number < 120 else "test"})
+    data = write_rows(tmp_path / "labels.csv", rows)
+    with mock.patch.object(siglip, "image_half", Stripes):
+        out = searched(data=data)
+        model = load_model(out / verdict_of(out)["model"])
+        assert predicted(model, tmp_path, rows) == as_tested(model)
+    assert accuracy(out) > 0.9 and accuracy(searched("--set=model.names=none", data=data)) < 0.75
+    assert not verdict_of(out)["starts_from_names"] and not model.names.start.any()
+    assert "keep the features of SigLIP" in said(verdict_of(out)["statement"])
+
+
+@pytest.mark.parametrize("trials", [(), (2,)], ids=["alone", "stacked"])
+def test_a_step_gets_the_gradients_of_both_penalties_from_its_own_images_alone(trials):
+    features = torch.randn(40, 6, generator=torch.Generator().manual_seed(0))
+    labels = torch.arange(40) % 3
+    split = Split(features, labels, None).where(torch.arange(40) >= 10)
+    run = TrainContext(split, 3, ModelSpec(), TrainSpec(), DistContext(), None, split.labels, step=7, pull=0.1)
+    weight, bias = torch.randn(*trials, 3, 6).requires_grad_(), torch.randn(*trials, 3).requires_grad_()
+    logits = features[10:] @ weight.mT
+    variance = sum(logits[..., labels[10:] == label, :].var(dim=-2, correction=0).sum() for label in range(3)) / 3
+    penalty = 0.1 / 2 * (weight.square().sum() + bias.square().sum()) + VARIANCE_PENALTY / 2 * variance
+    expected = torch.autograd.grad(penalty, [weight, bias])
+    weight.grad, bias.grad = torch.zeros_like(weight), torch.zeros_like(bias)
+    loop._hold_near_start([weight, bias], run)
+    torch.testing.assert_close((weight.grad, bias.grad), expected)
 
 
 @pytest.mark.slow
