@@ -176,7 +176,8 @@ class Examiner:
         without_it = self._accuracy(self.features[rows], rows)
         views = self.encoder.encode(sample, "views").split(list(self.encoder.backbone.facts["views"].values()), dim=1)
         best = max([without_it, *(self._accuracy(view, rows) for view in views)])
-        if with_it - best <= max(SURE * math.sqrt(best * (1 - best) / len(rows)), LEAST_GAIN):
+        gain = with_it - best
+        if gain <= LEAST_GAIN or gain <= SURE * math.sqrt(best * (1 - best) / len(rows)):
             return None
         return Cost(with_it=with_it, without_it=without_it, images=len(rows))
 
