@@ -4,9 +4,11 @@ Each measurement is kept under runs/, with the product's commit, so the same com
 Run nothing beside it, since some parts are timed. Name parts after DATA_ROOT to measure only those.
 """
 
+import csv
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import digits
@@ -39,6 +41,14 @@ def replace_block(name: str, text: str) -> None:
     PAGE.write_text(page, encoding="utf-8")
 
 
+def commits() -> str:
+    files = defaultdict(list)
+    for name in PARTS:
+        with (ROOT / f"benchmarks/{name}.csv").open(newline="", encoding="utf-8") as file:
+            files[next(csv.DictReader(file))["commit"]].append(f"`{name}.csv`")
+    return " ".join(f"Measured at commit {commit}: {', '.join(names)}." for commit, names in files.items())
+
+
 def main(data: Path, parts: list[str]) -> None:
     if git("status", "--porcelain"):
         sys.exit("Commit your changes to the product first, so that the figures belong to one commit.")
@@ -53,8 +63,7 @@ def main(data: Path, parts: list[str]) -> None:
         for block, text in tables.items():
             replace_block(block, text)
             print(text, end="\n\n", flush=True)
-    if not parts:
-        replace_block("commit", f"They were measured at commit {commit}.")
+    replace_block("commit", commits())
 
 
 if __name__ == "__main__":
