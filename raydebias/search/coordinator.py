@@ -20,8 +20,8 @@ from raydebias.search.results_writer import ResultsWriter, Winners
 from raydebias.search.spending import (
     Forecast,
     batch_size,
-    cannot_matter,
     is_clearly_behind,
+    needed_trials,
     seconds_alone,
     training_progress,
 )
@@ -29,6 +29,8 @@ from raydebias.search.study import STATES, FileJournal, Study, trial_rows
 from raydebias.store import layout
 from raydebias.trials.inputs import Examined
 from raydebias.trials.job import KEPT_MODELS, Job, JobResult, Report, Trial
+
+FEW_HEADS = 2
 
 
 @dataclass
@@ -92,6 +94,11 @@ class Coordinator:
         if self.out_of_time:
             return not self.running and not (self._finals and time.monotonic() < self.deadline)
         return not self.waiting and not self.running
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether only a few heads on frozen features are left to train, with their final runs."""
+        return self.waiting <= FEW_HEADS and all(entry.model.frozen for entry in self.entries.values())
 
     def next_job(self) -> Job | None:
         """None means that nothing can start until a running job ends."""
@@ -365,18 +372,20 @@ class Coordinator:
         """As soon as the findings are known."""
         if not self.plan.search.erm_alone:
             return
-        waiting = [study for study in self.studies.values() if study.waiting]
-        spared = [study for study in waiting if cannot_matter(study, self._rivals(study), self.writer.manifest)]
-        for study in spared:
-            study.budget = self.entries[study.spec.name].budget = 0
-            self._settle(study.spec)
+        spared = []
+        for study in self.studies.values():
+            needed = needed_trials(study, self._rivals(study), self.writer.manifest)
+            if needed < study.budget:
+                study.budget = self.entries[study.spec.name].budget = needed
+                self._settle(study.spec)
+                spared.append(study)
         if spared:
             self.writer.save_manifest()
-            names = ", ".join(study.spec.name for study in spared)
-            why = "No shortcut shows clearly, so only ERM can be recommended"
+            why = "No shortcut shows clearly, so only ERM can be recommended."
             if self.writer.manifest.objective == "target":
-                why = "With target images, heads is recommended"
-            log.info("%s. Not searched: %s.", why, names)
+                why = "With target images, heads is recommended, and ERM runs only with its defaults."
+            names = ", ".join(study.spec.name for study in spared if not study.budget)
+            log.info("%s%s", why, names and f" Not searched: {names}.")
 
     def _give_up_if_behind(self, study: Study) -> None:
         entry = self.entries[study.spec.name]

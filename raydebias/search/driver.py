@@ -107,7 +107,8 @@ def execute(
         if manifest is None and (out.read(layout.JOURNAL) or out.exists(layout.RESULTS)):
             raise InputError(f"{out} holds results but no {layout.STUDY}. {remedy(out)}")
         resuming.check_settings(manifest, plan, command, out)
-        if manifest is None and not in_process:
+        # With target images, a search is often too brief to need Ray.
+        if manifest is None and not in_process and not plan.studies[0].data.target_images:
             cluster.start()
         prepared = prepare_data(plan, manifest, out, cluster)
         plan = prepared.resolved.plan
@@ -184,12 +185,16 @@ def _in_turn(plan: Plan, reports_of: RunJob | None, watch: _Watch) -> Runner:
 
     def run(coordinator: Coordinator) -> None:
         while job := coordinator.next_job():
-            for report in reports_of(job):
-                if not coordinator.report(job, report):
-                    break
-                watch()
+            _follow(job, reports_of, coordinator, watch)
 
     return run
+
+
+def _follow(job: Job, reports_of: RunJob, coordinator: Coordinator, watch: _Watch) -> None:
+    for report in reports_of(job):
+        if not coordinator.report(job, report):
+            break
+        watch()
 
 
 def _on_ray(plan: Plan, locked: LockedOutput, cluster: Cluster, watch: _Watch) -> Runner:
@@ -209,14 +214,15 @@ def _on_ray(plan: Plan, locked: LockedOutput, cluster: Cluster, watch: _Watch) -
         if not cluster.private and not cluster.capacity.scalable and not cluster.capacity.most_gpus:
             log.info("This cluster has no GPU, and declares no workers that it can add: see docs/clusters.md.")
         coordinator.writer.expects_gpu = bool(resources.gpus)
-        cluster.start()
-        # No trial can start before the first proxy, so this process trains it while Ray comes up.
-        trains_here = cluster.private and resources.workers == 1 and not resources.gpus
-        job = coordinator.next_proxy() if trains_here else None
-        if job:
-            for report in _run_here(job, resources):
-                coordinator.report(job, report)
-                watch()
+        if not plan.studies[0].data.target_images:
+            cluster.start()
+        if cluster.private and resources.workers == 1 and not resources.gpus:
+            here = functools.partial(_run_here, resources=resources)
+            if job := coordinator.next_proxy():  # No trial can start before it, so it trains while Ray comes up.
+                _follow(job, here, coordinator, watch)
+            if coordinator.is_brief:  # That is done before Ray's workers would have started.
+                _in_turn(plan, here, watch)(coordinator)
+                return
         cluster.connect()
         from raydebias.launch.tuner import run_jobs
 

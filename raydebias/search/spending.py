@@ -45,15 +45,19 @@ def seconds_alone(trial: FrozenTrial) -> float:
     return float(trial.user_attrs["seconds"]) * min(together, BATCH_GAIN)
 
 
-def cannot_matter(study: Study, rivals: Iterable[Study], manifest: Manifest) -> bool:
-    """Whether ERM or the bank will be recommended whatever this study's trials give."""
+def needed_trials(study: Study, rivals: Iterable[Study], manifest: Manifest) -> int:
+    """Fewer than its budget where ERM or the bank will be recommended whatever they give. ERM keeps its defaults."""
     entry = manifest.studies[study.spec.name]
-    if study.spec.method == "erm" or study.started or entry.findings is None:
-        return False
+    least = int(study.spec.method == "erm")
+    if study.started > least or entry.findings is None:
+        return study.budget
     methods = {rival.spec.method for rival in rivals}
+    sure = None
     if manifest.objective == "target":
-        return BANK in methods and study.spec.method != BANK
-    return "erm" in methods and lacks_evidence(manifest.objective, entry.findings, entry.proxy_spec.guard)
+        sure = BANK
+    elif lacks_evidence(manifest.objective, entry.findings, entry.proxy_spec.guard):
+        sure = "erm"
+    return least if sure in methods - {study.spec.method} else study.budget
 
 
 def is_clearly_behind(study: Study, rivals: Iterable[Study], manifest: Manifest) -> bool:

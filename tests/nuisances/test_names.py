@@ -20,6 +20,7 @@ from raydebias.config.sections import ModelSpec, TrainSpec
 from raydebias.examine.names import class_texts, fit_logits
 from raydebias.images.dataset import Split
 from raydebias.images.readers.corrections import read_descriptions
+from raydebias.launch import local_cluster
 from raydebias.maths.linear import VARIANCE_PENALTY, QuickProducts
 from raydebias.methods.context import TrainContext
 from raydebias.models import siglip
@@ -299,3 +300,14 @@ def test_the_real_weights_know_dogs_from_giraffes_and_sketches_from_photos(real_
 def test_a_description_with_pasted_spaces_reads_as_a_typed_one(tmp_path):
     (tmp_path / "words.csv").write_text("label,description\ncat,a\xa0small  cat\n", encoding="utf-8")
     assert read_descriptions(tmp_path / "words.csv", ["cat", "dog"]) == {"cat": ["a small cat"]}
+
+
+@pytest.mark.slow
+def test_a_round_of_target_images_trains_two_heads_without_ray_and_resumes_as_finished(fruit, tiny_vit, tmp_path):
+    labelled = write_rows(fruit[0].with_name("new-site.csv"), fruit[1][80:100], "path", "label")
+    settings = SETTINGS | {"model.backbone": tiny_vit, "model.ignore": "none", "data.target_images": labelled}
+    for _ in range(2):
+        with mock.patch.object(local_cluster, "started", side_effect=AssertionError):
+            output = raydebias.tune("own_images", data=fruit[0], overrides=settings, out=tmp_path)
+        assert [row["label"] for row in output.trials if row["state"] != "candidate"] == ["erm", "heads"]
+        assert verdict_of(tmp_path)["label"] == "heads" and verdict_of(tmp_path)["at_target"]["estimate"] > 0.9

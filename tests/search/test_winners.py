@@ -80,9 +80,8 @@ def test_methods_that_the_user_names_are_searched(tmp_path):
     class_folders(tmp_path / "pets")
 
     def erm_alone(*overrides):
-        return tuning.plan_search("own_images", tmp_path / "out", tmp_path / "pets", None, overrides)[
-            0
-        ].search.erm_alone
+        plan, _ = tuning.plan_search("own_images", tmp_path / "out", tmp_path / "pets", None, overrides)
+        return plan.search.erm_alone
 
     assert erm_alone() and not erm_alone("methods=[erm, heads]")
     assert erm_alone("methods=[erm, heads]", "search.erm_alone=true")
