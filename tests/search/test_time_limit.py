@@ -9,6 +9,7 @@ import pytest
 
 from raydebias import Output
 from raydebias.api import tuning
+from raydebias.config.sections import DataSpec, ResolvedProxy
 from raydebias.images.readers import choose
 from raydebias.learners.base import Round
 from raydebias.parallel import DistContext
@@ -83,6 +84,18 @@ def test_a_dry_run_prices_short_work_on_the_head_and_long_work_on_the_smallest_w
     dollars = hours * 0.23 + (hours + 5 / 60) * 2 * 0.83
     assert f"${dollars:.2f}." in priced([3600] * 20, "--set", "search.concurrency=2")
     assert cli("tune", "--space", "meta_mixup", "--cluster", ROOT / "cluster/aws.yaml").exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("source", "ratio", "networks"),
+    [("colored-mnist", 0.95, 1), ("colored-mnist", 0.995, 2), ("corrupted-cifar10", 0.995, 1)],
+)
+def test_the_forecast_counts_the_networks_that_few_conflicts_take(source, ratio, networks):
+    """On the digits, 0.5% leave 25 conflicts in validation and 60 in a fold. On photos, ordinary errors add to them."""
+    spec = DataSpec(source=source, bias_ratio=ratio)
+    proxy = ResolvedProxy(kind="gce", scored_on="enough_folds")
+    _, in_trial, _ = estimate._networks(SimpleNamespace(data=spec), estimate._look_at(spec, None), proxy)
+    assert len(in_trial) == networks
 
 
 @pytest.mark.slow
