@@ -69,6 +69,11 @@ def missing_source(source: str) -> str:
     return f"{source} does not exist, and is no benchmark. {suggest(Path(source).name, BENCHMARKS)}"
 
 
+def _names_in(folder: Path) -> list[str]:
+    """Without hidden files, which a file manager adds by itself."""
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*"))
+
+
 def is_address(place: object) -> bool:
     """Whether it names a place in a bucket."""
     return isinstance(place, str) and place.startswith(("s3://", "gs://"))
@@ -209,6 +214,7 @@ class Document:
             files = sorted({file for key in keys for file in self.values(key)})
             if files:
                 contents = [Path(file).read_bytes().hex() for file in files if Path(file).is_file()]
+                contents += [name for file in files if Path(file).is_dir() for name in _names_in(Path(file))]
                 contents += filter(is_address, files)
                 name += f"-{word}-{hashlib.sha256(json.dumps([contents]).encode()).hexdigest()[:6]}"
         return name

@@ -17,6 +17,7 @@ from raydebias.images.decoding.pixels import decoded
 from raydebias.images.seen import save_also_seen
 from raydebias.images.table import Images, clean, refuse
 from raydebias.maths import calibration
+from raydebias.maths.linear import class_shares
 from raydebias.models.saved import SavedModel, save_copy
 from raydebias.report.scorecard import by_class
 from raydebias.serving.predict import predict_decoded
@@ -26,6 +27,8 @@ from raydebias.wording.statement import Statement, Step
 
 Wanted = str | Mapping[str, float]
 IMAGES_FOR_A_CLASS = 10
+RARE = 0.5  # Of an even share.
+_MISSES = "The new model misses more images of these rare classes: {}. If finding them matters most, use --recall."
 
 
 def to_shares(model: Runnable, images: Images, wanted: Wanted, spec: DataSpec, out: Folder) -> dict[str, Any]:
@@ -39,10 +42,11 @@ def to_shares(model: Runnable, images: Images, wanted: Wanted, spec: DataSpec, o
     _, logits = predict_decoded(model, images)
     offsets = calibration.offsets_for_shares(logits, torch.tensor(shares))
     before, after = logits.argmax(dim=1), (logits + offsets).argmax(dim=1)
-    counted = [each.bincount(minlength=len(shares)) / len(images) for each in (before, after)]
-    rows = zip(model.classes, shares, *(each.tolist() for each in counted), strict=True)
+    answered = class_shares(after, len(shares))
+    rows = list(zip(model.classes, shares, class_shares(before, len(shares)), answered, strict=True))
+    rarer = [name for name, share, old, new in rows if new < old and share < RARE / len(shares)]
     statement = Statement(
-        warnings=[],
+        warnings=[_MISSES.format(", ".join(rarer)[:300])] if rarer else [],
         headline=f"The new model gives another class for {int((before != after).sum()):,} of {len(images):,} images.",
         data=[
             "No labels were read, so the gain is unknown. If the true shares are other ones, the new model is worse."
@@ -54,7 +58,7 @@ def to_shares(model: Runnable, images: Images, wanted: Wanted, spec: DataSpec, o
         next=[_check(out)],
         evidence=[],
     )
-    return _saved(model.saved, offsets, shares, out) | {"statement": statement.model_dump()}
+    return _saved(model.saved, offsets, answered, out) | {"statement": statement.model_dump()}
 
 
 def to_recall(model: Runnable, wanted: Wanted, spec: DataSpec, out: Folder) -> dict[str, Any]:
@@ -92,7 +96,9 @@ def to_recall(model: Runnable, wanted: Wanted, spec: DataSpec, out: Folder) -> d
         data=[
             f"It was set on {len(images):,} labelled images, {int(own.sum()):,} of them of {name}.",
             *notes,
+            *[answers.scored.statement] * bool(answers.scored.left_out or answers.scored.flatters),
             *answers.scored.notes,
+            *answers.notes,
         ],
         model=[f"On those, for {name}:", *changes],
         next=[_check(out)],

@@ -37,6 +37,7 @@ class Scored(NamedTuple):
     notes: tuple[str, ...] = ()
     left_out: int | None = None  # Images that the model saw before. None where that was not checked.
     unanswered: int = 0  # Images of the split that have no prediction.
+    flatters: bool = False  # They validated the model.
 
 
 def list_labelled(spec: DataSpec) -> Images:
@@ -101,7 +102,7 @@ def _unseen(model: SavedModel, seen: Seen, images: Images, splits: list[str | No
             return _keeping(in_split, uses == UNSEEN, statement, notes)
     if (uses == VALIDATED).any():
         statement = "The model has seen all these images. Those that only validated it are scored, which flatters it."
-        return _keeping(_in_split(images, None), uses == VALIDATED, statement, notes)
+        return _keeping(_in_split(images, None), uses == VALIDATED, statement, notes)._replace(flatters=True)
     raise InputError(
         f"The model trained on all {len(uses):,} images of {spec.source}, on copies of them, or on their ids, "
         "so none is left to score. Give it other images. To score these though it flatters the model: "

@@ -29,7 +29,7 @@ from raydebias.models.nuisances.camera import invariant_map
 from raydebias.models.nuisances.registry import Ignored, in_order
 from raydebias.models.patch_kinds import PatchKinds
 from raydebias.store.findings import Cost, Reliance, Site, Survey
-from raydebias.training.bank import out_of_fold, outside_folds, plain_heads
+from raydebias.training.bank import bank_penalty, out_of_fold, outside_folds, plain_heads
 
 SAMPLE = 96
 MOST_SITES = 30  # Of more, the largest are held out in turn.
@@ -60,7 +60,6 @@ class Examiner:
         self, images: Images, encoder: Encoder, kinds: PatchKinds | None = None, witness: Witness | None = None
     ) -> None:
         """`images` are the training and then the validation images. `encoder` sees whole pictures."""
-        self.pooled = images
         images = images.where(~images.target)  # So that a new round of labels finds all that is measured here cached.
         self.train = images.of_split("train")
         self.images = images
@@ -161,7 +160,7 @@ class Examiner:
         fit = self.witness.judge(encoder)
         if not fit.used and not names:
             fit.features = self._gain_from_siglip(self.witness)
-        fitted = self.witness.names(self.pooled, encoder, ignored, fit.used) if fit.used or fit.features else None
+        fitted = self.witness.names(self.images, encoder, ignored, fit.used) if fit.used or fit.features else None
         return Examination(self.survey.model_copy(update={"names": fit}), ignored, encoder.zoom, self._shown(), fitted)
 
     def _gain_from_siglip(self, witness: Witness) -> Cost | None:
@@ -238,7 +237,7 @@ class Examiner:
         elsewhere = np.stack([~np.isin(units, units[sites == name]) for name in largest], axis=1)
         trains = torch.cat([torch.from_numpy(elsewhere), outside_folds(self.folds)], dim=1)
         weights = linear.class_weights(self.labels, trains, self.classes)
-        penalty = PENALTY + dataset.bank_pull
+        penalty = PENALTY + bank_penalty(dataset.origin.pull)
         heads = plain_heads(features, self.labels, weights, self.classes, penalty, dataset.start)
         seen = out_of_fold(features, heads[len(largest) :], self.folds).argmax(dim=1)
         found = []

@@ -80,10 +80,10 @@ def class_texts(classes: list[str], descriptions: str | None) -> list[list[str]]
     return texts if any(map(str.isalpha, "".join(itertools.chain(*texts)))) else None
 
 
-def fit_logits(logits: Tensor, labels: Tensor, target: Tensor | None = None) -> tuple[float, Tensor]:
+def fit_logits(logits: Tensor, labels: Tensor) -> tuple[float, Tensor]:
     """One scale, at least 0, and an offset for each class, under which these logits fit the labels best."""
     classes = logits.shape[1]
-    weights = linear.site_weights(labels, labels >= 0, labels < 0 if target is None else target, classes).double()
+    weights = linear.class_weights(labels, labels >= 0, classes).double()
     mean = logits.mean(dim=0)
     centred = (logits - mean).double()
 
@@ -131,9 +131,7 @@ class Reader:
             np.save(folder / "start.npy", names.start.numpy())
 
         fitted = [content_key(tensor.contiguous().numpy()).decode() for tensor in names.state_dict().values()]
-        pull = PULL * siglip.NORM**2 / max(1 - fit.accuracy, LEAST_ERRORS)
-        if images.target.any() or not fit.used:  # Labels from the place of use know better than the names.
-            pull = 0
+        pull = PULL * siglip.NORM**2 / max(1 - fit.accuracy, LEAST_ERRORS) if fit.used else 0
         about = (encoder.about("features"), self.beside(encoder).about("features"), ignored.digest(), fitted, pull)
         origin = Origin(frozen=encoder.backbone.facts["weights"], names=self.backbone.facts["weights"], pull=pull)
         return stored_inputs(images, about, origin, build)
@@ -163,8 +161,7 @@ class Witness:
         vectors = F.normalize(self.reader.of_images(images, encoder))
         scale, offsets = 0.0, torch.zeros(len(self.classes))
         if used:
-            labels, target = torch.from_numpy(images.labels), torch.from_numpy(images.target)
-            scale, offsets = fit_logits(self._logits(vectors), labels, target)
+            scale, offsets = fit_logits(self._logits(vectors), torch.from_numpy(images.labels))
         parts = (ignored.features(encoder.encode(images)), vectors)
         means = [part.mean(dim=0) for part in parts]
         own, of_siglip = (siglip.NORM / (part - part.mean(dim=0)).norm(dim=1).mean().clamp(min=1e-6) for part in parts)

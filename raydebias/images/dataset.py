@@ -17,7 +17,6 @@ from torch import Tensor
 from raydebias.images.decoding.pixels import gather_pixels
 from raydebias.images.decoding.store import DECODING_VERSION, allocate, arrays_folder, content_key, stored_arrays
 from raydebias.images.table import Images
-from raydebias.models import siglip
 from raydebias.pool import Pool
 from raydebias.store import cache
 from raydebias.store.output import DatasetSummary
@@ -130,9 +129,9 @@ class Dataset:
         return torch.from_numpy(np.asfortranarray(np.load(arrays_folder(self.arrays) / "start.npy")))
 
     @property
-    def bank_pull(self) -> float:
-        """The penalty on leaving that head, for solvers that scale both backbones' features together to a norm of 1."""
-        return self.origin.pull / (2 * siglip.NORM**2)
+    def pull(self) -> float:
+        """The penalty on leaving that head. Labels from the place of use know better than the names."""
+        return 0 if self.target.any() else self.origin.pull
 
     @property
     def views(self) -> dict[str, Tensor]:

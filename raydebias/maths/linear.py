@@ -24,6 +24,7 @@ TARGET_WEIGHT = 0.8
 # On the variance, within a class, of the logits that a head adds to its start. What differs between one class's
 # images, such as their light or their surroundings, is also what a new site changes.
 VARIANCE_PENALTY = 0.05
+NEVER = -1e6  # As a logit.
 
 
 def class_weights(labels: Tensor, used: Tensor, classes: int) -> Tensor:
@@ -74,7 +75,7 @@ def ridge(features: Tensor, labels: Tensor, weights: Tensor, classes: int, penal
     slopes *= scale[:, None]
     # Equal intercepts, or under a heavy penalty the largest class would always win. One with no weight never does.
     intercepts = -mean @ slopes
-    intercepts -= torch.where(weights @ targets == 0, 1e6, 0.0)
+    intercepts += torch.where(weights @ targets == 0, NEVER, 0.0)
     return torch.cat([slopes, intercepts[:, None]], dim=1)
 
 
@@ -91,14 +92,20 @@ def logistic_heads(
     groups: Tensor,
     penalties: Tensor,
     start: Tensor | None = None,
+    target: Tensor | None = None,
 ) -> Tensor:
     """Multinomial logistic regressions, as (head, column of `weights`, feature, class). The last feature is 1.
 
     Head h adds `offsets[h, groups[h, row]]` to a row's logits in training, and has the L2 penalty `penalties[h]` on
     features of unit mean norm. Each is trained once for each column of `weights`, which sums to 1.
     With a `start`, the penalty is on the distance from that head, and VARIANCE_PENALTY joins it.
+    `target` images say nothing of a class that none of them has. Otherwise their site would count against that class.
     """
-    given = None if start is None else apply(features, start).T
+    given: Tensor | int = 0 if start is None else apply(features, start).T
+    if target is not None and target.any():
+        is_labelled = weights[target].T @ F.one_hot(labels[target], offsets.shape[-1]).to(weights) > 0
+        given = given + NEVER * (~is_labelled[..., None] & target)
+    variance_penalty = 0 if start is None else VARIANCE_PENALTY
     mean = features.mean(dim=0)
     inputs = F.pad(features, (0, 1), value=1)
     centred = inputs[:, :-1].sub_(mean)
@@ -116,7 +123,7 @@ def logistic_heads(
     trained = []
     meter = Meter("Training heads", len(penalties), quiet_seconds=2)
     for part in parts:
-        trained.append(_descend(inputs, variances, labels, weights, given, *part))
+        trained.append(_descend(inputs, variances, labels, weights, given, variance_penalty, *part))
         meter.add(len(trained[-1]))
     found = torch.cat(trained)
     slopes = scale * basis @ found[..., :-1, :]
@@ -129,7 +136,8 @@ def _descend(
     variances: Tensor,
     labels: Tensor,
     weights: Tensor,
-    given: Tensor | None,
+    given: Tensor | int,
+    variance_penalty: float,
     offsets: Tensor,
     groups: Tensor,
     penalties: Tensor,
@@ -137,22 +145,18 @@ def _descend(
     """Nesterov's method. Rows come last, so that the softmax runs along whole vectors of them."""
     heads = len(penalties)
     classes = offsets.shape[-1]
-    shifts = offsets[torch.arange(heads)[:, None], groups].mT[:, None].contiguous()
-    curvature = CURVATURE
-    if given is not None:
-        shifts += given
-        curvature += VARIANCE_PENALTY
+    shifts = offsets[torch.arange(heads)[:, None], groups].mT[:, None].contiguous() + given
     targets = F.one_hot(labels, classes).T.to(inputs.dtype).contiguous()
     weights = weights.T[:, None].contiguous()
     decay = F.pad(penalties.view(-1, 1, 1, 1).expand(-1, 1, 1, len(variances) - 1), (0, 1))
-    rates = 1 / (curvature * variances + decay)
+    rates = 1 / ((CURVATURE + variance_penalty) * variances + decay)
     current = inputs.new_zeros(heads, len(weights), classes, len(variances))
     ahead = current
     for step in range(STEPS):
         logits = ahead @ inputs.T
         errors = (logits + shifts).softmax(dim=2).sub_(targets)
-        if given is not None:
-            errors.add_(_less_class_means(logits, labels, weights), alpha=VARIANCE_PENALTY)
+        if variance_penalty:
+            errors.add_(_less_class_means(logits, labels, weights), alpha=variance_penalty)
         following = ahead - rates * (errors.mul_(weights) @ inputs + decay * ahead)
         ahead = following + step / (step + 3) * (following - current)
         current = following
@@ -169,6 +173,10 @@ def _less_class_means(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor
 def share(mask: Tensor) -> float | None:
     """The share of true entries, or None where there are no entries."""
     return int(mask.sum()) / len(mask) if len(mask) else None
+
+
+def class_shares(labels: Tensor, classes: int) -> list[float]:
+    return (labels.bincount(minlength=classes).double() / len(labels)).tolist()
 
 
 def in_turn(labels: Sequence[int]) -> list[int]:

@@ -65,7 +65,8 @@ class SavedModel(Classifier):
         self.temperature: float = card["temperature"]
         self.register_buffer("offsets", torch.tensor(card["offsets"] or [0.0] * classes), persistent=False)
         self.training_shares: list[float] | None = card["training_shares"]
-        self.expected_shares: list[float] | None = card["expected_shares"]  # Of the images that it will be given.
+        # Of its own answers, on the images that validated or calibrated it.
+        self.expected_shares: list[float] | None = card["expected_shares"]
 
     def seen(self, images: Tensor) -> Tensor:
         """What the encoder is given: the images, or their subjects alone."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from raydebias.config.ranges import Tree
 from raydebias.config.sections import ModelSpec, Settings, TrainSpec
-from raydebias.images.dataset import Origin, Split
+from raydebias.images.dataset import Split
 from raydebias.maths.linear import QuickProducts
 from raydebias.methods.base import Method, Stage
 from raydebias.methods.context import Tensors
@@ -54,7 +54,7 @@ class _OnNoise(MethodFactory):
         inputs = torch.randn(rows, *shape) if model.frozen else torch.randint(256, (rows, *shape), dtype=torch.uint8)
         labels = torch.arange(rows) % classes
         guesses = (labels + (torch.arange(rows) % 7 == 0)) % classes
-        noise = SimpleNamespace(train=Split(inputs, labels, guesses), start=None, classes=classes, origin=Origin())
+        noise = SimpleNamespace(train=Split(inputs, labels, guesses), start=None, classes=classes)
         noise.true_conflicts = torch.ne
         super().__init__(noise, model, DistContext(device))  # type: ignore[arg-type]
         self.guesses = guesses.to(device)

@@ -12,6 +12,7 @@ from torch import Tensor
 from raydebias.config.sections import ModelSpec, Settings
 from raydebias.images.dataset import Dataset
 from raydebias.maths import linear
+from raydebias.models import siglip
 from raydebias.models.weights import pack, unpack
 from raydebias.parallel import DistContext
 from raydebias.training.factory import MethodFactory
@@ -35,6 +36,11 @@ class BankConfig(Settings):
     def cost(self, images: int, classes: int) -> float:
         """Roughly, in ERM steps."""
         return ERM_STEPS * len(self.etas) * len(self.penalties) * images * classes
+
+
+def bank_penalty(pull: float) -> float:
+    """The same pull towards the names, for a solver that scales both backbones' features together to a norm of 1."""
+    return pull / (2 * siglip.NORM**2)
 
 
 def is_large(images: int, classes: int) -> bool:
@@ -109,11 +115,12 @@ def train_bank(factory: MethodFactory, folds: Tensor, kept: Tensor, groups: Tens
         etas = features.new_tensor([candidate.eta for candidate in candidates])
         penalties = features.new_tensor([candidate.penalty for candidate in candidates])
         offsets = etas[:, None, None] * priors[probes]
-        penalties += factory.dataset.bank_pull
-        heads = linear.logistic_heads(features, labels, weights, offsets, rows[probes], penalties, factory.start)
+        penalties += bank_penalty(factory.pull)
+        start = factory.start
+        heads = linear.logistic_heads(features, labels, weights, offsets, rows[probes], penalties, start, target)
         return pack({"heads": heads})
 
-    about = ("heads", linear.STEPS, linear.TARGET_WEIGHT, linear.VARIANCE_PENALTY, candidates)
+    about = ("heads", linear.STEPS, linear.TARGET_WEIGHT, linear.VARIANCE_PENALTY, linear.NEVER, candidates)
     tensors, _ = unpack(factory.cached(about, (folds, kept, groups), compute))
     return Bank(candidates, tensors["heads"].to(labels.device), features, folds)
 
@@ -136,5 +143,6 @@ def without_target_images(factory: MethodFactory) -> Tensor:
     target = factory.dataset.target.to(labels.device)
     classes = factory.dataset.classes
     weights = linear.class_weights(labels, ~target[:, None], classes)
-    (head,) = plain_heads(features, labels, weights, classes, PLAIN_PENALTY, factory.start)
+    penalty = PLAIN_PENALTY + bank_penalty(factory.dataset.origin.pull)
+    (head,) = plain_heads(features, labels, weights, classes, penalty, factory.start)
     return linear.apply(features[target], head).argmax(dim=1)

@@ -46,6 +46,7 @@ class MethodFactory:
         self.dist = dist
         self.train = self.load(dataset.whole if pooled else dataset.train)
         self.start = None if dataset.start is None else dataset.start.to(dist.device)
+        self.pull = 0 if self.start is None else dataset.pull
         self.stage_curves: list[dict[str, float]] = []  # For each epoch of the first stages.
         self._rows = torch.arange(len(self.train))
 
@@ -103,7 +104,7 @@ class MethodFactory:
             proxy_predictions,
             row_wise=vars(method).get("row_wise", False),
             start=None if issubclass(method, Stage) else self.start,  # An auxiliary model is to take the shortcut.
-            pull=self.dataset.origin.pull,
+            pull=self.pull,
         )
         if split.bias is not None:
             run.conflicting = self.dataset.true_conflicts(split.labels, split.bias)

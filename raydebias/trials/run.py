@@ -20,7 +20,7 @@ from raydebias.images.decoding.pictures import Framing
 from raydebias.images.seen import save_seen
 from raydebias.learners.base import EpochResult, Round, Task, Trained
 from raydebias.learners.registry import find_learner
-from raydebias.maths.linear import share
+from raydebias.maths.linear import class_shares, share
 from raydebias.maths.scorecard import score
 from raydebias.models.classifier import Classifier
 from raydebias.models.familiarity import MOST_REFERENCES, Familiarity, reference_rows
@@ -116,7 +116,8 @@ def _finish(job: Job, trial: Trial, inputs: ProxyInputs, validation: Validation,
     spec = trial.spec
     dist = inputs.dist
     folder = job.model_folder(trial)
-    temperature = validation.temperature(trained.held_out())  # Every rank takes part in predicting.
+    held_out = trained.held_out()  # Every rank takes part in predicting.
+    temperature = validation.temperature(held_out)
     examination = _examination(job)
     ignored = examination.ignored if examination else Ignored()
     names = examination.names if examination else None
@@ -126,9 +127,10 @@ def _finish(job: Job, trial: Trial, inputs: ProxyInputs, validation: Validation,
         familiarity = fit_familiarity(trained.model, job.dataset, spec, ignored)
     if dist.leads:
         card = _card(spec, job.dataset, trained, examination.zoom if examination else 1, dist.device)
+        card |= {"temperature": temperature, "expected_shares": class_shares(held_out.argmax(dim=1), held_out.shape[1])}
         trained_on = ~validation.rows | validation.refits
         save_seen(folder, job.out, job.dataset.summary.fingerprint, trained_on.cpu().numpy())
-        save_model(folder, trained.model, card | {"temperature": temperature}, job.out, ignored, familiarity, names)
+        save_model(folder, trained.model, card, job.out, ignored, familiarity, names)
     if job.test is None:
         return
     measured = _reliance(trained, examination) if examination else {}
@@ -150,11 +152,9 @@ def _card(spec: RunSpec, dataset: Dataset, trained: Trained, zoom: int, device: 
     framing = Framing.from_record(dataset.summary.as_dict())
     resize = f"crop, {framing.crop[1]}" if framing.crop else "squash, bilinear"
     shape = [3, zoom * framing.size, zoom * framing.size]
-    shares = (dataset.labels.bincount(minlength=dataset.classes).double() / len(dataset.labels)).tolist()
     return {
         "classes": dataset.summary.classes,
-        "training_shares": shares,
-        "expected_shares": shares,
+        "training_shares": class_shares(dataset.labels, dataset.classes),
         "offsets": None,
         "backbone": spec.model.backbone,
         "input_size": spec.model.input_size,

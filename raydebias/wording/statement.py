@@ -63,8 +63,8 @@ def describe_shares(predictions: list[str], classes: list[str], expected: list[f
     if abs(found[name] - usual) < max(FAR_SHARE, 3 * error):
         return ""
     return (
-        f"The model calls {found[name]:.0%} of these images {name}, and was set up for {usual:.0%}. Either the "
-        "classes' shares are other ones here, or these images mislead it. If you know the true shares: "
+        f"The model calls {found[name]:.0%} of these images {name}, against {usual:.0%} where it was set up. Either "
+        "the classes' shares are other ones here, or these images mislead it. If you know the true shares: "
         "raydebias calibrate MODEL --data FOLDER --shares same|a=0.7,b=0.3 --out NEW"
     )
 

@@ -167,7 +167,7 @@ class Advice:
 def verdict_statement(advice: Advice, findings: FindingsSummary) -> Statement:
     harms = [] if advice.at_target else _harms(advice)  # The test images are of the old site.
     return Statement(
-        warnings=[*_collapse(advice), *harms],
+        warnings=[*_collapse(advice), *_unlabelled(advice.at_target), *harms],
         headline=_headline(advice),
         data=[describe_shortcut(findings), *describe_data(findings), *describe_sites(findings)],
         model=_model(advice, findings),
@@ -213,6 +213,16 @@ def _collapse(advice: Advice) -> list[str]:
     text = (
         f"The model scored {tested.validation:.0%} in validation, but only {tested.fell_to:.0%} on the test images. "
         "Expect the lower figure on images like those."
+    )
+    return [text]
+
+
+def _unlabelled(there: AtTarget | None) -> list[str]:
+    if not there or not there.lacking:
+        return []
+    text = (
+        f"These classes have no target image: {', '.join(there.lacking)[:300]}. The figure for the new site leaves "
+        "them out, and the model may seldom find them there. Label some of each."
     )
     return [text]
 
@@ -265,8 +275,6 @@ def _describe_at_target(there: AtTarget) -> list[str]:
     ]
     if there.chose:
         sentences.append("They also chose the model, so it errs high. The interval allows for that.")
-    if there.lacking:
-        sentences.append(f"It leaves out the classes that have no target image: {', '.join(there.lacking)[:300]}.")
     return sentences
 
 

@@ -93,3 +93,18 @@ def test_a_head_with_a_start_minimises_its_loss_and_both_penalties(monkeypatch):
     variance = 0.5 / 2 * weights @ (own - means[labels]).square().sum(dim=1)
     assert torch.autograd.grad(loss + distance, added, retain_graph=True)[0].abs().max() > 0.05
     assert torch.autograd.grad(loss + distance + variance, added)[0].abs().max() < 2e-3
+
+
+def test_a_class_without_target_images_is_still_found_at_their_site():
+    features, labels = blobs(apart=3)
+    there = torch.arange(400) >= 200
+    features = torch.cat([features, 4 * there[:, None]], dim=1)
+    target = there & (labels != 2) & (torch.arange(400) < 240)
+    weights = linear.site_weights(labels, (~there | target)[:, None], target, 3)
+    plain = (torch.zeros(1, 1, 3), torch.zeros(1, 400, dtype=torch.long), torch.tensor([1e-3]))
+
+    def recall(target):
+        head = linear.logistic_heads(features, labels, weights, *plain, None, target)[0, 0]
+        return (linear.apply(features[there & (labels == 2)], head).argmax(dim=1) == 2).double().mean()
+
+    assert recall(None) < 0.7 and recall(target) > 0.9

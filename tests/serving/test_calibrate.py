@@ -145,6 +145,17 @@ def test_it_overwrites_nothing_and_passes_over_test_and_training_images(site, tm
         assert says in " ".join(found["statement"]["data"])
     found = raydebias.calibrate(model, model.parents[3] / "home", recall="good=0.5", out=tmp_path / "b")
     assert int(found["statement"]["data"][0].split()[4]) < 100
+    assert "Left out: " in " ".join(found["statement"]["data"])
+    again = raydebias.calibrate(tmp_path / "200", new, recall="good=0.5", out=tmp_path / "again")
+    assert "flatters it" in " ".join(again["statement"]["data"])
+
+
+def test_predict_expects_the_answers_that_the_model_gave_and_not_the_true_shares(site, tmp_path):
+    model, _, more = site
+    found = raydebias.calibrate(model, more, shares="good=0.9,defect=0.1", out=tmp_path / "rare")
+    answers = [row["prediction"] for row in raydebias.predict(found["model"], more)]
+    assert load_model(found["model"]).expected_shares == [answers.count(name) / 400 for name in ("defect", "good")]
+    assert "rare classes: defect" in found["statement"]["warnings"][0]
 
 
 def test_a_stored_model_can_be_calibrated_to_stated_shares(site, tmp_path):

@@ -15,8 +15,10 @@ from PIL import Image
 
 import raydebias
 from raydebias import InputError, Output
+from raydebias.config.document import Document
 from raydebias.config.sections import DataSpec
 from raydebias.images.preparing import prepare
+from raydebias.images.readers.choose import list_data
 from raydebias.maths.scorecard import score
 from raydebias.models.familiarity import Familiarity, reference_rows
 from raydebias.models.weights import pack
@@ -222,7 +224,7 @@ def test_comparing_needs_images_and_a_pretrained_backbone(tmp_path):
 def test_target_images_train_and_their_twins_leave_the_test_split(tmp_path):
     rows = [row | {"group": number // 4} for number, row in enumerate(shapes(tmp_path, each=20, tested=20))]
     labels = write_rows(tmp_path / "labels.csv", rows, "path", "label", "split", "group")
-    target = write_rows(tmp_path / "target.csv", rows[40:60:2], "path", "label")
+    target = write_rows(tmp_path / "target.csv", rows[40:50:2] + rows[51:60:2], "path", "label")
     spec = DataSpec(source=str(labels), copies="exact")
     before = prepare(spec)
     after = prepare(spec.model_copy(update={"target_images": str(target)}))
@@ -245,6 +247,51 @@ def with_ids(tmp_path):
 
 def test_a_test_patient_among_the_target_images_leaves_the_test_split(with_ids):
     assert prepare(with_ids).images.of_split("test").names == [f"{number}.png" for number in range(44, 80)]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "column"),
+    [("P{0:03}_{1}.png", ""), ("case{0}/{1}.png", ""), ("x{0}y{1}z.png", "Patient ID")],
+    ids=["names", "folders", "a like-named column"],
+)
+def test_new_patients_among_the_target_images_stay_together_and_count_as_seen(tmp_path, pattern, column):
+    def table(name, patients, shots, header):
+        rows = []
+        for patient, shot in itertools.product(patients, shots):
+            path = f"{name}/{pattern.format(patient, shot)}"
+            save_noise(tmp_path / path, 10 * patient + shot)
+            rows.append({"path": path, "label": "ab"[patient % 2]} | ({header: f"no-{patient}"} if column else {}))
+        return str(write_rows(tmp_path / f"{name}.csv", rows))
+
+    source, target = table("home", range(30), range(3), "patient"), table("new", range(100, 104), range(4), column)
+    data = prepare(DataSpec(source=source, target_images=target, copies="exact"))
+    there = data.images.where(data.images.target)
+    assert len(set(there.units)) == 4
+    later = list_data(DataSpec(source=table("later", range(102, 106), [5], "patient")), to_train=False)
+    seen = {key for item in there.items for key in item.ids}
+    assert [bool(seen & set(item.possible_ids)) for item in later.items] == [True, True, False, False]
+
+
+def test_target_images_need_two_classes_and_are_asked_for_ids(with_ids, tmp_path):
+    rows = list(csv.DictReader((tmp_path / "target.csv").read_text().splitlines()))
+    assert "target images have none" not in " ".join(prepare(with_ids).images.notes)
+    write_rows(tmp_path / "target.csv", rows, "path", "label")
+    assert "target images have none" in " ".join(prepare(with_ids).images.notes)
+    write_rows(tmp_path / "target.csv", [row | {"label": "bar"} for row in rows])
+    with pytest.raises(InputError, match=r"all the labels in .* are 'bar'"):
+        prepare(with_ids)
+
+
+def test_a_folder_with_more_target_images_gets_a_search_of_its_own(tmp_path):
+    def name():
+        return Document("space", {"data": {"target_images": str(tmp_path)}}).data_name
+
+    save_noise(tmp_path / "cat/1.png", 1)
+    first = name()
+    (tmp_path / "cat/.DS_Store").touch()
+    assert name() == first
+    save_noise(tmp_path / "cat/2.png", 2)
+    assert name() != first
 
 
 def test_target_images_can_be_corrected(with_ids, tmp_path):

@@ -87,7 +87,7 @@ def list_data(spec: DataSpec, to_train: bool = True, resumed: bool = False) -> I
     images = with_sites(images, spec)
     images = with_ids(with_one_kind_held_out(images, spec), spec, to_train, resumed)
     if spec.target_images and to_train:
-        images = with_target_images(images, spec)
+        images = with_target_images(images, spec, resumed)
     if spec.corrections:
         images = corrected(images, Path(spec.corrections), resumed)
     return only_labelled(without_left_out(images), spec)

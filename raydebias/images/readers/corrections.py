@@ -16,7 +16,7 @@ from raydebias.errors import InputError, suggest
 from raydebias.images.decoding.pictures import image_files
 from raydebias.images.readers.class_folders import list_class_folders
 from raydebias.images.readers.columns import header_fault
-from raydebias.images.readers.ids import known_id, possible_ids
+from raydebias.images.readers.ids import with_ids_like
 from raydebias.images.readers.tables import read_rows
 from raydebias.images.table import Images, Item, clean, refuse
 from raydebias.store.tables import unguarded
@@ -244,26 +244,30 @@ class Places:
         return self._by_ending[depth]
 
 
-def with_target_images(images: Images, spec: DataSpec) -> Images:
+def with_target_images(images: Images, spec: DataSpec, resumed: bool) -> Images:
     path = Path(str(spec.target_images))
     try:
-        given = _in_folders(path) if path.is_dir() else _in_table(path, images.id_columns)
+        given, columns = (_in_folders(path), ()) if path.is_dir() else _in_table(path)
     except OSError as error:
         raise InputError(f"Cannot read data.target_images, {path}: {error.strerror}.") from None
     _check_labels(given, {item.label for item in images.items} - {""}, path)
+    if len({item.label for item in given}) < 2 and not resumed:
+        raise InputError(
+            f"data.target_images: all the labels in {path} are '{given[0].label}', so they cannot show how the "
+            "classes differ at the new site. Label more images, until other classes are among them."
+        )
     files = [Path(item.name) for item in given]
-    columns = () if path.is_dir() else images.id_columns
-    keys = possible_ids(replace(Images.of_files(given, files), extra_columns=columns), spec.group_column or "")
-    groups = {key: item.group for item in images.items for key in item.ids}
+    new = with_ids_like(replace(Images.of_files(given, files), extra_columns=columns), images)
     blank_cells = ("",) * len(images.extra_columns)
-    items = []
-    for item, own in zip(given, keys, strict=True):
-        ids = tuple(sorted(own & groups.keys()))
-        group = groups[ids[0]] if ids else next(filter(None, map(known_id, item.extra)), "")
-        # They look unlike the others, which must not make their labels suspect.
-        items.append(item._replace(split="train", checked=True, extra=blank_cells, target=True, group=group, ids=ids))
-    note = f"{len(items):,} labelled images from where the model will be used are added to the training images."
-    return replace(images + Images.of_files(items, files), files=[*images.files, *files]).with_notes(note)
+    # They look unlike the others, which must not make their labels suspect.
+    items = [item._replace(split="train", checked=True, extra=blank_cells, target=True) for item in new.items]
+    notes = [f"{len(items):,} labelled images from where the model will be used are added to the training images."]
+    if any(item.group for item in images.items) and not any(item.group for item in items):
+        notes.append(
+            "Your data has ids, and the target images have none. If several of them share a patient or the like, the "
+            "figure for the new site is too high: give them ids as the data has its own."
+        )
+    return replace(images + Images.of_files(items, files), files=[*images.files, *files]).with_notes(*notes)
 
 
 def _in_folders(path: Path) -> list[Item]:
@@ -271,8 +275,8 @@ def _in_folders(path: Path) -> list[Item]:
     return [Item(str(file), item.label) for item, file in zip(listed.items, listed.files, strict=True)]
 
 
-def _in_table(path: Path, id_columns: tuple[str, ...]) -> list[Item]:
-    """A path must lead to its file. Seeking one by its name could find another image, such as one of the data's own."""
+def _in_table(path: Path) -> tuple[list[Item], tuple[str, ...]]:
+    """Also its other columns. A path must lead to its file: a search by name could find one of the data's own."""
     (_, header), *rows = read_rows(path)
     names = [clean(name).casefold() for name in header]
     if names.count("path") != 1 or names.count("label") != 1:
@@ -280,6 +284,7 @@ def _in_table(path: Path, id_columns: tuple[str, ...]) -> list[Item]:
             f"data.target_images: {path} needs a header with the columns path and label, each once. "
             f"Its first row has: {', '.join(header)[:200]}"
         )
+    others = tuple(name for name in header if clean(name).casefold() not in ("path", "label"))
     items = []
     faults = []
     for line, row in rows:
@@ -291,10 +296,10 @@ def _in_table(path: Path, id_columns: tuple[str, ...]) -> list[Item]:
         elif label and not Path(file).is_file():
             faults.append(f"line {line}: there is no file {file}")
         elif label:
-            ids = tuple(cells.get(clean(name).casefold(), "") for name in id_columns)
-            items.append(Item(file, label, extra=ids, line=line))
+            extra = tuple(cells.get(clean(name).casefold(), "") for name in others)
+            items.append(Item(file, label, extra=extra, line=line))
     refuse(f"{path} has rows that cannot be used:", faults, "A path is whole, or starts from that file's folder.")
-    return items
+    return items, others
 
 
 def _check_labels(items: list[Item], classes: set[str], path: Path) -> None:
@@ -302,7 +307,7 @@ def _check_labels(items: list[Item], classes: set[str], path: Path) -> None:
     for item in items:
         if item.label not in classes:
             place = f"line {item.line}" if item.line else item.name
-            faults.append(f"{place}: '{item.label}' is no class. {suggest(item.label, sorted(classes))[:200]}")
+            faults.append(f"{place}: {item.label!r} is no class. {suggest(item.label, sorted(classes))[:200]}")
     refuse(f"{path} has labels that the data lacks:", faults)
     check_enough(len(items), path, classes)
 

@@ -169,9 +169,39 @@ def possible_ids(images: Images, named: str = "") -> list[set[str]]:
         for row, own in enumerate(keys):
             own.add(tie.key(row))
     for own, item, file in zip(keys, images.items, images.picture_files(), strict=False):
-        own.update(_key("folder", part) for part in map(clean, file.parent.parts[-MOST_LEVELS:]) if part != item.label)
-        own.update(_key("prefix", part) for part in (*_starts(file), *filter(is_code, _SEPARATOR.split(file.stem))))
+        own.update(_path_keys(file, item.label))
     return [own - {""} for own in keys]
+
+
+def _path_keys(file: Path, label: str) -> list[str]:
+    folders = [part for part in map(clean, file.parent.parts[-MOST_LEVELS:]) if part != label]
+    prefixes = (*_starts(file), *filter(is_code, _SEPARATOR.split(file.stem)))
+    return [*(_key("folder", part) for part in folders), *(_key("prefix", part) for part in prefixes)]
+
+
+def with_ids_like(new: Images, images: Images) -> Images:
+    """A few more images get ids from where the data has its own: like-named columns, DICOM's tags, or paths.
+
+    In a path, an id is a part that is written like one of the data's, but for its numbers.
+    """
+    groups = {key: item.group for item in images.items for key in item.ids}
+    kinds = set(map(_kind, images.id_columns))
+    has_tags = any(key.startswith(HIDDEN) for key in groups)
+    ties = [tie for tie in in_tables(new) if (_kind(tie.name) in kinds if tie.is_column else has_tags)]
+    shapes = set(map(_shape, groups))
+    in_paths = [_path_keys(file, item.label) for item, file in zip(new.items, new.files, strict=True)]
+    everywhere = set.intersection(*map(set, in_paths))  # As the folder that holds them all.
+    items = []
+    for row, (item, keys) in enumerate(zip(new.items, in_paths, strict=True)):
+        found = {tie.key(row): tie.cells[row] for tie in ties if tie.cells[row]}
+        found |= {key: key for key in keys if key in groups or (_shape(key) in shapes and key not in everywhere)}
+        known = [groups[key] for key in found if key in groups]
+        items.append(item._replace(group=next(iter([*known, *found.values()]), ""), ids=tuple(found)))
+    return replace(new, items=items)
+
+
+def _shape(key: str) -> str:
+    return re.sub(r"\d+", "0", key)
 
 
 def with_ids(images: Images, spec: DataSpec, to_train: bool = True, resumed: bool = False) -> Images:
