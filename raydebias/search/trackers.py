@@ -2,12 +2,15 @@
 
 import importlib.util
 import os
+import re
 import time
 from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from raydebias.config.document import PATH_KEYS
+from raydebias.config.plan import data_title
 from raydebias.config.ranges import Tree
 from raydebias.errors import InputError, suggest
 from raydebias.learners.base import EpochResult
@@ -23,6 +26,11 @@ from raydebias.trials.job import Trial
 Scores = dict[str, float]
 
 
+def _without_passwords(error: Exception) -> str:
+    """Its text may hold the server's address, and goes into a log that a team shares."""
+    return re.sub(r"://[^/\s]*@", "://", str(error))
+
+
 class Tracker(Listener):
     """Its calls go through a thread. A slow server does not hold the search up, and a lost one does not end it."""
 
@@ -34,6 +42,7 @@ class Tracker(Listener):
         self._runs: dict[str, Any] = {}
         self._thread = ThreadPoolExecutor(1)
         self._failed = False
+        self._unsaid: list[str] = []  # Only what the search's own thread says reaches its log.
 
     @classmethod
     @abstractmethod
@@ -53,7 +62,11 @@ class Tracker(Listener):
     def begin(self, trial: Trial, entry: StudyEntry) -> None:
         columns = trial_columns(trial, entry) | {"final": trial.is_final}
         key = cache.digest(self.activity.owner, self.activity.started, trial.name, columns)
-        self._send(lambda: self._runs.update({trial.name: self.open(trial.name, key, columns)}))
+        name = trial.name
+        if paths := {each: str(entry.cell[each]) for each in PATH_KEYS if entry.cell.get(each)}:  # They are private.
+            columns |= {each: data_title([path]) for each, path in paths.items()}
+            name = " ".join([entry.label, *(str(columns.get(each)) for each in entry.cell), name.rpartition("/")[2]])
+        self._send(lambda: self._runs.update({trial.name: self.open(name, key, columns)}))
 
     def epoch(self, trial: Trial, epoch: EpochResult) -> None:
         self._send(lambda: self.add(self._runs[trial.name], epoch_scores(epoch), epoch.number))
@@ -61,9 +74,15 @@ class Tracker(Listener):
     def end(self, trial: Trial, state: str, result: Row) -> None:
         self._send(lambda: self.finish(self._runs.pop(trial.name), state, last_scores(state, result)))
 
+    def flush(self) -> None:
+        if self._unsaid:
+            cause = self._unsaid.pop()
+            log.warning("%s gets no more runs from this command, and the search goes on: %s", self.name, cause)
+
     def close(self) -> None:
         self._send(lambda: [self.finish(run, "suspended", {}) for run in self._runs.values()])
         self._thread.shutdown()
+        self.flush()
 
     def _send(self, call: Callable[[], object]) -> None:
         def attempt() -> None:
@@ -72,7 +91,7 @@ class Tracker(Listener):
                     call()
             except Exception as error:
                 self._failed = True
-                log.warning("%s gets no more runs from this command, and the search goes on: %s", self.name, error)
+                self._unsaid.append(_without_passwords(error))
 
         self._thread.submit(attempt)
 
@@ -87,6 +106,7 @@ class Mlflow(Tracker):
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")  # Its own 7 take four minutes.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")  # A search's end waits for a server that hangs.
         from mlflow import MlflowClient
 
         return MlflowClient()
@@ -98,7 +118,8 @@ class Mlflow(Tracker):
         try:
             cls._connect().search_experiments(max_results=1)
         except Exception as error:
-            raise InputError(f"--track mlflow: MLFLOW_TRACKING_URI names no server that answers: {error}") from error
+            cause = _without_passwords(error)
+            raise InputError(f"--track mlflow: MLFLOW_TRACKING_URI names no server that answers: {cause}") from None
 
     def open(self, name: str, key: str, columns: Tree) -> str:
         from mlflow.entities import Param

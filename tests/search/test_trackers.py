@@ -9,8 +9,8 @@ from raydebias import Output
 from raydebias.api import tuning
 from raydebias.launch.local_cluster import free_port
 from raydebias.search import driver
-from raydebias.search.trackers import Mlflow, find_trackers
-from tests.helpers import cli, in_process, space_file, started, wait_for
+from raydebias.search.trackers import Mlflow, Tracker, find_trackers
+from tests.helpers import class_folders, cli, in_process, space_file, started, wait_for
 from tests.launch.clusters import BIN, answers, family, kill
 
 pytestmark = pytest.mark.slow
@@ -119,3 +119,28 @@ def test_an_unknown_tracker_or_a_missing_address_is_refused(tmp_path, monkeypatc
     for name, message in (("mlfow", "Did you mean 'mlflow'"), ("MLflow", "MLFLOW_TRACKING_URI")):
         refused = cli("tune", "--space", space_file(tmp_path), "--track", name)
         assert refused.exit_code == 2 and message in refused.stderr
+
+
+def test_no_private_path_reaches_a_tracker_and_no_password_the_log(tmp_path):
+    opened = []
+
+    class Lost(Tracker):
+        name = "lost"
+
+        @classmethod
+        def check(cls): ...
+
+        def add(self, run, scores, epoch): ...
+
+        def open(self, name, key, columns):
+            opened.append((name, columns))
+
+        def finish(self, run, state, scores):
+            raise OSError("http://ann:hunter2@127.0.0.1:9/api refused")
+
+    class_folders(tmp_path / "secret/photos")
+    space = space_file(tmp_path, matrix={"data.source": [str(tmp_path / "secret/photos")]}, search={"trials": 1})
+    plan, out = tuning.plan_search(space, tmp_path / "out", None, None, None)
+    driver.execute(plan, out, "tune", None, trackers=[Lost], reports_of=in_process)
+    assert opened[0][0] == "erm photos trial-0" and "secret" not in str(opened)
+    assert "search goes on: http://127.0.0.1:9/api refused" in cli("logs", out).stdout
