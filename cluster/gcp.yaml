@@ -96,6 +96,8 @@ head_start_ray_commands:
     ulimit -n 65536; ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
   - nohup setsid python -m raydebias.launch.idle_head > ~/raydebias-cluster/idle.log 2>&1 < /dev/null & sleep 1
+  - >-  # Also after a restart.
+    (crontab -l | grep -v idle_head; echo "@reboot $(command -v python) -m raydebias.launch.idle_head") | crontab - || true
 worker_start_ray_commands:
   - ray stop
   - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379

@@ -41,7 +41,7 @@ def check_cluster(file: str) -> list[Line]:
     elif kind == "gcp":
         found += _google(cluster)
     else:
-        return [*found, Line("Not checked", "Whether the machines answer.")]
+        return [*found, Line("Not checked", "Whether the machines answer, and the bucket.")]
     return [*found, _cost(cluster)]
 
 
@@ -65,7 +65,10 @@ def _cost(cluster: ClusterFile) -> Line:
         return Line("Not checked", str(error))
     head = next(iter(cluster.kinds.values()))
     minutes = cluster.provider.get("head_idle_minutes")
-    idle = f"until it has been idle for {minutes} minutes" if minutes else "until `ray down`"
+    is_watched = "idle_head" in str(cluster.config["head_start_ray_commands"])
+    keeps_workers = any(kind.get("min_workers") for kind in cluster.config["available_node_types"].values())
+    ends = minutes and is_watched and not keeps_workers
+    idle = f"until it has been idle for {minutes} minutes" if ends else "until `ray down`"
     return Line(
         "Cost",
         f"At most ${cluster.most_per_hour():,.2f} an hour, at the file's on-demand prices of "
@@ -97,7 +100,11 @@ def _google(cluster: ClusterFile) -> Iterator[Line]:
     zone = cluster.provider.get("availability_zone")
     if set(re.findall(r"zones/([^/]+)/diskTypes", str(cluster.written))) - {zone}:
         yield Line("Fault", f"diskType must name the cluster's own zone, {zone}.")
-    yield Line("Not checked", "On GCP: the network, the workers' account, the image and the quotas.")
+    yield Line(
+        "Not checked",
+        "On GCP: the network, the workers' account, the image, the quotas and stopped nodes. "
+        f"Start a head that has powered off with: gcloud compute instances start --zone {zone} NAME",
+    )
 
 
 class _Aws:

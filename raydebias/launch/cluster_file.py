@@ -38,7 +38,7 @@ class ClusterFile:
             cause = " ".join(str(getattr(error, "message", error)).split())
             raise InputError(f"Ray refuses {file}{f', at {where}' if where else ''}: {cause}") from None
         minutes = provider.get("head_idle_minutes", 0)
-        if not isinstance(minutes, int | float) or not minutes >= 0:
+        if type(minutes) not in (int, float) or not minutes >= 0:
             raise InputError(f"{file}: provider.head_idle_minutes is a number of minutes, or 0, not '{minutes}'.")
         return cls(written, config)
 

@@ -24,13 +24,16 @@ def is_busy() -> bool:
     for link in psutil.net_connections("tcp"):
         if link.status == psutil.CONN_ESTABLISHED and link.laddr.port in PORTS and link.raddr.ip != link.laddr.ip:
             return True
+    for process in psutil.process_iter(["cmdline"]):  # It may have been given another cache.
+        if any(Path(word).name == "raydebias" for word in (process.info["cmdline"] or [])[:3]):
+            return True
     return cache.is_in_use() or psutil.cpu_percent() / 100 * psutil.cpu_count() > BUSY_CORES
 
 
 def idle_seconds() -> float:
     """Read anew each time, since `ray up` may have brought another file. 0 is never."""
     minutes = YAML(typ="safe").load(Path(LAUNCHER_FILE).expanduser())["provider"].get("head_idle_minutes", 0)
-    return 60 * (minutes if isinstance(minutes, int | float) and minutes >= 0 else USUAL_MINUTES)
+    return 60 * (minutes if type(minutes) in (int, float) and minutes >= 0 else USUAL_MINUTES)
 
 
 def main() -> None:

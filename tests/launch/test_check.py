@@ -8,6 +8,8 @@ import pytest
 from moto import mock_aws
 from moto.servicequotas.models import ServiceQuotasBackend
 
+from raydebias.launch import check
+from raydebias.launch.cluster_file import ClusterFile
 from tests.helpers import ROOT, cli
 
 PARAMETER = "/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
@@ -160,6 +162,7 @@ def test_with_no_credentials_nothing_is_contacted(name, says, monkeypatch):
         ("upscaling_speed", "upscaling_sped", "upscaling_sped"),
         ('"2025-11"', "2025-11-30", "date is not"),
         ("head_idle_minutes: 60", "head_idle_minutes: 1h", "number of minutes"),
+        ("head_idle_minutes: 60", "head_idle_minutes: true", "number of minutes"),
         ("type: aws", "type: azure", "provider.type"),
         ('"0.83"', '"$0.83"', "dollars for an hour"),
         ("head_node_type: head", "head_node_type: top", "Ray refuses"),
@@ -170,3 +173,11 @@ def test_a_file_that_cannot_be_used_is_refused(old, new, message, tmp_path):
     (tmp_path / "aws.yaml").write_text(Path("cluster/aws.yaml").read_text().replace(old, new))
     result = cli("check", tmp_path / "aws.yaml")
     assert result.exit_code == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "ends"), [("", "", True), ("idle_head", "other", False), ("min_workers: 0", "min_workers: 1", False)]
+)
+def test_the_heads_end_is_promised_only_where_it_can_come(old, new, ends, tmp_path):
+    (tmp_path / "aws.yaml").write_text(Path("cluster/aws.yaml").read_text().replace(old, new))
+    assert ("idle for 60 minutes" in check._cost(ClusterFile.read(str(tmp_path / "aws.yaml"))).text) == ends

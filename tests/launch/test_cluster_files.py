@@ -150,3 +150,16 @@ def test_the_buckets_lifecycle_is_one_that_s3_takes_and_expires_no_study():
     enabled = [rule for rule in lifecycle["Rules"] if rule["Status"] == "Enabled"]
     assert any("AbortIncompleteMultipartUpload" in rule for rule in enabled)
     assert not any("Expiration" in rule for rule in enabled)
+
+
+@pytest.mark.parametrize("name", ["aws.yaml", "gcp.yaml"])
+def test_the_heads_watch_is_listed_once_for_a_restart(name, tmp_path):
+    script = 'if [ "$1" = -l ]; then cat "$0.list"; else cat > "$0.new"; mv "$0.new" "$0.list"; fi'
+    (tmp_path / "crontab").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "crontab").chmod(0o755)
+    (tmp_path / "crontab.list").write_text("@daily mine\n")
+    for _ in range(2):
+        command = read(name)["head_start_ray_commands"][-1]
+        subprocess.run(["bash", "-c", command], env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, check=True)
+    mine, ours = (tmp_path / "crontab.list").read_text().splitlines()
+    assert mine == "@daily mine" and ours.startswith("@reboot /") and ours.endswith(" -m raydebias.launch.idle_head")

@@ -35,6 +35,8 @@ def test_the_head_powers_off_only_after_the_whole_idle_time(minutes, busy_until,
 
 def test_a_command_another_machines_link_or_other_work_keeps_it_up(monkeypatch):
     monkeypatch.setattr(idle_head.psutil, "cpu_percent", lambda: 0)
+    command = ["/home/me/raydebias/venv/bin/python", "-m", "ray.dashboard"]
+    monkeypatch.setattr(idle_head.psutil, "process_iter", lambda _: [SimpleNamespace(info={"cmdline": command})])
     with socket.create_server(("127.0.0.1", 0)) as server:
         monkeypatch.setattr(idle_head, "PORTS", (server.getsockname()[1],))
         with socket.create_connection(server.getsockname()):  # As the head's own Ray.
@@ -43,5 +45,8 @@ def test_a_command_another_machines_link_or_other_work_keeps_it_up(monkeypatch):
             assert idle_head.is_busy()
     with using_the_cache():
         assert idle_head.is_busy()
+    command[2] = "raydebias"
+    assert idle_head.is_busy()
+    command.clear()
     monkeypatch.setattr(idle_head.psutil, "cpu_percent", lambda: 100)
     assert idle_head.is_busy()
