@@ -52,7 +52,10 @@ def is_search(out: Folder) -> bool:
 
 def find_search(name: str) -> Folder:
     """By its folder, or by its name under the default one."""
-    for out in (Folder.at(name), default_root() / name):
+    places = [Folder.at(name)]
+    if "/" not in name.rstrip("/"):
+        places.append(default_root() / name.rstrip("/"))
+    for out in places:
         if is_search(out):
             return out
     raise InputError(f"There is no search in {name}. `raydebias searches` lists them.")
@@ -96,9 +99,12 @@ def _best(out: Folder) -> str:
 def stop(out: Folder) -> str:
     """Waits until the search has ended, and says how it stands."""
     standing = Standing.of(out)
-    if standing.state != "running":
+    may_run = standing.activity is not None and standing.activity.state == "running"
+    if standing.state != "running" and not may_run:
         return f"The search in {out} is not running. Its state: {standing.state}."
     out.write_json(layout.STOP, user())
+    if standing.state != "running":  # Or this machine's clock is ahead of the search's.
+        return f"The search in {out} has been silent for a minute. If it still runs, it stops now."
     deadline = time.monotonic() + 2 * SILENT_SECONDS
     while (standing := Standing.of(out)).state == "running":
         if time.monotonic() > deadline:

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from pydantic import ValidationError
+
 from raydebias.errors import InputError, LeaseLostError, StoppedError
 from raydebias.progress import LINE_SECONDS, log
 from raydebias.store import cache, layout
@@ -47,7 +49,10 @@ def user() -> str:
 
 def read_activity(out: Folder) -> Activity | None:
     record = out.read_json(layout.ACTIVITY)
-    return Activity(**record) if record else None
+    try:
+        return Activity.model_validate(record) if record else None
+    except ValidationError:
+        raise InputError(f"{out}/{layout.ACTIVITY} is damaged. Delete it: it holds no results.") from None
 
 
 def default_root() -> Folder:

@@ -73,7 +73,7 @@ class Folder:
         text = os.fspath(location).removeprefix("file://")
         if "://" not in text:
             return cls(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
-        if not text.startswith(("s3://", "gs://")) or not text[5:].strip("/"):
+        if not text.startswith(("s3://", "gs://")) or not all(text[5:].rstrip("/").split("/")):
             raise InputError(f"'{text}' is not a folder, an s3://bucket/name or a gs://bucket/name.")
         return cls(text.rstrip("/"))
 

@@ -295,6 +295,20 @@ def test_the_copy_follows_the_bucket_and_has_the_lists_beside_the_photos(server,
         list_data(DataSpec(source=f"{server.scheme}://bucket/sets"))
 
 
+@in_s3
+def test_folder_markers_and_results_are_passed_over_and_a_doubled_slash_is_named(server, tmp_path):
+    names = class_folders(tmp_path / "set")
+    upload(server, tmp_path / "set", "set")
+    server.put("set/cat", b"")
+    server.put(f"set/train-erm/{layout.ACTIVITY}", b"{}")
+    server.put("set/train-erm/effects.png", b"")
+    spec = DataSpec(source=f"{server.scheme}://bucket/set")
+    assert sorted(list_data(spec).names) == sorted(names)
+    server.put("set/dog//20.png", b"")
+    with pytest.raises(InputError, match="two slashes in a row"):
+        list_data(spec)
+
+
 @pytest.mark.slow
 @both
 def test_a_buckets_searches_are_listed(server, tmp_path):

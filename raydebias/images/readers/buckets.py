@@ -3,7 +3,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from pyarrow.fs import FileInfo
 
@@ -13,6 +13,7 @@ from raydebias.errors import InputError
 from raydebias.images.decoding.pictures import SUFFIXES, is_clutter
 from raydebias.images.readers.split_files import LIST_FOLDERS, LIST_SUFFIXES
 from raydebias.images.readers.user_splits import IMAGES_ALONE
+from raydebias.images.table import refuse
 from raydebias.progress import Meter
 from raydebias.store import cache, layout
 from raydebias.store.folder import Folder
@@ -58,7 +59,8 @@ def on_disk(place: str, with_its_folder: bool = False) -> Path:
 
 def _mirror(folder: Folder, copy: Path, suffixes: tuple[str, ...] = ("",)) -> None:
     files = folder.listing()
-    searches = tuple(name.removesuffix(layout.JOURNAL) for name in files if name.endswith(f"/{layout.JOURNAL}"))
+    marks = (f"/{layout.JOURNAL}", f"/{layout.ACTIVITY}")
+    searches = tuple(name.rpartition("/")[0] + "/" for name in files if name.endswith(marks))
     files = {
         name: info for name, info in files.items() if name.lower().endswith(suffixes) and not name.startswith(searches)
     }
@@ -85,7 +87,9 @@ def _mirror_lists(folder: Folder, copy: Path) -> None:
 def _download(folder: Folder, files: dict[str, FileInfo], copy: Path) -> None:
     """Those that are new or changed. A hidden name is never data, and `..` would lead out of the copy."""
     names = [name for name in files if not any(map(is_clutter, name.split("/"))) and not name.startswith("/")]
-    due = [name for name in names if not _is_current(copy / name, files[name])]
+    refuse(f"These names in {folder} have two slashes in a row. Rename them:", (name for name in names if "//" in name))
+    parents = {str(parent) for name in names for parent in PurePosixPath(name).parents}  # Some tools mark folders so.
+    due = [name for name in names if name not in parents and not _is_current(copy / name, files[name])]
     copy.mkdir(parents=True, exist_ok=True)
     size = sum(files[name].size for name in due)
     free = shutil.disk_usage(copy).free
