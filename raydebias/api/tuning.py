@@ -153,9 +153,10 @@ def _submit(address: str, space: Space, options: dict[str, Any], overrides: Over
     plug_ins = [name for name in document.methods.values() if ":" in name]
     code = set()
     if plug_ins:
-        from raydebias.methods.registry import code_to_ship
+        from raydebias.methods.registry import check_distinct_names, code_to_ship
 
         code = {path for path in map(code_to_ship, plug_ins) if path}
+        check_distinct_names(code)
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
     flags += [f"--set={text}" for text in texts]
     with tempfile.TemporaryDirectory() as scratch:

@@ -39,6 +39,7 @@ class Cluster(Pool, contextlib.ExitStack):
         self._resources = resources
         self._modules = modules
         self._stays_on_cpus = False
+        self._takes_gpus = False
         self._connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()  # The caller's own stays.
         self._callers = self._connected
         self._starting: Callable[[], str] | None = None
@@ -118,9 +119,22 @@ class Cluster(Pool, contextlib.ExitStack):
         if self.private:
             return 1, None
         searches = len(self._sharing.searches())
-        prices = [nodes.price for nodes in capacity.live_nodes()]
-        known = [price for price in prices if price is not None]
-        return len(prices) / searches, sum(known) / searches if known == prices else None
+        from raydebias.launch.sharing import ON_GPUS, groups_of, own_part
+
+        on_gpus = len(groups_of(ON_GPUS))
+        live = capacity.live_nodes()
+        parts = [own_part(nodes, searches, on_gpus, self._takes_gpus) for nodes in live]
+        if any(nodes.price is None for nodes in live):
+            return sum(parts), None
+        return sum(parts), sum(part * (nodes.price or 0) for part, nodes in zip(parts, live, strict=True))
+
+    @property
+    def slot_price(self) -> float:
+        """For an hour of one trial on the dearest kind of node that can be added. 0 where none states a price."""
+        each = self.per_trial
+        kinds = [replace(nodes, count=1) for nodes in self.capacity.scalable]
+        prices = [(one.price or 0) / held for one in kinds if (held := one.workers(each.cpus, each.gpus))]
+        return each.workers * max(prices, default=0)
 
     def _wait_for_address(self) -> str:
         if self._starting:
@@ -137,6 +151,11 @@ class Cluster(Pool, contextlib.ExitStack):
         """How many trials to run at once, given the seconds that one slot would need for the work that is left."""
         if self.private:
             return lambda seconds: min(concurrency or self.per_trial.slots, self.per_trial.slots)
+        if self.per_trial.gpus:
+            from raydebias.launch.sharing import ON_GPUS, sharing
+
+            self.enter_context(sharing(ON_GPUS))
+            self._takes_gpus = True
         return Slots(self.per_trial, concurrency, self._sharing.share).count
 
     def map(

@@ -8,6 +8,7 @@ import pkgutil
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -71,6 +72,15 @@ def code_to_ship(name: str) -> str | None:
     top = sys.modules[place.partition(".")[0]]
     path = Path(next(iter(getattr(top, "__path__", [top.__file__]))))
     return None if path.is_relative_to(sysconfig.get_path("purelib")) else str(path)
+
+
+def check_distinct_names(code: Iterable[str]) -> None:
+    """On another machine a plug-in's file goes by its name alone, so one would stand in for the other."""
+    by_name: dict[str, str] = {}
+    for path in sorted(code):
+        other = by_name.setdefault(Path(path).name, path)
+        if other != path:
+            raise InputError(f"{other} and {path} have one name, which a cluster cannot tell apart. Rename one.")
 
 
 def code_digest(name: str) -> str | None:

@@ -14,9 +14,9 @@ from raydebias.errors import InputError, RunError
 from raydebias.images.data import Data
 from raydebias.images.seen import keep_pictures
 from raydebias.images.stored_rows import keep_rows
-from raydebias.launch.capacity import PRICE_LABEL, TrialResources, this_machine
+from raydebias.launch.capacity import NODE_START_SECONDS, PRICE_LABEL, TrialResources, this_machine
 from raydebias.launch.cluster import Cluster
-from raydebias.methods.registry import code_to_ship
+from raydebias.methods.registry import check_distinct_names, code_to_ship
 from raydebias.parallel import DistContext
 from raydebias.progress import log
 from raydebias.search import resuming
@@ -41,6 +41,7 @@ Runner = Callable[[Coordinator], None]
 RunJob = Callable[[Job], Iterator[Report]]
 LOOK_SECONDS = 2.0  # Between two looks at the cluster's nodes.
 BUDGET_SHARE = 0.95  # The rest is kept for the last epochs and the report.
+NEW_NODES_SHARE = 0.25  # Of a budget, the most that starting and idling nodes may add to it.
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,16 @@ class _Watch:
         """It comes nearer as nodes join."""
         return min(self.limits.deadline, self.search.usage.reaches(BUDGET_SHARE * self.limits.dollars))
 
+    def affordable(self, seconds: float) -> float:
+        """As much of this work as may call for new nodes. One is billed while it starts, and again while it idles."""
+        if self.deadline < time.monotonic() + NODE_START_SECONDS:
+            return 0
+        price = self.cluster.slot_price
+        if not price:
+            return seconds
+        slots = NEW_NODES_SHARE * self.limits.dollars / (price * 2 * NODE_START_SECONDS / 3600)
+        return min(seconds, slots * NODE_START_SECONDS)
+
 
 def execute(
     plan: Plan,
@@ -101,6 +112,7 @@ def execute(
         Cluster("local" if in_process else address, plan.resources, plug_ins) as cluster,
     ):
         if not cluster.private:
+            check_distinct_names(plug_ins)
             note_joined(out)
         cluster.watch = watch = _Watch(search, cluster, limits)
         manifest = resuming.current_manifest(out, {study.label: study.method for study in plan.studies})
@@ -244,7 +256,7 @@ def _each_step(
         if time.monotonic() > looked + LOOK_SECONDS:
             looked = time.monotonic()
             seconds_left = coordinator.progress().seconds_left or 0
-            coordinator.allowed = slots(seconds_left * coordinator.slots)
+            coordinator.allowed = slots(watch.affordable(seconds_left * coordinator.slots))
             coordinator.deadline = watch.deadline
 
     return step

@@ -3,16 +3,21 @@
 import csv
 import json
 import logging
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from raydebias import InputError, Output, RunError
 from raydebias.api import tuning
+from raydebias.config.sections import Resources
+from raydebias.launch.capacity import Capacity, Nodes, worth_asking
 from raydebias.launch.cluster import Cluster
+from raydebias.launch.sharing import own_part
 from raydebias.report import searches
 from raydebias.search import driver
 from raydebias.store import activity, layout
@@ -95,15 +100,20 @@ def test_killed_failed_damaged_and_old_searches_are_listed_as_such(tmp_path):
     team = Folder.at(tmp_path / "team")
     (team / "killed").write_json(layout.ACTIVITY, {"owner": "[b]ben", "started": 0, "state": "running", "seen": 0})
     (team / "damaged").write(layout.ACTIVITY, b"{")
+    (team / "odd").write_json(layout.ACTIVITY, [1])
     (team / "photos").write("0.png", b"")
     search(tmp_path, out=team.location + "/old", search={"trials": 1})
     (team / "old").remove(layout.ACTIVITY)
     (tmp_path / "empty").mkdir()
     assert cli("tune", "--space", space_file(tmp_path), "--data", tmp_path / "empty").exit_code == 2
     states = {Folder(row[0]).name: row[3] for row in searches.searches_table(None)[1:]}
+    assert states.pop("odd") == "unreadable"
     assert states == {"killed": "killed", "damaged": "unreadable", "old": "finished", "space-empty": "failed"}
     assert "[b]ben" in cli("searches").stdout and "no trials yet" in cli("status", team / "space-empty").stdout
+    # By another machine's clock, a running search may look killed.
+    assert "If it still runs" in cli("stop", "killed/").stdout and (team / "killed").exists(layout.STOP)
     for words in (
+        ["searches", "s3://bucket//runs"],
         ["stop", "photos"],
         ["logs", "nothing"],
         ["searches", tmp_path / "nowhere"],
@@ -134,6 +144,23 @@ def test_a_budget_ends_a_search_with_a_model_and_needs_prices(tmp_path, monkeypa
     assert json.loads((tmp_path / "out/status.json").read_text())["state"] == "stopped at its budget"
     assert len(Output(tmp_path / "out").trials) == 1
     assert cli(*words, "--budget", "1000").exit_code == 0 and len(Output(tmp_path / "out").trials) == 3
+
+
+@pytest.mark.parametrize(("dollars", "seconds", "slots"), [(math.inf, math.inf, 12), (2, math.inf, 2), (100, 200, 1)])
+def test_a_small_budget_or_a_near_deadline_asks_for_few_nodes(dollars, seconds, slots):
+    cluster = Cluster("local", Resources())
+    cluster.capacity = Capacity([], [Nodes(4, 0, 1, 0.23), Nodes(4, 1, 4, 0.83), Nodes(48, 4, 2, 4.63)])
+    cluster.in_use = lambda: (1, 0.23)
+    running = SimpleNamespace(check=lambda: None, usage=Usage())
+    watch = driver._Watch(running, cluster, driver.Limits(time.monotonic() + seconds, dollars))
+    assert cluster.slot_price == 4.63 / 4
+    assert worth_asking(watch.affordable(36_000), 0, 12) == slots
+
+
+def test_nodes_with_gpus_count_for_the_searches_that_take_them():
+    head, card = Nodes(4, 0), Nodes(4, 1)
+    assert [own_part(nodes, 3, 2, takes) for nodes in (head, card) for takes in (True, False)] == [1 / 3, 1 / 3, 0.5, 0]
+    assert own_part(card, 3, 0, False) == 1 / 3
 
 
 def test_a_worker_with_no_price_ends_a_search_that_has_a_budget(tmp_path, monkeypatch):
