@@ -118,6 +118,10 @@ def logistic_heads(
     for rows in centred.split(CHUNK):
         rows.copy_(rows @ basis)
     variances = F.pad(variances.clamp(min=0).to(inputs.dtype), (0, 1), value=1)
+    empty = max(len(basis) - len(labels), 0)  # Few images span few directions, and the others get no gradient.
+    inputs = inputs[:, empty:]
+    variances = variances[empty:]
+    basis = basis[:, empty:]
     at_once = max(LOGIT_VALUES // (weights.numel() * offsets.shape[-1]), 1)
     parts = zip(offsets.split(at_once), groups.split(at_once), penalties.split(at_once), strict=True)
     trained = []

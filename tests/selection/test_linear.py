@@ -108,3 +108,13 @@ def test_a_class_without_target_images_is_still_found_at_their_site():
         return (linear.apply(features[there & (labels == 2)], head).argmax(dim=1) == 2).double().mean()
 
     assert recall(None) < 0.7 and recall(target) > 0.9
+
+
+def test_fewer_images_than_features_give_the_same_head():
+    generator = torch.Generator().manual_seed(0)
+    features, labels = torch.randn(30, 50, generator=generator), torch.arange(30) % 3
+    few, repeated = (
+        plain_heads(features.repeat(times, 1), labels.repeat(times), torch.ones(30 * times, 1) / 30 / times, 3, 1e-2)
+        for times in (1, 2)
+    )
+    torch.testing.assert_close(few, repeated, atol=1e-4, rtol=0)
