@@ -70,8 +70,9 @@ def missing_source(source: str) -> str:
 
 
 def _names_in(folder: Path) -> list[str]:
-    """Without hidden files, which a file manager adds by itself."""
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*"))
+    """Without what a file manager adds by itself."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+    return sorted(name for name in names if "/." not in f"/{name}" and not name.endswith((".db", ".ini")))
 
 
 def is_address(place: object) -> bool:

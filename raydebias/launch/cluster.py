@@ -114,6 +114,14 @@ class Cluster(Pool, contextlib.ExitStack):
 
         return self.enter_context(sharing())
 
+    def _take_gpus(self) -> None:
+        """From now on, this search counts among those that the nodes with GPUs are there for."""
+        from raydebias.launch.sharing import ON_GPUS, sharing
+
+        if not self._takes_gpus and not self.private:
+            self.enter_context(sharing(ON_GPUS))
+            self._takes_gpus = True
+
     def in_use(self) -> tuple[float, float | None]:
         """This search's part of the nodes that are up, and of their price for an hour, where all state one."""
         if self.private:
@@ -132,7 +140,7 @@ class Cluster(Pool, contextlib.ExitStack):
     def slot_price(self) -> float:
         """For an hour of one trial on the dearest kind of node that can be added. 0 where none states a price."""
         each = self.per_trial
-        kinds = [replace(nodes, count=1) for nodes in self.capacity.scalable]
+        kinds = [replace(nodes, count=1) for nodes in self.capacity.scalable if nodes.count]
         prices = [(one.price or 0) / held for one in kinds if (held := one.workers(each.cpus, each.gpus))]
         return each.workers * max(prices, default=0)
 
@@ -152,10 +160,7 @@ class Cluster(Pool, contextlib.ExitStack):
         if self.private:
             return lambda seconds: min(concurrency or self.per_trial.slots, self.per_trial.slots)
         if self.per_trial.gpus:
-            from raydebias.launch.sharing import ON_GPUS, sharing
-
-            self.enter_context(sharing(ON_GPUS))
-            self._takes_gpus = True
+            self._take_gpus()
         return Slots(self.per_trial, concurrency, self._sharing.share).count
 
     def map(
@@ -186,6 +191,7 @@ class Cluster(Pool, contextlib.ExitStack):
             workers = max(self._sharing.share(workers), 1)
         if not on_gpus:
             return map_on_actors(work, chunks, Hardware(1), workers, self.watch)
+        self._take_gpus()
         node_wait = self.node_wait()
 
         def while_waiting() -> None:

@@ -15,6 +15,7 @@ from raydebias.config.sections import TrainSpec
 from raydebias.errors import RunError
 from raydebias.learners.base import EpochResult, Round
 from raydebias.learners.registry import find_learner
+from raydebias.methods.registry import is_plug_in
 from raydebias.progress import Progress, log
 from raydebias.search.results_writer import ResultsWriter, Winners
 from raydebias.search.spending import (
@@ -97,8 +98,9 @@ class Coordinator:
 
     @property
     def is_brief(self) -> bool:
-        """Whether only a few heads on frozen features are left to train, with their final runs."""
-        return self.waiting <= FEW_HEADS and all(entry.model.frozen for entry in self.entries.values())
+        """Whether only a few heads on frozen features are left. A plug-in may do anything, and gets a process."""
+        are_heads = all(entry.model.frozen and not is_plug_in(entry.method) for entry in self.entries.values())
+        return are_heads and self.waiting <= FEW_HEADS
 
     def next_job(self) -> Job | None:
         """None means that nothing can start until a running job ends."""

@@ -39,6 +39,7 @@ from raydebias.trials.job import KEPT_MODELS, Job, JobResult, Printed, Report, T
 # Where the backbone has trained, each reference costs a pass through it.
 MOST_ENCODED = 500
 BATCH_VALUES = 2**21
+STEADYING_IMAGES = 40
 
 
 def run_job(job: Job, dist: DistContext) -> Generator[Report, None, None]:
@@ -127,7 +128,7 @@ def _finish(job: Job, trial: Trial, inputs: ProxyInputs, validation: Validation,
         familiarity = fit_familiarity(trained.model, job.dataset, spec, ignored)
     if dist.leads:
         card = _card(spec, job.dataset, trained, examination.zoom if examination else 1, dist.device)
-        card |= {"temperature": temperature, "expected_shares": class_shares(held_out.argmax(dim=1), held_out.shape[1])}
+        card |= {"temperature": temperature, "expected_shares": _expected_shares(held_out, job.dataset)}
         trained_on = ~validation.rows | validation.refits
         save_seen(folder, job.out, job.dataset.summary.fingerprint, trained_on.cpu().numpy())
         save_model(folder, trained.model, card, job.out, ignored, familiarity, names)
@@ -172,6 +173,13 @@ def _card(spec: RunSpec, dataset: Dataset, trained: Trained, zoom: int, device: 
         "epoch": spec.train.epochs,
         "objective": trained.objective,
     }
+
+
+def _expected_shares(held_out: Tensor, dataset: Dataset) -> list[float]:
+    """Of the model's own answers. Where few images were held out, the labels' shares steady them."""
+    of_labels = torch.tensor(class_shares(dataset.labels, dataset.classes), dtype=torch.float64)
+    counts = held_out.argmax(dim=1).cpu().bincount(minlength=dataset.classes) + STEADYING_IMAGES * of_labels
+    return (counts / counts.sum()).tolist()
 
 
 def _per_image(logits: Tensor, temperature: float, conflicts: Tensor, test: Dataset) -> bytes:

@@ -5,6 +5,7 @@ import itertools
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,9 @@ from raydebias.config.document import Document
 from raydebias.config.sections import DataSpec
 from raydebias.images.preparing import prepare
 from raydebias.images.readers.choose import list_data
+from raydebias.images.readers.ids import with_ids as with_ids_of
+from raydebias.images.readers.ids import with_ids_like
+from raydebias.images.table import Images, Item
 from raydebias.maths.scorecard import score
 from raydebias.models.familiarity import Familiarity, reference_rows
 from raydebias.models.weights import pack
@@ -272,6 +276,37 @@ def test_new_patients_among_the_target_images_stay_together_and_count_as_seen(tm
     assert [bool(seen & set(item.possible_ids)) for item in later.items] == [True, True, False, False]
 
 
+def listed(names, **columns):
+    cells = zip(*columns.values(), strict=True) if columns else [()] * len(names)
+    items = [Item(name, "ab"[at % 2], extra=own) for at, (name, own) in enumerate(zip(names, cells, strict=True))]
+    return replace(Images.of_files(items, list(map(Path, names))), extra_columns=tuple(columns))
+
+
+def numbers(count, start=0, each=1):
+    return [str(start + number // each) for number in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "groups"),
+    [({"lesion_id": numbers(24, 5000), "patient_id": numbers(24, 500, 4)}, 6), ({"lesion_id": numbers(24, 1)}, 24)],
+)
+def test_target_images_are_grouped_by_their_coarsest_id_and_apart_from_other_kinds(columns, groups):
+    names = [f"/x{number}y.png" for number in range(180)]
+    home = with_ids_of(listed(names, lesion_id=numbers(180, 1000), patient_id=numbers(180, 1, 3)), DataSpec())
+    found = {item.group for item in with_ids_like(listed(names[:24], **columns), home).items}
+    assert len(found) == groups and not found & {item.group for item in home.items}
+
+
+@pytest.mark.parametrize(("start", "groups"), [("2024030{0}", 0), ("20{0}", 0), ("30{1}", 8)])
+def test_a_date_or_a_classs_number_in_a_target_images_name_is_no_id(start, groups):
+    home = with_ids_of(
+        listed([f"/{100 + number // 2 // 3 * 2 + number % 2}_{number}.png" for number in range(180)]), DataSpec()
+    )
+    new = listed([f"/{start.format(number % 2, number // 3)}_{number}.png" for number in range(24)])
+    assert all(item.group for item in home.items)
+    assert len({item.group for item in with_ids_like(new, home).items} - {""}) == groups
+
+
 def test_target_images_need_two_classes_and_are_asked_for_ids(with_ids, tmp_path):
     rows = list(csv.DictReader((tmp_path / "target.csv").read_text().splitlines()))
     assert "target images have none" not in " ".join(prepare(with_ids).images.notes)
@@ -288,7 +323,8 @@ def test_a_folder_with_more_target_images_gets_a_search_of_its_own(tmp_path):
 
     save_noise(tmp_path / "cat/1.png", 1)
     first = name()
-    (tmp_path / "cat/.DS_Store").touch()
+    (tmp_path / "cat/Thumbs.db").touch()
+    save_noise(tmp_path / "cat/.ipynb_checkpoints/1.png", 1)
     assert name() == first
     save_noise(tmp_path / "cat/2.png", 2)
     assert name() != first

@@ -262,7 +262,10 @@ def with_target_images(images: Images, spec: DataSpec, resumed: bool) -> Images:
     # They look unlike the others, which must not make their labels suspect.
     items = [item._replace(split="train", checked=True, extra=blank_cells, target=True) for item in new.items]
     notes = [f"{len(items):,} labelled images from where the model will be used are added to the training images."]
-    if any(item.group for item in images.items) and not any(item.group for item in items):
+    groups = {item.group for item in items} - {""}
+    if groups:
+        notes.append(f"Target images that share an id stay in one fold ({len(groups):,} ids).")
+    elif any(item.group for item in images.items):
         notes.append(
             "Your data has ids, and the target images have none. If several of them share a patient or the like, the "
             "figure for the new site is too high: give them ids as the data has its own."

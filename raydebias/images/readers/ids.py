@@ -188,20 +188,30 @@ def with_ids_like(new: Images, images: Images) -> Images:
     kinds = set(map(_kind, images.id_columns))
     has_tags = any(key.startswith(HIDDEN) for key in groups)
     ties = [tie for tie in in_tables(new) if (_kind(tie.name) in kinds if tie.is_column else has_tags)]
-    shapes = set(map(_shape, groups))
+    ties.sort(key=lambda tie: _count(tie.cells))
     in_paths = [_path_keys(file, item.label) for item, file in zip(new.items, new.files, strict=True)]
     everywhere = set.intersection(*map(set, in_paths))  # As the folder that holds them all.
+    shapes = set(map(_shape, groups))
+    alike = [next((key for key in keys if _shape(key) in shapes and key not in everywhere), "") for keys in in_paths]
+    if not _follows_class(by_path := Tie("path", "", alike, stated=False), new):
+        ties.append(by_path)
+    names = functools.reduce(_joined, ties, [""] * len(new))
+    ids = [
+        {tie.key(row) for tie in ties if tie.cells[row]} | (groups.keys() & keys) for row, keys in enumerate(in_paths)
+    ]
+    known = [next((groups[key] for key in sorted(own) if key in groups), "") for own in ids]
+    # A new id of one kind may be written like one of the data's of another kind.
+    renamed = {name: f"{name} at the new site" for name in set(groups.values())}
+    renamed |= {name: group for name, group in zip(names, known, strict=True) if name and group}
     items = []
-    for row, (item, keys) in enumerate(zip(new.items, in_paths, strict=True)):
-        found = {tie.key(row): tie.cells[row] for tie in ties if tie.cells[row]}
-        found |= {key: key for key in keys if key in groups or (_shape(key) in shapes and key not in everywhere)}
-        known = [groups[key] for key in found if key in groups]
-        items.append(item._replace(group=next(iter([*known, *found.values()]), ""), ids=tuple(found)))
+    for item, name, group, own in zip(new.items, names, known, ids, strict=True):
+        items.append(item._replace(group=group or renamed.get(name, name), ids=tuple(sorted(own))))
     return replace(new, items=items)
 
 
 def _shape(key: str) -> str:
-    return re.sub(r"\d+", "0", key)
+    """A bare number keeps its length, which tells it from a date."""
+    return re.sub(r"\d" if key.rpartition(" ")[2].isdecimal() else r"\d+", "0", key)
 
 
 def with_ids(images: Images, spec: DataSpec, to_train: bool = True, resumed: bool = False) -> Images:
