@@ -26,8 +26,8 @@ class EnD(Method):
 
     def updates(self, batch: Batch) -> Iterator[Update]:
         # The head's hidden layer, which is trained under a frozen backbone too.
-        hidden = self.model.head[:-1](self.model.features(batch.inputs))
-        vectors = F.normalize(hidden, dim=1)
+        features = self.model.features(batch.inputs)
+        vectors = F.normalize(self.model.head[:-1](features), dim=1)
         together, apart = entanglement_terms(vectors, batch.labels, self.run.bias[batch.rows])
-        loss = F.cross_entropy(self.model.head[-1](hidden), batch.labels)
+        loss = F.cross_entropy(self.model.head(features), batch.labels)
         yield Update(loss + self.config.alpha * together + self.config.beta * apart, self.optimizer)
