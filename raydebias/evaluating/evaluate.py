@@ -179,8 +179,10 @@ def _odds(answers: Answers) -> np.ndarray | None:
     if answers.logits is None:
         return None
     logits = answers.logits.double().clamp(min=-1e4)
-    others = [logits.index_fill(1, label, -torch.inf).logsumexp(dim=1) for label in torch.arange(logits.shape[1])]
-    return (logits - torch.stack(others, dim=1)).numpy()
+    padded = torch.nn.functional.pad(logits, (1, 1), value=-torch.inf)
+    before = padded.logcumsumexp(dim=1)[:, :-2]
+    after = padded.flip(1).logcumsumexp(dim=1).flip(1)[:, 2:]
+    return (logits - torch.logaddexp(before, after)).numpy()
 
 
 def _by_cue(sides: CueSides, right: np.ndarray) -> list[dict[str, Any]]:

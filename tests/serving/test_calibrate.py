@@ -2,6 +2,7 @@
 
 import csv
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 
 import raydebias
 from raydebias import InputError, load_model
+from raydebias.evaluating.evaluate import _odds
 from raydebias.maths.calibration import offsets_for_recall, offsets_for_shares
 from raydebias.report.scorecard import by_class, curves
 from raydebias.wording.statement import describe_shares
@@ -199,3 +201,8 @@ def test_recall_precision_auc_and_curve_by_hand():
 @pytest.mark.parametrize(("a", "b", "says"), [(80, 20, True), (60, 40, False), (21, 9, False), (20, 0, False)])
 def test_predict_speaks_of_shares_only_where_they_are_surely_far_off(a, b, says):
     assert bool(describe_shares(["a"] * a + ["b"] * b, ["a", "b"], [0.5, 0.5])) == says
+
+
+def test_a_classs_odds_are_against_all_the_others():
+    logits = torch.randn(5, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    np.testing.assert_allclose(_odds(SimpleNamespace(logits=logits)), logits.softmax(dim=1).logit())
