@@ -30,6 +30,7 @@ TEMPLATES = ("a photo of {}.", "a picture of a {}.", "{}")
 # The names are judged on a sample of this many images of each class, within these bounds.
 OF_A_CLASS = 24
 SAMPLE_SIZES = (192, 1000)
+FEWEST_JUDGED = 5  # Of a class.
 # They fit where they beat guessing by so many standard errors, and their logits keep this much of their own scale.
 SURE = 3
 LEAST_SCALE = 0.4
@@ -83,7 +84,7 @@ def class_texts(classes: list[str], descriptions: str | None) -> list[list[str]]
 def fit_logits(logits: Tensor, labels: Tensor) -> tuple[float, Tensor]:
     """One scale, at least 0, and an offset for each class, under which these logits fit the labels best."""
     classes = logits.shape[1]
-    weights = linear.class_weights(labels, labels >= 0, classes).double()
+    weights = linear.judging_weights(labels, labels >= 0, classes).double()
     mean = logits.mean(dim=0)
     centred = (logits - mean).double()
 
@@ -150,7 +151,11 @@ class Witness:
     def judge(self, encoder: Encoder) -> NamesFit:
         logits = self._logits(self.reader.of_images(self.sample, encoder))
         scale, offsets = fit_logits(logits, self.labels)
-        card = score((scale * logits + offsets).argmax(dim=1) == self.labels, self.labels)
+        right = (scale * logits + offsets).argmax(dim=1) == self.labels
+        judged = self.labels.bincount()[self.labels] >= FEWEST_JUDGED  # A stray image would count as a whole class.
+        if len(self.labels[judged].unique()) < 2:
+            judged[:] = True
+        card = score(right[judged], self.labels[judged])
         chance = 1 / len(card.groups)
         error = math.sqrt(sum(chance * (1 - chance) / group.images for group in card.groups)) * chance
         used = scale >= LEAST_SCALE and card.group_mean > chance + SURE * error

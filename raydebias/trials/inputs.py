@@ -194,7 +194,7 @@ def examine_studies(
     for study in resolved.plan.studies:
         data = prepared.data[study.name]
         model, proxy = resolved.choices[study.name]
-        key = _key(study, data, stored, out) if _is_examined(study, model) else None
+        key = _key(study, model, data, stored, out) if _is_examined(study, model) else None
         if key and key not in examinations:
             examinations[key] = Examination.load(out, key)
         examined = examine(data, study, resolved, pool, examinations[key])
@@ -225,7 +225,7 @@ def steering_digest(study: StudySpec, classes: list[str]) -> str | None:
     return content_key(contents).decode() if contents else None
 
 
-def _key(study: StudySpec, data: Data, stored: Manifest | None, out: Folder) -> str:
+def _key(study: StudySpec, model: ResolvedModel, data: Data, stored: Manifest | None, out: Folder) -> str:
     steering = steering_digest(study, data.summary.classes)
     for entry in stored.studies.values() if stored else ():
         if entry.cell == study.cell and entry.examination:
@@ -235,7 +235,7 @@ def _key(study: StudySpec, data: Data, stored: Manifest | None, out: Folder) -> 
                     "Undo the change to resume, or use another --out to search afresh."
                 )
             return entry.examination
-    return digest(data.summary.fingerprint, study.model, steering)
+    return digest(data.summary.fingerprint, study.model, model.frozen, model.input_size, steering)
 
 
 def _needs_every_bias_value(study: StudySpec, dataset: Dataset, proxy: ResolvedProxy, objective: Objective) -> bool:

@@ -104,13 +104,15 @@ def describe_names(fit: NamesFit) -> str:
     alone = f"they tell {fit.accuracy:.0%} of {fit.images:,} training images, where guessing tells {fit.chance:.0%}"
     if not fit.used:
         unused = f"The classes' names say too little of these images to be used: {alone}."
+        if fit.accuracy >= (1 + fit.chance) / 2:
+            unused = f"The classes' names are not used, since they do not surely fit these images: {alone}."
         if not fit.features:
             return unused
         gain = f"from {fit.features.without_it:.0%} to {fit.features.with_it:.0%}"
         return f"{unused} The models keep the features of SigLIP, which read the names: they take a plain head {gain}."
     if fit.accuracy < (1 + fit.chance) / 2:
         return f"The models start from the classes' names, but those know little of these classes: {alone}."
-    return f"The models start from the classes' names. With no training, {alone}."
+    return f"The models start from the classes' names. By themselves, {alone}."
 
 
 def describe_sites(findings: FindingsSummary) -> list[str]:

@@ -109,6 +109,27 @@ def test_meaningless_foreign_or_swapped_names_cost_nothing(fruit, searched, name
     assert ("names say too little" in said(verdict_of(asked)["statement"])) == (names != ("0", "1"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stray", [2, 5])
+def test_one_image_in_a_stray_class_does_not_spoil_the_names(fruit, searched, stray):
+    rows = [row | {"label": "misc"} if at == stray else row for at, row in enumerate(fruit[1])]
+    assert accuracy(searched(data=write_rows(fruit[0].with_name(f"stray-{stray}.csv"), rows))) > 0.95
+
+
+@pytest.mark.slow
+def test_end_without_its_own_terms_trains_from_the_names_as_erm_does(fruit, searched):
+    settings = ["model.head_width=8", "train.lr=0.003", "train.weight_decay=0.01"]
+    out = searched(*(f"--set={setting}" for setting in settings), methods="{erm: {}, end: {alpha: 0, beta: 0}}")
+    erm, end = (load_model(out / row["model"]).head.state_dict() for row in Output(str(out)).results)
+    torch.testing.assert_close(erm, end, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_frozen_and_a_fine_tuned_cell_each_have_their_own_examination(searched):
+    out = searched("--set=matrix={train.flip: [false, true]}", "--set=train.epochs=1", "--set=train.min_steps=2")
+    assert [row["error"] for row in Output(str(out)).results] == [None, None]
+
+
 class Stripes(torch.nn.Module):
     """For SigLIP's image half: how much lighter every other band of rows is."""
 
