@@ -74,6 +74,8 @@ def to_recall(model: Runnable, wanted: Wanted, spec: DataSpec, out: Folder) -> d
         notes.append(f"The {is_test.sum():,} images of the test split are passed over.")
     answers = run_model(model, listed.with_column("split", [""] * len(listed)), spec)
     assert answers.logits is not None
+    if answers.scored.left_out or answers.scored.flatters:
+        notes.append(answers.scored.statement)
     images = answers.images
     label = model.classes.index(name)
     own = torch.from_numpy(images.labels == label)
@@ -96,7 +98,6 @@ def to_recall(model: Runnable, wanted: Wanted, spec: DataSpec, out: Folder) -> d
         data=[
             f"It was set on {len(images):,} labelled images, {int(own.sum()):,} of them of {name}.",
             *notes,
-            *[answers.scored.statement] * bool(answers.scored.left_out or answers.scored.flatters),
             *answers.scored.notes,
             *answers.notes,
         ],

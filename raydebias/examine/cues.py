@@ -9,7 +9,7 @@ import torch
 from scipy.stats import ks_2samp
 from sklearn.tree import DecisionTreeClassifier
 
-from raydebias.examine.folds import assign_folds
+from raydebias.examine.folds import assign_folds, without_tiny_classes
 from raydebias.examine.measures import Column, cue_columns
 from raydebias.images.table import Images
 from raydebias.maths import linear
@@ -24,7 +24,6 @@ FOLDS = 5
 USUAL_IMAGES = 4000
 IMAGES_FOR_A_CLASS = 50
 MOST_IMAGES = 20_000
-FEWEST_IN_CLASS = 5
 SHOWN = 8
 OF_SUBJECT = ("whole picture", "centre", "sharpness")  # How those measures' names end.
 # For each of a cue's dimensions, what less of it and more of it are called.
@@ -63,8 +62,7 @@ def sample_for_cues(labels: np.ndarray, classes: int) -> np.ndarray:
     """Rows at random, without those of tiny classes where two others remain."""
     size = min(max(USUAL_IMAGES, IMAGES_FOR_A_CLASS * classes), MOST_IMAGES)
     rows = np.sort(np.random.default_rng(0).permutation(len(labels))[:size])
-    common = rows[np.bincount(labels)[labels[rows]] >= FEWEST_IN_CLASS]
-    return common if len(set(labels[common])) > 1 else rows
+    return without_tiny_classes(rows, labels)
 
 
 def cue_scores(values: np.ndarray, labels: np.ndarray, folds: np.ndarray, teaches: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ BUNDLES_IN_A_FOLD = 20
 ENOUGH_CONFLICTS = 100
 # With fewer, a network that trains from scratch has too little to learn from.
 FEWEST_CONFLICTS = 20
+FEWEST_IN_CLASS = 5
 
 
 def scoring_folds(spec: ResolvedProxy, train_conflicts: int, val_conflicts: int, evidence: float) -> int:
@@ -30,6 +31,12 @@ def scoring_folds(spec: ResolvedProxy, train_conflicts: int, val_conflicts: int,
         return 1
     in_a_fold = (train_conflicts + val_conflicts) / spec.cv_folds
     return min(math.ceil(ENOUGH_CONFLICTS / in_a_fold), spec.cv_folds)
+
+
+def without_tiny_classes(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """In a mean over classes, a stray image would count as a whole one. All rows stay unless two classes remain."""
+    common = rows[np.bincount(labels)[labels[rows]] >= FEWEST_IN_CLASS]
+    return common if len(set(labels[common])) > 1 else rows
 
 
 def assign_folds(labels: "Tensor", units: np.ndarray, count: int, seed: int) -> "Tensor":

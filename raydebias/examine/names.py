@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from raydebias.examine.encoders import Encoder, Vectors
 from raydebias.examine.examination import sample_rows
+from raydebias.examine.folds import without_tiny_classes
 from raydebias.images.dataset import Origin, stored_inputs
 from raydebias.images.decoding.store import PictureStore, content_key
 from raydebias.images.readers.buckets import on_disk
@@ -30,7 +31,6 @@ TEMPLATES = ("a photo of {}.", "a picture of a {}.", "{}")
 # The names are judged on a sample of this many images of each class, within these bounds.
 OF_A_CLASS = 24
 SAMPLE_SIZES = (192, 1000)
-FEWEST_JUDGED = 5  # Of a class.
 # They fit where they beat guessing by so many standard errors, and their logits keep this much of their own scale.
 SURE = 3
 LEAST_SCALE = 0.4
@@ -152,9 +152,7 @@ class Witness:
         logits = self._logits(self.reader.of_images(self.sample, encoder))
         scale, offsets = fit_logits(logits, self.labels)
         right = (scale * logits + offsets).argmax(dim=1) == self.labels
-        judged = self.labels.bincount()[self.labels] >= FEWEST_JUDGED  # A stray image would count as a whole class.
-        if len(self.labels[judged].unique()) < 2:
-            judged[:] = True
+        judged = without_tiny_classes(np.arange(len(self.sample)), self.sample.labels)
         card = score(right[judged], self.labels[judged])
         chance = 1 / len(card.groups)
         error = math.sqrt(sum(chance * (1 - chance) / group.images for group in card.groups)) * chance

@@ -99,12 +99,12 @@ def _best(out: Folder) -> str:
 def stop(out: Folder) -> str:
     """Waits until the search has ended, and says how it stands."""
     standing = Standing.of(out)
-    may_run = standing.activity is not None and standing.activity.state == "running"
-    if standing.state != "running" and not may_run:
+    if standing.state != "running":
+        if standing.activity and standing.activity.state == "running":  # This machine's clock may be ahead of its.
+            out.write_json(layout.STOP, user())
+            return f"The search in {out} has been silent for a minute. If it still runs, it stops now."
         return f"The search in {out} is not running. Its state: {standing.state}."
     out.write_json(layout.STOP, user())
-    if standing.state != "running":  # Or this machine's clock is ahead of the search's.
-        return f"The search in {out} has been silent for a minute. If it still runs, it stops now."
     deadline = time.monotonic() + 2 * SILENT_SECONDS
     while (standing := Standing.of(out)).state == "running":
         if time.monotonic() > deadline:

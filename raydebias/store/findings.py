@@ -99,6 +99,11 @@ class NamesFit(Stored):
     # Of a plain head, where the names do not fit and SigLIP's features are kept all the same.
     features: Cost | None = None
 
+    @property
+    def tell_much(self) -> bool:
+        """Whether they get at least halfway from guessing to always being right."""
+        return self.accuracy >= (1 + self.chance) / 2
+
 
 class Phrase(Stored):
     """Something that a class's images have, besides its name, and that the others lack."""

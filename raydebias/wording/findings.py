@@ -103,14 +103,15 @@ def list_words(findings: FindingsSummary) -> str:
 def describe_names(fit: NamesFit) -> str:
     alone = f"they tell {fit.accuracy:.0%} of {fit.images:,} training images, where guessing tells {fit.chance:.0%}"
     if not fit.used:
-        unused = f"The classes' names say too little of these images to be used: {alone}."
-        if fit.accuracy >= (1 + fit.chance) / 2:
+        if fit.tell_much:
             unused = f"The classes' names are not used, since they do not surely fit these images: {alone}."
+        else:
+            unused = f"The classes' names say too little of these images to be used: {alone}."
         if not fit.features:
             return unused
         gain = f"from {fit.features.without_it:.0%} to {fit.features.with_it:.0%}"
         return f"{unused} The models keep the features of SigLIP, which read the names: they take a plain head {gain}."
-    if fit.accuracy < (1 + fit.chance) / 2:
+    if not fit.tell_much:
         return f"The models start from the classes' names, but those know little of these classes: {alone}."
     return f"The models start from the classes' names. By themselves, {alone}."
 
@@ -136,7 +137,7 @@ def describe_sites(findings: FindingsSummary) -> list[str]:
 
 def steps_to_describe(findings: FindingsSummary, search: str) -> list[Step]:
     fit = findings.names
-    if not search or fit is None or fit.accuracy >= (1 + fit.chance) / 2 or "descriptions" in search:
+    if not search or fit is None or fit.tell_much or "descriptions" in search:
         return []
     text = "If everyday words can tell your classes apart, write them in a table of label,description:"
     return [Step(text=text, command=f"{search} --describe FILE")]

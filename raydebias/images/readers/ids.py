@@ -193,7 +193,8 @@ def with_ids_like(new: Images, images: Images) -> Images:
     everywhere = set.intersection(*map(set, in_paths))  # As the folder that holds them all.
     shapes = set(map(_shape, groups))
     alike = [next((key for key in keys if _shape(key) in shapes and key not in everywhere), "") for keys in in_paths]
-    if not _follows_class(by_path := Tie("path", "", alike, stated=False), new):
+    by_path = Tie("path", "", alike, stated=False)
+    if not _follows_class(by_path, new):
         ties.append(by_path)
     names = functools.reduce(_joined, ties, [""] * len(new))
     ids = [
